@@ -1,0 +1,1 @@
+"""Turns waiting requests into length-sorted blocks."""

@@ -1,0 +1,41 @@
+"""A durable queue for LLM inference. The names in `__all__` are public; the rest is internal."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from blockq.errors import BlockqError, InvalidRequest, QueueFull, RequestFailed, Unavailable
+from blockq.result import Result
+
+if TYPE_CHECKING:
+    from blockq.producer.async_client import AsyncClient, AsyncHandle
+    from blockq.producer.client import Client, Handle
+    from blockq.supervisor.local import local
+
+__all__ = [
+    "AsyncClient",
+    "AsyncHandle",
+    "BlockqError",
+    "Client",
+    "Handle",
+    "InvalidRequest",
+    "QueueFull",
+    "RequestFailed",
+    "Result",
+    "Unavailable",
+    "local",
+]
+
+# Loaded on first use, so that one role's process does not import the others.
+_HOMES = {
+    "AsyncClient": "blockq.producer.async_client",
+    "AsyncHandle": "blockq.producer.async_client",
+    "Client": "blockq.producer.client",
+    "Handle": "blockq.producer.client",
+    "local": "blockq.supervisor.local",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'blockq' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

@@ -1,0 +1,68 @@
+"""Exceptions, and the stable codes that error results carry."""
+
+from enum import StrEnum
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from blockq.result import Result
+
+
+class Code(StrEnum):
+    """The values of `error_code`. docs/requests.md explains each."""
+
+    INVALID_REQUEST = "invalid_request"
+    UNKNOWN_FIELD = "unknown_field"
+    MALFORMED = "malformed"
+    TOO_LARGE = "too_large"
+    EMPTY_PROMPT = "empty_prompt"
+    CONTEXT_LENGTH = "context_length_exceeded"
+    INVALID_TOKEN = "invalid_token"
+    NO_CHAT_TEMPLATE = "no_chat_template"
+    INVALID_SCHEMA = "invalid_schema"
+    UNKNOWN_PREFIX = "unknown_prefix"
+    UNSUPPORTED = "unsupported"
+    ID_CONFLICT = "id_conflict"
+    QUEUE_FULL = "queue_full"
+    NOT_FOUND = "not_found"
+    LOST = "lost"
+    WORKER_CRASHED = "worker_crashed"
+    ENGINE_ERROR = "engine_error"
+    UPSTREAM_ERROR = "upstream_error"
+    CANCELLED = "cancelled"
+    EXPIRED = "expired"
+
+
+class BlockqError(Exception):
+    """The base of every error that blockq raises."""
+
+
+class InvalidRequest(BlockqError, ValueError):
+    """A request that can never succeed as it is. The message names the field."""
+
+    def __init__(self, message: str, error_code: str = Code.INVALID_REQUEST) -> None:
+        super().__init__(message)
+        self.error_code = str(error_code)
+
+
+class RequestFailed(BlockqError):
+    """A request ended with another status than `done`."""
+
+    def __init__(self, result: "Result") -> None:
+        super().__init__(result)
+        self.result = result
+        self.error_code = result.error_code
+
+    def __str__(self) -> str:
+        return f"request {self.result.id!r} failed ({self.error_code}): {self.result.error}"
+
+
+class QueueFull(BlockqError):
+    """Redis is out of memory, or the backlog is at its limit. The request was not accepted."""
+
+
+class Unavailable(BlockqError, ConnectionError):
+    """Redis cannot be reached for now."""
+
+
+class SetupError(BlockqError):
+    """The call or the set-up is wrong, and trying again will not help. Commands exit with 2."""

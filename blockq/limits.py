@@ -1,0 +1,13 @@
+"""Limits on what one request may hold. docs/requests.md lists them for users."""
+
+REQUEST_BYTES = 16 << 20  # room for a prompt of a few million tokens
+METADATA_BYTES = 1 << 20
+NESTING = 64  # deep enough for any real JSON schema, shallow enough for every decoder
+NAME_BYTES = 256  # id, tenant and prefix, which become parts of Redis keys and fields
+MAX_TOKENS = 10_000_000
+VARIANTS = 128
+LOGPROBS = 20
+LABELS = 1024
+STOPS = 64
+STOP_LENGTH = 1024
+SECONDS = 10 * 365 * 86_400  # ttl and timeout

@@ -1,0 +1,1 @@
+"""Reads a queue's health."""

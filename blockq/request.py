@@ -1,0 +1,260 @@
+"""A request, and the one place that decides whether its fields are valid."""
+
+import difflib
+import math
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, get_args
+
+import msgspec
+from msgspec import Meta
+
+from blockq import limits
+from blockq.errors import Code, InvalidRequest
+
+Priority = Literal["interactive", "normal", "bulk"]
+PRIORITIES: tuple[Priority, ...] = get_args(Priority)
+
+DEFAULT_TTL = 7 * 86_400
+
+_Seconds = Annotated[float, Meta(gt=0, le=limits.SECONDS)]
+_Penalty = Annotated[float, Meta(ge=-2, le=2)]
+_Stop = Annotated[str, Meta(min_length=1, max_length=limits.STOP_LENGTH)]
+_Label = Annotated[str, Meta(min_length=1)]
+
+
+class Request(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """Valid fields, as `parse_request` returns them. A sampling field of None is the model's."""
+
+    id: str | None = None
+    prompt: str | None = None
+    messages: list[dict[str, Any]] | None = None
+    prompt_token_ids: list[int] | None = None
+    prefix: str | None = None
+
+    max_tokens: Annotated[int, Meta(ge=1, le=limits.MAX_TOKENS)] = 256
+    stop: Annotated[list[_Stop], Meta(max_length=limits.STOPS)] = []
+    ignore_eos: bool = False
+
+    temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
+    top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    top_k: Annotated[int, Meta(ge=-1, lt=2**31)] | None = None  # 0 and -1 turn it off
+    min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
+    presence_penalty: _Penalty | None = None
+    frequency_penalty: _Penalty | None = None
+
+    stream: bool = False
+    n: Annotated[int, Meta(ge=1, le=limits.VARIANTS)] = 1
+    logprobs: Annotated[int, Meta(ge=0, le=limits.LOGPROBS)] | None = None
+    labels: Annotated[list[_Label], Meta(min_length=1, max_length=limits.LABELS)] | None = None
+    json_schema: dict[str, Any] | None = None
+
+    priority: Priority = "normal"
+    tenant: str = "default"
+    timeout: _Seconds | None = None
+    ttl: _Seconds = DEFAULT_TTL
+    metadata: Any = None
+    webhook: Annotated[str, Meta(max_length=2048)] | None = None
+
+    def fields(self) -> dict[str, Any]:
+        """The fields that differ from their defaults."""
+        fields: dict[str, Any] = msgspec.to_builtins(self)
+        for name in ("max_tokens", "ttl"):  # msgspec omits a default by identity, not by value
+            if fields.get(name) == getattr(_DEFAULTS, name):
+                del fields[name]
+        return fields
+
+
+_DEFAULTS = Request()
+FIELDS = frozenset(Request.__struct_fields__)
+_PROMPT_FIELDS = ("prompt", "messages", "prompt_token_ids")
+_TEXT_FIELDS = frozenset({"id", "prompt", "prefix", "priority", "tenant", "webhook"})
+_BOOLEAN_FIELDS = frozenset({"ignore_eos", "stream"})
+_BOOLEANS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+_LOCATION = re.compile(r" - at `(?:key` in `)?\$\.?(.*)`$")
+
+
+def parse_request(given: Mapping[Any, Any]) -> Request:
+    """Check fields that have their types already (Python, JSON, msgpack). None means left out."""
+    fields = {}
+    for name, value in given.items():
+        if name not in FIELDS:
+            raise unknown_field(name)
+        if value is not None:
+            _check_plain(name, value, 0)
+            fields[name] = value
+    _accept_shorthands(fields)
+    try:
+        request = msgspec.convert(fields, Request)
+    except msgspec.ValidationError as error:
+        raise _name_the_field(str(error), fields) from None
+    _check_prompt(request)
+    _check_combination(request)
+    for name in ("id", "tenant", "prefix"):
+        if name in fields:
+            check_name(name, fields[name])
+    return request
+
+
+def typed_fields(texts: Mapping[str, str]) -> dict[str, Any]:
+    """Give types to fields that came as text (XADD, CSV cells, flags), for `parse_request`."""
+    return {name: _typed(name, text) for name, text in texts.items()}
+
+
+def closest_field(name: str) -> str | None:
+    """The request field that `name` is probably a misspelling of."""
+    matches = difflib.get_close_matches(name[:64].lower(), FIELDS, n=1, cutoff=0.75)
+    return matches[0] if matches else None
+
+
+def unknown_field(name: object) -> InvalidRequest:
+    meant = closest_field(name) if isinstance(name, str) else None
+    hint = f"; did you mean {meant!r}?" if meant else ""
+    return InvalidRequest(f"unknown field {shown(name)}{hint}", Code.UNKNOWN_FIELD)
+
+
+def check_name(field: str, name: str) -> None:
+    """Names end up in keys and logs, so they are short and hold no control characters."""
+    size = len(name.encode(errors="replace"))
+    if not 0 < size <= limits.NAME_BYTES or _CONTROL.search(name):
+        raise InvalidRequest(
+            f"field {field!r} must be 1 to {limits.NAME_BYTES} bytes with no control characters, "
+            f"not {shown(name)}"
+        )
+    _check_plain(field, name, 0)
+
+
+def shown(value: object) -> str:
+    """A user's value, short and escaped enough for a message."""
+    if isinstance(value, str | bytes):
+        return repr(value[:60]) + ("..." if len(value) > 60 else "")
+    if isinstance(value, int) and value.bit_length() > 128:
+        return "a huge integer"
+    if value is None or isinstance(value, int | float):
+        return repr(value)
+    return f"a value of type {type(value).__name__}"
+
+
+def _typed(name: str, text: str) -> Any:
+    if name not in FIELDS or name in _TEXT_FIELDS:
+        return text
+    if name in _BOOLEAN_FIELDS:
+        return _BOOLEANS.get(text.strip().lower(), text)
+    opening = {"stop": ("[",), "metadata": ("{", "[")}.get(name)
+    if opening and not text.lstrip().startswith(opening):
+        return text
+    try:
+        return msgspec.json.decode(text)
+    except RecursionError:
+        raise _too_deep(name) from None
+    except (msgspec.DecodeError, UnicodeError) as error:
+        if name in ("messages", "prompt_token_ids", "labels", "json_schema"):
+            raise InvalidRequest(f"field {name!r} is not JSON: {error}", Code.MALFORMED) from None
+    if opening:
+        return text
+    try:
+        return float(text)  # spellings that JSON lacks, such as ".5"
+    except ValueError:
+        return _BOOLEANS.get(text.strip().lower(), text)
+
+
+def _too_deep(field: str) -> InvalidRequest:
+    message = f"field {field!r} is nested deeper than {limits.NESTING} levels"
+    return InvalidRequest(message, Code.TOO_LARGE)
+
+
+def _check_plain(field: str, value: object, depth: int) -> None:
+    """Allow only what both msgpack and JSON carry unchanged."""
+    if isinstance(value, str):
+        if len(value) > limits.REQUEST_BYTES:
+            message = f"field {field!r} is over the limit of {limits.REQUEST_BYTES} bytes"
+            raise InvalidRequest(message, Code.TOO_LARGE)
+        try:
+            if not value.isascii():
+                value.encode()
+        except UnicodeEncodeError:
+            raise InvalidRequest(f"field {field!r} is not valid UTF-8", Code.MALFORMED) from None
+    elif isinstance(value, int):
+        if not -(2**63) <= value < 2**64:
+            raise InvalidRequest(f"field {field!r} holds an integer too large for 64 bits")
+    elif isinstance(value, float):
+        if not math.isfinite(value):
+            raise InvalidRequest(f"field {field!r} must hold finite numbers, not {value}")
+    elif isinstance(value, list | tuple | dict):
+        if depth >= limits.NESTING:
+            raise _too_deep(field)
+        for item in value:
+            if isinstance(value, dict):
+                if not isinstance(item, str):
+                    raise InvalidRequest(f"field {field!r} has a key that is not text")
+                _check_plain(field, value[item], depth + 1)
+            _check_plain(field, item, depth + 1)
+    elif value is not None:
+        raise InvalidRequest(f"field {field!r} cannot hold a value of type {type(value).__name__}")
+
+
+def _accept_shorthands(fields: dict[str, Any]) -> None:
+    if type(fields.get("id")) is int:
+        fields["id"] = str(fields["id"])
+    if isinstance(fields.get("stop"), str):
+        fields["stop"] = [fields["stop"]]
+    if isinstance(fields.get("logprobs"), bool):
+        fields["logprobs"] = 0 if fields["logprobs"] else None
+    for name in ("max_tokens", "top_k", "seed", "n", "logprobs"):
+        value = fields.get(name)
+        if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+            fields[name] = int(value)  # data frames write 8 as 8.0 in a column with gaps
+
+
+def _name_the_field(message: str, fields: Mapping[str, Any]) -> InvalidRequest:
+    location = _LOCATION.search(message)
+    if not location:
+        return InvalidRequest(message[:200])
+    path = location[1]
+    if path == "priority":
+        reason = f"expected one of {', '.join(PRIORITIES)}"
+    else:
+        reason = message[: location.start()].replace("`", "").replace(" | null", "")
+        reason = reason[0].lower() + reason[1:]
+    value = f" is {shown(fields[path])}" if path in fields else ""
+    return InvalidRequest(f"field {path!r}{value}: {reason}")
+
+
+def _check_prompt(request: Request) -> None:
+    given = [name for name in _PROMPT_FIELDS if getattr(request, name) is not None]
+    if len(given) != 1:
+        raise InvalidRequest(
+            "give exactly one of the fields 'prompt', 'messages' and 'prompt_token_ids'"
+            + (f", not {' and '.join(map(repr, given))}" if given else "")
+        )
+    if not getattr(request, given[0]) and not (request.prefix and given[0] == "prompt"):
+        raise InvalidRequest(f"field {given[0]!r} is empty", Code.EMPTY_PROMPT)
+    ids = request.prompt_token_ids
+    if ids and not 0 <= min(ids) <= max(ids) < 2**31:
+        message = "field 'prompt_token_ids' holds an id outside the vocabulary"
+        raise InvalidRequest(message, Code.INVALID_TOKEN)
+    for index, turn in enumerate(request.messages or ()):
+        for key in ("role", "content"):
+            if not isinstance(turn.get(key), str):
+                raise InvalidRequest(
+                    f"field 'messages[{index}].{key}' must be text, not {shown(turn.get(key))}"
+                )
+
+
+def _check_combination(request: Request) -> None:
+    if request.prefix and request.prompt_token_ids:
+        raise InvalidRequest("field 'prefix' needs 'prompt' or 'messages', not 'prompt_token_ids'")
+    if request.labels:
+        if request.n > 1 or request.json_schema is not None:
+            raise InvalidRequest("field 'labels' cannot be combined with 'n' or 'json_schema'")
+        if len(set(request.labels)) < len(request.labels):
+            raise InvalidRequest("field 'labels' holds the same label twice")
+    if request.webhook is not None and not request.webhook.startswith(("http://", "https://")):
+        raise InvalidRequest(f"field 'webhook' must be an http(s) URL: {shown(request.webhook)}")
+    metadata = request.metadata
+    if metadata is not None and len(msgspec.json.encode(metadata)) > limits.METADATA_BYTES:
+        message = f"field 'metadata' is over the limit of {limits.METADATA_BYTES} bytes"
+        raise InvalidRequest(message, Code.TOO_LARGE)

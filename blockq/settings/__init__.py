@@ -1,0 +1,1 @@
+"""Every setting, declared once. Its flag, variable, help text and docs row come from here."""

@@ -1,0 +1,38 @@
+"""Settings of a worker's engine."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from blockq.settings.declare import Settings, setting
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ECHO_MODEL = "blockq:echo"
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineSettings(Settings):
+    model: str = setting(
+        DEFAULT_MODEL, f"a name on the hub or a folder; `{ECHO_MODEL}` repeats prompts, for tests"
+    )
+    batching: Literal["continuous", "dynamic", "static"] = setting(
+        "continuous", "`dynamic` and `static` run a block as one padded batch"
+    )
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = setting(
+        "auto", "precision of the arithmetic; `auto` picks the fastest that the device has"
+    )
+    device: str = setting("auto", "`cpu`, `cuda` or `cuda:N`; `auto` prefers a GPU")
+    threads: int | None = setting(None, "CPU threads; by default all that are allowed", minimum=1)
+    quantize: Literal["none", "int8"] = setting("none", "trade some accuracy for speed, on CPU")
+    kv_memory_mb: float | None = setting(
+        None, "limit of the KV cache in MiB; by default it fits the machine or container", minimum=0
+    )
+    step_tokens: int | None = setting(None, "tokens computed in one step at most", minimum=1)
+    max_sequences: int | None = setting(None, "sequences that run together at most", minimum=1)
+    prefix_reuse: bool = setting(True, "compute a prefix that requests share only once")
+    prompt_cache_dir: str | None = setting(None, "folder that keeps the KV of named prompts")
+    prompt_cache_mb: float = setting(8192.0, "size limit of that folder in MiB", minimum=0)
+    prompt_cache_ro: bool = setting(False, "read that folder, and never write to it")
+    prompt_cache_all: bool = setting(False, "keep every prompt and generated text there too")
+    upstream: str | None = setting(None, "URL of an OpenAI-compatible server to use", secret=True)
+    upstream_api_key: str | None = setting(None, "bearer token for that server", secret=True)
+    upstream_concurrency: int = setting(64, "requests in flight to that server", minimum=1)

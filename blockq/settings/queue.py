@@ -1,0 +1,39 @@
+"""Settings of the queue itself: where it is, and how its roles use it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from blockq.settings.declare import Settings, setting
+
+DEFAULT_REDIS = "redis://localhost:6379"
+
+
+@dataclass(frozen=True, kw_only=True)
+class QueueSettings(Settings):
+    redis: str | None = setting(
+        None,
+        f"Redis URL. Without it, `run` and `up` start a server; the rest use {DEFAULT_REDIS}",
+        secret=True,
+    )
+    queue: str = setting("default", "name of the queue")
+
+
+@dataclass(frozen=True, kw_only=True)
+class AggregatorSettings(Settings):
+    window_ms: float = setting(20.0, "longest wait for more requests to sort with", minimum=0)
+    buffer_size: int = setting(1024, "requests that are sorted together at most", minimum=1)
+    block_size: int = setting(16, "requests in a block; 1 is pure length sorting", minimum=1)
+    sort: Literal["length", "none"] = setting("length", "`none` keeps arrival order")
+    max_backlog: int = setting(
+        10_000_000, "unfinished requests past which more are refused", minimum=1
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class LeaseSettings(Settings):
+    lease_seconds: float = setting(
+        15.0, "silence after which a worker's blocks go to another", minimum=0.1
+    )
+    stall_seconds: float = setting(
+        300.0, "length of one step after which the engine counts as hung", minimum=0.1
+    )

@@ -1,0 +1,1 @@
+"""Reads requests from files and writes their results."""

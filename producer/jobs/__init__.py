@@ -1,0 +1,1 @@
+"""RQ jobs: file batches and webhooks."""

@@ -1,0 +1,1 @@
+"""Pulls blocks, generates, and publishes results."""

@@ -1,0 +1,1 @@
+"""Turns requests into text. Nothing here knows of Redis."""

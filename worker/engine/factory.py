@@ -1,0 +1,25 @@
+"""Chooses the engine for a worker's settings. Imports are late: only local models need torch."""
+
+from typing import Any
+
+from blockq.errors import SetupError
+from blockq.settings.engine import ECHO_MODEL, EngineSettings
+from blockq.worker.engine.protocol import Engine
+
+
+def build_engine(settings: EngineSettings) -> Engine[Any]:
+    if settings.upstream:
+        from blockq.worker.engine.upstream import UpstreamEngine
+
+        return UpstreamEngine(settings)
+    if settings.model == ECHO_MODEL:
+        from blockq.worker.engine.echo import EchoEngine
+
+        return EchoEngine(settings)
+    try:
+        from blockq.worker.engine.local import build_local_engine
+    except ModuleNotFoundError as error:
+        raise SetupError(
+            f"running a model needs {error.name}; in blockq's folder, run: pip install '.[worker]'"
+        ) from None
+    return build_local_engine(settings)

@@ -1,0 +1,1 @@
+"""Loads a model and runs one step of it."""

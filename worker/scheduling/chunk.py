@@ -1,0 +1,14 @@
+"""What the scheduler asks of a runner."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass(slots=True)
+class Chunk:
+    """One sequence's share of a step: a token when it decodes, many when it prefills."""
+
+    tokens: Sequence[int]
+    start: int  # position of the first token; the KV of all earlier ones is in `pages`
+    pages: Sequence[int]  # position p lies in pages[p // page_size]; covers these tokens too
+    logits: int  # how many of the last tokens need logits
