@@ -1,0 +1,121 @@
+"""Who goes next: by priority, then by a fair share for each tenant, then by arrival."""
+
+import heapq
+import itertools
+from collections import OrderedDict
+from collections.abc import Container, Hashable
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
+
+from blockq.request import PRIORITIES, Priority, Request
+
+Item = TypeVar("Item")
+
+PATIENCE = 15  # turns that a lower priority lets pass before it takes one
+_CHARGED_OUTPUT = 1024  # a huge `max_tokens` usually means "until the end", and is not reached
+
+
+class Turns:
+    """Orders the priorities so that none starves."""
+
+    def __init__(self) -> None:
+        self._passed = dict.fromkeys(PRIORITIES, 0)
+
+    def is_overdue(self, priority: Priority) -> bool:
+        return self._passed[priority] >= PATIENCE
+
+    def order(self) -> list[Priority]:
+        return sorted(PRIORITIES, key=lambda priority: not self.is_overdue(priority))
+
+    def record(self, wanting: Container[Priority], served: Container[Priority]) -> None:
+        for priority in PRIORITIES:
+            passed = priority in wanting and priority not in served
+            self._passed[priority] = self._passed[priority] + 1 if passed else 0
+
+
+class Waiting(NamedTuple):
+    requests: int
+    prompt_tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class _Entry(Generic[Item]):
+    item: Item
+    prompt_tokens: int
+    cost: int
+
+
+class _Lane(Generic[Item]):
+    """One priority. The tenant who has been served the fewest tokens goes next."""
+
+    def __init__(self) -> None:
+        self.waiting = Waiting(0, 0)  # replaced whole, so that other threads can read it
+        self._entries: dict[str, OrderedDict[Hashable, _Entry[Item]]] = {}
+        # Each tenant of `_entries` once. One who has run out stays until the others catch up, so
+        # that sending a little at a time wins nothing.
+        self._served: list[tuple[int, int, str]] = []
+        self._clock = 0  # where a newcomer starts: idle time earns no credit
+        self._arrivals = itertools.count()
+
+    def add(self, tenant: str, key: Hashable, entry: _Entry[Item]) -> None:
+        if tenant not in self._entries:
+            self._entries[tenant] = OrderedDict()
+            heapq.heappush(self._served, (self._clock, next(self._arrivals), tenant))
+        self._entries[tenant][key] = entry
+        self._count(1, entry)
+
+    def take_turn(self) -> Hashable:
+        while not self._entries[self._served[0][2]]:
+            del self._entries[heapq.heappop(self._served)[2]]
+        self._clock, _, tenant = self._served[0]
+        key, entry = next(iter(self._entries[tenant].items()))
+        heapq.heapreplace(self._served, (self._clock + entry.cost, next(self._arrivals), tenant))
+        return key
+
+    def remove(self, tenant: str, key: Hashable) -> Item:
+        entry = self._entries[tenant].pop(key)
+        self._count(-1, entry)
+        if not self.waiting.requests:
+            self._entries.clear()
+            self._served.clear()
+        return entry.item
+
+    def _count(self, sign: int, entry: _Entry[Item]) -> None:
+        requests, tokens = self.waiting
+        self.waiting = Waiting(requests + sign, tokens + sign * entry.prompt_tokens)
+
+
+class Line(Generic[Item]):
+    """A waiting line. One thread changes it; any thread may call `waiting` and `len`."""
+
+    def __init__(self) -> None:
+        self._lanes = {priority: _Lane[Item]() for priority in PRIORITIES}
+        self._places: dict[Hashable, tuple[Priority, str]] = {}
+        self._turns = Turns()
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def waiting(self, priority: Priority) -> Waiting:
+        return self._lanes[priority].waiting
+
+    def add(self, key: Hashable, item: Item, request: Request, prompt_tokens: int) -> None:
+        """`request` gives the priority, the tenant, and the output that the tenant pays for."""
+        cost = prompt_tokens + request.n * min(request.max_tokens, _CHARGED_OUTPUT)
+        self._places[key] = request.priority, request.tenant
+        self._lanes[request.priority].add(request.tenant, key, _Entry(item, prompt_tokens, cost))
+
+    def pop(self, priority: Priority | None = None) -> Item | None:
+        """The next item of that priority, or of the priority whose turn it is."""
+        if priority is None:
+            wanting = [each for each in self._turns.order() if self.waiting(each).requests]
+            self._turns.record(wanting, wanting[:1])
+            return self.pop(wanting[0]) if wanting else None
+        lane = self._lanes[priority]
+        return self.remove(lane.take_turn()) if lane.waiting.requests else None
+
+    def remove(self, key: Hashable) -> Item | None:
+        if key not in self._places:
+            return None
+        priority, tenant = self._places.pop(key)
+        return self._lanes[priority].remove(tenant, key)
