@@ -1,0 +1,32 @@
+"""Attention in plain torch: the definition that every kernel is tested against."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class AttentionOptions:
+    scale: float
+    window: int | None = None  # a token sees this many positions, its own included
+    softcap: float | None = None
+    sinks: Tensor | None = None  # per query head, a logit that takes weight and gives no value
+
+
+def attention(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+    """Causal attention of one sequence's last tokens. All are [tokens, heads, head size]."""
+    count, heads, _ = query.shape
+    length, kv_heads, _ = key.shape
+    grouped = query.float().unflatten(1, (kv_heads, heads // kv_heads))
+    scores = torch.einsum("qhgd,khd->hgqk", grouped, key.float()) * options.scale
+    if options.softcap:
+        scores = torch.tanh(scores / options.softcap) * options.softcap
+    positions = torch.arange(length, device=query.device)
+    distance = positions[length - count :, None] - positions
+    scores.masked_fill_((distance < 0) | (distance >= (options.window or length)), -torch.inf)
+    if options.sinks is not None:
+        sinks = options.sinks.float().view(kv_heads, -1, 1, 1).expand(-1, -1, count, 1)
+        scores = torch.cat([scores, sinks], -1)
+    weights = scores.softmax(-1)[..., :length]
+    return torch.einsum("hgqk,khd->qhgd", weights, value.float()).flatten(1, 2).to(query.dtype)

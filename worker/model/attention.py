@@ -1,0 +1,128 @@
+"""Makes a stock transformers model run packed, by standing in for its attention function."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from itertools import count
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface
+
+from blockq.worker.kernels.reference import AttentionOptions
+from blockq.worker.model.kv import LayerShape
+
+Attend = Callable[[int, Tensor, Tensor, Tensor, AttentionOptions], Tensor]
+
+_NAME = "blockq_paged"
+# Not an argument, because some models do not pass keyword arguments down to their attention.
+_step: ContextVar[tuple[Attend, Iterator[int]]] = ContextVar("step")
+
+
+class CannotPack(Exception):
+    """Why a model does not run on a packed path."""
+
+
+def _window(module: Any, passed: dict[str, Any]) -> int | None:
+    if "sliding_window" in passed:
+        return passed["sliding_window"] or None
+    # Some models put their window only into the mask, which is not built here.
+    config = getattr(module, "config", None)
+    if not hasattr(type(config), "sliding_window"):
+        return None
+    kinds = getattr(config, "layer_types", None)
+    if kinds and kinds[module.layer_idx] != "sliding_attention":
+        return None
+    return getattr(config, "sliding_window", None) or None
+
+
+def _attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **passed: Any
+) -> tuple[Tensor, None]:
+    if attention_mask is not None:
+        raise CannotPack("its attention takes a mask or bias of its own")
+    attend, layers = _step.get()
+    options = AttentionOptions(
+        scale=passed.get("scaling") or query.shape[-1] ** -0.5,
+        window=_window(module, passed),
+        softcap=passed.get("softcap"),
+        sinks=passed.get("s_aux"),
+    )
+    query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
+    return attend(next(layers), query, key, value, options)[None], None
+
+
+AttentionInterface.register(_NAME, _attention)
+
+
+@contextmanager
+def _paged(module: Any, attend: Attend) -> Iterator[None]:
+    config = module.config.get_text_config()
+    before = config._attn_implementation_internal
+    config._attn_implementation_internal = _NAME
+    token = _step.set((attend, count()))
+    try:
+        yield
+    finally:
+        _step.reset(token)
+        config._attn_implementation_internal = before
+
+
+def run_packed(module: Any, tokens: Tensor, positions: Tensor, rows: Tensor, attend: Attend) -> Any:
+    """The logits of `rows`, in the model's dtype. The module is as before once this returns."""
+    with _paged(module, attend), torch.no_grad():
+        output = module(
+            input_ids=tokens[None],
+            position_ids=positions[None],
+            use_cache=False,
+            logits_to_keep=rows,
+        )
+    return output.logits[0]
+
+
+def trace_layers(module: Any) -> list[LayerShape]:
+    """The shape of each call of attention, in order. Raises CannotPack."""
+    _check_config(module)
+    shapes = []
+
+    def record(_: int, query: Tensor, key: Tensor, value: Tensor, __: AttentionOptions) -> Tensor:
+        shapes.append(LayerShape(query.shape[1], key.shape[1], key.shape[2], value.shape[2]))
+        return query.new_zeros(*query.shape[:2], value.shape[2])
+
+    index = torch.arange(2, device=module.device)
+    try:
+        run_packed(module, index, index, index[1:], record)
+    except CannotPack:
+        raise
+    except Exception as error:
+        raise CannotPack(f"a packed step raised {type(error).__name__}: {error}") from error
+    if not shapes:
+        raise CannotPack("it does not use transformers' attention interface")
+    return shapes
+
+
+def _check_config(module: Any) -> None:
+    config = module.config.get_text_config()
+    if module.config.is_encoder_decoder:
+        raise CannotPack("it is an encoder-decoder")
+    kinds = set(getattr(config, "layer_types", None) or ())
+    if other := kinds - {"full_attention", "sliding_attention"}:
+        raise CannotPack(f"it has layers of type {min(other)}")
+    if getattr(config, "attention_chunk_size", None):
+        raise CannotPack("its attention is chunked")
+    if (
+        not {"position_ids", "logits_to_keep"}
+        <= inspect.signature(module.forward).parameters.keys()
+    ):
+        raise CannotPack("it does not take the position of each token")
+
+
+def packed_context(config: Any, context: int) -> int:
+    """Past its threshold, LongRoPE depends on the longest sequence of a step."""
+    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    for parameters in (rope, *(value for value in rope.values() if isinstance(value, dict))):
+        if parameters.get("rope_type") == "longrope":
+            context = min(context, parameters["original_max_position_embeddings"])
+    return context

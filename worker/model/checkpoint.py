@@ -1,0 +1,90 @@
+"""The files of a model: where they are, what they hold, and the memory that mapping them takes."""
+
+import ctypes
+import hashlib
+import mmap
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from torch import Tensor, nn
+
+_FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+_SAMPLES, _SAMPLE_LENGTH = 4, 256
+
+
+def _safetensors(folder: Path) -> list[Path]:
+    if (single := folder / "model.safetensors").exists():
+        return [single]
+    return sorted(folder.glob("model*-of-*.safetensors"))
+
+
+def stored_dtype(folder: Path) -> torch.dtype | None:
+    """The dtype of the weights, if all have the same. A config's word for it can be wrong."""
+    names: set[str] = set()
+    for path in _safetensors(folder):
+        with safe_open(path, "pt") as file:
+            keys = file.keys()
+            names.update(file.get_slice(key).get_dtype() for key in keys)
+    found = names & _FLOATS.keys()
+    return _FLOATS[found.pop()] if len(found) == 1 else None
+
+
+def read_converted(folder: Path, dtype: torch.dtype) -> dict[str, Tensor]:
+    """All tensors, converted one by one so that the file is never resident beside them."""
+    tensors = {}
+    for path in _safetensors(folder):
+        with safe_open(path, "pt") as file:
+            for key in file.keys():  # noqa: SIM118
+                tensor = file.get_tensor(key)
+                tensors[key] = tensor.to(dtype) if tensor.is_floating_point() else tensor
+                release(tensor)
+    return tensors
+
+
+def fingerprint(module: nn.Module) -> str:
+    """A hash of every tensor's name and shape, and of a few stretches of its values."""
+    digest = hashlib.sha256()
+    for name, tensor in sorted(module.named_parameters()):
+        digest.update(f"{name}{tuple(tensor.shape)}".encode())
+        flat = tensor.detach().flatten()
+        for start in range(0, len(flat), max(len(flat) // _SAMPLES, _SAMPLE_LENGTH)):
+            digest.update(flat[start : start + _SAMPLE_LENGTH].float().cpu().numpy().tobytes())
+        if tensor.nbytes > 1 << 16:
+            release(tensor)
+    return digest.hexdigest()[:16]
+
+
+def full_digest(folder: Path) -> str:
+    digest = hashlib.sha256()
+    weights = _safetensors(folder) or sorted([*folder.glob("*.safetensors"), *folder.glob("*.bin")])
+    for path in (folder / "config.json", *weights):
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()
+
+
+def release(tensor: Tensor) -> None:
+    """Takes a tensor that is mapped from a checkpoint out of resident memory. It stays valid."""
+    storage = tensor.untyped_storage()
+    # Memory that torch allocated itself is resizable, and never a file's.
+    if not tensor.is_cpu or storage.resizable() or not tensor.is_contiguous():
+        return
+    start = -(-tensor.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
+    end = (tensor.data_ptr() + tensor.nbytes) // mmap.PAGESIZE * mmap.PAGESIZE
+    if start < end and _is_checkpoint(start, end):
+        size = ctypes.c_size_t(end - start)
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), size, mmap.MADV_DONTNEED)
+
+
+def _is_checkpoint(start: int, end: int) -> bool:
+    """Whether a file backs these addresses. Anywhere else, dropping pages would zero them."""
+    try:
+        with open("/proc/self/maps", "rb") as maps:
+            for line in maps:
+                low, high = (int(part, 16) for part in line[: line.index(b" ")].split(b"-"))
+                if start < high:
+                    return low <= start and end <= high and line.split()[4] != b"0"
+    except OSError:
+        pass
+    return False

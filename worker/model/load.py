@@ -1,0 +1,173 @@
+"""Loads a model and its tokenizer, and settles the device, the dtype and the threads."""
+
+import gc
+import logging
+import os
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub import try_to_load_from_cache
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
+
+from blockq.errors import SetupError
+from blockq.settings.engine import EngineSettings
+from blockq.worker.model import checkpoint, machine
+
+logger = logging.getLogger(__name__)
+
+_CONTEXT_FIELDS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+_UNSTATED_CONTEXT = 2048
+
+
+@dataclass
+class LoadedModel:
+    stored: Any  # the transformers model as its files have it: mapped, so not yet in memory
+    tokenizer: Any
+    config: Any
+    generation_config: Any
+    device: torch.device
+    dtype: torch.dtype
+    context: int
+    identity: str  # the same for the same weights, wherever they lie and however they run
+    folder: Path
+    _digest: str = field(default="", init=False, repr=False)
+
+    @property
+    def module(self) -> Any:
+        """The transformers model in `dtype` on `device`. The fused path never needs this copy."""
+        if self.stored is None or self.stored.config.dtype != self.dtype:
+            self.stored = None
+            gc.collect()
+            self.stored = _read_module(self.folder, self.dtype)
+        if self.stored.device != self.device:
+            try:
+                self.stored.to(self.device)
+            except torch.OutOfMemoryError:
+                raise SetupError(
+                    f"the model does not fit in the memory of {self.device}; "
+                    "choose a smaller one, or serve it elsewhere and use --upstream"
+                ) from None
+        return self.stored
+
+    def weights_digest(self) -> str:
+        """A hash of the config and of every byte of the weights. The first call reads them all."""
+        self._digest = self._digest or checkpoint.full_digest(self.folder)
+        return self._digest
+
+
+def load_model(settings: EngineSettings) -> LoadedModel:
+    device = _device(settings.device)
+    if settings.quantize != "none" and device.type != "cpu":
+        raise SetupError(f"--quantize {settings.quantize} runs on CPU only; add --device cpu")
+    torch.set_num_threads(settings.threads or _default_threads())
+    transformers.logging.disable_progress_bar()
+    stored, tokenizer, folder = _find(settings.model)
+    return LoadedModel(
+        stored=stored,
+        tokenizer=tokenizer,
+        config=stored.config,
+        generation_config=stored.generation_config,
+        device=device,
+        dtype=_dtype(settings.dtype, device),
+        context=_context(stored.config),
+        identity=f"{stored.config.model_type}-{checkpoint.fingerprint(stored)}",
+        folder=folder,
+    )
+
+
+def _find(name: str) -> tuple[Any, Any, Path]:
+    """Tries the cache before the hub, so that a model once fetched starts with no network."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        if not (path / "config.json").is_file():
+            raise SetupError(f"the folder {name!r} holds no config.json, so it is not a model")
+        name = str(path)
+    elif path.exists():
+        raise SetupError(
+            f"--model {name!r} is a file; give the model's folder "
+            "(for GGUF, run a llama-server and use --upstream)"
+        )
+    elif name.startswith(("/", ".", "~")) or name.count("/") > 1:
+        raise SetupError(f"the model folder {name!r} does not exist")
+    try:
+        if not path.is_dir():
+            with suppress(Exception):  # it may be absent, or there only in part
+                return _open(str(_cached_folder(name)))
+            logger.info("fetching %s from the hub", name)
+        return _open(name)
+    except Exception as error:  # transformers and its file readers share no base class
+        cause = " ".join(str(error).split())[:400] or type(error).__name__
+        raise SetupError(f"cannot load the model {name!r}: {cause}") from error
+
+
+def _cached_folder(name: str) -> Path:
+    config = try_to_load_from_cache(name, "config.json")
+    if not isinstance(config, str):
+        raise FileNotFoundError(name)
+    return Path(config).parent
+
+
+def _open(name: str) -> tuple[Any, Any, Path]:
+    options: dict[str, Any] = {"trust_remote_code": False}
+    config = AutoConfig.from_pretrained(name, **options)
+    folder = Path(name) if Path(name).is_dir() else _cached_folder(name)
+    tokenizer = AutoTokenizer.from_pretrained(name, **options)
+    if not tokenizer.encode("a", add_special_tokens=False):
+        raise ValueError("it has no tokenizer files")
+    module, report = _auto_class(config).from_pretrained(
+        name, dtype=checkpoint.stored_dtype(folder) or "auto", output_loading_info=True, **options
+    )
+    if missing := sorted(report["missing_keys"]):
+        raise ValueError(f"it lacks {len(missing)} weights that generation needs, as {missing[0]}")
+    return module.eval().requires_grad_(False), tokenizer, folder
+
+
+def _auto_class(config: Any) -> Any:
+    return AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+
+
+def _read_module(folder: Path, dtype: torch.dtype) -> Any:
+    """Loads again instead of casting, since models derive some constants in their dtype."""
+    config = AutoConfig.from_pretrained(folder)
+    module = _auto_class(config).from_pretrained(folder, dtype=dtype)
+    return module.eval().requires_grad_(False)
+
+
+def _default_threads() -> int:
+    wish = os.environ.get("OMP_NUM_THREADS", "")
+    return int(wish) if wish.isdigit() and int(wish) else machine.allowed_threads()
+
+
+def _device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cpu":
+        return torch.device("cpu")
+    kind, _, index = name.partition(":")
+    if kind != "cuda" or not (index or "0").isdecimal():
+        raise SetupError(f"unknown device {name!r}; use auto, cpu, cuda or cuda:N")
+    if int(index or 0) >= (count := torch.cuda.device_count()):
+        raise SetupError(f"--device {name}: torch sees {count} CUDA devices; try --device cpu")
+    device = torch.device("cuda", int(index or 0))
+    torch.cuda.set_device(device)
+    return device
+
+
+def _dtype(name: str, device: torch.device) -> torch.dtype:
+    if name != "auto":
+        chosen: torch.dtype = getattr(torch, name)
+        return chosen
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+        return torch.bfloat16 if native else torch.float16
+    return torch.bfloat16 if "avx512_bf16" in machine.cpu_flags() else torch.float32
+
+
+def _context(config: Any) -> int:
+    text = config.get_text_config()
+    stated = (getattr(text, name, None) for name in _CONTEXT_FIELDS)
+    return next((n for n in stated if isinstance(n, int) and n > 0), _UNSTATED_CONTEXT)
