@@ -44,6 +44,11 @@ class InvalidRequest(BlockqError, ValueError):
         self.error_code = str(error_code)
 
 
+def id_conflict(request_id: str) -> InvalidRequest:
+    message = f"field 'id': {request_id!r} belongs to a request with other content"
+    return InvalidRequest(message, Code.ID_CONFLICT)
+
+
 class RequestFailed(BlockqError):
     """A request ended with another status than `done`."""
 

@@ -118,13 +118,19 @@ def unknown_field(name: object) -> InvalidRequest:
 
 def check_name(field: str, name: str) -> None:
     """Names end up in keys and logs, so they are short and hold no control characters."""
-    size = len(name.encode(errors="replace"))
+    check_text(field, name)
+    size = len(name.encode())
     if not 0 < size <= limits.NAME_BYTES or _CONTROL.search(name):
         raise InvalidRequest(
             f"field {field!r} must be 1 to {limits.NAME_BYTES} bytes with no control characters, "
             f"not {shown(name)}"
         )
-    _check_plain(field, name, 0)
+
+
+def check_text(field: str, text: object) -> None:
+    if not isinstance(text, str):
+        raise InvalidRequest(f"field {field!r} must be text, not {shown(text)}")
+    _check_plain(field, text, 0)
 
 
 def shown(value: object) -> str:

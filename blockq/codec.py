@@ -1,0 +1,179 @@
+"""The stored forms of requests, pieces and results. docs/redis-protocol.md describes them."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgpack
+import msgspec
+
+from blockq import limits
+from blockq.errors import Code, InvalidRequest, SetupError
+from blockq.request import Request, parse_request, shown, typed_fields
+from blockq.result import Piece, Result
+
+FORMAT = 1
+PACKED_FIELD = b"msgpack"
+
+Flat = Sequence[bytes]  # a stream entry as Redis gives it: name, value, name, value, ...
+
+_RESULT_TEXTS = frozenset({"id", "status", "text", "finish_reason", "error_code", "error"})
+_RESULT_FIELDS = {name.encode(): name for name in Result.__struct_fields__}
+_canonical = msgspec.msgpack.Encoder(order="deterministic").encode
+
+
+class Sealed(msgspec.Struct, array_like=True, frozen=True):
+    """A request that is in a block, with what the aggregator found out about it."""
+
+    format: int
+    request: Request
+    accepted_ms: int  # by Redis's clock
+    prefix_digest: str = ""
+    tokenizer_digest: str = ""  # whose ids `tokens` holds
+    tokens: bytes = b""  # a msgpack array
+
+
+_sealed_decoder = msgspec.msgpack.Decoder(Sealed)
+encode_sealed = msgspec.msgpack.Encoder().encode
+
+
+def decode_sealed(payload: bytes) -> Sealed:
+    try:
+        sealed = _sealed_decoder.decode(payload)
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise InvalidRequest(f"the stored request is damaged: {error}", Code.MALFORMED) from None
+    check_format(sealed.format)
+    return sealed
+
+
+def check_format(format: int) -> None:
+    if format > FORMAT:
+        raise SetupError(f"this queue holds format {format}, newer than {FORMAT}: upgrade blockq")
+
+
+def digest(content: bytes) -> str:
+    return hashlib.blake2b(content, digest_size=12).hexdigest()
+
+
+def fingerprint(request: Request) -> str:
+    """Equal for equal content, however it was sent, and in releases that have more fields."""
+    fields = request.fields()
+    fields.pop("id", None)
+    return digest(_canonical(fields))
+
+
+def encode_entry(request: Request) -> bytes:
+    """The value of the one field that the SDK adds to an inbox."""
+    packed: bytes = msgpack.packb({"v": FORMAT, **request.fields()})
+    if len(packed) > limits.REQUEST_BYTES:
+        raise too_large(len(packed))
+    return packed
+
+
+def too_large(size: int, field: str | None = None) -> InvalidRequest:
+    most = f", most of them in field {shown(field)}" if field else ""
+    message = f"the request has {size} bytes{most}; the limit is {limits.REQUEST_BYTES}"
+    return InvalidRequest(message, Code.TOO_LARGE)
+
+
+def decode_entry(flat: Flat) -> Request:
+    """Read an inbox entry: flat text fields, or one msgpack field. Raises InvalidRequest."""
+    fields: dict[Any, Any] = {}
+    texts: dict[str, str] = {}
+    for raw_name, value in zip(flat[::2], flat[1::2], strict=True):
+        if raw_name == PACKED_FIELD:
+            fields.update(_unpack(value))
+            continue
+        name = raw_name.decode(errors="replace")
+        if name in texts:
+            raise InvalidRequest(f"field {shown(name)} is given twice")
+        try:
+            texts[name] = value.decode()
+        except UnicodeDecodeError:
+            message = f"field {shown(name)} is not valid UTF-8"
+            raise InvalidRequest(message, Code.MALFORMED) from None
+    if texts:
+        fields.update(typed_fields(texts))
+    if (format := fields.pop("v", FORMAT)) not in (FORMAT, str(FORMAT)):
+        message = f"field 'v' is {shown(format)}; this release reads format {FORMAT}"
+        raise InvalidRequest(message, Code.UNSUPPORTED)
+    return parse_request(fields)
+
+
+def salvage_entry(flat: Flat) -> Request:
+    """What can be read of a bad entry, so that its error still finds its sender."""
+    fields: dict[Any, Any] = {}
+    for name, value in zip(flat[::2], flat[1::2], strict=True):
+        try:
+            if name == PACKED_FIELD:
+                fields.update(_unpack(value))
+            elif name in (b"id", b"metadata", b"ttl", b"webhook"):
+                fields.update(typed_fields({name.decode(): value.decode()}))
+        except (InvalidRequest, UnicodeDecodeError):
+            continue
+    return salvage(fields)
+
+
+def salvage(fields: Mapping[Any, Any]) -> Request:
+    """Of the fields of a bad request, the valid ones that say where its error goes."""
+    kept = {}
+    for name in ("id", "metadata", "ttl", "webhook"):
+        try:
+            kept[name] = getattr(parse_request({"prompt": "-", name: fields.get(name)}), name)
+        except InvalidRequest:
+            continue
+    return Request(**kept)
+
+
+def _unpack(packed: bytes) -> dict[Any, Any]:
+    try:
+        # Broken UTF-8 becomes surrogates, which `parse_request` reports with the field's name.
+        fields = msgpack.unpackb(packed, unicode_errors="surrogateescape")
+    except msgpack.StackError:
+        message = f"field 'msgpack' is nested deeper than {limits.NESTING} levels"
+        raise InvalidRequest(message, Code.TOO_LARGE) from None
+    except (ValueError, TypeError, msgpack.UnpackException) as error:
+        message = f"field 'msgpack' is not valid msgpack: {str(error)[:80] or 'bad format'}"
+        raise InvalidRequest(message, Code.MALFORMED) from None
+    if not isinstance(fields, dict):
+        raise InvalidRequest("field 'msgpack' must hold a map of fields", Code.MALFORMED)
+    return fields
+
+
+def encode_result(result: Result) -> list[str | bytes]:
+    flat: list[str | bytes] = []
+    for name, value in result.to_dict().items():
+        if name in _RESULT_TEXTS:
+            flat += name, value.encode(errors="replace")
+        else:
+            flat += name, msgspec.json.encode(value)
+    return [*flat, "v", str(FORMAT)]
+
+
+def decode_result(flat: Flat) -> Result:
+    """Fields that a later release added are skipped."""
+    fields: dict[str, Any] = {}
+    for raw_name, value in zip(flat[::2], flat[1::2], strict=True):
+        if name := _RESULT_FIELDS.get(raw_name):
+            fields[name] = value.decode() if name in _RESULT_TEXTS else msgspec.json.decode(value)
+    return Result(**fields)
+
+
+def encode_piece(piece: Piece) -> list[str | bytes]:
+    flat: list[str | bytes] = ["text", piece.text.encode(errors="replace")]
+    flat += "token_ids", msgspec.json.encode(piece.token_ids)
+    if piece.index:
+        flat += "index", str(piece.index)
+    if piece.logprobs is not None:
+        flat += "logprobs", msgspec.json.encode(piece.logprobs)
+    return flat
+
+
+def decode_piece(flat: Flat) -> Piece:
+    fields = dict(zip(flat[::2], flat[1::2], strict=True))
+    return Piece(
+        text=fields.get(b"text", b"").decode(errors="replace"),
+        index=int(fields.get(b"index", 0)),
+        token_ids=msgspec.json.decode(fields.get(b"token_ids", b"[]")),
+        logprobs=msgspec.json.decode(fields.get(b"logprobs", b"null")),
+    )

@@ -1,0 +1,109 @@
+"""From a URL to the server that holds a queue: a single one, a Cluster's node or a Sentinel's."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
+
+import redis
+from redis.backoff import NoBackoff
+from redis.connection import parse_url
+from redis.retry import Retry
+
+from blockq.errors import SetupError
+
+Node = tuple[str, int]
+
+_DEFAULTS = {"socket_timeout": 10.0, "socket_connect_timeout": 3.0, "max_connections": 10_000}
+_FORMS = "redis://, rediss://, unix:// or redis+sentinel://HOST:PORT,HOST:PORT/NAME"
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Address:
+    options: dict[str, Any]  # for redis-py, all but the host and port
+    seeds: tuple[Node, ...]  # none for a Unix socket
+    service: str | None  # the name under which the seeds, being Sentinels, know the master
+    sentinel_login: dict[str, str | None]
+    shown: str  # with no secret in it
+
+    @classmethod
+    def parse(cls, url: str) -> "Address":
+        try:
+            return cls._parse(url)
+        except (ValueError, TypeError):
+            # Neither the URL nor the cause is repeated: both may hold a password.
+            raise SetupError(
+                f"the Redis URL is not valid: use {_FORMS}, and percent-encode a password"
+            ) from None
+
+    @classmethod
+    def _parse(cls, url: str) -> "Address":
+        parts = urlsplit(url)
+        scheme, _, variant = parts.scheme.partition("+")
+        login, at, hosts = parts.netloc.rpartition("@")
+        if variant not in ("", "sentinel", "cluster") or (not at and "@" in url and hosts):
+            raise ValueError
+        query = dict(parse_qsl(parts.query))
+        sentinel_login = {name: query.pop(f"sentinel_{name}", None) for name in _LOGIN}
+        path, service = parts.path, None
+        if variant == "sentinel":
+            name, _, database = path.strip("/").partition("/")
+            path, service = f"/{database}", unquote(name) or "mymaster"
+        seeds = tuple(
+            (node.hostname or "localhost", node.port or (26379 if service else 6379))
+            for node in (urlsplit(f"//{host}") for host in hosts.split(","))
+            if scheme != "unix"
+        )
+        options = parse_url(f"{scheme}://{login}{at}{path}?{urlencode(query)}")
+        # One reply shape, bytes, and no hidden retries, which would repeat a write.
+        fixed = {"protocol": 2, "decode_responses": False, "retry": Retry(NoBackoff(), 0)}
+        address = cls(
+            _DEFAULTS | options | fixed,
+            seeds,
+            service,
+            sentinel_login,
+            f"{parts.scheme}://{hosts}{parts.path}",
+        )
+        address.pool(seeds[0] if seeds else None).make_connection()  # refuses unknown options
+        return address
+
+    def pool(self, node: Node | None, **overrides: Any) -> redis.ConnectionPool:
+        place = {"host": node[0], "port": node[1]} if node else {}
+        return redis.ConnectionPool(**self.options | place | overrides)
+
+    def ask_sentinels(self) -> Node:
+        failure: Exception = redis.ConnectionError(f"no Sentinel knows a master {self.service!r}")
+        for seed in self.seeds:
+            pool = self.pool(seed, db=0, socket_timeout=2.0, **self.sentinel_login)
+            try:
+                reply = redis.Redis(connection_pool=pool).sentinel_get_master_addr_by_name(
+                    self.service, return_responses=True
+                )
+            except (redis.ConnectionError, redis.TimeoutError) as error:
+                failure = error
+            else:
+                if reply:
+                    return _text(reply[0]), int(reply[1])
+            finally:
+                pool.disconnect()
+        raise failure
+
+
+def cluster_nodes(pool: redis.ConnectionPool) -> list[Node]:
+    """Every node of a Cluster, to ask when the one that holds the queue fails."""
+    with suppress(redis.RedisError):
+        connection = pool.get_connection()
+        try:
+            connection.send_command("CLUSTER", "SLOTS")
+            slots: Any = connection.read_response()
+        finally:
+            pool.release(connection)
+        return [(_text(node[0]), node[1]) for entry in slots for node in entry[2:] if node[0]]
+    return []
+
+
+_LOGIN = ("username", "password")
+
+
+def _text(value: bytes | str) -> str:
+    return value.decode() if isinstance(value, bytes) else value

@@ -1,0 +1,60 @@
+-- Deliver inbox entries to an aggregator, within a number and a size. An entry over the limit is
+-- cut down to its id. With `idle_ms`, take over entries that have been left with anyone that long.
+write_even_when_full()
+local consumer, wanted, budget, limit, idle_ms = arg(), number(), number(), number(), arg()
+local SLICE = 16  -- entries have no known size before they are read
+local entries, tails = {}, {}
+
+local function deliver(priority, entry)
+  local fields, size, largest, id = entry[2], 0, 2, {}
+  for index = 2, #fields, 2 do
+    size = size + #fields[index - 1] + #fields[index]
+    if #fields[index] > #fields[largest] then largest = index end
+    if fields[index - 1] == 'id' and #fields[index] < 1024 then id = {'id', fields[index]} end
+  end
+  if size > limit + 64 then
+    entries[#entries + 1] = {priority, entry[1], id, size, string.sub(fields[largest - 1], 1, 64)}
+  else
+    entries[#entries + 1] = {priority, entry[1], fields, size}
+  end
+  budget = budget - size
+end
+
+local function take_over(priority, inbox)
+  local left = redis.pcall('XPENDING', inbox, GROUP, 'IDLE', idle_ms, '-', '+', whole(wanted))
+  for _, pending in ipairs(failed(left) and {} or left) do
+    if #entries >= wanted or budget <= 0 then return end
+    local entry = call('XCLAIM', inbox, GROUP, consumer, '0', pending[1])[1]
+    if entry and entry[2] then deliver(priority, entry) else call('XACK', inbox, GROUP, pending[1]) end
+  end
+end
+
+local function read(priority, inbox, most)
+  while #entries < most and budget > 0 do
+    local slice = whole(math.min(SLICE, most - #entries))
+    local reply = redis.pcall('XREADGROUP', 'GROUP', GROUP, consumer, 'COUNT', slice, 'STREAMS', inbox, '>')
+    if failed(reply) then
+      call('XGROUP', 'CREATE', inbox, GROUP, '0', 'MKSTREAM')
+    elseif reply and reply[1] then
+      for _, entry in ipairs(reply[1][2]) do deliver(priority, entry) end
+    else
+      return
+    end
+  end
+end
+
+local filled = {}
+for priority, inbox in ipairs(INBOX) do
+  filled[priority] = call('XLEN', inbox) > 0
+  if idle_ms ~= '' then take_over(priority, inbox) end
+end
+-- Bulk gets a sixteenth first, so that a flood of the others cannot keep it out.
+if filled[3] then read(3, INBOX[3], #entries + math.floor((wanted - #entries) / 16)) end
+for priority, inbox in ipairs(INBOX) do
+  if filled[priority] then read(priority, inbox, wanted) end
+  -- With nothing to deliver, the aggregator blocks until an entry follows the last that is there.
+  local last = #entries == 0 and filled[priority] and call('XREVRANGE', inbox, '+', '-', 'COUNT', '1')[1]
+  tails[priority] = last and last[1] or '0-0'
+end
+local idle = call('ZCARD', K.lanes) == 0 and call('ZCOUNT', K.loads, '0', '0') > 0
+return {entries, tails, idle and 1 or 0, call('HGET', K.meta, 'tokenizer') or ''}

@@ -1,0 +1,10 @@
+-- Whether each request still exists, and whether anybody is there to work on it.
+local exists = {}
+for index = 1, number() do exists[index] = known(arg(), key()) and 1 or 0 end
+local oldest = math.huge
+for _, inbox in ipairs(INBOX) do
+  local head = call('XRANGE', inbox, '-', '+', 'COUNT', '1')[1]
+  if head then oldest = math.min(oldest, tonumber(string.match(head[1], '^%d+'))) end
+end
+local now = now_ms()
+return {exists, now, math.min(oldest, now + 1), live(K.workers), live(K.aggregators)}

@@ -1,0 +1,57 @@
+"""What the sync and the async client share."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from blockq.errors import RequestFailed
+from blockq.producer.sender import Outgoing, Sender
+from blockq.producer.ticket import Ticket
+from blockq.producer.watcher import Watcher
+from blockq.producer.window import Window
+from blockq.request import check_name
+from blockq.result import Result
+from blockq.settings.queue import DEFAULT_REDIS
+from blockq.store.link import Link
+from blockq.store.prompts import Prompts
+
+
+class Core:
+    """A producer's use of one queue. It connects at the first call."""
+
+    def __init__(self, url: str | None, queue: str, replicas: int = 0) -> None:
+        self.link = Link(url or DEFAULT_REDIS, queue)
+        self.sender = Sender(self.link, replicas)
+        self.watcher = Watcher(self.sender)
+        self._prompts = Prompts(self.link)
+
+    def submit(self, fields: Mapping[str, Any]) -> Ticket:
+        outgoing = Outgoing.of(fields)
+        if refusal := self.sender.send([outgoing])[0]:
+            raise refusal
+        return self.ticket(outgoing.id, outgoing)
+
+    def ticket(self, request_id: str, outgoing: Outgoing | None = None) -> Ticket:
+        check_name("id", request_id)
+        return Ticket(self.sender, self.watcher, request_id, outgoing)
+
+    def window(self, defaults: Mapping[str, Any]) -> Window:
+        return Window(self.sender, self.watcher, defaults)
+
+    def add_prompt(self, name: str, text: str) -> None:
+        self.link.insist(lambda: self._prompts.add(name, text))
+
+    def list_prompts(self) -> dict[str, str]:
+        return self.link.insist(self._prompts.all)
+
+    def remove_prompt(self, name: str) -> bool:
+        return self.link.insist(lambda: self._prompts.remove(name))
+
+    def close(self) -> None:
+        self.watcher.close()
+        self.link.close()
+
+
+def succeeded(result: Result) -> Result:
+    if result.status != "done":
+        raise RequestFailed(result)
+    return result
