@@ -1,0 +1,164 @@
+"""Continuous batching: sequences join and leave at every packed step."""
+
+import logging
+import time
+
+from torch import Tensor
+
+from blockq.request import PRIORITIES, Priority
+from blockq.settings.engine import EngineSettings
+from blockq.worker.engine.base import LocalEngine, is_out_of_memory
+from blockq.worker.engine.jobs import Job, Part
+from blockq.worker.engine.preparer import Preparer
+from blockq.worker.engine.prompt_cache import PromptCache
+from blockq.worker.engine.protocol import EngineInfo, EngineLoad, Room
+from blockq.worker.model.protocol import Runner
+from blockq.worker.scheduling.chunk import Chunk
+from blockq.worker.scheduling.pace import Pace
+from blockq.worker.scheduling.scheduler import Scheduler, Step
+
+logger = logging.getLogger(__name__)
+
+_STEPS_AHEAD = 4  # of prompt tokens, that wait here rather than in the queue
+_STEPS_TO_RECOVER = 64  # that succeed before a shrunk step doubles again
+
+
+class ContinuousEngine(LocalEngine):
+    def __init__(
+        self,
+        info: EngineInfo,
+        preparer: Preparer,
+        runner: Runner,
+        cache: PromptCache,
+        settings: EngineSettings,
+    ) -> None:
+        super().__init__(info, preparer)
+        self._runner = runner
+        self._cache = cache
+        self._scheduler = Scheduler[Part](
+            cache.pool,
+            runner.max_sequences,
+            runner.copy_page,
+            prefix_reuse=settings.prefix_reuse,
+            before_start=cache.restore,
+        )
+        self._pace = Pace()
+        self._step_tokens = runner.step_tokens
+        self._step_rows = runner.max_sequences
+        self._good_steps = 0
+
+    def room(self, priority: Priority) -> Room:
+        most = self._runner.max_sequences
+        free = max(most - len(self._scheduler.running[priority]), 0)
+        waiting = self._scheduler.line.waiting(priority)
+        return Room(
+            max(free + most // 8 + 1 - waiting.requests, 0),
+            max(_STEPS_AHEAD * self._runner.step_tokens - waiting.prompt_tokens, 0),
+        )
+
+    def load(self) -> EngineLoad:
+        scheduler, pool = self._scheduler, self._scheduler.pool
+        running = sum(len(scheduler.running[priority]) for priority in PRIORITIES)
+        return EngineLoad(
+            running=running,
+            waiting=len(scheduler.line),
+            kv_used=max(pool.held - pool.pinned, 0) / pool.page_count,
+            computed_tokens=self._computed_tokens,
+            generated_tokens=self._generated_tokens,
+            preemptions=scheduler.preemptions,
+        )
+
+    def _enqueue(self, jobs: list[Job]) -> None:
+        if jobs[0].request.priority == "interactive":
+            self._pace.saw_interactive(time.monotonic())
+        for job in jobs:
+            parts = [part for part in job.parts if not part.done]
+            fresh = [part for part in parts if not part.position]
+            if fresh:
+                fresh[0].followers = fresh[1:]
+            for part in fresh[:1] + [part for part in parts if part.position]:
+                self._scheduler.add(part)
+
+    def _drop(self, part: Part) -> None:
+        self._scheduler.remove(part)
+
+    def _run_step(self) -> None:
+        began = time.monotonic()
+        allowance = self._pace.allowance(began)
+        step = self._scheduler.schedule(self._step_tokens, self._step_rows, allowance)
+        if not step.chunks:
+            return
+        for part in step.prefills:
+            part.job.started_at = part.job.started_at or began
+        try:
+            done = self._advance(step, self._runner.forward(step.chunks))
+        except Exception as error:
+            self._recover(step, error)
+            return
+        ended = time.monotonic()
+        self._pace.record(step.work, bool(step.prefills), ended - began)
+        self._computed_tokens += self._step_tokens - step.tokens_left
+        for part, chunk in zip(step.sequences, step.chunks, strict=True) if step.prefills else ():
+            if chunk.logits and not part.job.first_token_at:
+                self._prompt_is_computed(part, chunk, ended)
+        for part in done:
+            self._cache.keep_conversation(part)
+        self._retire(done)
+        self._regrow()
+
+    def _advance(self, step: Step[Part], logits: Tensor) -> list[Part]:
+        takers: list[tuple[int, Part]] = []
+        leaders, row = [], 0
+        for part, chunk in zip(step.sequences, step.chunks, strict=True):
+            if part.followers and chunk.logits:
+                leaders.append(part)
+                takers += [(row, follower) for follower in part.followers]
+            for _ in range(chunk.logits):
+                takers.append((row, part))
+                row += 1
+        done = self._take(logits, takers) if takers else []
+        for leader in leaders:
+            followers, leader.followers = leader.followers, []
+            if going_on := [follower for follower in followers if not follower.done]:
+                self._scheduler.fork(leader, going_on, leader.head_length)
+        return done
+
+    def _prompt_is_computed(self, part: Part, chunk: Chunk, now: float) -> None:
+        job = part.job
+        job.first_token_at = now
+        reused = chunk.start + len(chunk.tokens) - part.prefilled
+        job.cached_tokens = min(max(reused, 0), len(job.prompt.tokens))
+        self._cache.keep_named(part)
+
+    def _recover(self, step: Step[Part], error: Exception) -> None:
+        """Halve the step until it fits, or until the request to blame runs alone."""
+        self._scheduler.retract(step)
+        self._good_steps = 0
+        tokens = self._step_tokens - step.tokens_left
+        if is_out_of_memory(error) and tokens > 1:
+            self._step_tokens = tokens // 2
+            logger.warning("out of memory; steps shrink to %d tokens", self._step_tokens)
+        elif len(step.chunks) > 1:
+            self._step_rows = len(step.chunks) // 2
+            logger.warning("a step failed with %s; trying smaller ones", type(error).__name__)
+        else:
+            self._check_device(error)
+            self._fail(step.sequences[0].job, error)
+            self._step_rows = self._runner.max_sequences
+
+    def _check_device(self, error: Exception) -> None:
+        """A broken device must end the worker, not fail every request in the queue."""
+        pool = self._scheduler.pool
+        pages = [pool.allocate()]
+        try:
+            self._runner.forward([Chunk([0], 0, pages, 1)]).cpu()
+        except Exception:
+            raise error from None
+        finally:
+            pool.release(pages)
+
+    def _regrow(self) -> None:
+        self._good_steps += 1
+        if self._good_steps % _STEPS_TO_RECOVER == 0:
+            self._step_tokens = min(2 * self._step_tokens, self._runner.step_tokens)
+            self._step_rows = min(2 * self._step_rows, self._runner.max_sequences)

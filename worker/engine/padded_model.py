@@ -1,0 +1,111 @@
+"""Runs a stock transformers model on a padded batch, one position at a time."""
+
+import inspect
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.modeling_outputs import BaseModelOutput
+
+logger = logging.getLogger(__name__)
+
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+_PROBE_LENGTHS = (11, 3)
+
+
+@dataclass(slots=True)
+class Rows:
+    """A batch in progress. Tokens are padded on the left, and an encoder's input on the right."""
+
+    tokens: Tensor
+    mask: Tensor
+    cache: Any = None
+    encoded: Tensor | None = None
+    encoded_mask: Tensor | None = None
+
+
+class PaddedModel:
+    def __init__(self, module: Any, *, exact: bool) -> None:
+        """`exact` tells that the module computes in float32, so that the probe can be strict."""
+        self._module = module
+        self._has_encoder = bool(module.config.is_encoder_decoder)
+        self._parameters = inspect.signature(module.forward).parameters
+        self._cache_name = next((name for name in _CACHE_NAMES if name in self._parameters), None)
+        self._tolerance = 1e-3 if exact else 0.2
+        self.batches = self._probe(len(_PROBE_LENGTHS))
+        if not self.batches:
+            logger.warning("padding changes this model's output, so sequences run one at a time")
+            if not self._probe(1):
+                logger.warning("its cache does too, so each step computes the whole sequence")
+                self._cache_name = None
+
+    def start(self, heads: list[list[int]], prompts: list[list[int]]) -> tuple[Rows, Tensor]:
+        """The logits after each of `heads`. Only an encoder reads `prompts`."""
+        rows = Rows(*self._pad(heads, left=True))
+        if self._has_encoder:
+            tokens, rows.encoded_mask = self._pad(prompts, left=False)
+            encoder = self._module.get_encoder()
+            rows.encoded = encoder(input_ids=tokens, attention_mask=rows.encoded_mask)[0]
+        return rows, self._forward(rows)
+
+    def advance(self, rows: Rows, sources: list[int], tokens: list[int]) -> Tensor:
+        """Row i becomes the old row `sources[i]`, followed by `tokens[i]`."""
+        device = rows.tokens.device
+        if sources != list(range(len(rows.tokens))):
+            index = torch.tensor(sources, device=device)
+            rows.tokens, rows.mask = rows.tokens[index], rows.mask[index]
+            if rows.encoded is not None and rows.encoded_mask is not None:
+                rows.encoded, rows.encoded_mask = rows.encoded[index], rows.encoded_mask[index]
+            if rows.cache is not None:
+                rows.cache.reorder_cache(index)
+        column = torch.tensor(tokens, device=device)[:, None]
+        rows.tokens = torch.cat([rows.tokens, column], dim=1)
+        rows.mask = torch.cat([rows.mask, torch.ones_like(column)], dim=1)
+        return self._forward(rows)
+
+    def _pad(self, lists: list[list[int]], *, left: bool) -> tuple[Tensor, Tensor]:
+        width = max(map(len, lists))
+        tokens, mask = torch.zeros((2, len(lists), width), dtype=torch.long)
+        for row, ids in enumerate(lists):
+            used = slice(width - len(ids), width) if left else slice(len(ids))
+            tokens[row, used], mask[row, used] = torch.tensor(ids), 1
+        return tokens.to(self._module.device), mask.to(self._module.device)
+
+    def _forward(self, rows: Rows) -> Tensor:
+        new = slice(None) if rows.cache is None else slice(-1, None)
+        inputs: dict[str, Any] = {"use_cache": self._cache_name is not None}
+        if self._cache_name:
+            inputs[self._cache_name] = rows.cache
+        if rows.encoded is not None:
+            inputs["encoder_outputs"] = BaseModelOutput(rows.encoded)
+            inputs["attention_mask"] = rows.encoded_mask
+            inputs["decoder_input_ids"] = rows.tokens[:, new]
+        else:
+            inputs["input_ids"], inputs["attention_mask"] = rows.tokens[:, new], rows.mask
+            if "position_ids" in self._parameters:
+                inputs["position_ids"] = (rows.mask.cumsum(dim=1) - 1).clamp(min=0)[:, new]
+        if "logits_to_keep" in self._parameters:
+            inputs["logits_to_keep"] = 1
+        output = self._module(**inputs)
+        if self._cache_name:
+            rows.cache = next((output[name] for name in _CACHE_NAMES if name in output), None)
+        logits: Tensor = output.logits[:, -1].float()
+        return logits
+
+    @torch.inference_mode()
+    def _probe(self, count: int) -> bool:
+        """Whether `count` rows, padded, cached and reordered, get the logits of each row alone."""
+        prompts = [list(range(5, 5 + length)) for length in _PROBE_LENGTHS[:count]]
+        heads = [[5]] * count if self._has_encoder else prompts
+        order = list(reversed(range(count)))
+        try:
+            rows, _ = self.start(heads, prompts)
+            together = self.advance(rows, order, [7] * count)
+            alone = torch.cat([self.start([[*heads[row], 7]], [prompts[row]])[1] for row in order])
+        except Exception as error:  # a model may refuse a mask or a cache in any way
+            logger.debug("the probe of %d rows failed: %r", count, error)
+            return False
+        error_size = (together - alone).norm(dim=1) / alone.norm(dim=1)
+        return bool(error_size.max() < self._tolerance)

@@ -1,0 +1,80 @@
+"""Reads from a step's logits all that its sequences need, with one transfer to the host."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from blockq.worker.engine.jobs import Label, Variant
+from blockq.worker.engine.sampling import penalize, sample, to_device
+
+_LEAST_LOGPROB = -9999.0  # JSON has no infinity
+
+
+@dataclass(frozen=True, slots=True)
+class Picks:
+    tokens: list[int]  # for each variant
+    # By the place of each variant that asked: its token, then the likeliest, with their logprobs.
+    ranked: dict[int, list[tuple[int, float]]]
+    scores: list[float]  # for each row of a label
+
+
+def pick(
+    logits: Tensor, variants: list[tuple[int, Variant]], labels: list[tuple[int, Label]]
+) -> Picks:
+    """Each sequence comes with a row of `logits`; a label may come with several, in order."""
+    scores = _scores(logits, labels) if labels else logits.new_empty(0)
+    rows = [row for row, _ in variants]
+    if rows != list(range(len(logits))):
+        logits = logits.index_select(0, to_device(rows, logits, torch.int64))
+    asking, penalties, masks, draws = {}, {}, {}, {}
+    for place, (_, variant) in enumerate(variants):
+        if variant.logprobs is not None:
+            asking[place] = variant.request.logprobs or 0
+        if variant.penalties:
+            penalties[place] = variant.penalties
+        if variant.grammar:
+            masks[place] = variant.grammar.forbidden(logits.shape[1])
+        if variant.job.sampling.temperature:
+            draws[place] = variant.job.sampling, variant.index, variant.position
+
+    if asking:  # the model's own probabilities, before anything changes them
+        places = to_device(list(asking), logits)
+        logprobs = logits.index_select(0, places).log_softmax(dim=1)
+    if penalties:
+        logits = logits.contiguous()
+        penalize(logits, penalties)
+    if masks:
+        masked, forbidden = to_device(list(masks), logits), np.stack(list(masks.values()))
+        logits[masked] = logits[masked].masked_fill_(to_device(forbidden, logits), -torch.inf)
+    tokens = sample(logits, draws)
+    if not (asking or labels):
+        return Picks(tokens.tolist(), {}, [])
+
+    ids = values = logits.new_empty(0)
+    width = min(max(asking.values(), default=0), logits.shape[1])
+    if asking:
+        ids = torch.cat([tokens[places, None], logprobs.topk(width, dim=1).indices], dim=1)
+        values = logprobs.gather(1, ids)
+    parts = [part.flatten().double() for part in (tokens, ids, values, scores)]
+    host = torch.cat(parts).nan_to_num(_LEAST_LOGPROB).clamp(min=_LEAST_LOGPROB).cpu()
+    tokens, ids, values, scores = host.split([len(part) for part in parts])
+    tables = zip(ids.long().view(-1, width + 1), values.view(-1, width + 1), strict=True)
+    ranked = {
+        place: list(zip(row_ids.tolist(), row_values.tolist(), strict=True))[: count + 1]
+        for (place, count), (row_ids, row_values) in zip(asking.items(), tables, strict=True)
+    }
+    return Picks(tokens.long().tolist(), ranked, scores.tolist())
+
+
+def _scores(logits: Tensor, labels: list[tuple[int, Label]]) -> Tensor:
+    places: dict[int, int] = {}
+    positions: dict[Label, int] = {}
+    pairs = []
+    for row, label in labels:
+        position = positions[label] = positions.get(label, label.position - 1) + 1
+        pairs.append((places.setdefault(row, len(places)), label.targets[position]))
+    logprobs = logits.index_select(0, to_device(list(places), logits)).log_softmax(dim=1)
+    index = to_device(pairs, logits)
+    return logprobs[index[:, 0], index[:, 1]]

@@ -1,0 +1,216 @@
+"""The folder of `--prompt-cache-dir`: one safetensors file for each run of tokens.
+
+A file is named `<model key>-<hash of its tokens>.safetensors`. It holds the tensors `tokens` and
+`pages`, and in its metadata `version`, `kind` (`named` or `conversation`) and `crc32` of `pages`.
+"""
+
+import hashlib
+import logging
+import os
+import re
+import tempfile
+import time
+import zlib
+from bisect import insort
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from blockq.errors import SetupError
+from blockq.worker.scheduling.prefixes import Tokens, closest
+
+logger = logging.getLogger(__name__)
+
+VERSION = "1"
+
+_OURS = re.compile(r"[0-9a-f]{16}-[0-9a-f]{32}\.safetensors(\.\w+\.tmp)?")
+_ABANDONED_SECONDS = 3600  # a temporary file this old was left by a killed worker
+_RESCAN_SECONDS = 1.0  # a folder's time of change may be too coarse to show a new file
+_UNREADABLE = (OSError, SafetensorError, ValueError, KeyError, TypeError, RuntimeError)
+
+
+class PromptFolder:
+    """Several workers may share one. A fault of the disk costs a warning, never a request."""
+
+    def __init__(self, path: Path, model_key: str, limit_bytes: int, *, read_only: bool) -> None:
+        """`model_key` names all that KV depends on, besides the tokens."""
+        self._path = path
+        self._prefix = hashlib.sha256(f"{VERSION} {model_key}".encode()).hexdigest()[:16] + "-"
+        self._limit = limit_bytes
+        self._read_only = read_only
+        self._sorted: list[tuple[Tokens, str]] = []
+        self._named: dict[Tokens, str] = {}
+        self._seen: set[str] = set()  # bad files too, so that each draws one warning
+        self._refused: set[str] = set()
+        self._scanned = (0, 0.0)
+        if read_only and not path.is_dir():
+            logger.warning("the prompt cache %s is not a folder; there is nothing to read", path)
+        elif not read_only:
+            try:
+                path.mkdir(parents=True, exist_ok=True)
+                tempfile.TemporaryFile(dir=path).close()
+            except OSError as error:
+                raise SetupError(
+                    f"--prompt-cache-dir {path} cannot be written ({error.strerror}); "
+                    "choose another, or add --prompt-cache-ro"
+                ) from None
+            self._trim(0)
+        self._scan()
+        if not self._seen and any(_OURS.fullmatch(name) for name in self._names()):
+            logger.warning(
+                "the files in %s are for other weights, another dtype or another format; "
+                "prompts will be computed again",
+                path,
+            )
+
+    def named(self) -> list[Tokens]:
+        """The named prompts, the one used last first."""
+        used = {}
+        for tokens, name in self._named.items():
+            with suppress(OSError):
+                used[tokens] = (self._path / name).stat().st_mtime
+        return sorted(used, key=used.__getitem__, reverse=True)
+
+    def read(self, tokens: Tokens, at_least: int) -> tuple[int, Tensor] | None:
+        """How many of `tokens` the best file holds, and its pages, mapped into memory."""
+        self._scan()
+        while self._sorted:
+            shared, name = closest(self._sorted, tokens)
+            if shared < at_least:
+                break
+            try:
+                with safe_open(self._path / name, "pt") as file:
+                    self._check(name, file.get_tensor("tokens").tolist(), file.metadata())
+                    pages = file.get_tensor("pages")
+                    if _checksum(pages) != file.metadata()["crc32"]:
+                        raise ValueError("its checksum is wrong")
+            except _UNREADABLE as error:
+                self._reject(name, error)
+            else:
+                self._touch(name)
+                return shared, pages
+        return None
+
+    def wants(self, tokens: Tokens, named: bool) -> bool:
+        """Whether to write these. If they are there already, they count as used."""
+        if self._read_only:
+            return False
+        self._scan()
+        if named and tokens in self._named:
+            self._touch(self._named[tokens])
+            return False
+        if not named and self._sorted and closest(self._sorted, tokens)[0] == len(tokens):
+            return False
+        return self._name(tokens) not in self._refused
+
+    def write(self, tokens: Tokens, pages: Tensor, named: bool) -> None:
+        name, pages = self._name(tokens), pages.contiguous()
+        tensors = {"tokens": torch.tensor(tokens, dtype=torch.int32), "pages": pages}
+        kind = "named" if named else "conversation"
+        metadata = {"version": VERSION, "kind": kind, "crc32": _checksum(pages)}
+        size = sum(tensor.nbytes for tensor in tensors.values()) + 1024  # and the header
+        temporary = self._path / f"{name}.{os.urandom(8).hex()}.tmp"
+        try:
+            if size > self._limit:
+                raise OSError(f"its {size / 2**20:.1f} MiB are more than --prompt-cache-mb")
+            self._path.mkdir(parents=True, exist_ok=True)
+            self._trim(size)
+            # No fsync: what a power cut leaves incomplete fails its checksum.
+            save_file(tensors, temporary, metadata)
+            temporary.chmod(self._path.stat().st_mode & 0o644)
+            temporary.replace(self._path / name)
+        except (OSError, SafetensorError) as error:
+            logger.warning("a prompt cannot be kept in %s: %s", self._path, error)
+            if named:
+                self._refused.add(name)
+            with suppress(OSError):
+                temporary.unlink()
+            return
+        self._forget({name})
+        self._list(name, tokens, named)
+
+    def _name(self, tokens: Tokens) -> str:
+        digest = hashlib.sha256(np.array(tokens, "<i4").tobytes()).hexdigest()
+        return f"{self._prefix}{digest[:32]}.safetensors"
+
+    def _check(self, name: str, tokens: list[int], metadata: dict[str, str]) -> None:
+        if metadata["version"] != VERSION or self._name(tuple(tokens)) != name:
+            raise ValueError("its content does not match its name")
+
+    def _names(self) -> list[str]:
+        try:
+            return os.listdir(self._path)
+        except OSError:
+            return []
+
+    def _scan(self) -> None:
+        """Follow what other workers have added and removed."""
+        changed, now = 0, time.monotonic()
+        with suppress(OSError):
+            changed = self._path.stat().st_mtime_ns
+        if changed == self._scanned[0] and now - self._scanned[1] < _RESCAN_SECONDS:
+            return
+        self._scanned = changed, now
+        names = {n for n in self._names() if n.startswith(self._prefix) and n.endswith("tensors")}
+        self._forget(self._seen - names)
+        for name in names - self._seen:
+            try:
+                with safe_open(self._path / name, "pt") as file:
+                    tokens, metadata = file.get_tensor("tokens").tolist(), file.metadata()
+                self._check(name, tokens, metadata)
+                self._list(name, tuple(tokens), metadata["kind"] == "named")
+            except _UNREADABLE as error:
+                self._reject(name, error)
+
+    def _list(self, name: str, tokens: Tokens, named: bool) -> None:
+        self._seen.add(name)
+        insort(self._sorted, (tokens, name))
+        if named:
+            self._named[tokens] = name
+
+    def _forget(self, names: set[str]) -> None:
+        if names & self._seen:
+            self._seen -= names
+            self._sorted = [entry for entry in self._sorted if entry[1] not in names]
+            self._named = {held: name for held, name in self._named.items() if name not in names}
+
+    def _reject(self, name: str, error: Exception) -> None:
+        self._forget({name})
+        if not isinstance(error, FileNotFoundError):
+            logger.warning("%s is damaged, so it is not used: %s", self._path / name, error)
+            self._seen.add(name)
+
+    def _touch(self, name: str) -> None:
+        if not self._read_only:
+            with suppress(OSError):
+                os.utime(self._path / name)
+
+    def _trim(self, incoming: int) -> None:
+        """Remove the files used longest ago, of any model, until `incoming` more bytes fit."""
+        files, kept = [], set(self._named.values())
+        for name in filter(_OURS.fullmatch, self._names()):
+            with suppress(OSError):
+                stat = (self._path / name).stat()
+                if not name.endswith(".tmp"):
+                    files.append((name in kept, stat.st_mtime, stat.st_size, name))
+                elif time.time() - stat.st_mtime > _ABANDONED_SECONDS:
+                    (self._path / name).unlink()
+        excess = incoming + sum(size for _, _, size, _ in files) - self._limit
+        for _, _, size, name in sorted(files):  # this model's named prompts last
+            if excess <= 0:
+                break
+            with suppress(OSError):
+                (self._path / name).unlink()
+            self._forget({name})
+            excess -= size
+
+
+def _checksum(pages: Tensor) -> str:
+    """Of the shape and dtype too, which a damaged header could change."""
+    header = zlib.crc32(f"{pages.dtype} {tuple(pages.shape)}".encode())
+    return f"{zlib.crc32(pages.view(torch.uint8).numpy().data, header):08x}"

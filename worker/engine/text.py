@@ -1,0 +1,70 @@
+"""Turns generated tokens into text, all at once or as they come."""
+
+import re
+
+from transformers import PreTrainedTokenizerBase
+
+_REPLACEMENT = "\ufffd"
+_BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
+
+
+class Vocabulary:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        self._tokenizer = tokenizer
+        self._backend = getattr(tokenizer, "backend_tokenizer", None)
+        added = tokenizer.added_tokens_decoder
+        self.special = {*tokenizer.all_special_ids, *(id for id in added if added[id].special)}
+        # A run of these is decoded as a whole: one bad byte at its end spoils all of it.
+        self.bytes = {id for name, id in tokenizer.get_vocab().items() if _BYTE_TOKEN.match(name)}
+        # SentencePiece drops the space that opens a text, so a continuation is decoded after this.
+        self._anchor: list[int] = tokenizer.encode("a", add_special_tokens=False)
+        self._anchor_length = len(self._decode(self._anchor))
+        self._singles: dict[int, str] = {}
+
+    def text(self, tokens: list[int], continues: bool) -> str:
+        """`continues` tells whether the tokens follow other text, or open one."""
+        if not continues:
+            return self._decode(tokens)
+        if len(tokens) == 1 and tokens[0] in self._singles:
+            return self._singles[tokens[0]]
+        text = self._decode(self._anchor + tokens)[self._anchor_length :]
+        if len(tokens) == 1:
+            self._singles[tokens[0]] = text
+        return text
+
+    def name(self, token: int) -> str:
+        """One token's text, where special tokens show too."""
+        if token in self.special:
+            return str(self._tokenizer.convert_ids_to_tokens(token))
+        return self.text([token], True)
+
+    def _decode(self, tokens: list[int]) -> str:
+        if self._backend is not None:
+            return str(self._backend.decode(tokens, skip_special_tokens=False))
+        known = [token for token in tokens if token < len(self._tokenizer)]
+        return str(self._tokenizer.decode(known, clean_up_tokenization_spaces=False))
+
+
+class Detokenizer:
+    """Holds tokens back until their text is final."""
+
+    __slots__ = ("_continues", "_held", "_vocabulary")
+
+    def __init__(self, vocabulary: Vocabulary, continues: bool) -> None:
+        self._vocabulary = vocabulary
+        self._continues = continues
+        self._held: list[int] = []
+
+    def push(self, token: int) -> None:
+        if token not in self._vocabulary.special:
+            self._held.append(token)
+
+    def read(self, final: bool) -> str:
+        held = self._held
+        if not held or (not final and held[-1] in self._vocabulary.bytes):
+            return ""
+        text = self._vocabulary.text(held, self._continues)
+        if not final and (not text or text.endswith(_REPLACEMENT)):
+            return ""
+        self._held, self._continues = [], True
+        return text

@@ -1,0 +1,238 @@
+"""Fills each step from one token budget, and hands out the pages that it needs."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+from blockq.request import PRIORITIES, Priority
+from blockq.worker.scheduling.chunk import Chunk
+from blockq.worker.scheduling.line import Line, Turns
+from blockq.worker.scheduling.pace import tokens_within, work_of
+from blockq.worker.scheduling.pages import PagePool
+from blockq.worker.scheduling.sequence import Sequence
+
+S = TypeVar("S", bound=Sequence)
+
+_WORTH_A_WAIT = 4  # tokens, of a page that can be copied only after this step
+
+
+@dataclass(slots=True)
+class Step(Generic[S]):
+    tokens_left: int
+    rows_left: int  # a chunk takes a row, or one for each of its logits
+    work_limit: float = math.inf
+    work: float = 0.0
+    sequences: list[S] = field(default_factory=list)
+    chunks: list[Chunk] = field(default_factory=list)
+    prefills: list[S] = field(default_factory=list)  # those of `sequences` that do not decode
+    served: set[Priority] = field(default_factory=set)
+    promised: set[int] = field(default_factory=set)  # pages indexed ahead of their KV
+
+    def has_room(self) -> bool:
+        return self.tokens_left > 0 and self.rows_left > 0 and self.work < self.work_limit
+
+    def take(self, sequence: S, count: int) -> None:
+        start = sequence.computed
+        end = sequence.computed = start + count
+        logits = end - sequence.wanted if end > sequence.wanted else 0
+        self.sequences.append(sequence)
+        self.chunks.append(Chunk(sequence.tokens[start:end], start, sequence.pages, logits))
+        self.tokens_left -= count
+        self.rows_left -= logits or 1
+        self.work += work_of(start, count)
+
+
+class Scheduler(Generic[S]):
+    """Each priority has a list of running sequences, oldest first.
+
+    A step serves each list from the front, and pages are taken back from the end. A preempted
+    sequence keeps its place, and starts again from whatever the prefix index still has.
+    """
+
+    def __init__(
+        self,
+        pool: PagePool,
+        max_sequences: int,
+        copy_page: Callable[[int, int], None],
+        *,
+        prefix_reuse: bool = True,
+        before_start: Callable[[S], None] | None = None,
+    ) -> None:
+        """`before_start` may put more of a sequence's prefix into the pool's index."""
+        self.pool = pool
+        self.line = Line[S]()
+        self.running: dict[Priority, list[S]] = {priority: [] for priority in PRIORITIES}
+        self.preemptions = 0
+        self._max_sequences = max_sequences
+        self._copy_page = copy_page
+        self._prefix_reuse = prefix_reuse
+        self._before_start = before_start
+        self._turns = Turns()
+
+    def add(self, sequence: S) -> None:
+        _, known = self.pool.index.match(sequence.tokens, sequence.wanted, [])
+        self.line.add(sequence, sequence, sequence.request, len(sequence.tokens) - known)
+
+    def remove(self, sequence: S) -> None:
+        """Between steps, at any stage of the sequence."""
+        running = self.running[sequence.request.priority]
+        if self.line.remove(sequence) is None and sequence in running:
+            running.remove(sequence)
+            self._release(sequence)
+
+    def fork(self, leader: S, followers: list[S], shared: int) -> None:
+        """Start `followers` on the KV of the leader's first `shared` tokens."""
+        size = self.pool.page_size
+        for follower in followers:
+            follower.pages = leader.pages[: self.pool.pages_for(shared)]
+            follower.computed = follower.indexed = shared
+            follower.borrowed = shared % size > 0
+            self.pool.hold(follower.pages)
+        running = self.running[leader.request.priority]
+        at = running.index(leader) + 1
+        running[at:at] = followers
+
+    def schedule(self, tokens: int, rows: int, allowance: float = math.inf) -> Step[S]:
+        """`allowance` bounds the step's work, except for that of interactive sequences."""
+        step = Step[S](tokens, rows)
+        wanting = [
+            priority
+            for priority in self._turns.order()
+            if self.running[priority] or self.line.waiting(priority).requests
+        ]
+        for priority in wanting:
+            step.work_limit = math.inf if priority == "interactive" else allowance
+            if not self._serve(priority, step) and not self._turns.is_overdue(priority):
+                break  # a lower priority would take the pages that this one waits for
+            if priority == "interactive" and step.prefills:
+                break  # somebody is waiting for a first token
+        self._turns.record(wanting, step.served)
+        return step
+
+    def retract(self, step: Step[S]) -> None:
+        """Undo a step that failed. All start again, as any may rely on a page that it promised."""
+        for page in step.promised:
+            self.pool.index.discard(page)
+        for running in self.running.values():
+            for sequence in running:
+                sequence.computed = 0
+                self._release(sequence)
+
+    def _serve(self, priority: Priority, step: Step[S]) -> bool:
+        """False if a sequence has to wait for pages."""
+        running, size = self.running[priority], self.pool.page_size
+        before, at, fits = len(step.chunks), 0, True
+        while fits and step.has_room():
+            if at == len(running):
+                admitted = self.line.pop(priority) if at < self._max_sequences else None
+                if admitted is None:
+                    break
+                running.append(admitted)
+            sequence = running[at]
+            at += 1
+            if not sequence.decoding:
+                fits = self._prefill(sequence, step)
+            elif sequence.computed % size or (fits := self._grow(sequence, 1, step)):
+                step.take(sequence, 1)
+        if len(step.chunks) > before:
+            step.served.add(priority)
+        return fits
+
+    def _prefill(self, sequence: S, step: Step[S]) -> bool:
+        if not sequence.pages and not self._start(sequence, step):
+            return False
+        if not self._reuse(sequence, step):
+            return True
+        start = sequence.computed
+        count = min(len(sequence.tokens), sequence.wanted + step.rows_left) - start
+        count = min(count, step.tokens_left)
+        affordable = tokens_within(start, step.work_limit - step.work)
+        if affordable < count:
+            count = min(count, max(int(affordable), 1 if step.chunks else self.pool.page_size))
+            step.work_limit = 0
+        if not self._grow(sequence, count, step):
+            return False
+        step.take(sequence, count)
+        step.prefills.append(sequence)
+        sequence.prefilled += count
+        sequence.decoding = sequence.computed == len(sequence.tokens)
+        # Ahead of the forward pass, so that the rest of this step computes them no second time.
+        step.promised.update(self._publish(sequence))
+        return True
+
+    def _start(self, sequence: S, step: Step[S]) -> bool:
+        """Only with room for all of its tokens, and for the sequences before it to grow."""
+        self._reuse(sequence, step)
+        missing = self.pool.pages_for(len(sequence.tokens)) - len(sequence.pages)
+        if not self._make_room(missing + sequence.borrowed + len(step.chunks), sequence, step):
+            self._release(sequence)
+            return False
+        if self._before_start:
+            self._before_start(sequence)
+        return True
+
+    def _reuse(self, sequence: S, step: Step[S]) -> bool:
+        """Skip what others have computed. False if it pays to wait a step for more."""
+        size = self.pool.page_size
+        full = sequence.computed // size
+        pages, end = self.pool.index.match(sequence.tokens, sequence.wanted, sequence.pages[:full])
+        gain = 0
+        if pages and end % size and pages[-1] in step.promised:
+            gain = end - max(end - end % size, sequence.computed)
+            end -= end % size
+            pages.pop()
+        if end > sequence.computed:
+            self.pool.hold(pages)
+            self.pool.release(sequence.pages[full:])
+            sequence.pages[full:] = pages
+            sequence.computed = sequence.indexed = end
+            sequence.borrowed = end % size > 0
+        return gain < _WORTH_A_WAIT or sequence.request.priority == "interactive"
+
+    def _grow(self, sequence: S, count: int, step: Step[S]) -> bool:
+        """Give the sequence pages of its own for `count` more tokens."""
+        pool, pages = self.pool, sequence.pages
+        missing = pool.pages_for(sequence.computed + count) - len(pages)
+        if not self._make_room(missing + sequence.borrowed, sequence, step):
+            return False
+        if sequence.borrowed:
+            source, pages[-1] = pages[-1], pool.allocate()
+            self._copy_page(source, pages[-1])
+            pool.release([source])
+            sequence.borrowed = False
+        pages.extend(pool.allocate() for _ in range(missing))
+        return True
+
+    def _make_room(self, pages: int, sequence: S, step: Step[S]) -> bool:
+        if self.pool.available >= pages:
+            return True
+        own = sequence.request.priority
+        victims = self.running[own][self.running[own].index(sequence) + 1 :]
+        for lower in PRIORITIES[PRIORITIES.index(own) + 1 :]:
+            if lower not in step.served:
+                victims += self.running[lower]
+        for victim in reversed(victims):
+            self.preemptions += bool(victim.pages)
+            self._release(victim)
+            if self.pool.available >= pages:
+                return True
+        # Named prompts give way only to a sequence that could never run otherwise.
+        alone = not step.chunks and not self._turns.is_overdue(own)
+        while alone and self.pool.available < pages and self.pool.unpin_oldest():
+            pass
+        return self.pool.available >= pages
+
+    def _publish(self, sequence: S) -> list[int]:
+        start, end = sequence.indexed, sequence.computed
+        if not self._prefix_reuse or start >= end:
+            return []
+        sequence.indexed = end
+        return self.pool.publish(sequence.tokens, sequence.pages, start, end)
+
+    def _release(self, sequence: S) -> None:
+        self._publish(sequence)
+        self.pool.release(sequence.pages)
+        sequence.pages = []
+        sequence.computed = sequence.indexed = 0
+        sequence.borrowed = sequence.decoding = False

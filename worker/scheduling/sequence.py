@@ -1,0 +1,26 @@
+"""One line of tokens on its way through the model."""
+
+from typing import Self
+
+from blockq.request import Request
+
+
+class Sequence:
+    """The scheduler computes `tokens`, and asks for the logits from position `wanted` on.
+
+    Whoever takes a row of logits advances `wanted`, and appends to `tokens` to generate.
+    """
+
+    def __init__(self, request: Request, tokens: list[int], wanted: int) -> None:
+        self.request = request
+        self.tokens = tokens
+        self.wanted = wanted
+        # These share the tokens up to `wanted`, and start from this one's pages and first logits.
+        self.followers: list[Self] = []
+
+        self.pages: list[int] = []
+        self.computed = 0  # tokens whose KV is in `pages`
+        self.indexed = 0  # tokens that others can find there
+        self.borrowed = False  # the last page is another's, to be copied before it is written
+        self.decoding = False  # it holds its pages, and has had logits since it got them
+        self.prefilled = 0  # tokens computed for it other than by decoding
