@@ -1,0 +1,50 @@
+"""Settings of the HTTP gateway and of the job runner."""
+
+from dataclasses import dataclass
+
+from blockq.errors import SetupError
+from blockq.request import Request
+from blockq.settings.declare import Settings, setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class GatewaySettings(Settings):
+    host: str = setting("127.0.0.1", "address to listen on")
+    port: int = setting(8000, "port of the HTTP gateway; 0 picks a free one", minimum=0)
+    api_keys: str | None = setting(
+        None, "`TENANT:KEY` or `KEY`, with commas between; they guard all but /health", secret=True
+    )
+    allowed_origins: str | None = setting(
+        None, "web pages that may call the gateway, as in `http://localhost:3000`, with commas"
+    )
+    allowed_hosts: str | None = setting(
+        None, "host names that a gateway on loopback with no keys answers to, besides localhost"
+    )
+    default_max_tokens: int = setting(
+        Request().max_tokens, "`max_tokens` of a call or a batch row that gives none", minimum=1
+    )
+    max_body_mb: float = setting(16.0, "size limit of a JSON body in MiB", minimum=0.001)
+    max_file_mb: float = setting(512.0, "size limit of an uploaded file in MiB", minimum=0.001)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.port > 65535:
+            raise SetupError(f"--port must be at most 65535, not {self.port}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobsSettings(Settings):
+    webhook_hosts: str | None = setting(
+        None, "`HOST` or `HOST:PORT`, with commas between, that webhooks may go to; none by default"
+    )
+    webhook_secret: str | None = setting(
+        None, "key that signs webhooks; `--webhook-hosts` needs it", secret=True
+    )
+    rq_redis: str | None = setting(
+        None, "URL of a Redis for RQ's own keys; needed when the queue is on a Cluster", secret=True
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.webhook_hosts and not self.webhook_secret:
+            raise SetupError("--webhook-hosts needs --webhook-secret, the key that signs webhooks")
