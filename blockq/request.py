@@ -69,7 +69,7 @@ class Request(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 _DEFAULTS = Request()
 FIELDS = frozenset(Request.__struct_fields__)
-_PROMPT_FIELDS = ("prompt", "messages", "prompt_token_ids")
+PROMPT_FIELDS = ("prompt", "messages", "prompt_token_ids")
 _TEXT_FIELDS = frozenset({"id", "prompt", "prefix", "priority", "tenant", "webhook"})
 _BOOLEAN_FIELDS = frozenset({"ignore_eos", "stream"})
 _BOOLEANS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
@@ -230,7 +230,7 @@ def _name_the_field(message: str, fields: Mapping[str, Any]) -> InvalidRequest:
 
 
 def _check_prompt(request: Request) -> None:
-    given = [name for name in _PROMPT_FIELDS if getattr(request, name) is not None]
+    given = [name for name in PROMPT_FIELDS if getattr(request, name) is not None]
     if len(given) != 1:
         raise InvalidRequest(
             "give exactly one of the fields 'prompt', 'messages' and 'prompt_token_ids'"
