@@ -12,7 +12,8 @@ DEFAULT_REDIS = "redis://localhost:6379"
 class QueueSettings(Settings):
     redis: str | None = setting(
         None,
-        f"Redis URL. Without it, `run` and `up` start a server; the rest use {DEFAULT_REDIS}",
+        "Redis URL. Without it, `run` and `up` start a server; the rest use that of a running "
+        f"`blockq up` with no `--data-dir`, or else {DEFAULT_REDIS}",
         secret=True,
     )
     queue: str = setting("default", "name of the queue")
@@ -30,10 +31,13 @@ class AggregatorSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class LeaseSettings(Settings):
+class WorkerSettings(Settings):
     lease_seconds: float = setting(
-        15.0, "silence after which a worker's blocks go to another", minimum=0.1
+        15.0, "silence after which a worker's blocks go to another", minimum=0.5
     )
     stall_seconds: float = setting(
         300.0, "length of one step after which the engine counts as hung", minimum=0.1
+    )
+    replace_model: bool = setting(
+        False, "take over a queue whose waiting requests were meant for another model"
     )

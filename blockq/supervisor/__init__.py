@@ -1,1 +1,1 @@
-"""Starts and stops the processes of a local pipeline."""
+"""Runs Redis and the roles as processes on this machine."""

@@ -1,0 +1,25 @@
+"""Which Redis a command uses."""
+
+from dataclasses import replace
+
+from blockq.cli.parser import Arguments
+from blockq.producer.client import Client
+from blockq.settings.queue import DEFAULT_REDIS, QueueSettings
+from blockq.store.link import Link
+from blockq.supervisor.places import url_of_running_up
+
+
+def queue_settings(arguments: Arguments) -> QueueSettings:
+    """With `redis` filled in: the flag, else this user's `blockq up`, else the usual port."""
+    settings = arguments.read(QueueSettings)
+    return replace(settings, redis=settings.redis or url_of_running_up() or DEFAULT_REDIS)
+
+
+def open_link(arguments: Arguments) -> Link:
+    settings = queue_settings(arguments)
+    return Link(str(settings.redis), settings.queue)
+
+
+def open_client(arguments: Arguments) -> Client:
+    settings = queue_settings(arguments)
+    return Client(settings.redis, settings.queue)

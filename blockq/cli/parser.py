@@ -1,0 +1,114 @@
+"""Flags, variables and help, all made from the declarations in blockq.settings."""
+
+import argparse
+import difflib
+import json
+import os
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import Field, dataclass, fields
+from typing import Any, NoReturn, TypeVar
+
+from blockq.errors import SetupError
+from blockq.settings.declare import Settings
+from blockq.settings.variables import choices, flag, from_text, kind, variable
+
+S = TypeVar("S", bound=Settings)
+
+_SHORT_FLAGS = {"output": "-o"}
+_REPEATABLE = {"stop"}  # given more than once, they make a JSON list
+_PLACEHOLDERS = {int: "N", float: "X", str: "TEXT"}
+
+
+class Arguments(argparse.Namespace):
+    """Positional arguments are attributes. Settings come from `read`."""
+
+    def read(self, group: type[S]) -> S:
+        return group(**self.given(group))
+
+    def given(self, group: type[Settings]) -> dict[str, Any]:
+        """The settings that a flag, or else a variable, has set."""
+        values = {}
+        for declared in fields(group):
+            name = declared.name
+            if not hasattr(self, flag(name)):  # this command does without it
+                continue
+            typed = getattr(self, flag(name))
+            if isinstance(typed, bool):
+                values[name] = typed
+            elif typed:
+                text = json.dumps(typed) if name in _REPEATABLE and typed[1:] else typed[-1]
+                values[name] = from_text(declared, text, flag(name))
+            elif text := os.environ.get(variable(name)):
+                values[name] = from_text(declared, text, variable(name))
+        return values
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, prog: str, summary: str) -> None:
+        super().__init__(
+            prog,
+            description=summary[:1].upper() + summary[1:] + ".",
+            epilog="Every flag has a variable: --some-name is BLOCKQ_SOME_NAME. The flag wins.",
+            allow_abbrev=False,
+        )
+        self.settings: dict[type[Settings], list[Field[Any]]] = {}
+
+    def add_settings(self, group: type[Settings], without: Collection[str] = ()) -> None:
+        section = self.add_argument_group(title(group).lower())
+        self.settings[group] = [field for field in fields(group) if field.name not in without]
+        for declared in self.settings[group]:
+            name, default = declared.name, shown_default(declared)
+            names = [_SHORT_FLAGS[name], flag(name)] if name in _SHORT_FLAGS else [flag(name)]
+            text = declared.metadata["help"] + (f" (default: {default})" if default else "")
+            options: dict[str, Any] = {"dest": flag(name), "help": text.replace("%", "%%")}
+            if kind(declared) is bool:
+                section.add_argument(*names, action=argparse.BooleanOptionalAction, **options)
+            else:
+                section.add_argument(*names, action="append", metavar=values(declared), **options)
+
+    def parse(self, words: list[str]) -> Arguments:
+        if self.usage is None:
+            self.usage = self.synopsis()
+        arguments = Arguments()
+        _, unknown = self.parse_known_intermixed_args(words, arguments)
+        if flags := [word for word in unknown if word.startswith("-")]:
+            # What follows `=` may be a secret.
+            self.refuse("flag", flags[0].partition("=")[0], self._option_string_actions)
+        if unknown:
+            self.error(f"too many arguments, from {unknown[0][:60]!r} on")
+        return arguments
+
+    def synopsis(self) -> str:
+        formatter = argparse.HelpFormatter(self.prog, width=200)
+        formatter.add_usage(None, self._get_positional_actions(), [], prefix="")
+        return f"{formatter.format_help().strip()} [flags]"
+
+    def refuse(self, what: str, word: str, known: Iterable[str]) -> NoReturn:
+        close = difflib.get_close_matches(word, known, n=1, cutoff=0.7)
+        self.error(f"unknown {what} {word!r}" + (f"; did you mean {close[0]!r}?" if close else ""))
+
+    def error(self, message: str) -> NoReturn:
+        raise SetupError(f"{message} (see `{self.prog} --help`)")
+
+
+@dataclass(frozen=True, slots=True)
+class Command:
+    """`configure` adds its own arguments and settings. `run` returns the exit status."""
+
+    configure: Callable[[Parser], None]
+    run: Callable[[Arguments], int]
+
+
+def title(group: type[Settings]) -> str:
+    return group.__name__.removesuffix("Settings")
+
+
+def values(declared: Field[Any]) -> str:
+    return "|".join(choices(declared)) or _PLACEHOLDERS.get(kind(declared), "")
+
+
+def shown_default(declared: Field[Any]) -> str:
+    default = declared.default
+    if isinstance(default, bool):
+        return "on" if default else ""
+    return "" if default is None else f"{default:g}" if isinstance(default, float) else str(default)

@@ -1,0 +1,52 @@
+"""Each role as a process of its own."""
+
+from blockq.cli.connect import open_link, queue_settings
+from blockq.cli.parser import Arguments, Command, Parser
+from blockq.cli.signals import stop_on_signals
+from blockq.settings.engine import EngineSettings
+from blockq.settings.http import GatewaySettings, JobsSettings
+from blockq.settings.queue import AggregatorSettings, WorkerSettings
+
+
+def _aggregate(arguments: Arguments) -> int:
+    stop = stop_on_signals()
+    from blockq.aggregator.service import run_aggregator
+
+    run_aggregator(open_link(arguments), arguments.read(AggregatorSettings), stop)
+    return 0
+
+
+def _configure_worker(parser: Parser) -> None:
+    parser.add_settings(EngineSettings)
+    parser.add_settings(WorkerSettings)
+
+
+def _work(arguments: Arguments) -> int:
+    stop = stop_on_signals()
+    from blockq.worker.service import run_worker
+
+    engine, worker = arguments.read(EngineSettings), arguments.read(WorkerSettings)
+    run_worker(open_link(arguments), engine, worker, stop)
+    return 0
+
+
+def _serve(arguments: Arguments) -> int:
+    stop = stop_on_signals()
+    from blockq.producer.gateway.server import run_gateway
+
+    run_gateway(queue_settings(arguments), arguments.read(GatewaySettings), stop)
+    return 0
+
+
+def _run_jobs(arguments: Arguments) -> int:
+    stop = stop_on_signals()
+    from blockq.producer.jobs.runner import run_jobs
+
+    run_jobs(queue_settings(arguments), arguments.read(JobsSettings), stop)
+    return 0
+
+
+AGGREGATOR = Command(lambda parser: parser.add_settings(AggregatorSettings), _aggregate)
+WORKER = Command(_configure_worker, _work)
+SERVE = Command(lambda parser: parser.add_settings(GatewaySettings), _serve)
+JOBS = Command(lambda parser: parser.add_settings(JobsSettings), _run_jobs)

@@ -1,0 +1,62 @@
+"""`blockq up`: every role, under one supervisor."""
+
+import logging
+import shlex
+from dataclasses import replace
+
+from blockq.cli.parser import Arguments, Command, Parser
+from blockq.cli.signals import interrupt_on_sigterm
+from blockq.settings.commands import LogSettings, StorageSettings
+from blockq.settings.engine import DEFAULT_MODEL, EngineSettings
+from blockq.settings.http import GatewaySettings, JobsSettings
+from blockq.supervisor.pipeline import Pipeline
+from blockq.supervisor.places import default_data_dir
+from blockq.supervisor.plan import GROUPS, Plan
+
+log = logging.getLogger(__name__)
+
+
+def add_pipeline_settings(parser: Parser) -> None:
+    for group in GROUPS.values():
+        parser.add_settings(group)
+
+
+def read_plan(arguments: Arguments) -> Plan:
+    plan = Plan.read(arguments.read)
+    return replace(plan, log=arguments.read(LogSettings))
+
+
+def say_default_model(arguments: Arguments) -> None:
+    if "model" not in arguments.given(EngineSettings):
+        log.info("using the default model, %s; --model chooses another", DEFAULT_MODEL)
+
+
+def _configure(parser: Parser) -> None:
+    parser.add_settings(StorageSettings)
+    parser.add_settings(GatewaySettings)
+    add_pipeline_settings(parser)
+    parser.add_settings(JobsSettings)
+
+
+def _up(arguments: Arguments) -> int:
+    interrupt_on_sigterm()
+    plan = replace(
+        read_plan(arguments),
+        gateway=arguments.read(GatewaySettings),
+        jobs=arguments.read(JobsSettings),
+        data_dir=arguments.read(StorageSettings).data_dir or str(default_data_dir()),
+    )
+    say_default_model(arguments)
+    try:
+        with Pipeline(plan) as pipeline:
+            if pipeline.socket:
+                log.info("the queue is kept in %s", plan.data_dir)
+                log.info("to look inside: redis-cli -s %s", shlex.quote(str(pipeline.socket)))
+            print(f"ready {pipeline.http} {pipeline.link.address.shown}", flush=True)
+            pipeline.wait()
+    except KeyboardInterrupt:
+        log.info("stopped")
+    return 0
+
+
+UP = Command(_configure, _up)

@@ -1,0 +1,104 @@
+"""Settings of the command line and of the local supervisor."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from blockq.settings.declare import Settings, setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class LogSettings(Settings):
+    log_level: Literal["debug", "info", "warning", "error"] = setting(
+        "info", "the least important messages to show"
+    )
+    log_format: Literal["text", "json"] = setting("text", "`json` writes one object a line")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PipelineSettings(Settings):
+    workers: int | None = setting(
+        None, "workers to start; by default one for each visible GPU, or else one", minimum=0
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class StorageSettings(Settings):
+    data_dir: str | None = setting(
+        None, "folder that keeps the queue; for `up` by default `~/.local/state/blockq/up`"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class EncodingSettings(Settings):
+    encoding: str | None = setting(None, "of the input, as in `cp1251`; by default it is detected")
+
+
+@dataclass(frozen=True, kw_only=True)
+class FileSettings(EncodingSettings):
+    output: str | None = setting(None, "file to write; by default standard output")
+    output_format: Literal["auto", "jsonl", "csv", "tsv"] = setting(
+        "auto", "`auto` goes by the name of the output, and is `jsonl` otherwise"
+    )
+    overwrite: bool = setting(False, "start afresh, and replace whatever the output holds")
+    template: str | None = setting(None, "builds prompts from columns: `Summarise: {text}`")
+    input_format: Literal["auto", "jsonl", "json", "csv", "tsv", "text"] = setting(
+        "auto", "`auto` goes by the name of the file and by its content"
+    )
+    delimiter: str | None = setting(None, "between CSV cells; by default it is detected")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatSettings(Settings):
+    chat: bool = setting(False, "send each prompt as a user's message, through the chat template")
+    system: str | None = setting(None, "system message to put before it; implies `--chat`")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SubmitSettings(Settings):
+    wait: bool = setting(False, "wait, and print the result instead of the id")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResultSettings(Settings):
+    timeout: float | None = setting(None, "seconds to wait; by default no limit", minimum=0)
+    stream: bool = setting(False, "print the text as it is made, instead of the result")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeadSettings(Settings):
+    all: bool = setting(False, "act on every dead letter")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RequestSettings(Settings):
+    """A request's fields as flags. `blockq.request` has their defaults and checks their values."""
+
+    prompt: str | None = setting(None, "text to continue, used as it is")
+    messages: str | None = setting(None, "a conversation, as a JSON list")
+    prompt_token_ids: str | None = setting(None, "token ids, as a JSON list")
+    id: str | None = setting(None, "the same id and content again is the same request")
+    prefix: str | None = setting(None, "named prompt to put first")
+    max_tokens: int | None = setting(None, "tokens to make at most; 256 unless given")
+    stop: str | None = setting(None, "text that ends the answer, or a JSON list; may be repeated")
+    ignore_eos: bool | None = setting(None, "go on past the model's end tokens")
+    temperature: float | None = setting(None, "0 is greedy; by default the model's own")
+    top_p: float | None = setting(None, "sample from the likeliest tokens that add up to this")
+    top_k: int | None = setting(None, "sample from this many of the likeliest tokens")
+    min_p: float | None = setting(None, "drop tokens below this share of the likeliest")
+    seed: int | None = setting(None, "makes sampling repeatable")
+    repetition_penalty: float | None = setting(None, "above 1, tokens seen before are less likely")
+    presence_penalty: float | None = setting(None, "taken off the logits of tokens already made")
+    frequency_penalty: float | None = setting(None, "the same, once for each time they were made")
+    stream: bool | None = setting(None, "publish text as it is made")
+    n: int | None = setting(None, "variants to make")
+    logprobs: int | None = setting(None, "give token probabilities, with this many alternatives")
+    labels: str | None = setting(None, "answers to score, as `yes,no` or as a JSON list")
+    json_schema: str | None = setting(None, "schema that the answer follows: JSON, or a file")
+    priority: Literal["interactive", "normal", "bulk"] | None = setting(
+        None, "who goes first; `bulk` for a file and `normal` otherwise"
+    )
+    tenant: str | None = setting(None, "tenants of one priority get equal shares")
+    timeout: float | None = setting(None, "seconds after which the request expires")
+    ttl: float | None = setting(None, "seconds for which the result stays; 7 days unless given")
+    metadata: str | None = setting(None, "text or JSON that comes back with the result")
+    webhook: str | None = setting(None, "URL to call with the result")

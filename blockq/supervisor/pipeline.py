@@ -1,0 +1,178 @@
+"""A whole pipeline on this machine, from its start until it is ready, and to its end."""
+
+import logging
+import os
+import socket
+import sys
+import time
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Self
+
+from blockq.errors import SetupError, Unavailable
+from blockq.settings.http import GatewaySettings
+from blockq.settings.variables import as_variables
+from blockq.store.durability import risks, server_info
+from blockq.store.keys import Keys
+from blockq.store.link import Link
+from blockq.store.roster import live_aggregators, live_workers
+from blockq.supervisor.child import Child
+from blockq.supervisor.places import socket_url
+from blockq.supervisor.plan import Plan
+from blockq.supervisor.redis_server import RedisServer
+from blockq.supervisor.supervisor import Supervisor
+
+log = logging.getLogger(__name__)
+
+_HAND_BACK_SECONDS = 10.0
+_LAST_WRITE_SECONDS = 30.0
+_REMINDER_SECONDS = 30.0
+
+
+class Pipeline:
+    """Entering returns once every role is ready, or raises SetupError with a role's message."""
+
+    url: str
+    link: Link
+    supervisor: Supervisor
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.socket: Path | None = None  # of its own Redis
+        self.http: str | None = None
+        self._cleanup = ExitStack()
+        self._redis: list[Child] = []
+        self._roles: list[Child] = []
+
+    def __enter__(self) -> Self:
+        with self._cleanup as cleanup:
+            self._start(cleanup)
+            self._cleanup = cleanup.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._cleanup.close()
+
+    @property
+    def pids(self) -> dict[str, int]:
+        """By name: redis, aggregator, worker (or worker-1, worker-2, ...), gateway and jobs."""
+        running = ((child.name, child.process) for child in self.supervisor.children)
+        return {name: process.pid for name, process in running if process}
+
+    def wait(self) -> None:
+        """Until a role meets a set-up error, which this raises."""
+        self.supervisor.failed.wait()
+        self.supervisor.check()
+
+    def _start(self, cleanup: ExitStack) -> None:
+        plan = self.plan
+        Keys(plan.queue.queue)  # refuses a wrong name before anything is started
+        gateway = plan.gateway and _with_free_port(plan.gateway)
+        server = None if plan.queue.redis else RedisServer(plan.data_dir)
+        if server:
+            cleanup.callback(server.close)
+            self.socket = server.socket
+        self.url = socket_url(server.socket) if server else str(plan.queue.redis)
+        self.link = Link(self.url, plan.queue.queue)
+        cleanup.callback(self.link.close)
+        self.supervisor = Supervisor(server.folder if server and server.temporary else None)
+        cleanup.callback(self._stop)
+
+        if server:
+            self._redis = [Child("redis", server.command, None, [server.lock], logging.DEBUG)]
+            self.supervisor.add(self._redis[0])
+            self._await("Redis", lambda: bool(self.link.call("PING")))
+        else:
+            self.link.insist(lambda: self.link.call("PING"))
+
+        environments = plan.worker_environments()
+        for number, environment in enumerate(environments, 1):
+            self._add(f"worker-{number}" if environments[1:] else "worker", "worker", environment)
+        self._add("aggregator", "aggregator", as_variables(plan.aggregator))
+        if gateway:
+            self._add("gateway", "serve", as_variables(gateway))
+        if plan.jobs and self._can_run_jobs():
+            self._add("jobs", "jobs", as_variables(plan.jobs))
+
+        self._await("the model to download or load", self._roles_are_registered)
+        if gateway:
+            host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(gateway.host, gateway.host)
+            self._await("the gateway", lambda: _listens(host, gateway.port))
+            self.http = f"http://{f'[{host}]' if ':' in host else host}:{gateway.port}"
+        self.supervisor.settled = True
+
+    def _stop(self) -> None:
+        kept = self.plan.queue.redis or self.plan.data_dir
+        # A role that is still loading would not notice the request to stop, and has no work.
+        orderly = self.supervisor.settled and (kept or self.plan.engine.prompt_cache_dir)
+        stages = [(self._roles, _HAND_BACK_SECONDS if orderly else 0.0)]
+        self.supervisor.close([*stages, (self._redis, _LAST_WRITE_SECONDS if kept else 0.0)])
+
+    def _add(self, name: str, command: str, variables: Mapping[str, str]) -> None:
+        # Settings go by the environment, since any user of the machine can read a command line.
+        queue = replace(self.plan.queue, redis=self.url)
+        environment = {
+            "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+            **os.environ,
+            **as_variables(queue, replace(self.plan.log, log_format="json")),
+            **variables,
+        }
+        # With -P, a stray `redis.py` in the user's folder is not imported.
+        child = Child(name, [sys.executable, "-P", "-m", "blockq", command], environment)
+        if self.socket:  # a Redis with no folder is meant not to persist
+            child.muted = risks({"aof_enabled": "0"})
+        self._roles.append(child)
+        self.supervisor.add(child)
+
+    def _can_run_jobs(self) -> bool:
+        cluster = server_info(self.link).get("cluster_enabled") == "1"
+        if cluster and not (self.plan.jobs and self.plan.jobs.rq_redis):
+            log.warning("no Batches and no webhooks: on a Redis Cluster, they need --rq-redis")
+            return False
+        return True
+
+    def _roles_are_registered(self) -> bool:
+        names = [worker.name for worker in live_workers(self.link)] + live_aggregators(self.link)
+        registered = {name.rpartition(":")[0] for name in names}
+        pids = self.pids
+        return all(
+            f"{socket.gethostname()}:{pids.get(child.name)}" in registered
+            for child in self._roles
+            if child.name.startswith(("worker", "aggregator"))
+        )
+
+    def _await(self, what: str, ready: Callable[[], bool]) -> None:
+        pause, remind_at = 0.005, time.monotonic() + _REMINDER_SECONDS
+        while True:
+            self.supervisor.check()
+            with suppress(Unavailable):
+                if ready():
+                    return
+            if time.monotonic() >= remind_at:
+                remind_at += _REMINDER_SECONDS
+                log.info("still waiting for %s", what)
+            time.sleep(pause)
+            pause = min(2 * pause, 0.04)
+
+
+def _with_free_port(gateway: GatewaySettings) -> GatewaySettings:
+    """Fail before a model is loaded, and keep one port when the gateway restarts."""
+    family = socket.AF_INET6 if ":" in gateway.host else socket.AF_INET
+    try:
+        with socket.create_server((gateway.host, gateway.port), family=family) as probe:
+            return replace(gateway, port=probe.getsockname()[1])
+    except OSError as error:
+        cause = os.strerror(error.errno) if (error.errno or 0) > 0 else "no such address"
+        raise SetupError(
+            f"cannot listen on {gateway.host}:{gateway.port} ({cause}): change --port or --host"
+        ) from None
+
+
+def _listens(host: str, port: int) -> bool:
+    try:
+        socket.create_connection((host, port), timeout=1).close()
+    except OSError:
+        return False
+    return True
