@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN := .venv/bin
+export PATH := $(PATH):$(CURDIR)/.tools/bin
+
+.PHONY: install redis demo test lint format docs
+
+install: .venv/installed redis
+
+.venv/installed: pyproject.toml $(wildcard setup.py worker/kernels/*.[ch] worker/kernels/*/*.[ch])
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "blockq needs Python 3.11 or newer: make PYTHON=python3.11")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --disable-pip-version-check torch==2.13.0
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[dev]'
+	touch $@
+
+redis:
+	@sh scripts/install-redis.sh
+
+demo: install
+	$(BIN)/blockq run examples/questions.jsonl --chat --max-tokens 48 --temperature 0
+
+test: lint
+	$(BIN)/pytest $(PYTEST_FLAGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: install
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+docs: install
+	$(BIN)/python scripts/settings_page.py docs/settings.md
