@@ -2,10 +2,17 @@
 
 import logging
 
+import torch
+
+from blockq.errors import SetupError
 from blockq.settings.engine import EngineSettings
+from blockq.worker.kernels.cpu import Kernels, best_kernels
 from blockq.worker.model import probe
 from blockq.worker.model.attention import CannotPack, packed_context, trace_layers
-from blockq.worker.model.kv import TorchKV, count_pages
+from blockq.worker.model.cpu_kv import CpuKV
+from blockq.worker.model.fused import FusedRunner, FusedWeights, InFloat32, can_fuse
+from blockq.worker.model.kv import PagedKV, TorchKV, count_pages
+from blockq.worker.model.linear import pack_linears
 from blockq.worker.model.load import LoadedModel
 from blockq.worker.model.protocol import Runner
 from blockq.worker.model.runner import GeneralRunner
@@ -16,7 +23,7 @@ logger = logging.getLogger(__name__)
 def build_runner(loaded: LoadedModel, settings: EngineSettings) -> Runner | None:
     """None if the model cannot run packed. Otherwise the runner owns the weights from now on."""
     try:
-        return _general_runner(loaded, settings)
+        return _cpu_runner(loaded, settings)
     except CannotPack as reason:
         logger.warning("%s runs in padded batches: %s", settings.model, reason)
         return None
@@ -24,16 +31,62 @@ def build_runner(loaded: LoadedModel, settings: EngineSettings) -> Runner | None
 
 def prepare_padded(loaded: LoadedModel, settings: EngineSettings) -> None:
     """Makes `loaded.module` faster in place, for padded batches."""
+    if loaded.device.type == "cpu":
+        pack_linears(loaded.module, _kernels(loaded, settings), settings.quantize == "int8")
 
 
-def _general_runner(loaded: LoadedModel, settings: EngineSettings) -> Runner:
+def _kernels(loaded: LoadedModel, settings: EngineSettings) -> Kernels | None:
+    kernels = best_kernels(loaded.dtype)
+    if kernels is None:
+        cause = "the C kernels are not built or are turned off"
+        cure = "install a C compiler with OpenMP, then install blockq again"
+        if settings.quantize != "none":
+            raise SetupError(f"--quantize {settings.quantize} cannot run: {cause}; {cure}")
+        logger.warning("on the slower path: %s; %s", cause, cure)
+    return kernels
+
+
+def _cpu_runner(loaded: LoadedModel, settings: EngineSettings) -> Runner:
+    kernels = best_kernels(loaded.dtype) if loaded.device.type == "cpu" else None
+    if kernels and loaded.stored is not None and can_fuse(loaded.stored):
+        try:
+            return _fused_runner(loaded, settings, kernels)
+        except CannotPack as reason:
+            logger.warning("%s cannot take the fused path: %s", settings.model, reason)
+    return _general_runner(loaded, settings, kernels)
+
+
+def _fused_runner(loaded: LoadedModel, settings: EngineSettings, kernels: Kernels) -> Runner:
+    quantize = settings.quantize == "int8"
+    context = packed_context(loaded.config, loaded.context)
+    with InFloat32():
+        expected = probe.plain_logits(loaded.stored)
+    weights = FusedWeights(loaded.stored, kernels, loaded.dtype, quantize)
+    trial = FusedRunner(weights, probe.PAGES, context, settings)
+    probe.check(trial, loaded.config, expected, torch.int8 if quantize else loaded.dtype)
+    loaded.stored = None
+    pages = count_pages(CpuKV.page_bytes(kernels, weights.shapes), context, settings)
+    return FusedRunner(weights, pages, context, settings)
+
+
+def _general_runner(
+    loaded: LoadedModel, settings: EngineSettings, kernels: Kernels | None = None
+) -> Runner:
     module = loaded.module
     shapes = trace_layers(module)
     context = packed_context(loaded.config, loaded.context)
 
     def runner(page_count: int) -> Runner:
-        kv = TorchKV(shapes, page_count, loaded.dtype, loaded.device)
-        return GeneralRunner(module, kv, context, settings, "general, torch attention")
+        if kernels:
+            kv: PagedKV = CpuKV(kernels, shapes, page_count)
+        else:
+            kv = TorchKV(shapes, page_count, loaded.dtype, loaded.device)
+        path = f"general, {kernels.level} kernels" if kernels else "general, torch attention"
+        return GeneralRunner(module, kv, context, settings, path)
 
     probe.check(runner(probe.PAGES), loaded.config, probe.plain_logits(module), loaded.dtype)
-    return runner(count_pages(TorchKV.page_bytes(shapes, loaded.dtype), context, settings))
+    prepare_padded(loaded, settings)
+    size = (
+        CpuKV.page_bytes(kernels, shapes) if kernels else TorchKV.page_bytes(shapes, loaded.dtype)
+    )
+    return runner(count_pages(size, context, settings))

@@ -15,6 +15,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from blockq.errors import SetupError
 from blockq.settings.engine import EngineSettings
+from blockq.worker.kernels.cpu import BF16_LEVEL, allowed_levels
+from blockq.worker.kernels.levels import supported_levels
 from blockq.worker.model import checkpoint, machine
 
 logger = logging.getLogger(__name__)
@@ -164,7 +166,9 @@ def _dtype(name: str, device: torch.device) -> torch.dtype:
     if device.type == "cuda":
         native = torch.cuda.is_bf16_supported(including_emulation=False)
         return torch.bfloat16 if native else torch.float16
-    return torch.bfloat16 if "avx512_bf16" in machine.cpu_flags() else torch.float32
+    return (
+        torch.bfloat16 if BF16_LEVEL in (allowed_levels() or supported_levels()) else torch.float32
+    )
 
 
 def _context(config: Any) -> int:

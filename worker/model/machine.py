@@ -3,7 +3,6 @@
 import math
 import os
 from collections.abc import Iterator
-from functools import cache
 from pathlib import Path
 
 CGROUPS = Path("/sys/fs/cgroup")
@@ -60,11 +59,3 @@ def available_memory() -> int:
             names = ("anon", "shmem", "total_rss", "total_shmem")
             available = min(available, int(limit) - sum(used.get(name, 0) for name in names))
     return max(available, 0)
-
-
-@cache
-def cpu_flags() -> frozenset[str]:
-    for line in _read(Path("/proc/cpuinfo")).splitlines():
-        if line.startswith(("flags", "Features")):
-            return frozenset(line.partition(":")[2].split())
-    return frozenset()

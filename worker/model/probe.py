@@ -11,7 +11,7 @@ from blockq.worker.scheduling.chunk import Chunk
 
 PAGES = 4  # that a runner needs for the probe
 _LENGTH = 20  # more than a page
-_TOLERANCE = {torch.float32: 2e-3, torch.float16: 0.05, torch.bfloat16: 0.2}
+_TOLERANCE = {torch.float32: 2e-3, torch.float16: 0.05, torch.bfloat16: 0.2, torch.int8: 0.3}
 
 
 def probe_tokens(config: Any) -> Tensor:

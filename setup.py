@@ -1,0 +1,34 @@
+"""Builds the C kernels, once for each level of CPU. The rest is in pyproject.toml."""
+
+import platform
+import runpy
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+KERNELS = Path("worker/kernels")
+levels = runpy.run_path(str(KERNELS / "levels.py"))
+
+
+class BuildLevels(build_ext):
+    def build_extensions(self):
+        self.parallel = None  # all levels have one source, and so one object file
+        super().build_extensions()
+
+
+def kernels(level):
+    """A plain shared library for ctypes. If it does not compile, the install goes on without."""
+    return Extension(
+        f"blockq.worker.kernels._{level}",
+        sources=[str(KERNELS / "c/kernels.c")],
+        depends=sorted(str(header) for header in KERNELS.glob("c/*.h")),
+        extra_compile_args=[*levels["compiler_flags"](level), "-g0"],
+        extra_link_args=["-fopenmp"],
+        libraries=["m"],
+        optional=True,
+    )
+
+
+names = levels["LEVELS"] if platform.machine() == "x86_64" else ["portable"]
+setup(ext_modules=[kernels(level) for level in names], cmdclass={"build_ext": BuildLevels})

@@ -1,0 +1,36 @@
+import os
+
+import pytest
+import torch
+
+from blockq.worker.kernels.cpu import Kernels, load_level
+from blockq.worker.kernels.levels import LEVELS, supported_levels
+from tests.support.programs import require
+
+# test_sanitizer.py runs these tests again, on a build of its own.
+SANITIZED = "BLOCKQ_TEST_SANITIZED_KERNELS"
+
+
+@pytest.fixture(scope="session", params=LEVELS)
+def kernels(request):
+    level = request.param
+    if level not in supported_levels():
+        pytest.skip(f"this CPU lacks {level}")
+    if path := os.environ.get(SANITIZED):
+        return Kernels(level, path)
+    require("cc")
+    built = load_level(level)
+    assert built, "the kernels are not built; install the project again"
+    return built
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)

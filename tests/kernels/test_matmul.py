@@ -1,0 +1,75 @@
+import pytest
+import torch
+
+from blockq.worker.kernels.matrix import Packer
+
+# rows, outputs, inputs
+SHAPES = [(1, 1, 1), (2, 65, 3), (5, 259, 104), (7, 64, 64), (13, 130, 577), (31, 17, 200)]
+SHAPES += [(4, 200, 129), (333, 70, 700), (30, 9, 9000), (0, 8, 8)]
+
+
+def relative_error(actual, expected):
+    return float((actual - expected).norm() / expected.norm().clamp(min=1e-30))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_product_equals_the_reference(kernels, dtype):
+    for rows, outputs, inputs in SHAPES:
+        x, bias = torch.randn(rows, inputs), torch.randn(outputs)
+        weight = torch.randn(outputs, inputs).to(dtype)
+        actual = Packer(kernels, torch.float32).pack([weight], bias).multiply(x)
+        expected = x.to(kernels.operand).double() @ weight.to(kernels.operand).double().T + bias
+        assert actual.shape == expected.shape
+        assert relative_error(actual, expected) < 5e-6
+
+
+def test_int8_product_is_close(kernels):
+    for rows, outputs, inputs in SHAPES:
+        x, weight = torch.randn(rows, inputs), torch.randn(outputs, inputs)
+        actual = Packer(kernels, torch.float32).pack([weight], quantize=True).multiply(x)
+        assert relative_error(actual, x @ weight.T) < 0.02
+
+
+def test_int8_keeps_small_activations_beside_an_outlier(kernels):
+    x, weight = torch.randn(8, 256), torch.randn(100, 256)
+    x[:, 7], weight[:, 7] = 100, 0
+    actual = Packer(kernels, torch.float32).pack([weight], quantize=True).multiply(x)
+    assert relative_error(actual, x @ weight.T) < 0.08  # plain rounding gives 0.23
+
+
+def test_int8_sums_do_not_overflow(kernels):
+    x = torch.zeros(1, 16384)
+    x[:, ::64] = 1  # which the rotation turns into the largest value everywhere
+    actual = Packer(kernels, torch.float32).pack([x], quantize=True).multiply(x)
+    assert actual.item() == pytest.approx(256, rel=1e-4)
+
+
+@pytest.mark.parametrize("quantize", [False, True])
+def test_a_row_does_not_depend_on_its_neighbours_or_the_threads(kernels, quantize, set_threads):
+    x, weight = torch.randn(50, 200), torch.randn(150, 200).bfloat16()
+    matrix = Packer(kernels, torch.float32).pack([weight], quantize=quantize)
+    together = matrix.multiply(x)
+    for threads, size in [(1, 1), (3, 7), (5, 20)]:
+        set_threads(threads)
+        assert torch.equal(torch.cat([matrix.multiply(part) for part in x.split(size)]), together)
+
+
+def test_weights_take_16_bits_only_where_nothing_is_lost(kernels):
+    if kernels.operand != torch.float32:
+        pytest.skip("this level always rounds")
+    pack, weight = Packer(kernels, torch.float32).pack, torch.randn(9, 9)
+    assert pack([weight]).dtype == torch.float32
+    assert pack([weight.bfloat16().float()]).dtype == torch.bfloat16
+    assert pack([weight.half().float()]).dtype == torch.float16
+    assert pack([weight.bfloat16(), weight]).dtype == torch.float32
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_rows_of_joined_weights_can_be_looked_up(kernels, dtype):
+    parts = [torch.randn(rows, 37).to(dtype) for rows in (5, 70, 61)]
+    matrix = Packer(kernels, torch.float32).pack(parts)
+    ids = torch.randperm(136).view(2, -1)
+    assert torch.equal(matrix.look_up(ids), torch.cat(parts).to(kernels.operand).float()[ids])
+    for bad in (-1, 136):
+        with pytest.raises(IndexError):
+            matrix.look_up(torch.tensor([bad]))

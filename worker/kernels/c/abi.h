@@ -1,0 +1,62 @@
+// What Python passes in. abi.py mirrors these structures; change both, and ABI_VERSION.
+#pragma once
+#include <stddef.h>
+#include <stdint.h>
+
+enum { ABI_VERSION = 1 };
+enum { PAGE = 16 };   // tokens
+enum { ALIGN = 64 };  // rows of activations are padded with zeros to a multiple of this
+enum format { F32, BF16, F16, INT8 };
+
+// A weight, packed into panels of PANEL outputs that are read from start to end: see matrix.py.
+struct matrix {
+    const char *data;
+    const float *scale;  // per output, for INT8
+    const float *bias;   // or NULL
+    int outputs;
+    int inputs;  // padded
+    int format;
+};
+
+struct chunk {
+    int count, start, logits;
+    int table, pages;  // where its page table starts in `tables`, and how long it is
+};
+
+struct step {
+    const struct chunk *chunks;
+    const int *tables;
+    int chunk_count;
+};
+
+// One layer's attention. `kv` is [kv_heads][page_count][keys, then values].
+struct attention {
+    char *kv;
+    const float *sinks;  // or NULL
+    int page_count, heads, kv_heads, key_size, value_size;
+    int window;  // 0: none
+    float scale, softcap;
+};
+
+struct layer {
+    struct attention attention;
+    struct matrix qkv, output, gate_up, down;
+    const float *attention_norm, *mlp_norm;
+    const float *query_norm, *key_norm;  // or NULL
+};
+
+struct model {
+    const struct layer *layers;
+    struct matrix embedding, head;
+    const float *final_norm, *frequencies;
+    int layer_count, hidden;
+    float epsilon, rope_scale;
+};
+
+// Scratch memory that the caller owns. A call that finds it too small does nothing but say so.
+struct arena {
+    char *memory;
+    size_t size, needed;
+};
+
+enum status { OK, ARENA_TOO_SMALL, BAD_CHUNK, BAD_TOKEN };

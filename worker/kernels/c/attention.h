@@ -1,0 +1,255 @@
+// Attention over pages, read in place.
+//
+// A task is a group of tokens and one KV head; a row is one token's query for one head. Each row
+// keeps a running softmax as it goes through the spans of its sequence in order. Neighbours that
+// have the same pages in a span visit it together, so one mechanism serves prefill, decode and
+// shared prefixes, and a row's result is the same whoever shares its visits.
+//
+// In a page, keys lie as [key size / PAIR][PAGE][PAIR] and values as [PAGE / PAIR][value size][PAIR],
+// so both products are the tiles of a matmul.
+#pragma once
+#include "plan.h"
+#include "rows.h"
+
+// Weights are relative to a peak that is raised only when a score passes it by this many bits.
+#define PEAK_SLACK 6.0f
+enum { HEAD_ALIGN = 16, KEY_STEP = PAGE * 4, SPAN_VECTORS = SPAN / LANES };
+
+struct row_state {
+    vf total;  // of the weights, lane by lane
+    float peak;
+    int position;
+};
+
+// One thread's memory for a group.
+struct group {
+    struct row_state *states;
+    operand *queries;
+    float *sums;
+};
+
+// Some tokens of a group, and the span that they read.
+struct visit {
+    int start, first, end;
+    const char *pages[SPAN_PAGES];
+};
+
+INLINE int key_width(const struct attention *at) { return ROUND_UP(at->key_size, HEAD_ALIGN); }
+INLINE int value_width(const struct attention *at) { return ROUND_UP(at->value_size, HEAD_ALIGN); }
+INLINE size_t keys_bytes(const struct attention *at) { return key_width(at) * PAGE * sizeof(operand); }
+
+INLINE char *page_of(const struct attention *at, int head, int page) {
+    size_t bytes = (key_width(at) + value_width(at)) * PAGE * sizeof(operand);
+    return at->kv + ((size_t)head * at->page_count + page) * bytes;
+}
+
+static struct group *take_groups(struct arena *arena, const struct attention *at, int threads) {
+    int rows = group_tokens(at) * (at->heads / at->kv_heads);
+    struct group *groups = take(arena, threads, sizeof *groups);
+    for (int i = 0; i < threads; i++) {
+        struct group own;
+        own.states = take(arena, rows, sizeof(struct row_state));
+        own.queries = take(arena, rows * key_width(at), sizeof(operand));
+        own.sums = take(arena, rows * value_width(at), sizeof(float));
+        if (groups) groups[i] = own;
+    }
+    return groups;
+}
+
+static void write_kv(const struct attention *at, const struct token *token, const float *keys,
+                     const float *values) {
+    int slot = token->position % PAGE, width = key_width(at);
+    for (int head = 0; head < at->kv_heads; head++) {
+        char *page = page_of(at, head, token->pages[token->position / PAGE]);
+        operand key[width];
+        convert(key, keys + head * at->key_size, at->key_size, width, 1);
+        for (int k = 0; k < width / PAIR; k++) memcpy(page + k * KEY_STEP + slot * 4, key + k * PAIR, 4);
+        operand *lanes = (operand *)(page + keys_bytes(at)) + slot / PAIR * value_width(at) * PAIR;
+        const float *value = values + head * at->value_size;
+        for (int i = 0; i < value_width(at); i += LANES)
+            store_in_lanes(lanes + i * PAIR, slot % PAIR, load_first(value + i, at->value_size - i));
+    }
+}
+
+INLINE void score(int rows, const struct attention *at, const operand *queries,
+                  const char *const *pages, const char *const *ahead, int length,
+                  vf scores[][SPAN_VECTORS]) {
+    enum { TILE_PAGES = CEIL_DIV(PANEL, PAGE) };
+    int steps = key_width(at) / PAIR;
+    for (int column = 0; column < length; column += PANEL) {
+        vf sums[TILE_ROWS][TILE_VECTORS] = {0};
+        const char *const *own = pages + column / PAGE, *const *later = ahead + column / PAGE;
+        for (size_t k = 0; k < (size_t)steps; k++) {
+            vf b[TILE_VECTORS];
+            UNROLL for (int p = 0; p < TILE_PAGES; p++) __builtin_prefetch(later[p] + k * KEY_STEP, 0, 2);
+            UNROLL for (int v = 0; v < TILE_VECTORS; v++)
+                b[v] = load(own[v * LANES / PAGE] + k * KEY_STEP + (column + v * LANES) % PAGE * 4);
+            accumulate(0, rows, TILE_VECTORS, sums, (const char *)queries + 4 * k, 4 * steps, b);
+        }
+        UNROLL for (int r = 0; r < rows; r++)
+            UNROLL for (int v = 0; v < TILE_VECTORS; v++) scores[r][column / LANES + v] = sums[r][v];
+    }
+}
+
+// Turns one row's scores, which are in bits, into weights.
+INLINE void weigh(const struct attention *at, struct row_state *state, int start, vf *scores,
+                  operand *weights, float *sums) {
+    int end = state->position + 1 - start, begin = at->window ? end - at->window : 0;
+    if (at->softcap) {  // tanh(x) = 2 sigmoid(2x) - 1
+        float cap = at->softcap * LOG2E;
+        for (int v = 0; v < MIN(SPAN_VECTORS, CEIL_DIV(end, LANES)); v++)
+            scores[v] = times_sigmoid(splat(2 * cap), scores[v] * (2 / cap), 0) - cap;
+    }
+    if (begin > 0 || end < SPAN)
+        for (int v = 0; v < SPAN_VECTORS; v++) {
+            vi index = lane_numbers() + v * LANES;
+            scores[v] = choose((index >= begin) & (index < end), scores[v], splat(-INFINITY));
+        }
+    vf top = scores[0];
+    UNROLL for (int v = 1; v < SPAN_VECTORS; v++) top = maximum(top, scores[v]);
+    if (any_above(top, state->peak + PEAK_SLACK)) {
+        float peak = largest_lane(top);
+        vf shrink = power_of_two(splat(state->peak - peak), 0);
+        for (int i = 0; i < value_width(at); i += LANES) store(sums + i, load(sums + i) * shrink);
+        state->total *= shrink;
+        state->peak = peak;
+    }
+    vf total = state->total, peak = splat(state->peak);
+    UNROLL for (int v = 0; v < SPAN_VECTORS; v++) {
+        vf weight = power_of_two(scores[v] - peak, PAIR == 2);
+        store_operands(weights + v * LANES, weight);
+        total += weight;
+    }
+    state->total = total;
+}
+
+// Adds the weighted values to `vectors` vectors of each row's sums, from `column` on.
+INLINE void mix(int rows, int vectors, const struct attention *at, int column,
+                const operand *weights, const char *const *pages, const char *const *ahead,
+                int length, float *out) {
+    size_t width = value_width(at), first = keys_bytes(at) + 4 * column;
+    vf sums[TILE_ROWS][TILE_VECTORS];
+    UNROLL for (int r = 0; r < rows; r++)
+        UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = load(out + r * width + column + v * LANES);
+    for (int p = 0; p * PAGE < length; p++) {
+        const char *values = pages[p] + first, *later = ahead[p] + first;
+        const char *a = (const char *)(weights + p * PAGE);
+        const char *end = a + 4 * CEIL_DIV(MIN(length - p * PAGE, PAGE), PAIR);
+        for (; a < end; a += 4, values += 4 * width, later += 4 * width) {
+            vf b[TILE_VECTORS];
+            UNROLL for (int i = 0; i < vectors * VECTOR; i += LINE) __builtin_prefetch(later + i, 0, 2);
+            UNROLL for (int v = 0; v < vectors; v++) b[v] = load(values + v * VECTOR);
+            accumulate(0, rows, vectors, sums, a, SPAN * sizeof(operand), b);
+        }
+    }
+    UNROLL for (int r = 0; r < rows; r++)
+        UNROLL for (int v = 0; v < vectors; v++) store(out + r * width + column + v * LANES, sums[r][v]);
+}
+
+INLINE void attend_tile(int rows, const struct attention *at, const struct group *group, int row,
+                        const struct visit *visit, const char *const *ahead) {
+    struct row_state *states = group->states + row;
+    int width = value_width(at), length = 0, column = 0;
+    float *sums = group->sums + row * width;
+    for (int r = 0; r < rows; r++) length = MAX(length, states[r].position + 1 - visit->start);
+    length = MIN(length, SPAN);
+    vf scores[TILE_ROWS][SPAN_VECTORS];
+    _Alignas(LINE) operand weights[TILE_ROWS][SPAN];
+    score(rows, at, group->queries + row * key_width(at), visit->pages, ahead, length, scores);
+    for (int r = 0; r < rows; r++)
+        weigh(at, states + r, visit->start, scores[r], weights[r], sums + r * width);
+    for (; column + PANEL <= width; column += PANEL)
+        mix(rows, TILE_VECTORS, at, column, weights[0], visit->pages, ahead, length, sums);
+    for (; column < width; column += LANES)
+        mix(rows, 1, at, column, weights[0], visit->pages, ahead, length, sums);
+}
+
+__attribute__((noinline)) static void attend_visit(const struct attention *at,
+                                                   const struct group *group,
+                                                   const struct visit *visit,
+                                                   const struct visit *next) {
+    int share = at->heads / at->kv_heads, rows = (visit->end - visit->first) * share;
+    int tiles = CEIL_DIV(rows, TILE_ROWS);
+    for (int t = 0, row = visit->first * share; t < tiles; t++) {
+        int height = (t + 1) * rows / tiles - t * rows / tiles;
+        // Between them, the tiles fetch the pages of the next visit.
+        const char *ahead[SPAN_PAGES];
+        for (int p = 0; p < SPAN_PAGES; p++)
+            ahead[p] = (p * tiles / SPAN_PAGES == t ? next : visit)->pages[p];
+#define ATTEND(n) attend_tile(n, at, group, row, visit, ahead)
+        WITH_CONSTANT_ROWS(height, ATTEND)
+        row += height;
+    }
+}
+
+INLINE int sees(const struct attention *at, const struct token *token, int start) {
+    return token->position >= start && (!at->window || token->position - at->window < start + SPAN - 1);
+}
+
+INLINE int same_pages(const struct token *a, const struct token *b, int start) {
+    return a->pages == b->pages ||
+           (MIN(a->position, b->position) >= start + SPAN - PAGE &&
+            !memcmp(a->pages + start / PAGE, b->pages + start / PAGE, SPAN_PAGES * sizeof(int)));
+}
+
+// Moves on to the next visit, if there is one.
+static int advance(const struct attention *at, int head, const struct token *tokens, int count,
+                   int last_position, struct visit *visit) {
+    int start = visit->start, first = visit->end;
+    for (;; first++) {
+        if (first == count) first = 0, start += SPAN;
+        if (start > last_position) return 0;
+        if (sees(at, tokens + first, start)) break;
+    }
+    int end = first + 1, furthest = first;
+    for (; end < count && sees(at, tokens + end, start) && same_pages(tokens + end - 1, tokens + end, start); end++)
+        if (tokens[end].position > tokens[furthest].position) furthest = end;
+    *visit = (struct visit){.start = start, .first = first, .end = end};
+    int last_page = tokens[furthest].position / PAGE;
+    for (int p = 0; p < SPAN_PAGES; p++)
+        visit->pages[p] = page_of(at, head, tokens[furthest].pages[MIN(start / PAGE + p, last_page)]);
+    return 1;
+}
+
+// One phase. The KV of the step's own tokens is already in the pages.
+static void attend(struct member *me, const struct attention *at, const struct plan *plan,
+                   const float *queries, size_t query_stride, const struct activations *out,
+                   const struct group *group) {
+    int share = at->heads / at->kv_heads, width = value_width(at);
+    EACH_TASK(me, task, at->kv_heads * plan->group_count) {
+        int head = task / plan->group_count, *bounds = plan->groups + task % plan->group_count;
+        const struct token *tokens = plan->tokens + bounds[0];
+        int count = bounds[1] - bounds[0], last_position = 0;
+
+        for (int t = 0, row = 0; t < count; t++) {
+            last_position = MAX(last_position, tokens[t].position);
+            for (int h = head * share; h < (head + 1) * share; h++, row++) {
+                convert(group->queries + row * key_width(at),
+                        queries + tokens[t].row * query_stride + h * at->key_size, at->key_size,
+                        key_width(at), at->scale * LOG2E);
+                group->states[row] = (struct row_state){
+                    .total = {at->sinks ? 1 : 0},
+                    .peak = at->sinks ? at->sinks[h] * LOG2E : -1e30f,
+                    .position = tokens[t].position,
+                };
+            }
+        }
+        memset(group->sums, 0, count * share * width * sizeof(float));
+
+        struct visit next = {0};
+        for (int more = advance(at, head, tokens, count, last_position, &next); more;) {
+            struct visit visit = next;
+            more = advance(at, head, tokens, count, last_position, &next);
+            attend_visit(at, group, &visit, &next);
+        }
+
+        for (int t = 0, row = 0; t < count; t++)
+            for (int h = head * share; h < (head + 1) * share; h++, row++) {
+                operand result[width];
+                float factor = 1 / sum_of_lanes(group->states[row].total);
+                convert(result, group->sums + row * width, width, width, factor);
+                memcpy(operands_of(out, tokens[t].target) + h * at->value_size, result,
+                       at->value_size * sizeof(operand));
+            }
+    }
+}

@@ -1,0 +1,90 @@
+// The functions that Python calls. This file is compiled once for each level of CPU.
+#include "forward.h"
+
+// What Python must know to pack weights and to size pages.
+void describe(int *facts) {
+    int own[] = {ABI_VERSION, LANES, PANEL, PAIR, step_inputs(INT8), WEIGHT_OFFSET};
+    memcpy(facts, own, sizeof own);
+}
+
+// `in` is [rows][width] and `out` [rows][outputs].
+int linear(struct arena *arena, int threads, const struct matrix *matrix, const float *in, int rows,
+           int width, float *out) {
+    int quantized = matrix->format == INT8;
+    reset(arena);
+    struct activations operands = take_operands(arena, rows, matrix->inputs);
+    struct activations quanta = take_quanta(arena, quantized ? rows : 0, matrix->inputs);
+    size_t each = widened_bytes(matrix->inputs);
+    char *widened = take(arena, threads, each);
+    if (overflowed(arena)) return ARENA_TOO_SMALL;
+    if (!rows) return OK;
+    DECLARE_TEAM(team, threads);
+#pragma omp parallel num_threads(threads)
+    {
+        struct member me = join(team);
+        EACH_ROW(&me, row, rows) {
+            convert(operands_of(&operands, row), in + (size_t)row * width, width, matrix->inputs, 1);
+            if (quantized) quantize(&quanta, row, operands_of(&operands, row), matrix->inputs);
+        }
+        matmul(&me, matrix, quantized ? &quanta : &operands, rows,
+               (struct destination){STORE, out, matrix->outputs * sizeof(float)},
+               (vf *)(widened + me.index * each));
+    }
+    return OK;
+}
+
+static int all_below(const int *ids, int count, int limit) {
+    for (int i = 0; i < count; i++)
+        if ((unsigned)ids[i] >= (unsigned)limit) return 0;
+    return 1;
+}
+
+// `out` is [count][inputs].
+int look_up(const struct matrix *matrix, const int *ids, int count, float *out) {
+    if (!all_below(ids, count, matrix->outputs)) return BAD_TOKEN;
+    for (int i = 0; i < count; i++) unpack_row(matrix, ids[i], out + (size_t)i * matrix->inputs);
+    return OK;
+}
+
+// Writes the step's KV, then attends. All four are [tokens][heads][head size].
+int paged_attention(struct arena *arena, int threads, const struct attention *at,
+                    const struct step *step, const float *queries, const float *keys,
+                    const float *values, operand *out) {
+    int rows, sampled;
+    if (measure(step, at->page_count, &rows, &sampled) != OK) return BAD_CHUNK;
+    reset(arena);
+    struct plan plan = make_plan(arena, step, rows, 0, at, threads);
+    struct group *groups = take_groups(arena, at, threads);
+    if (overflowed(arena)) return ARENA_TOO_SMALL;
+    struct activations result = {(char *)out, at->heads * at->value_size * sizeof(operand), NULL};
+    DECLARE_TEAM(team, threads);
+#pragma omp parallel num_threads(threads)
+    {
+        struct member me = join(team);
+        EACH_ROW(&me, t, rows) {
+            size_t heads = (size_t)plan.tokens[t].row * at->kv_heads;
+            write_kv(at, plan.tokens + t, keys + heads * at->key_size, values + heads * at->value_size);
+        }
+        attend(&me, at, &plan, queries, at->heads * at->key_size, &result, groups + me.index);
+    }
+    return OK;
+}
+
+// `logits` is [rows that need them][vocabulary].
+int forward(struct arena *arena, int threads, const struct model *model, const struct step *step,
+            const int *ids, float *logits) {
+    int rows, sampled;
+    if (measure(step, model->layers->attention.page_count, &rows, &sampled) != OK) return BAD_CHUNK;
+    if (!all_below(ids, rows, model->embedding.outputs)) return BAD_TOKEN;
+    if (!rows) return OK;
+    reset(arena);
+    struct forward state = prepare_forward(arena, model, step, rows, sampled, threads);
+    if (overflowed(arena)) return ARENA_TOO_SMALL;
+    DECLARE_TEAM(team, threads);
+#pragma omp parallel num_threads(threads)
+    {
+        struct member me = join(team);
+        run_forward(&me, &state, ids, logits);
+    }
+    return OK;
+}

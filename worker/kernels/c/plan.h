@@ -1,0 +1,106 @@
+// Turns a step's chunks into tasks for attention, once for all layers.
+#pragma once
+#include <stdlib.h>
+
+#include "arena.h"
+
+// Attention goes through a sequence in spans that start at multiples of SPAN.
+enum { SPAN = 64, SPAN_PAGES = SPAN / PAGE };
+enum { GROUP_ROWS = 96, TASKS_PER_THREAD = 8 };
+
+struct token {
+    const int *pages;
+    int position;
+    int row;     // among the step's tokens
+    int target;  // the row that its result goes to
+};
+
+// Tokens in an order that puts those with the same pages side by side, cut into groups.
+struct plan {
+    struct token *tokens;
+    int *groups;  // where each starts, and where the last ends
+    int token_count, group_count;
+};
+
+struct placed_chunk {
+    struct token first;
+    int count, page_count;
+};
+
+static int group_tokens(const struct attention *shape) {
+    return MAX(GROUP_ROWS / (shape->heads / shape->kv_heads), 1);
+}
+
+// Counts the step's tokens and those that need logits, unless a chunk points outside the memory.
+static enum status measure(const struct step *step, int page_count, int *tokens, int *sampled) {
+    *tokens = *sampled = 0;
+    for (const struct chunk *c = step->chunks; c < step->chunks + step->chunk_count; c++) {
+        if (c->count < 1 || c->start < 0 || c->logits < 0 || c->logits > c->count ||
+            (int64_t)c->start + c->count > (int64_t)c->pages * PAGE)
+            return BAD_CHUNK;
+        for (int i = 0; i < c->pages; i++)
+            if ((unsigned)step->tables[c->table + i] >= (unsigned)page_count) return BAD_CHUNK;
+        *tokens += c->count;
+        *sampled += c->logits;
+    }
+    return OK;
+}
+
+static int by_pages(const void *left, const void *right) {
+    const struct placed_chunk *a = left, *b = right;
+    int order = memcmp(a->first.pages, b->first.pages, MIN(a->page_count, b->page_count) * sizeof(int));
+    return order ? order : a->page_count - b->page_count;
+}
+
+// In rough units of time: reading KV from memory costs more than one token's arithmetic on it.
+static int64_t cost(const struct token *token, const struct token *before) {
+    int pages = token->position / PAGE + 1, shared = 0;
+    if (before && before->pages == token->pages) shared = pages;
+    else if (before)
+        for (int most = MIN(pages, before->position / PAGE + 1);
+             shared < most && before->pages[shared] == token->pages[shared];)
+            shared++;
+    return SPAN_PAGES + pages + 3 * (pages - shared);
+}
+
+static void cut_into_groups(struct plan *plan, const struct attention *shape, int threads) {
+    const struct token *tokens = plan->tokens;
+    int64_t total = 0, sum = 0;
+    for (int t = 0; t < plan->token_count; t++) total += cost(tokens + t, t ? tokens + t - 1 : NULL);
+    int64_t budget = total * shape->kv_heads / (threads * TASKS_PER_THREAD);
+    plan->groups[0] = 0;
+    for (int t = 0; t < plan->token_count; t++) {
+        sum += cost(tokens + t, t ? tokens + t - 1 : NULL);
+        int size = t + 1 - plan->groups[plan->group_count];
+        if (sum >= budget || size == group_tokens(shape) || t + 1 == plan->token_count) {
+            plan->groups[++plan->group_count] = t + 1;
+            sum = 0;
+        }
+    }
+}
+
+// For all `count` tokens of the step, or for the `count` that need logits.
+static struct plan make_plan(struct arena *arena, const struct step *step, int count,
+                             int only_sampled, const struct attention *shape, int threads) {
+    struct plan plan = {0};
+    plan.tokens = take(arena, count, sizeof(struct token));
+    plan.groups = take(arena, count + 1, sizeof(int));
+    struct placed_chunk *placed = take(arena, step->chunk_count, sizeof *placed);
+    if (overflowed(arena)) return plan;
+
+    for (int i = 0, row = 0, target = 0; i < step->chunk_count; i++) {
+        const struct chunk *c = step->chunks + i;
+        int kept = only_sampled ? c->logits : c->count, skipped = c->count - kept;
+        struct token first = {step->tables + c->table, c->start + skipped, row + skipped, target};
+        placed[i] = (struct placed_chunk){first, kept, c->pages};
+        row += c->count;
+        target += kept;
+    }
+    qsort(placed, step->chunk_count, sizeof *placed, by_pages);
+    for (const struct placed_chunk *c = placed; c < placed + step->chunk_count; c++)
+        for (int i = 0; i < c->count; i++)
+            plan.tokens[plan.token_count++] = (struct token){
+                c->first.pages, c->first.position + i, c->first.row + i, c->first.target + i};
+    cut_into_groups(&plan, shape, threads);
+    return plan;
+}

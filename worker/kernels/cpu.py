@@ -1,0 +1,113 @@
+"""Loads the C kernels that suit this CPU, and calls them. A call releases the GIL."""
+
+import ctypes
+import importlib.util
+import os
+import threading
+from array import array
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import torch
+
+from blockq.errors import SetupError
+from blockq.worker.kernels import abi
+from blockq.worker.kernels.levels import LEVELS, supported_levels
+from blockq.worker.kernels.memory import allocate
+from blockq.worker.scheduling.chunk import Chunk
+
+LEVEL_VARIABLE = "BLOCKQ_CPU_LEVEL"
+NO_KERNELS = "none"
+BF16_LEVEL = "avx512_bf16"
+
+
+class _Scratch(threading.local):
+    def __init__(self) -> None:
+        self.arena = abi.Arena()
+
+    def grow(self) -> None:
+        self.memory = allocate(2 * self.arena.needed)
+        self.arena = abi.Arena(self.memory.data_ptr(), len(self.memory))
+
+
+class Kernels:
+    """One level's library. Only the bf16 level multiplies in bfloat16; the rest use float32."""
+
+    def __init__(self, level: str, path: str) -> None:
+        self.level = level
+        self.library = ctypes.CDLL(path)
+        facts = (ctypes.c_int * 16)()
+        self.library.describe(facts)
+        version, self.lanes, self.panel, self.pair, self.int8_step, self.int8_offset = facts[:6]
+        if version != abi.VERSION:
+            raise OSError(f"{path} was built from other sources")
+        self.operand = torch.bfloat16 if self.pair == 2 else torch.float32
+        for name, signature in abi.SIGNATURES.items():
+            getattr(self.library, name).argtypes = signature
+        self._scratch = _Scratch()
+
+    def run(self, name: str, *arguments: Any) -> None:
+        """Calls a kernel that takes scratch memory and threads."""
+        kernel, threads = getattr(self.library, name), torch.get_num_threads()
+        while (
+            status := kernel(self._scratch.arena, threads, *arguments)
+        ) == abi.Status.ARENA_TOO_SMALL:
+            self._scratch.grow()
+        check(status)
+
+
+def check(status: int) -> None:
+    if status == abi.Status.BAD_CHUNK:
+        raise ValueError("a chunk is empty, or lies outside its pages or outside the KV memory")
+    if status == abi.Status.BAD_TOKEN:
+        raise IndexError("a token id is outside the vocabulary")
+
+
+class Step:
+    """A step's chunks as flat arrays."""
+
+    def __init__(self, chunks: Sequence[Chunk]) -> None:
+        tokens: list[int] = []
+        tables: list[int] = []
+        fields: list[int] = []
+        self.logits = 0
+        for chunk in chunks:
+            fields += (len(chunk.tokens), chunk.start, chunk.logits, len(tables), len(chunk.pages))
+            tokens += chunk.tokens
+            tables += chunk.pages
+            self.logits += chunk.logits
+        self._arrays = [array("i", values) for values in (tokens, fields, tables)]
+        self.tokens, *addresses = (values.buffer_info()[0] for values in self._arrays)
+        self.struct = abi.Step(*addresses, len(chunks))
+
+
+def allowed_levels() -> list[str]:
+    """The levels that this CPU runs, up to the one that BLOCKQ_CPU_LEVEL names."""
+    levels = list(supported_levels())
+    wish = os.environ.get(LEVEL_VARIABLE) or levels[-1]
+    if wish == NO_KERNELS:
+        return []
+    if wish not in levels:
+        problem = "is more than this CPU has" if wish in LEVELS else "is unknown"
+        choices = ", ".join([NO_KERNELS, *levels])
+        raise SetupError(f"{LEVEL_VARIABLE}={wish} {problem}; use one of {choices}")
+    return levels[: levels.index(wish) + 1]
+
+
+@cache
+def load_level(level: str) -> Kernels | None:
+    """None if that level was not built, or does not load."""
+    spec = importlib.util.find_spec(f"{__package__}._{level}")
+    try:
+        return Kernels(level, spec.origin) if spec and spec.origin else None
+    except OSError:
+        return None
+
+
+def best_kernels(dtype: torch.dtype) -> Kernels | None:
+    """The fastest kernels that are at least as precise as `dtype`."""
+    for level in reversed(allowed_levels()):
+        if (level != BF16_LEVEL or dtype == torch.bfloat16) and (kernels := load_level(level)):
+            return kernels
+    return None
