@@ -1,7 +1,8 @@
 -- Deliver inbox entries to an aggregator, within a number and a size. An entry over the limit is
--- cut down to its id. With `idle_ms`, take over entries that have been left with anyone that long.
+-- cut down to its id. Entries that a dead aggregator left come first, and so do the caller's own
+-- when it holds none, as after a dropped reply.
 write_even_when_full()
-local consumer, wanted, budget, limit, idle_ms = arg(), number(), number(), number(), arg()
+local consumer, wanted, budget, limit, empty = arg(), number(), number(), number(), number() == 1
 local SLICE = 16  -- entries have no known size before they are read
 local entries, tails = {}, {}
 
@@ -21,11 +22,16 @@ local function deliver(priority, entry)
 end
 
 local function take_over(priority, inbox)
-  local left = redis.pcall('XPENDING', inbox, GROUP, 'IDLE', idle_ms, '-', '+', whole(wanted))
-  for _, pending in ipairs(failed(left) and {} or left) do
-    if #entries >= wanted or budget <= 0 then return end
-    local entry = call('XCLAIM', inbox, GROUP, consumer, '0', pending[1])[1]
-    if entry and entry[2] then deliver(priority, entry) else call('XACK', inbox, GROUP, pending[1]) end
+  for _, holder in ipairs(redis.pcall('XPENDING', inbox, GROUP)[4] or {}) do
+    local name = holder[1]
+    local dead = tonumber(call('ZSCORE', K.aggregators, name) or 0) < now_ms()
+    if (name == consumer and empty) or (name ~= consumer and dead) then
+      for _, pending in ipairs(call('XPENDING', inbox, GROUP, '-', '+', whole(wanted), name)) do
+        if #entries >= wanted or budget <= 0 then return end
+        local entry = call('XCLAIM', inbox, GROUP, consumer, '0', pending[1])[1]
+        if entry and entry[2] then deliver(priority, entry) else leave_inbox(priority, pending[1]) end
+      end
+    end
   end
 end
 
@@ -46,7 +52,7 @@ end
 local filled = {}
 for priority, inbox in ipairs(INBOX) do
   filled[priority] = call('XLEN', inbox) > 0
-  if idle_ms ~= '' then take_over(priority, inbox) end
+  take_over(priority, inbox)
 end
 -- Bulk gets a sixteenth first, so that a flood of the others cannot keep it out.
 if filled[3] then read(3, INBOX[3], #entries + math.floor((wanted - #entries) / 16)) end

@@ -28,9 +28,9 @@ count_given()
 reclaim()
 
 local held, lost = claims_of(worker), {}
-for _ = 1, number() do
+for position = 0, number() - 1 do
   local name, claim = arg(), arg()
-  if held[name] == claim then held[name] = nil else lost[#lost + 1] = {name, claim} end
+  if held[name] == claim then held[name] = nil else lost[#lost + 1] = position end
 end
 for name, claim in pairs(held) do hand_back(name, claim, false) end
 return {meta[1], 'ok', meta[4] and 1 or 0, lost}

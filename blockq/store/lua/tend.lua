@@ -3,7 +3,7 @@
 write_even_when_full()
 local name, format, max_backlog = arg(), arg(), arg()
 local now = now_ms()
-local ALIVE_MS, SAMPLE_MS, SAMPLES, MOST = 10000, 2000, '300', '500'
+local ALIVE_MS, SAMPLE_MS, SAMPLES, MOST = 4000, 2000, '300', '500'
 
 call('HSETNX', K.meta, 'format', format)
 call('HSET', K.meta, 'max_backlog', max_backlog)

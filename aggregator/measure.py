@@ -1,0 +1,78 @@
+"""Counts a prompt's tokens with the tokenizer that the queue's workers have published."""
+
+import logging
+import zlib
+from array import array
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import msgspec
+from tokenizers import Tokenizer
+
+from blockq.aggregator.packing import TOKEN_BYTES
+from blockq.request import Request
+
+log = logging.getLogger(__name__)
+
+_HEAD_BYTES = 4096 * TOKEN_BYTES
+_SAMPLE_CHARACTERS = 1 << 16  # a longer text is judged by its start, in bounded time and memory
+
+
+class Size(NamedTuple):
+    length: int
+    head: bytes
+    tokens: bytes = b""  # all ids of a plain prompt, so that the worker need not tokenize it again
+
+
+class Ruler:
+    """With no tokenizer, as before the first worker or behind `--upstream`, it counts bytes."""
+
+    def __init__(self, digest: str = "", packed: bytes | None = None) -> None:
+        self.digest = digest
+        self._tokenizer: Tokenizer | None = None
+        self._measure_prefix = lru_cache(maxsize=64)(lambda text: self._measure([text])[0])
+        if packed:
+            try:
+                self._tokenizer = Tokenizer.from_str(zlib.decompress(packed).decode())
+            except Exception as error:  # all that the library raises
+                log.warning("cannot load the workers' tokenizer, so sorting by bytes: %s", error)
+            else:
+                self._tokenizer.no_truncation()
+                self._tokenizer.no_padding()
+
+    def measure(self, requests: Sequence[Request], prefixes: Sequence[str | None]) -> list[Size]:
+        sizes = self._measure([_text(request) for request in requests])
+        for index, (request, prefix) in enumerate(zip(requests, prefixes, strict=True)):
+            if ids := request.prompt_token_ids:
+                sizes[index] = Size(len(ids), _head(ids))
+            elif prefix:
+                before, own = self._measure_prefix(prefix), sizes[index]
+                head = (before.head + own.head)[:_HEAD_BYTES]
+                sizes[index] = Size(before.length + own.length, head)
+            elif request.messages:
+                sizes[index] = sizes[index]._replace(tokens=b"")
+        return sizes
+
+    def _measure(self, texts: Sequence[str]) -> list[Size]:
+        if self._tokenizer is None:
+            contents = (text.encode() for text in texts)
+            return [Size(-(-len(raw) // TOKEN_BYTES), raw[:_HEAD_BYTES]) for raw in contents]
+        samples = [text[:_SAMPLE_CHARACTERS] for text in texts]
+        sizes = []
+        for text, encoding in zip(texts, self._tokenizer.encode_batch_fast(samples), strict=True):
+            ids = encoding.ids
+            if len(text) > _SAMPLE_CHARACTERS:
+                sizes.append(Size(len(ids) * len(text) // _SAMPLE_CHARACTERS, _head(ids)))
+            else:
+                sizes.append(Size(len(ids), _head(ids), msgspec.msgpack.encode(ids)))
+        return sizes
+
+
+def _text(request: Request) -> str:
+    """A chat template adds about the same to every request, so it is left out."""
+    return request.prompt or "\n".join(turn["content"] for turn in request.messages or ())
+
+
+def _head(ids: Sequence[int]) -> bytes:
+    return array("I", ids[: _HEAD_BYTES // TOKEN_BYTES]).tobytes()

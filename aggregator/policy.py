@@ -1,0 +1,33 @@
+"""When a buffer of waiting requests is cut into blocks."""
+
+from dataclasses import dataclass
+
+BUFFER_BYTES = 64 << 20  # a buffer of huge requests is full early
+QUIET_SECONDS = 0.001  # long enough to tell a lone request from the start of a burst
+
+
+@dataclass(frozen=True, slots=True)
+class Fill:
+    requests: int
+    bytes: int
+    opened_at: float
+    last_arrival_at: float
+
+
+@dataclass(frozen=True, slots=True)
+class SealPolicy:
+    window: float
+    buffer_size: int
+
+    def is_due(self, fill: Fill, now: float, worker_is_idle: bool) -> bool:
+        return (
+            fill.requests >= self.buffer_size
+            or fill.bytes >= BUFFER_BYTES
+            or now - fill.opened_at >= self.window
+            or (worker_is_idle and now - fill.last_arrival_at >= QUIET_SECONDS)
+        )
+
+    def pause(self, fill: Fill, now: float) -> float:
+        """How long to sleep before looking again. Redis's own timeouts are too coarse for this."""
+        quiet = min(max(now - fill.last_arrival_at, QUIET_SECONDS), 0.005)
+        return max(0.0, min(quiet, fill.opened_at + self.window - now))

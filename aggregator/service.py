@@ -1,0 +1,96 @@
+"""The aggregator's loop. It owns nothing: what it holds stays in the inbox until it is sealed."""
+
+import logging
+import threading
+import time
+from contextlib import suppress
+
+from blockq.aggregator.inbox import Arrival, Inbox, Rejection
+from blockq.aggregator.policy import Fill, SealPolicy
+from blockq.aggregator.sealer import Sealer
+from blockq.aggregator.upkeep import tend
+from blockq.errors import QueueFull, Unavailable
+from blockq.settings.queue import AggregatorSettings
+from blockq.store.durability import risks, server_info
+from blockq.store.link import Link
+from blockq.store.roster import process_name
+
+log = logging.getLogger(__name__)
+
+_TEND_SECONDS = 0.25
+_EMPTY = Fill(0, 0, 0.0, 0.0)
+
+
+def run_aggregator(link: Link, settings: AggregatorSettings, stop: threading.Event) -> None:
+    """Return when `stop` is set. It waits for a Redis that is not there yet."""
+    aggregator = _Aggregator(link, settings)
+    with suppress(Unavailable):  # raised only once `stop` is set
+        for risk in risks(link.patiently(lambda: server_info(link), stop=stop)):
+            log.warning("%s", risk)
+        log.info("aggregating queue %r", link.keys.queue)
+        while not stop.is_set():
+            link.patiently(aggregator.advance, stop=stop)
+        aggregator.leave()
+
+
+class _Aggregator:
+    def __init__(self, link: Link, settings: AggregatorSettings) -> None:
+        self._link, self._settings = link, settings
+        self._name = process_name()
+        self._policy = SealPolicy(settings.window_ms / 1000, settings.buffer_size)
+        self._inbox = Inbox(link, self._name)
+        self._sealer = Sealer(link, settings)
+        self._tend_at = 0.0
+        self._buffer: list[Arrival] = []
+        self._fill = _EMPTY
+
+    def advance(self) -> None:
+        try:
+            self._advance()
+        except Unavailable:
+            self._buffer, self._fill = [], _EMPTY  # Redis delivers them again, if it has them
+            raise
+
+    def leave(self) -> None:
+        self._seal()
+        with suppress(QueueFull):  # then it is seen to be gone a little later
+            self._link.call("ZADD", self._link.keys["aggregators"], "XX", 0, self._name)
+
+    def _advance(self) -> None:
+        if time.monotonic() >= self._tend_at:
+            tokenizer, more = tend(self._link, self._name, self._settings.max_backlog)
+            self._inbox.use_tokenizer(tokenizer)
+            self._tend_at = 0.0 if more else time.monotonic() + _TEND_SECONDS
+        room = self._settings.buffer_size - len(self._buffer)
+        arrivals, rejections = self._inbox.read(room, holding_nothing=not self._buffer)
+        self._admit(arrivals, rejections)
+        now = time.monotonic()
+        if self._buffer and self._policy.is_due(self._fill, now, self._inbox.worker_is_idle):
+            self._seal()
+        elif arrivals or rejections or not self._tend_at:
+            return
+        elif self._buffer:
+            time.sleep(self._policy.pause(self._fill, now))
+        else:
+            self._inbox.wait(round(_TEND_SECONDS * 1000))
+
+    def _admit(self, arrivals: list[Arrival], rejections: list[Rejection]) -> None:
+        urgent = [each for each in arrivals if each.entry.request.priority == "interactive"]
+        if others := [each for each in arrivals if each.entry.request.priority != "interactive"]:
+            now = time.monotonic()
+            size = self._fill.bytes + sum(len(arrival.payload) for arrival in others)
+            opened_at = self._fill.opened_at if self._buffer else now
+            self._buffer += others
+            self._fill = Fill(len(self._buffer), size, opened_at, now)
+        # An id belongs to the first request that came with it, which may still be in the buffer.
+        early = {each.entry.request_id for each in urgent} | {
+            r.entry.request_id for r in rejections
+        }
+        if early and any(arrival.entry.request_id in early for arrival in self._buffer):
+            self._seal()
+        self._sealer.seal(urgent)
+        self._sealer.reject(rejections)
+
+    def _seal(self) -> None:
+        buffer, self._buffer, self._fill = self._buffer, [], _EMPTY
+        self._sealer.seal(buffer)

@@ -1,0 +1,71 @@
+"""Real Redis servers for tests, on loopback."""
+
+import signal
+import socket
+import subprocess
+import time
+
+import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from tests.support.programs import require
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def eventually(condition, seconds=60):
+    """Wait until `condition()` is true, and return its value."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"{condition} did not come true in {seconds} s"
+        time.sleep(0.02)
+    return value
+
+
+class RedisServer:
+    """`options` are redis-server's own. With `config`, it starts from that text in a file."""
+
+    def __init__(self, folder, *options, config=None):
+        self.port = free_port()
+        self.url = f"redis://127.0.0.1:{self.port}"
+        folder.mkdir(parents=True, exist_ok=True)
+        self._command = [require("redis-server", "valkey-server")]
+        if config is not None:
+            (folder / "redis.conf").write_text(config)
+            self._command.append(str(folder / "redis.conf"))
+        self._command += [*options, "--bind", "127.0.0.1", "--port", str(self.port)]
+        self._command += ["--dir", str(folder), "--save", "", "--logfile", "redis.log"]
+        self.admin = redis.Redis("127.0.0.1", self.port, protocol=2, retry=Retry(NoBackoff(), 0))
+        self.start()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+
+    def start(self):
+        self.process = subprocess.Popen(self._command, stdout=subprocess.DEVNULL)
+        eventually(self._answers)
+
+    def kill(self):
+        self.process.send_signal(signal.SIGKILL)
+        self.process.wait()
+
+    def restart(self):
+        self.kill()
+        self.start()
+
+    def _answers(self):
+        assert self.process.poll() is None, f"{self._command} has ended"
+        try:
+            return self.admin.ping()
+        except redis.AuthenticationError:
+            return True
+        except redis.ConnectionError:
+            return False

@@ -1,0 +1,114 @@
+"""An engine with no model, for testing a deployment and for measuring the queue alone."""
+
+import re
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from blockq.errors import Code, InvalidRequest
+from blockq.request import Priority
+from blockq.result import Choice, FinishReason, Piece
+from blockq.settings.engine import ECHO_MODEL, EngineSettings
+from blockq.worker.engine.protocol import (
+    EngineInfo,
+    EngineLoad,
+    Event,
+    Finished,
+    Room,
+    Streamed,
+    Task,
+)
+from blockq.worker.engine.stops import StopMatcher
+from blockq.worker.scheduling.line import Line
+
+_WORD = re.compile(r"\s*\S+|\s+")
+
+
+@dataclass(slots=True)
+class Echo:
+    task: Task
+    words: list[str]
+    prompt_tokens: int
+    finish_reason: FinishReason
+    sent: list[int]  # words, for each variant
+    started_at: float = 0.0
+
+
+class EchoEngine:
+    """Repeats the prompt, a word for a token: at once, or a word a step when it streams."""
+
+    def __init__(self, settings: EngineSettings) -> None:
+        self.info = EngineInfo(ECHO_MODEL, ECHO_MODEL, "cpu", "none", settings.batching, "echo")
+        self._capacity = settings.max_sequences or 256
+        self._line = Line[Echo]()
+        self._running: dict[int, Echo] = {}
+        self._generated = 0
+
+    def prepare(self, task: Task) -> Echo:
+        request = task.request
+        for name in ("labels", "logprobs", "json_schema"):
+            if getattr(request, name) is not None:
+                raise InvalidRequest(f"field {name!r} needs a real model", Code.UNSUPPORTED)
+        if request.messages:
+            prompt = request.messages[-1]["content"]
+        else:
+            prompt = request.prompt or " ".join(map(str, request.prompt_token_ids or ()))
+        words = _WORD.findall((task.prefix_text or "") + prompt)
+        prompt_tokens, stopped = len(words), len(words) <= request.max_tokens
+        del words[request.max_tokens :]
+        if request.stop:
+            matcher = StopMatcher(request.stop)
+            words = _WORD.findall(matcher.feed("".join(words)) + matcher.flush())
+            stopped |= matcher.stopped
+        sent = [0] * request.n
+        for index, piece in task.published.items():
+            sent[index] = len(piece.token_ids)
+        return Echo(task, words, prompt_tokens, "stop" if stopped else "length", sent)
+
+    def add(self, block: Sequence[Echo]) -> None:
+        for echo in block:
+            self._line.add(echo.task.key, echo, echo.task.request, echo.prompt_tokens)
+
+    def abort(self, key: int) -> None:
+        self._line.remove(key)
+        self._running.pop(key, None)
+
+    def busy(self) -> bool:
+        return bool(self._running or self._line)
+
+    def step(self) -> list[Event]:
+        now = time.monotonic()
+        while len(self._running) < self._capacity and (echo := self._line.pop()):
+            echo.started_at = now
+            self._running[echo.task.key] = echo
+        events: list[Event] = []
+        for key, echo in list(self._running.items()):
+            if echo.task.request.stream and (sent := min(echo.sent)) < len(echo.words):
+                index = echo.sent.index(sent)
+                echo.sent[index] += 1
+                events.append(Streamed(key, Piece(echo.words[sent], index, [sent])))
+            else:
+                events.append(self._finish(self._running.pop(key)))
+        return events
+
+    def room(self, priority: Priority) -> Room:
+        return Room(self._capacity - self._line.waiting(priority).requests, 1 << 20)
+
+    def load(self) -> EngineLoad:
+        return EngineLoad(len(self._running), len(self._line), generated_tokens=self._generated)
+
+    def close(self) -> None:
+        self._running.clear()
+
+    def _finish(self, echo: Echo) -> Finished:
+        text, count = "".join(echo.words), len(echo.words)
+        choices = [
+            Choice(
+                index=index, text=text, finish_reason=echo.finish_reason, completion_tokens=count
+            )
+            for index in range(len(echo.sent))
+        ]
+        self._generated += count * len(choices)
+        return Finished(
+            echo.task.key, choices, echo.prompt_tokens, 0, echo.started_at, echo.started_at
+        )

@@ -1,0 +1,78 @@
+"""The blocks and requests that a worker believes it holds. Redis has the last word."""
+
+import itertools
+import threading
+from dataclasses import dataclass, field
+from typing import Literal
+
+from blockq.request import Request
+
+Standing = Literal["ordinary", "suspect", "alone", "dead"]  # see claim.lua
+
+
+@dataclass(slots=True, eq=False)
+class Claim:
+    block: bytes
+    token: str  # new for each claim, so that a block claimed twice is not mistaken
+    lane: bytes
+    standing: Standing
+    keys: set[int] = field(default_factory=set)
+
+
+@dataclass(slots=True, eq=False)
+class Held:
+    key: int
+    id: str
+    request: Request
+    claim: Claim
+    accepted_at: float  # on this process's monotonic clock
+    pieces: int = 0  # published so far, by any worker
+
+
+class Holdings:
+    """Shared by the worker's threads."""
+
+    def __init__(self) -> None:
+        # Held over a claim or a renewal, which must not see each other half done.
+        self.exchange = threading.Lock()
+        self._lock = threading.Lock()
+        self._keys = itertools.count()
+        self._claims: dict[tuple[bytes, str], Claim] = {}
+        self._requests: dict[int, Held] = {}
+
+    def hold(self, claim: Claim, id: str, request: Request, accepted_at: float) -> Held:
+        held = Held(next(self._keys), id, request, claim, accepted_at)
+        with self._lock:
+            self._claims[claim.block, claim.token] = claim
+            self._requests[held.key] = held
+            claim.keys.add(held.key)
+        return held
+
+    def get(self, key: int) -> Held | None:
+        return self._requests.get(key)
+
+    def let_go(self, key: int) -> Claim | None:
+        """Returns the request's claim if that has no other left."""
+        with self._lock:
+            held = self._requests.pop(key, None)
+            if held is None:
+                return None
+            held.claim.keys.remove(key)
+            return None if held.claim.keys else held.claim
+
+    def end(self, claim: Claim) -> None:
+        """Only once Redis knows: a renewal hands back whatever is not listed here."""
+        with self._lock:
+            self._claims.pop((claim.block, claim.token), None)
+
+    def claims(self) -> list[Claim]:
+        with self._lock:
+            return list(self._claims.values())
+
+    def keys_of_claims(self, claims: list[Claim]) -> list[int]:
+        with self._lock:
+            return [key for claim in claims for key in claim.keys]
+
+    def keys_of_ids(self, ids: set[str]) -> list[int]:
+        with self._lock:
+            return [key for key, held in self._requests.items() if held.id in ids]

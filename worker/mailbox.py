@@ -1,0 +1,47 @@
+"""What the worker's other threads leave for the thread that runs the engine."""
+
+import threading
+from collections import deque
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from blockq.request import Priority
+from blockq.worker.holdings import Held
+
+
+class Ready(NamedTuple):
+    """A request that the engine has prepared."""
+
+    held: Held
+    prepared: Any
+    prompt_tokens: float  # its share of its block's
+    accepted_ms: int
+
+
+class Mailbox:
+    def __init__(self) -> None:
+        self.blocks: deque[list[Ready]] = deque()
+        self.aborts: deque[int] = deque()
+        self.failure: BaseException | None = None  # of a thread; it ends the worker
+        self.bell = threading.Event()
+
+    def deliver(self, blocks: list[list[Ready]]) -> None:
+        self.blocks.extend(blocks)
+        self.bell.set()
+
+    def abort(self, keys: Iterable[int]) -> None:
+        self.aborts.extend(keys)
+        if self.aborts:
+            self.bell.set()
+
+    def fail(self, error: BaseException) -> None:
+        self.failure = self.failure or error
+        self.bell.set()
+
+    def waiting(self, priority: Priority) -> tuple[int, int]:
+        """The requests and prompt tokens that the engine has yet to see."""
+        blocks = [
+            block for block in self.blocks.copy() if block[0].held.request.priority == priority
+        ]
+        tokens = sum(ready.prompt_tokens for block in blocks for ready in block)
+        return sum(map(len, blocks)), round(tokens)

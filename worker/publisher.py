@@ -1,0 +1,134 @@
+"""Sends pieces and results to Redis from a thread of its own: at most one call for a step."""
+
+import logging
+import threading
+import time
+from collections import Counter, deque
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from blockq import codec
+from blockq.errors import Code
+from blockq.result import Result
+from blockq.store.endings import ending, failure
+from blockq.store.link import Link
+from blockq.store.script import Script
+from blockq.store.usage import count_result, counter_args, guessed_output
+from blockq.worker.engine.protocol import Event, Failed, Finished, Streamed
+from blockq.worker.holdings import Claim, Held, Holdings
+from blockq.worker.mailbox import Mailbox
+
+log = logging.getLogger(__name__)
+
+_COMMIT = Script("commit")
+_CALL_EVENTS = 1024
+
+
+class Dropped(NamedTuple):
+    """A request that the worker gives up with no result: it is no longer its own."""
+
+    key: int
+
+
+@dataclass(slots=True)
+class _Commit:
+    requests: list[Held] = field(default_factory=list)  # one for each update
+    updates: list[Any] = field(default_factory=list)
+    ended: list[Claim] = field(default_factory=list)
+    counters: Counter[str] = field(default_factory=Counter)
+    corrections: Counter[str] = field(default_factory=Counter)  # of each lane's guessed tokens
+
+
+class Publisher:
+    def __init__(self, link: Link, holdings: Holdings, mailbox: Mailbox) -> None:
+        self._link, self._holdings, self._mailbox = link, holdings, mailbox
+        self._events: deque[Event | Dropped] = deque()
+        self._bell = threading.Event()
+        self._closing = threading.Event()
+
+    def publish(self, events: Iterable[Event | Dropped]) -> None:
+        self._events.extend(events)
+        if self._events:
+            self._bell.set()
+
+    def close(self) -> None:
+        """`run` returns once it has sent what is left."""
+        self._closing.set()
+        self._bell.set()
+
+    def run(self) -> None:
+        while self._events or not self._closing.is_set():
+            if not self._events:
+                self._bell.wait()
+                self._bell.clear()
+            commit = _Commit()
+            for _ in range(min(len(self._events), _CALL_EVENTS)):
+                self._add(commit, self._events.popleft())
+            if commit.requests or commit.ended:
+                self._send(commit)
+
+    def _add(self, commit: _Commit, event: Event | Dropped) -> None:
+        held = self._holdings.get(event.key)
+        if held is None:
+            return
+        if isinstance(event, Streamed):
+            held.pieces += 1
+            fields = codec.encode_piece(event.piece)
+            commit.requests.append(held)
+            commit.updates += held.id, held.claim.token, "piece", f"1-{held.pieces}"
+            commit.updates += len(fields), *fields
+            return
+        if not isinstance(event, Dropped):
+            result = _result(held, event)
+            kind = "dead" if result.error_code == Code.WORKER_CRASHED else "result"
+            commit.requests.append(held)
+            commit.updates += held.id, held.claim.token, kind, *ending(held.request, result)
+            unused = guessed_output(held.request) - result.completion_tokens
+            commit.corrections[held.claim.lane.decode()] -= unused
+            if isinstance(event, Finished):
+                count_result(commit.counters, result)
+                log.debug("finished a request", extra={"request_id": held.id})
+            else:
+                log.info("a request failed: %s", event.error_code, extra={"request_id": held.id})
+        if claim := self._holdings.let_go(event.key):
+            commit.ended.append(claim)
+
+    def _send(self, commit: _Commit) -> None:
+        args = [len(commit.requests), *commit.updates, len(commit.ended)]
+        for claim in commit.ended:
+            args += claim.block, claim.token
+        args += *counter_args(commit.counters), *counter_args(commit.corrections)
+        keys = [self._link.keys.out(held.id) for held in commit.requests]
+        refused = self._link.patiently(
+            lambda: self._link.run(_COMMIT, args, keys), stop=self._closing
+        )
+        for claim in commit.ended:
+            self._holdings.end(claim)
+        self._mailbox.abort({commit.requests[position].key for position in refused})
+
+
+def _result(held: Held, event: Finished | Failed) -> Result:
+    if isinstance(event, Failed):
+        return failure(held.request, event.error_code, event.error)
+
+    def since_accepted(moment: float) -> float:
+        return round(max(0.0, moment - held.accepted_at) * 1000, 1)
+
+    first = event.choices[0]
+    return Result(
+        id=held.id,
+        status="done",
+        text=first["text"],
+        finish_reason=first["finish_reason"],
+        prompt_tokens=event.prompt_tokens,
+        cached_tokens=event.cached_tokens,
+        completion_tokens=sum(choice["completion_tokens"] for choice in event.choices),
+        queue_ms=since_accepted(event.started_at),
+        first_token_ms=since_accepted(event.first_token_at),
+        total_ms=since_accepted(time.monotonic()),
+        metadata=held.request.metadata,
+        choices=event.choices if held.request.n > 1 else None,
+        logprobs=first.get("logprobs"),
+        scores=event.scores,
+    )

@@ -1,0 +1,160 @@
+"""The worker. This thread only runs the engine; three others talk to Redis."""
+
+import heapq
+import logging
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import closing, suppress
+from typing import Any
+
+from blockq.errors import Code, Unavailable
+from blockq.settings.engine import EngineSettings
+from blockq.settings.queue import WorkerSettings
+from blockq.store.endings import expiry
+from blockq.store.link import Link
+from blockq.worker.engine.factory import build_engine
+from blockq.worker.engine.protocol import Engine, Failed
+from blockq.worker.holdings import Held, Holdings
+from blockq.worker.intake import Intake
+from blockq.worker.lease import Lease
+from blockq.worker.mailbox import Mailbox
+from blockq.worker.publisher import Dropped, Publisher
+
+log = logging.getLogger(__name__)
+
+_PARTING_SECONDS = 5.0  # for the last results to reach Redis
+
+
+def run_worker(
+    link: Link, engine_settings: EngineSettings, settings: WorkerSettings, stop: threading.Event
+) -> None:
+    """Return when `stop` is set. It waits for a Redis that is not there yet."""
+    with suppress(Unavailable):  # raised only once `stop` is set
+        link.patiently(lambda: link.call("EXISTS", link.keys["meta"]), stop=stop)
+        with closing(build_engine(engine_settings)) as engine:
+            # After each kernel call, this thread must get the interpreter back quickly.
+            sys.setswitchinterval(0.001)
+            Worker(link, engine, settings, static=engine_settings.batching == "static").run(stop)
+
+
+class Worker:
+    def __init__(
+        self, link: Link, engine: Engine[Any], settings: WorkerSettings, static: bool = False
+    ) -> None:
+        self._link, self._engine, self._settings = link, engine, settings
+        self._holdings, self._mailbox = Holdings(), Mailbox()
+        self._publisher = Publisher(link, self._holdings, self._mailbox)
+        self._lease = Lease(link, settings, engine, self._holdings, self._mailbox)
+        self._intake = Intake(
+            link, engine, self._lease, self._holdings, self._mailbox, self._publisher, static
+        )
+        self._deadlines: list[tuple[float, int]] = []
+        self._advanced_at = time.monotonic()
+
+    def run(self, stop: threading.Event) -> None:
+        self._link.patiently(self._lease.renew, stop=stop)
+        info = self._engine.info
+        log.info(
+            "serving queue %r with %s on %s: %s, %s batching, %s",
+            *(self._link.keys.queue, info.model, info.device, info.dtype, info.batching, info.path),
+        )
+        ending = threading.Event()
+        self._advanced_at = time.monotonic()
+        self._start("intake", lambda: self._intake.run(ending))
+        self._start("lease", lambda: self._lease.run(ending, self._intake.signal))
+        publisher = self._start("publisher", self._publisher.run)
+        # Parting is another thread's job, so that it need not wait for a long step to end.
+        parting = self._start("parting", lambda: self._part(stop, ending, publisher))
+        try:
+            while not stop.is_set() and not self._mailbox.failure:
+                self._advance()
+        except Exception as error:
+            self._mailbox.fail(error)
+        finally:
+            ending.set()
+            parting.join()
+        if self._mailbox.failure:
+            raise self._mailbox.failure
+
+    def _advance(self) -> None:
+        self._advanced_at = time.monotonic()
+        self._mailbox.bell.clear()
+        self._read_mailbox()
+        self._expire()
+        if self._engine.busy():
+            self._publisher.publish(self._engine.step())
+            self._intake.nudge()
+        else:
+            self._intake.nudge()
+            self._mailbox.bell.wait(0.1)
+
+    def _read_mailbox(self) -> None:
+        blocks, aborts = self._mailbox.blocks, self._mailbox.aborts
+        dropped = set()
+        while aborts:
+            dropped.add(key := aborts.popleft())
+            self._engine.abort(key)
+            self._publisher.publish([Dropped(key)])
+        while blocks:
+            block = [
+                ready.prepared
+                for ready in blocks[0]
+                if ready.held.key not in dropped and self._admit(ready.held)
+            ]
+            if block:
+                self._engine.add(block)
+            blocks.popleft()  # only now, so that intake never counts it as room
+
+    def _admit(self, held: Held) -> bool:
+        if not self._holdings.get(held.key):
+            return False
+        if held.request.timeout is not None:
+            heapq.heappush(self._deadlines, (held.accepted_at + held.request.timeout, held.key))
+        return True
+
+    def _expire(self) -> None:
+        deadlines = self._deadlines
+        while deadlines:
+            held = self._holdings.get(deadlines[0][1])
+            if held and deadlines[0][0] > self._advanced_at:
+                return
+            heapq.heappop(deadlines)
+            if held:
+                self._engine.abort(held.key)
+                error = expiry(held.request).error or ""
+                self._publisher.publish([Failed(held.key, Code.EXPIRED, error)])
+
+    def _part(
+        self, stop: threading.Event, ending: threading.Event, publisher: threading.Thread
+    ) -> None:
+        """Wait for a reason to leave, and then hand the unfinished blocks back."""
+        hung, looked_at, stalled = False, time.monotonic(), 0.0
+        while not (hung or stop.is_set() or ending.wait(0.1)):
+            # Summed in small parts, as time in which the whole process stood still is no hang.
+            now = time.monotonic()
+            stalled = 0.0 if self._advanced_at > looked_at else stalled + min(now - looked_at, 0.2)
+            hung, looked_at = stalled > self._settings.stall_seconds, now
+        ending.set()
+        self._publisher.close()
+        publisher.join(_PARTING_SECONDS)
+        with suppress(Unavailable):  # then the lease runs out instead
+            self._lease.retire(died=hung or self._mailbox.failure is not None)
+        if hung:
+            log.critical("a step has outlasted --stall-seconds: the engine is hung, so exiting")
+            os._exit(1)
+
+    def _start(self, name: str, target: Callable[[], None]) -> threading.Thread:
+        def guarded() -> None:
+            try:
+                target()
+            except Unavailable:  # raised only when the worker is ending
+                pass
+            except Exception as error:
+                self._mailbox.fail(error)
+
+        thread = threading.Thread(target=guarded, name=name, daemon=True)
+        thread.start()
+        return thread
