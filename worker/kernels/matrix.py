@@ -167,9 +167,9 @@ class Packer:
         panels = rows.unflatten(0, (-1, kernels.panel))
         if rows.dtype == torch.bfloat16 and kernels.pair == 1:
             # The halves of a lane belong to two vectors: a shift and a mask widen both.
-            return panels.unflatten(1, (-1, 2, kernels.lanes)).permute(0, 4, 1, 3, 2)
+            return torch.unflatten(panels, 1, (-1, 2, kernels.lanes)).permute(0, 4, 1, 3, 2)
         step = kernels.int8_step if rows.dtype == torch.int8 else kernels.pair
-        return panels.unflatten(2, (-1, step)).transpose(1, 2)
+        return torch.unflatten(panels, 2, (-1, step)).transpose(1, 2)
 
 
 def _whole_panels(pieces: Iterable[Tensor], panel: int) -> Iterator[Tensor]:

@@ -49,7 +49,9 @@ class _PackedWeight(Tensor):
 
     @staticmethod
     def __new__(cls, matrix: _Matrix, like: Tensor) -> "_PackedWeight":
-        weight = Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device="cpu")
+        weight = Tensor._make_wrapper_subclass(
+            cls, like.shape, dtype=like.dtype, device=like.device
+        )
         weight.matrix = matrix
         return weight
 
