@@ -79,10 +79,8 @@ class PromptFolder:
     def read(self, tokens: Tokens, at_least: int) -> tuple[int, Tensor] | None:
         """How many of `tokens` the best file holds, and its pages, mapped into memory."""
         self._scan()
-        while self._sorted:
-            shared, name = closest(self._sorted, tokens)
-            if shared < at_least:
-                break
+        while (found := closest(self._sorted, tokens)) and found[0] >= at_least:
+            shared, name = found
             try:
                 with safe_open(self._path / name, "pt") as file:
                     self._check(name, file.get_tensor("tokens").tolist(), file.metadata())
@@ -104,7 +102,7 @@ class PromptFolder:
         if named and tokens in self._named:
             self._touch(self._named[tokens])
             return False
-        if not named and self._sorted and closest(self._sorted, tokens)[0] == len(tokens):
+        if not named and (found := closest(self._sorted, tokens)) and found[0] == len(tokens):
             return False
         return self._name(tokens) not in self._refused
 

@@ -1,6 +1,7 @@
 """Finds the pages that hold the KV of a run of tokens."""
 
 from bisect import bisect_left, insort
+from collections.abc import Container
 from typing import TypeVar
 
 Tokens = tuple[int, ...]
@@ -16,14 +17,19 @@ def common_length(left: Tokens, right: Tokens) -> int:
     return min(len(left), len(right))
 
 
-def closest(entries: list[tuple[Tokens, Value]], tokens: Tokens) -> tuple[int, Value]:
+def closest(
+    entries: list[tuple[Tokens, Value]], tokens: Tokens, skipped: Container[Value] = ()
+) -> tuple[int, Value] | None:
     """The longest start that `tokens` shares with one of the sorted `entries`, and its value."""
     at = bisect_left(entries, (tokens,))
-    if at < len(entries) and entries[at][0] == tokens:
+    if at < len(entries) and entries[at][0] == tokens and entries[at][1] not in skipped:
         return len(tokens), entries[at][1]
-    neighbours = entries[max(at - 1, 0) : at + 1]
-    shared = ((common_length(held, tokens), value) for held, value in neighbours)
-    return max(shared, key=lambda match: match[0])
+    best, most = None, 0
+    for side in (range(at, len(entries)), range(at - 1, -1, -1)):
+        nearest = next((entries[i] for i in side if entries[i][1] not in skipped), None)
+        if nearest and (shared := common_length(nearest[0], tokens)) > most:
+            best, most = (shared, nearest[1]), shared
+    return best
 
 
 class PrefixIndex:
@@ -51,20 +57,20 @@ class PrefixIndex:
             if not siblings:
                 del self._children[parent]
 
-    def match(self, tokens: list[int], end: int, known: list[int]) -> tuple[list[int], int]:
-        """Follow `tokens[:end]` on from the full pages `known`.
+    def match(
+        self, tokens: list[int], end: int, known: list[int], skipped: Container[int] = ()
+    ) -> tuple[list[int], int]:
+        """Follow `tokens[:end]` on from the full pages `known`, through none of `skipped`.
 
         Returns the further pages, of which the last may match in part, and the position reached.
         """
         size = self._page_size
         pages: list[int] = []
         parent, position = known[-1] if known else ROOT, len(known) * size
-        while position < end and parent in self._children:
+        while position < end and not position % size and parent in self._children:
             run = tuple(tokens[position : min(position + size, end)])
-            shared, parent = closest(self._children[parent], run)
-            if shared:
-                pages.append(parent)
-                position += shared
-            if shared < size:
+            if not (found := closest(self._children[parent], run, skipped)):
                 break
+            position, parent = position + found[0], found[1]
+            pages.append(parent)
         return pages, position

@@ -174,14 +174,16 @@ class Scheduler(Generic[S]):
 
     def _reuse(self, sequence: S, step: Step[S]) -> bool:
         """Skip what others have computed. False if it pays to wait a step for more."""
-        size = self.pool.page_size
+        size, match = self.pool.page_size, self.pool.index.match
         full = sequence.computed // size
-        pages, end = self.pool.index.match(sequence.tokens, sequence.wanted, sequence.pages[:full])
+        known = sequence.pages[:full]
+        pages, end = match(sequence.tokens, sequence.wanted, known)
         gain = 0
         if pages and end % size and pages[-1] in step.promised:
-            gain = end - max(end - end % size, sequence.computed)
-            end -= end % size
             pages.pop()
+            ready, ready_end = match(sequence.tokens, end, known + pages, step.promised)
+            gain = end - max(ready_end, sequence.computed)
+            pages, end = pages + ready, ready_end
         if end > sequence.computed:
             self.pool.hold(pages)
             self.pool.release(sequence.pages[full:])
@@ -218,7 +220,8 @@ class Scheduler(Generic[S]):
             if self.pool.available >= pages:
                 return True
         # Named prompts give way only to a sequence that could never run otherwise.
-        alone = not step.chunks and not self._turns.is_overdue(own)
+        higher = PRIORITIES[: PRIORITIES.index(own)]
+        alone = not step.chunks and not any(self.running[each] for each in higher)
         while alone and self.pool.available < pages and self.pool.unpin_oldest():
             pass
         return self.pool.available >= pages

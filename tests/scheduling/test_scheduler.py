@@ -1,0 +1,145 @@
+import math
+import random
+
+import pytest
+
+from blockq.request import PRIORITIES
+from blockq.worker.scheduling.line import PATIENCE
+from blockq.worker.scheduling.pace import RECENT_SECONDS, STEP_IN_LONE_STEPS, Pace
+from tests.scheduling.simulation import PAGE, Simulation
+
+
+def distinct(name, length):
+    return [name * 1000 + at for at in range(length)]
+
+
+def churn(seed):
+    """Random arrivals, cancels, pins and failed steps. Each step checks all the KV it reads."""
+    rng = random.Random(seed)
+    simulation = Simulation(
+        pages=rng.choice([9, 12, 20, 200]),
+        tokens=rng.choice([1, 7, 30, 200]),
+        rows=rng.choice([1, 3, 16]),
+        idle_limit=rng.choice([0, 5, 1000]),
+        reuse=rng.random() < 0.85,
+    )
+    stems = [[rng.randrange(2) for _ in range(40)] for _ in range(3)]
+    for _ in range(80):
+        action = rng.random()
+        if action < 0.35:
+            prompt = rng.choice(stems)[: rng.randint(1, 40)] + [2] * rng.randrange(4)
+            fields = {"priority": rng.choice(PRIORITIES), "tenant": rng.choice("ab")}
+            simulation.add(prompt, rng.randint(1, 20), rng.choice([1, 1, 4]), **fields)
+        elif action < 0.42 and simulation.live:
+            simulation.remove(rng.choice(simulation.live))
+        elif action < 0.47 and simulation.live:
+            sequence = rng.choice(simulation.live)
+            simulation.pool.pin(rng.randrange(3), sequence.pages[: sequence.indexed // PAGE])
+        else:
+            simulation.step(rng.choice([math.inf, 10]), fail=rng.random() < 0.05)
+    simulation.finish()
+    return simulation.pool
+
+
+def test_every_sequence_reads_its_own_kv_ends_and_leaks_no_page():
+    for seed in range(400):
+        pool = churn(seed)
+        assert pool.held == pool.pinned <= pool.pin_limit
+        while pool.unpin_oldest():
+            pass
+        assert len({pool.allocate() for _ in range(pool.page_count)}) == pool.page_count
+
+
+@pytest.mark.parametrize("shared", [5 * PAGE, 5 * PAGE + 5])
+def test_requests_admitted_together_compute_their_prefix_once(shared):
+    simulation = Simulation(tokens=1000)
+    for name in range(1, 7):
+        simulation.add(distinct(0, shared) + distinct(name, 10))
+    simulation.finish(within=2)
+    assert simulation.computed == shared + 6 * 10
+
+
+def test_next_turn_reuses_the_prompt_and_the_output_to_the_token():
+    simulation = Simulation()
+    first = simulation.add(distinct(1, 13), 8)
+    simulation.finish()
+    second = simulation.add(first.tokens + distinct(2, 3))
+    simulation.finish()
+    assert second.prefilled == 1 + 3
+
+
+def test_variants_share_one_prefill_even_without_prefix_reuse():
+    simulation = Simulation(reuse=False)
+    simulation.add(distinct(1, 5 * PAGE + 1), 3, n=4)
+    simulation.step()
+    simulation.step()
+    assert simulation.pool.held == 5 + 4
+    simulation.finish()
+    assert simulation.computed == 5 * PAGE + 1 + 4 * 2
+
+
+def test_memory_in_use_stays_flat_over_a_long_run():
+    simulation = Simulation(idle_limit=10)
+    for name in range(100):
+        simulation.add(distinct(name, 3 * PAGE))
+        simulation.finish()
+    assert len(simulation.kv) <= 10 + 3
+
+
+def test_pinned_prompt_outlasts_others_but_yields_to_a_request_that_needs_its_pages():
+    simulation = Simulation(pages=10)
+    named = simulation.add(distinct(0, 3 * PAGE), 2)
+    simulation.step()
+    simulation.pool.pin("name", named.pages[:3])
+    for name in range(1, 20):
+        simulation.add(distinct(name, 2 * PAGE), 10)
+    simulation.finish()
+    again = simulation.add([*distinct(0, 3 * PAGE), 1])
+    simulation.add(distinct(50, 9 * PAGE))
+    simulation.finish()
+    assert (again.prefilled, simulation.pool.pinned) == (1, 0)
+
+
+@pytest.mark.parametrize("limits", [{"pages": 12}, {"rows": 2}], ids=["pages", "slots"])
+def test_interactive_request_takes_what_bulk_holds_and_runs_alone(limits):
+    simulation = Simulation(**limits)
+    for name in range(20):
+        simulation.add(distinct(name, 3 * PAGE), 30, priority="bulk")
+    for _ in range(4):
+        simulation.step()
+    chat = simulation.add(distinct(99, 5 * PAGE), 5, priority="interactive")
+    assert simulation.step().sequences == [chat]
+    assert chat.made == 1
+    simulation.finish()
+
+
+def test_bulk_advances_under_endless_interactive_load():
+    simulation = Simulation()
+    bulk = simulation.add(distinct(0, 10), 3, priority="bulk")
+    for name in range(1, 3 * (PATIENCE + 1) + 1):
+        simulation.add(distinct(name, 100), priority="interactive")
+        simulation.step(allowance=48)
+    assert bulk.made == 3
+
+
+def test_allowance_bounds_bulk_work_only():
+    simulation = Simulation(tokens=500)
+    simulation.add(distinct(1, 400), priority="bulk")
+    assert 45 < simulation.step(allowance=50).work <= 50
+    simulation.add(distinct(2, 400), priority="interactive")
+    assert simulation.step(allowance=50).work > 400
+
+
+@pytest.mark.parametrize("seconds_per_token", [1e-5, 1e-4])
+def test_pace_finds_the_step_that_takes_its_share_of_time(seconds_per_token):
+    def seconds(work):
+        return 0.01 + work * seconds_per_token
+
+    pace = Pace()
+    assert pace.allowance(0) == math.inf
+    pace.saw_interactive(0)
+    pace.record(20, True, seconds(20))
+    for _ in range(50):
+        pace.record(pace.allowance(1), True, seconds(pace.allowance(1)))
+    assert seconds(pace.allowance(1)) == pytest.approx(STEP_IN_LONE_STEPS * seconds(20), rel=0.05)
+    assert pace.allowance(RECENT_SECONDS + 1) == math.inf
