@@ -2,24 +2,28 @@
 #pragma once
 #include "matmul.h"
 
+// The compiler must take `object` as read and changed, so it can neither foresee nor drop the work.
+#define HIDE(object) __asm__ volatile("" : "+m"(object))
+
 // Operations a second, a multiplication and an addition counting as two.
 double arithmetic_rate(int threads) {
-    enum { STEPS = 1 << 21 };
+    enum { STEPS = 1 << 21, SUMS = TILE_ROWS * TILE_VECTORS };
     int size = 1;
     double began = omp_get_wtime();
 #pragma omp parallel num_threads(threads) reduction(max : size)
     {
-        // Through volatile, the compiler can neither fold the sums together nor drop them.
-        volatile vf opaque = {0};
-        vf x = opaque, sums[TILE_ROWS * TILE_VECTORS];
-        UNROLL for (int i = 0; i < TILE_ROWS * TILE_VECTORS; i++) sums[i] = opaque;
-        for (int step = 0; step < STEPS; step++)
-            UNROLL for (int i = 0; i < TILE_ROWS * TILE_VECTORS; i++)
-                sums[i] = dot(sums[i], sums[i], x);
-        UNROLL for (int i = 0; i < TILE_ROWS * TILE_VECTORS; i++) opaque = sums[i];
+        vf hidden[SUMS + 1] = {0}, sums[SUMS];
+        HIDE(hidden);
+        UNROLL for (int i = 0; i < SUMS; i++) sums[i] = hidden[i];
+        vf x = hidden[SUMS];
+        for (int step = 0; step < STEPS; step++) {
+            UNROLL for (int i = 0; i < SUMS; i++) sums[i] = dot(sums[i], x, x);
+        }
+        UNROLL for (int i = 0; i < SUMS; i++) hidden[i] = sums[i];
+        HIDE(hidden);
         size = omp_get_num_threads();
     }
-    return 2.0 * PAIR * TILE_ROWS * PANEL * STEPS * size / (omp_get_wtime() - began);
+    return 2.0 * PAIR * LANES * SUMS * STEPS * size / (omp_get_wtime() - began);
 }
 
 // Bytes a second.
@@ -29,11 +33,12 @@ double read_rate(int threads, const char *memory, size_t size) {
     {
         vi seen = {0};
 #pragma omp for schedule(static)
-        for (size_t line = 0; line < size / LINE; line++) {
-            __builtin_prefetch(memory + line * LINE + STREAM_DISTANCE, 0, 2);
-            UNROLL for (int i = 0; i < LINE; i += VECTOR) seen ^= (vi)load(memory + line * LINE + i);
+        for (size_t at = 0; at < size; at += LINE) {
+            __builtin_prefetch(memory + at + STREAM_DISTANCE, 0, 2);
+            UNROLL for (int i = 0; i < LINE; i += VECTOR) seen ^= (vi)load(memory + at + i);
         }
-        volatile vi kept __attribute__((unused)) = seen;
+        vi result = seen;
+        HIDE(result);
     }
     return size / (omp_get_wtime() - began);
 }
