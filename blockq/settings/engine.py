@@ -36,3 +36,9 @@ class EngineSettings(Settings):
     upstream: str | None = setting(None, "URL of an OpenAI-compatible server to use", secret=True)
     upstream_api_key: str | None = setting(None, "bearer token for that server", secret=True)
     upstream_concurrency: int = setting(64, "requests in flight to that server", minimum=1)
+    upstream_timeout: float = setting(
+        600.0, "seconds of silence after which a call to that server is made again", minimum=0.1
+    )
+    upstream_kind: Literal["auto", "vllm", "sglang", "llamacpp", "openai"] = setting(
+        "auto", "which fields beyond OpenAI's that server honours; `auto` asks it"
+    )

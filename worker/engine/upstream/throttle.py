@@ -1,0 +1,34 @@
+"""How hard to press a server."""
+
+_FIRST_DELAY = 0.1
+_LONGEST_DELAY = 5.0
+_GROWTH = 0.25  # calls in flight gained by each success
+
+
+def delay(failures: int) -> float:
+    """Seconds to wait after so many failures in a row."""
+    return min(_FIRST_DELAY * 2.0 ** min(failures - 1, 16), _LONGEST_DELAY)
+
+
+class Throttle:
+    """Halves the calls in flight when the server says "too many", and wins them back slowly."""
+
+    def __init__(self, most: int) -> None:
+        self.most = most
+        self._limit = float(most)
+        self._refusals = 0
+        self._paused_until = 0.0
+
+    def allowed(self, now: float) -> int:
+        return 0 if now < self._paused_until else min(int(self._limit), self.most)
+
+    def succeeded(self) -> None:
+        self._refusals = 0
+        self._limit = min(self._limit + _GROWTH, self.most)
+
+    def refused(self, now: float, retry_after: float) -> None:
+        if now >= self._paused_until:  # calls that went out together are one refusal
+            self._refusals += 1
+            self._limit = max(min(self._limit, self.most) / 2, 1)
+            self._paused_until = now + delay(self._refusals)
+        self._paused_until = max(self._paused_until, now + retry_after)
