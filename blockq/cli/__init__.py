@@ -29,6 +29,7 @@ COMMANDS = {
     "cancel": ("requests:CANCEL", "end a request, wherever it is"),
     "prompt": ("prompts:PROMPT", "add, list and remove named prompts"),
     "dead": ("dead:DEAD", "list, retry and drop requests that killed their workers"),
+    "bench": ("bench:BENCH", "time a model on this machine, beside other engines"),
     "health": ("health:HEALTH", "exit with 0 if a role on this host is alive, for health checks"),
 }
 

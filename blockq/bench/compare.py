@@ -1,0 +1,139 @@
+"""Runs blockq and its peers on the same workloads, in turns."""
+
+import logging
+import statistics
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from blockq.bench.limit import ModelSize, Peaks
+from blockq.bench.peers import Driver, Peer, started
+from blockq.bench.subject import Subject, describe_machine, describe_pipeline
+from blockq.bench.timing import Run, median_run, time_queue
+from blockq.bench.workloads import DEFAULT_SHAPES, Row, Seeded, load_rows
+from blockq.errors import SetupError
+from blockq.settings.bench import BenchSettings
+from blockq.supervisor.plan import Plan
+
+log = logging.getLogger(__name__)
+
+OURS = "blockq"
+_FORMAT = 1
+
+Turns = dict[str, list[tuple[Run, dict[str, Any]]]]  # by engine: each run, with its settings
+
+
+def compare(
+    plan: Plan, settings: BenchSettings, sources: Sequence[str], drivers: Sequence[Driver]
+) -> dict[str, Any]:
+    """The report, ready for JSON."""
+    subject = Subject.load(plan.engine)
+    if drivers and subject.device != "cpu":
+        raise SetupError("the peers run on the CPU; add --device cpu")
+    workloads = _workloads(sources, settings, subject)
+    on_this_cpu = subject.device == "cpu" and not plan.engine.upstream
+    peaks = Peaks.measure(subject.dtype, subject.threads) if on_this_cpu else None
+    size = ModelSize.of(subject.config) if plan.engine.quantize == "none" else None
+
+    report: dict[str, Any] = {}
+    with ExitStack() as stack:
+        peers = [_warm_peer(stack, driver, subject, workloads) for driver in drivers]
+        for name, rows in workloads.items():
+            turns = _take_turns(name, rows, plan, subject, peers, settings.rounds)
+            ours = turns[OURS][0][0]
+            report[name] = {
+                "requests": len(rows),
+                "prompt_tokens": sum(len(row.tokens) for row in rows),
+                "limit_seconds": size.limit_seconds(ours, peaks) if size and peaks else None,
+                "engines": _engines(turns),
+            }
+    return {
+        "format": _FORMAT,
+        "model": plan.engine.model,
+        "machine": describe_machine() | {"threads": subject.threads},
+        "peaks": peaks and {"dtype": subject.dtype, **asdict(peaks)},
+        "settings": asdict(settings),
+        "workloads": report,
+        "speedups": speedups(report),
+    }
+
+
+def speedups(workloads: Mapping[str, Any]) -> dict[str, Any]:
+    """Each peer's time over blockq's, and that of whichever peer is fastest on a workload."""
+    ratios: dict[str, dict[str, float]] = {}
+    for name, workload in workloads.items():
+        seconds = {engine: figures["seconds"] for engine, figures in workload["engines"].items()}
+        ours = seconds.pop(OURS)
+        if len(seconds) > 1:
+            seconds["fastest peer"] = min(seconds.values())
+        for peer, theirs in seconds.items():
+            ratios.setdefault(peer, {})[name] = theirs / ours
+    return {
+        peer: {"workloads": each, "geometric_mean": statistics.geometric_mean(each.values())}
+        for peer, each in ratios.items()
+    }
+
+
+def _workloads(
+    sources: Sequence[str], settings: BenchSettings, subject: Subject
+) -> dict[str, list[Row]]:
+    seeded = Seeded(subject.tokenizer, settings.workload_seed)
+    workloads = {}
+    if prompt := settings.prompt_tokens:
+        lengths = (prompt, settings.output_tokens)
+        subject.check("--prompt-tokens", [Row([0], sum(lengths) - 1)])  # before making them
+        workloads["{}+{}".format(*lengths)] = seeded.fixed(settings.requests or 96, *lengths)
+    for source in sources or (() if workloads else DEFAULT_SHAPES):
+        name = source if Path(source).stem in workloads else Path(source).stem
+        rows = load_rows(source, subject.tokenizer, settings.requests, settings.workload_seed)
+        subject.check(source, rows)
+        workloads[name] = rows
+    if settings.rate:
+        return {name: seeded.poisson(rows, settings.rate) for name, rows in workloads.items()}
+    return workloads
+
+
+def _warm_peer(
+    stack: ExitStack, driver: Driver, subject: Subject, workloads: Mapping[str, list[Row]]
+) -> Peer:
+    log.info("starting %s", driver.name)
+    warm_up = subject.warm_up_rows()
+    common = {
+        "model": str(subject.folder),
+        "dtype": subject.dtype,
+        "threads": subject.threads,
+        "end_tokens": subject.end_tokens,
+        "longest": max(row.length for rows in (warm_up, *workloads.values()) for row in rows),
+    }
+    peer = stack.enter_context(started(driver, common))
+    peer.run(warm_up)
+    return peer
+
+
+def _take_turns(
+    name: str, rows: list[Row], plan: Plan, subject: Subject, peers: Sequence[Peer], rounds: int
+) -> Turns:
+    turns: Turns = {}
+
+    def note(engine: str, run: Run, description: dict[str, Any]) -> None:
+        log.info("%s, %s: %.2f s", name, engine, run.seconds)
+        turns.setdefault(engine, []).append((run, description))
+
+    for _ in range(rounds):
+        with subject.pipeline(plan) as (pipeline, client):
+            note(OURS, time_queue(client, rows), describe_pipeline(pipeline))
+        for peer in peers:
+            note(peer.name, peer.run(rows), peer.description)
+    return turns
+
+
+def _engines(turns: Turns) -> dict[str, Any]:
+    engines = {}
+    for engine, taken in turns.items():
+        median = median_run(run for run, _ in taken)
+        description = next(description for run, description in taken if run is median)
+        rounds = {"seconds_of_each_round": [run.seconds for run, _ in taken]}
+        engines[engine] = median.figures() | rounds | description
+    return engines

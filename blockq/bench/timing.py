@@ -1,0 +1,100 @@
+"""One timed run of a workload, and the figures that follow from it."""
+
+import math
+import statistics
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from blockq.bench.workloads import Row
+from blockq.errors import RequestFailed
+from blockq.producer.client import Client
+from blockq.result import Result
+
+
+class Timing(NamedTuple):
+    """A request's first and last token, in seconds from the run's start."""
+
+    first: float
+    last: float
+    tokens: int
+
+
+@dataclass(frozen=True)
+class Run:
+    rows: Sequence[Row]
+    timings: Sequence[Timing]
+    seconds: float  # until the caller has the last result
+    cached_tokens: int | None = None
+
+    def first_token_times(self) -> list[float]:
+        return [timing.first - row.at for row, timing in zip(self.rows, self.timings, strict=True)]
+
+    def total_times(self) -> list[float]:
+        return [timing.last - row.at for row, timing in zip(self.rows, self.timings, strict=True)]
+
+    def times_between_tokens(self) -> list[float]:
+        """Each request's mean."""
+        return [(t.last - t.first) / (t.tokens - 1) for t in self.timings if t.tokens > 1]
+
+    def figures(self) -> dict[str, Any]:
+        output_tokens = sum(timing.tokens for timing in self.timings)
+        return {
+            "seconds": self.seconds,
+            "requests_per_second": len(self.rows) / self.seconds,
+            "prompt_tokens_per_second": sum(len(row.tokens) for row in self.rows) / self.seconds,
+            "output_tokens_per_second": output_tokens / self.seconds,
+            "output_tokens": output_tokens,
+            "first_token_ms": _spread(self.first_token_times()),
+            "between_tokens_ms": _spread(self.times_between_tokens()),
+            "total_ms": _spread(self.total_times()),
+        }
+
+
+def percentile(values: Iterable[float], percent: float) -> float:
+    """By nearest rank, so it is always a value that was seen."""
+    ordered = sorted(values)
+    return ordered[max(math.ceil(len(ordered) * percent / 100) - 1, 0)]
+
+
+def median_run(runs: Iterable[Run]) -> Run:
+    ordered = sorted(runs, key=lambda run: run.seconds)
+    return ordered[len(ordered) // 2]
+
+
+def _spread(seconds: list[float]) -> dict[str, float] | None:
+    if not seconds:
+        return None
+    ms = [1000 * value for value in seconds]
+    return {"mean": statistics.fmean(ms), "p50": percentile(ms, 50), "p99": percentile(ms, 99)}
+
+
+def time_queue(client: Client, rows: Sequence[Row], **fields: Any) -> Run:
+    """Send each row at its time. A request's times are the queue's own, plus the sender's delay."""
+    sent: list[float] = []
+
+    def arrivals() -> Iterator[dict[str, Any]]:
+        for row in rows:
+            if (early := row.at - (time.perf_counter() - started)) > 0:
+                time.sleep(early)
+            sent.append(time.perf_counter() - started)
+            yield row.fields() | fields
+
+    started = time.perf_counter()
+    if rows[-1].at:
+        handles = [client.submit(**request) for request in arrivals()]
+        client.flush()
+        results = [handle.result() for handle in handles]
+    else:
+        results = list(client.map(arrivals()))
+    seconds = time.perf_counter() - started
+    timings = [_timing(result, at) for result, at in zip(results, sent, strict=True)]
+    return Run(rows, timings, seconds, sum(result.cached_tokens for result in results))
+
+
+def _timing(result: Result, sent: float) -> Timing:
+    if result.status != "done" or result.first_token_ms is None or result.total_ms is None:
+        raise RequestFailed(result)
+    first, last = sent + result.first_token_ms / 1000, sent + result.total_ms / 1000
+    return Timing(first, last, result.completion_tokens)

@@ -1,0 +1,171 @@
+"""What is timed: rows of tokens, from a file or from a seed. Every engine gets the same ones."""
+
+import math
+import random
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from statistics import NormalDist
+from typing import Any
+
+import msgspec
+
+from blockq.errors import InvalidRequest, SetupError
+from blockq.request import FIELDS, Request, parse_request
+
+_UNTIMED = ("prefix", "stop", "labels", "json_schema")
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    tokens: list[int]
+    max_tokens: int
+    ignore_eos: bool = True
+    at: float = 0.0  # seconds from the start to its arrival
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) + self.max_tokens
+
+    def fields(self) -> dict[str, Any]:
+        """As a greedy request."""
+        return {
+            "prompt_token_ids": self.tokens,
+            "max_tokens": self.max_tokens,
+            "ignore_eos": self.ignore_eos,
+            "temperature": 0,
+            "repetition_penalty": 1,
+            "ttl": 3600,
+        }
+
+
+def read_rows(path: Path, tokenizer: Any, limit: int | None = None) -> list[Row]:
+    """A JSONL file's prompts and output limits. Sampling fields and other columns are ignored."""
+    rows: list[Row] = []
+    try:
+        with path.open("rb") as lines:
+            for number, line in enumerate(lines, 1):
+                if (line := line.removeprefix(b"\xef\xbb\xbf").strip()) and len(rows) != limit:
+                    try:
+                        rows.append(_row(line, tokenizer))
+                    except (msgspec.DecodeError, UnicodeError, InvalidRequest) as error:
+                        raise SetupError(f"{path}, line {number}: {error}") from None
+    except OSError as error:
+        raise SetupError(f"cannot read {path}: {error.strerror}") from None
+    if not rows:
+        raise SetupError(f"{path} holds no requests")
+    return rows
+
+
+def _row(line: bytes, tokenizer: Any) -> Row:
+    given = msgspec.json.decode(line, type=dict[str, Any])
+    request = parse_request({name: value for name, value in given.items() if name in FIELDS})
+    for name in _UNTIMED:
+        if getattr(request, name):
+            raise InvalidRequest(f"the benchmark times plain generation, without field {name!r}")
+    if request.n > 1:
+        raise InvalidRequest("the benchmark times plain generation, without field 'n'")
+    return Row(_tokens(request, tokenizer), request.max_tokens, request.ignore_eos)
+
+
+def _tokens(request: Request, tokenizer: Any) -> list[int]:
+    if request.prompt_token_ids:
+        return request.prompt_token_ids
+    if request.messages is None:
+        return list(tokenizer.encode(request.prompt))
+    if not tokenizer.chat_template:
+        raise InvalidRequest("field 'messages' needs a chat template, and this model has none")
+    text = tokenizer.apply_chat_template(
+        request.messages, tokenize=False, add_generation_prompt=True
+    )
+    return list(tokenizer.encode(text, add_special_tokens=False))
+
+
+class Seeded:
+    """Prompts of random ordinary tokens, with no chat template and fixed output lengths."""
+
+    def __init__(self, tokenizer: Any, seed: int | str) -> None:
+        special = {*tokenizer.all_special_ids, *tokenizer.added_tokens_decoder}
+        self._vocabulary = [token for token in range(len(tokenizer)) if token not in special]
+        self._random = random.Random(seed)
+
+    def tokens(self, count: int) -> list[int]:
+        return self._random.choices(self._vocabulary, k=count)
+
+    def fixed(self, count: int, prompt_tokens: int, output_tokens: int) -> list[Row]:
+        return [Row(self.tokens(prompt_tokens), output_tokens) for _ in range(count)]
+
+    def squad(self, count: int = 96) -> list[Row]:
+        """Prefill: a paragraph and a question after a short common opening."""
+        opening = self.tokens(24)
+        return [Row(opening + self.tokens(self._length(187, 0.35)), 32) for _ in range(count)]
+
+    def math(self, count: int = 96) -> list[Row]:
+        """Decode: short prompts, and outputs of uneven length."""
+        opening = self.tokens(24)
+        return [
+            Row(opening + self.tokens(self._length(69, 0.35)), self._length(101, 0.45))
+            for _ in range(count)
+        ]
+
+    def fewshot(self, count: int = 96) -> list[Row]:
+        """Three long prefixes, shuffled."""
+        return self._shared([self.tokens(1450) for _ in range(3)], count, own=64, output=32)
+
+    def docqa(self, count: int = 96) -> list[Row]:
+        """Many short prefixes, six questions on each, shuffled."""
+        opening = self.tokens(24)
+        documents = [opening + self.tokens(self._length(200, 0.35)) for _ in range(-(-count // 6))]
+        return self._shared(documents, count, own=24, output=16)
+
+    def burst(self, count: int = 64) -> list[Row]:
+        """Prompts of very different lengths."""
+        spread = NormalDist(math.log(130), 1.35)  # by its quantiles: a sample's tail varies much
+        lengths = [math.exp(spread.inv_cdf((at + 0.5) / count)) for at in range(count)]
+        self._random.shuffle(lengths)
+        return [Row(self.tokens(min(max(round(length), 12), 1536)), 8) for length in lengths]
+
+    def poisson(self, rows: Iterable[Row], rate: float) -> list[Row]:
+        timed, at = [], 0.0
+        for row in rows:
+            timed.append(replace(row, at=at))
+            at += self._random.expovariate(rate)
+        return timed
+
+    def _shared(self, prefixes: list[list[int]], count: int, own: int, output: int) -> list[Row]:
+        rows = [
+            Row(prefixes[index % len(prefixes)] + self.tokens(self._length(own, 0.3)), output)
+            for index in range(count)
+        ]
+        self._random.shuffle(rows)
+        return rows
+
+    def _length(self, mean: float, spread: float) -> int:
+        return math.ceil(self._random.lognormvariate(math.log(mean) - spread**2 / 2, spread))
+
+
+SHAPES: dict[str, Callable[..., list[Row]]] = {
+    shape.__name__: shape
+    for shape in (Seeded.squad, Seeded.math, Seeded.fewshot, Seeded.docqa, Seeded.burst)
+}
+DEFAULT_SHAPES = ("squad", "math", "fewshot", "docqa")
+
+
+def load_rows(source: str, tokenizer: Any, count: int | None = None, seed: int = 0) -> list[Row]:
+    """`source` is the name of a shape, or a file's path."""
+    if source not in SHAPES:
+        return read_rows(Path(source), tokenizer, count)
+    seeded = Seeded(tokenizer, f"{source}-{seed}")
+    return SHAPES[source](seeded, count) if count else SHAPES[source](seeded)
+
+
+def unshared(rows: Sequence[Row]) -> list[range]:
+    """For each row, the positions to compute if every shared prefix is computed once."""
+    spans = [range(0)] * len(rows)
+    previous: list[int] = []
+    for index in sorted(range(len(rows)), key=lambda index: rows[index].tokens):
+        tokens = rows[index].tokens
+        pairs = enumerate(zip(previous, tokens, strict=False))
+        shared = next((at for at, (a, b) in pairs if a != b), len(previous))
+        spans[index], previous = range(shared, len(tokens)), tokens
+    return spans

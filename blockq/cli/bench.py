@@ -1,0 +1,75 @@
+"""`blockq bench`: the benchmark, on the user's own model, machine and files."""
+
+import json
+import logging
+import os
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+
+from blockq.bench.peers import find_drivers
+from blockq.bench.workloads import DEFAULT_SHAPES, SHAPES
+from blockq.cli.output import print_text
+from blockq.cli.parser import Arguments, Command, Parser
+from blockq.cli.signals import interrupt_on_sigterm
+from blockq.cli.up import add_pipeline_settings, read_plan, say_default_model
+from blockq.errors import SetupError
+from blockq.settings.bench import BenchSettings
+from blockq.settings.queue import QueueSettings
+from blockq.supervisor.plan import Plan
+
+log = logging.getLogger(__name__)
+
+
+def _configure(parser: Parser) -> None:
+    parser.add_argument(
+        "sources",
+        nargs="*",
+        metavar="WORKLOAD",
+        help=f"a JSONL file of requests, or a shape to make up: {', '.join(SHAPES)} "
+        f"(default: {' '.join(DEFAULT_SHAPES)})",
+    )
+    parser.add_settings(BenchSettings)
+    add_pipeline_settings(parser)
+
+
+def _bench(arguments: Arguments) -> int:
+    interrupt_on_sigterm()
+    settings, plan = arguments.read(BenchSettings), _plan(arguments)
+    drivers = find_drivers(settings)
+    for source in set(arguments.sources) - SHAPES.keys():
+        if not Path(source).exists():
+            raise SetupError(f"{source!r} is neither a file nor one of {', '.join(SHAPES)}")
+    if not (find_spec("torch") and find_spec("transformers")):
+        raise SetupError("the benchmark needs torch; in blockq's folder: pip install '.[bench]'")
+    folder = Path(settings.report_dir)
+    folder.mkdir(parents=True, exist_ok=True)
+    say_default_model(arguments)
+
+    from blockq.bench.compare import compare
+    from blockq.bench.report import markdown
+
+    report = compare(plan, settings, arguments.sources, drivers)
+    print_text(markdown(report))
+    (folder / "bench.json").write_text(json.dumps(report, indent=1) + "\n")
+    if find_spec("matplotlib"):
+        from blockq.bench.plots import save_plots
+
+        save_plots(report, folder)
+    else:
+        log.warning("no plots without matplotlib; in blockq's folder: pip install '.[bench]'")
+    log.info("the report is in %s", folder)
+    return 0
+
+
+def _plan(arguments: Arguments) -> Plan:
+    plan = read_plan(arguments)
+    if plan.pipeline.workers == 0:
+        raise SetupError("the benchmark starts its own workers, so --workers must be at least 1")
+    if plan.queue.redis and "queue" not in arguments.given(QueueSettings):
+        # Its workers must not take the requests of a queue that is in use.
+        return replace(plan, queue=replace(plan.queue, queue=f"bench-{os.urandom(4).hex()}"))
+    return plan
+
+
+BENCH = Command(_configure, _bench)

@@ -1,0 +1,26 @@
+"""Settings of the benchmark."""
+
+from dataclasses import dataclass
+
+from blockq.settings.declare import Settings, setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class BenchSettings(Settings):
+    requests: int | None = setting(None, "rows of each workload; by default all", minimum=1)
+    prompt_tokens: int | None = setting(None, "time seeded prompts of this length", minimum=1)
+    output_tokens: int = setting(32, "length of each output, with --prompt-tokens", minimum=1)
+    workload_seed: int = setting(0, "seed of made-up prompts and of arrival times")
+    rate: float | None = setting(
+        None, "requests a second, as Poisson arrivals; by default all come at once", minimum=0.001
+    )
+    rounds: int = setting(1, "turns that each engine gets; the median one counts", minimum=1)
+    report_dir: str = setting("blockq-bench", "folder for the JSON and the plots")
+    peers: str = setting(
+        "", "engines to compare with, separated by commas: vllm, padded, continuous, llama"
+    )
+    peer_options: str = setting("{}", "JSON that gives each peer's name its own options")
+    vllm_python: str | None = setting(None, "Python of an environment with vLLM; adds that peer")
+    llama_server: str | None = setting(None, "a `llama-server` program; adds that peer")
+    gguf: str | None = setting(None, "the model as a GGUF file, for that server")
+    drivers: str | None = setting(None, "the folder benchmarks/peers of blockq's source")
