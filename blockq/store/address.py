@@ -15,6 +15,7 @@ from blockq.errors import SetupError
 Node = tuple[str, int]
 
 _DEFAULTS = {"socket_timeout": 10.0, "socket_connect_timeout": 3.0, "max_connections": 10_000}
+_LOGIN = ("username", "password")
 _FORMS = "redis://, rediss://, unix:// or redis+sentinel://HOST:PORT,HOST:PORT/NAME"
 
 
@@ -68,7 +69,7 @@ class Address:
         return address
 
     def pool(self, node: Node | None, **overrides: Any) -> redis.ConnectionPool:
-        place = {"host": node[0], "port": node[1]} if node else {}
+        place: dict[str, Any] = {"host": node[0], "port": node[1]} if node else {}
         return redis.ConnectionPool(**self.options | place | overrides)
 
     def ask_sentinels(self) -> Node:
@@ -76,7 +77,7 @@ class Address:
         for seed in self.seeds:
             pool = self.pool(seed, db=0, socket_timeout=2.0, **self.sentinel_login)
             try:
-                reply = redis.Redis(connection_pool=pool).sentinel_get_master_addr_by_name(
+                reply: Any = redis.Redis(connection_pool=pool).sentinel_get_master_addr_by_name(
                     self.service, return_responses=True
                 )
             except (redis.ConnectionError, redis.TimeoutError) as error:
@@ -100,9 +101,6 @@ def cluster_nodes(pool: redis.ConnectionPool) -> list[Node]:
             pool.release(connection)
         return [(_text(node[0]), node[1]) for entry in slots for node in entry[2:] if node[0]]
     return []
-
-
-_LOGIN = ("username", "password")
 
 
 def _text(value: bytes | str) -> str:

@@ -77,6 +77,7 @@ class Batch(msgspec.Struct, kw_only=True):
     head: Place = Place()
     tail: Place = Place()
     refused: dict[int, tuple[str, str]] = {}  # of those, the ones that never will: code, message
+    cut_short: bool = False  # whether a cancel or the end of the window has cost it a row
     output: Output = msgspec.field(default_factory=Output)
     error_output: Output = msgspec.field(default_factory=Output)
 

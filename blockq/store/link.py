@@ -29,6 +29,7 @@ _PASSING = (
     exceptions.AskError,  # the slot is on the move; it ends in MOVED
 )
 _PASSING_REPLIES = ("BUSY ", "UNBLOCKED", "MISCONF", "NOREPLICAS", "READONLY", "LOADING")
+_REFUSALS = ("NOPERM", "can't run this command", "can't access", "unauthenticated")
 _SENTINEL_SECONDS = 2.0  # an old master may go on taking writes, so ask again without a cause
 
 
@@ -157,7 +158,7 @@ class Link:
     def _explain(self, error: exceptions.RedisError, node: Node | None) -> Exception:
         where, text = self.address.shown, str(error)
         if isinstance(error, exceptions.AuthenticationError | exceptions.NoPermissionError) or (
-            "can't run this command" in text or "NOPERM" in text
+            any(word in text for word in _REFUSALS)
         ):
             return SetupError(f"Redis at {where} refused the user or password: {text}")
         if "CERTIFICATE_VERIFY_FAILED" in text:

@@ -25,7 +25,9 @@ class Versions:
     def __init__(self, link: Link, names: Iterable[str]) -> None:
         names = list(names)
         digests, changes = link.run(_GET, names)
-        self._current = {name: found.decode() for name, found in zip(names, digests, strict=True)}
+        self._current: dict[str, str] = {
+            name: found.decode() for name, found in zip(names, digests, strict=True)
+        }
         self._changes: dict[str, list[tuple[list[EntryId], str]]] = {}
         for change in changes:
             *ends, digest, name = change.decode().split(" ", 4)
