@@ -14,7 +14,7 @@ PROMPTS = [
     STORY + "One night",
     "Hello",
     STORY + "Why did he",
-    "你好，世界",
+    "你好世界",
     "Translate to German: I run.",
 ]
 ROWS = [

@@ -122,6 +122,15 @@ def test_bulk_advances_under_endless_interactive_load():
     assert bulk.made == 3
 
 
+@pytest.mark.parametrize(("max_tokens", "prefill"), [(2, 256), (16, 512), (100, 1023)])
+def test_prefill_shrinks_only_beside_a_short_answer(max_tokens, prefill):
+    simulation = Simulation(tokens=1024)
+    simulation.add([1], max_tokens)
+    simulation.step()
+    simulation.add(distinct(1, 1100))
+    assert [len(chunk.tokens) for chunk in simulation.step().chunks] == [1, prefill]
+
+
 def test_allowance_bounds_bulk_work_only():
     simulation = Simulation(tokens=500)
     simulation.add(distinct(1, 400), priority="bulk")

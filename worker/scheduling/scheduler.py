@@ -16,11 +16,19 @@ S = TypeVar("S", bound=Sequence)
 
 _WORTH_A_WAIT = 4  # tokens, of a page that can be copied only after this step
 
+# Each token of an answer waits for all the prefill in its step, which for a short answer is most
+# of its latency. Beside one, prefill shrinks in proportion, to a size that is still efficient.
+_SHORT_ANSWER = 32
+_LEAST_PREFILL_SHARE = 0.25
+_LEAST_PREFILL = 128
+
 
 @dataclass(slots=True)
 class Step(Generic[S]):
     tokens_left: int
     rows_left: int  # a chunk takes a row, or one for each of its logits
+    prefill_left: int
+    shortest_answer: int = _SHORT_ANSWER
     work_limit: float = math.inf
     work: float = 0.0
     sequences: list[S] = field(default_factory=list)
@@ -30,7 +38,16 @@ class Step(Generic[S]):
     promised: set[int] = field(default_factory=set)  # pages indexed ahead of their KV
 
     def has_room(self) -> bool:
-        return self.tokens_left > 0 and self.rows_left > 0 and self.work < self.work_limit
+        left = self.tokens_left and self.rows_left and self.prefill_left
+        return left > 0 and self.work < self.work_limit
+
+    def decode(self, sequence: S) -> None:
+        if sequence.request.max_tokens < self.shortest_answer:
+            self.shortest_answer = sequence.request.max_tokens
+            share = max(self.shortest_answer / _SHORT_ANSWER, _LEAST_PREFILL_SHARE)
+            most = max(int(self.tokens_left * share), _LEAST_PREFILL)
+            self.prefill_left = min(self.prefill_left, most)
+        self.take(sequence, 1)
 
     def take(self, sequence: S, count: int) -> None:
         start = sequence.computed
@@ -95,7 +112,7 @@ class Scheduler(Generic[S]):
 
     def schedule(self, tokens: int, rows: int, allowance: float = math.inf) -> Step[S]:
         """`allowance` bounds the step's work, except for that of interactive sequences."""
-        step = Step[S](tokens, rows)
+        step = Step[S](tokens_left=tokens, rows_left=rows, prefill_left=tokens)
         wanting = [
             priority
             for priority in self._turns.order()
@@ -134,7 +151,7 @@ class Scheduler(Generic[S]):
             if not sequence.decoding:
                 fits = self._prefill(sequence, step)
             elif sequence.computed % size or (fits := self._grow(sequence, 1, step)):
-                step.take(sequence, 1)
+                step.decode(sequence)
         if len(step.chunks) > before:
             step.served.add(priority)
         return fits
@@ -146,7 +163,7 @@ class Scheduler(Generic[S]):
             return True
         start = sequence.computed
         count = min(len(sequence.tokens), sequence.wanted + step.rows_left) - start
-        count = min(count, step.tokens_left)
+        count = min(count, step.tokens_left, step.prefill_left)
         affordable = tokens_within(start, step.work_limit - step.work)
         if affordable < count:
             count = min(count, max(int(affordable), 1 if step.chunks else self.pool.page_size))
@@ -155,6 +172,7 @@ class Scheduler(Generic[S]):
             return False
         step.take(sequence, count)
         step.prefills.append(sequence)
+        step.prefill_left -= count
         sequence.prefilled += count
         sequence.decoding = sequence.computed == len(sequence.tokens)
         # Ahead of the forward pass, so that the rest of this step computes them no second time.
