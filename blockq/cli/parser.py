@@ -53,9 +53,15 @@ class Parser(argparse.ArgumentParser):
         )
         self.settings: dict[type[Settings], list[Field[Any]]] = {}
 
-    def add_settings(self, group: type[Settings], without: Collection[str] = ()) -> None:
+    def add_settings(
+        self, group: type[Settings], without: Collection[str] = (), only: Collection[str] = ()
+    ) -> None:
         section = self.add_argument_group(title(group).lower())
-        self.settings[group] = [field for field in fields(group) if field.name not in without]
+        self.settings[group] = [
+            field
+            for field in fields(group)
+            if field.name not in without and field.name in (only or [field.name])
+        ]
         for declared in self.settings[group]:
             name, default = declared.name, shown_default(declared)
             names = [_SHORT_FLAGS[name], flag(name)] if name in _SHORT_FLAGS else [flag(name)]

@@ -39,7 +39,7 @@ class FileSettings(EncodingSettings):
     output_format: Literal["auto", "jsonl", "csv", "tsv"] = setting(
         "auto", "`auto` goes by the name of the output, and is `jsonl` otherwise"
     )
-    overwrite: bool = setting(False, "start afresh, and replace whatever the output holds")
+    overwrite: bool = setting(False, "replace an output that is finished, or is another's")
     template: str | None = setting(None, "builds prompts from columns: `Summarise: {text}`")
     input_format: Literal["auto", "jsonl", "json", "csv", "tsv", "text"] = setting(
         "auto", "`auto` goes by the name of the file and by its content"

@@ -98,9 +98,8 @@ class Pipeline:
 
         self._await("the model to download or load", self._roles_are_registered)
         if gateway:
-            host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(gateway.host, gateway.host)
-            self._await("the gateway", lambda: _listens(host, gateway.port))
-            self.http = f"http://{f'[{host}]' if ':' in host else host}:{gateway.port}"
+            self._await("the gateway", lambda: _listens(gateway))
+            self.http = gateway_url(gateway)
         self.supervisor.settled = True
 
     def _stop(self) -> None:
@@ -157,6 +156,16 @@ class Pipeline:
             pause = min(2 * pause, 0.04)
 
 
+def gateway_url(gateway: GatewaySettings) -> str:
+    """As seen from its own machine."""
+    host = _reachable_host(gateway)
+    return f"http://[{host}]:{gateway.port}" if ":" in host else f"http://{host}:{gateway.port}"
+
+
+def _reachable_host(gateway: GatewaySettings) -> str:
+    return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(gateway.host, gateway.host)
+
+
 def _with_free_port(gateway: GatewaySettings) -> GatewaySettings:
     """Fail before a model is loaded, and keep one port when the gateway restarts."""
     family = socket.AF_INET6 if ":" in gateway.host else socket.AF_INET
@@ -170,9 +179,9 @@ def _with_free_port(gateway: GatewaySettings) -> GatewaySettings:
         ) from None
 
 
-def _listens(host: str, port: int) -> bool:
+def _listens(gateway: GatewaySettings) -> bool:
     try:
-        socket.create_connection((host, port), timeout=1).close()
+        socket.create_connection((_reachable_host(gateway), gateway.port), timeout=1).close()
     except OSError:
         return False
     return True

@@ -1,1 +1,1 @@
-"""Reads requests from files and writes their results."""
+"""Files of prompts: reading them as people save them, and runs that resume."""

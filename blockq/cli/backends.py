@@ -1,0 +1,79 @@
+"""What answers `blockq run`: a private pipeline, or the one behind `--redis`."""
+
+import logging
+from contextlib import ExitStack
+from functools import cached_property
+
+from blockq import codec
+from blockq.producer.client import Client
+from blockq.producer.files.flight import Flight
+from blockq.producer.sender import Sender
+from blockq.store.link import Link
+from blockq.store.prompts import Prompts
+from blockq.supervisor.pipeline import Pipeline
+from blockq.supervisor.plan import Plan
+
+log = logging.getLogger(__name__)
+
+
+class Private:
+    """Started at first need, so that a file with nothing left to do loads no model."""
+
+    def __init__(self, plan: Plan, cleanup: ExitStack) -> None:
+        self._plan, self._cleanup = plan, cleanup
+
+    @cached_property
+    def _pipeline(self) -> Pipeline:
+        return self._cleanup.enter_context(Pipeline(self._plan))
+
+    def client(self) -> Client:
+        return self._cleanup.enter_context(Client(self._pipeline.url, self._plan.queue.queue))
+
+    def connect(self) -> Flight:
+        return Flight(Sender(self._pipeline.link), self.check)
+
+    def check(self) -> None:
+        self._pipeline.supervisor.check()
+
+    def model(self) -> str:
+        """With the settings that change its answers."""
+        engine = self._plan.engine
+        changes = [each for each in (engine.dtype, engine.quantize) if each not in ("auto", "none")]
+        return f"{engine.model} ({', '.join(changes)})" if changes else engine.model
+
+    def prefix_digest(self, name: str) -> str:
+        return ""  # a private queue has no named prompts
+
+
+class Shared:
+    def __init__(self, url: str, queue: str, cleanup: ExitStack) -> None:
+        self._url, self._cleanup = url, cleanup
+        self._link = Link(url, queue)
+        cleanup.callback(self._link.close)
+        self._model = ""
+        self.model()  # a wrong address fails here, before an output is made
+
+    def client(self) -> Client:
+        return self._cleanup.enter_context(Client(self._url, self._link.keys.queue))
+
+    def connect(self) -> Flight:
+        return Flight(Sender(self._link), self.check)
+
+    def check(self) -> None:
+        """Nothing ends a wait here: workers may come at any time."""
+
+    def model(self) -> str:
+        if not self._model:
+            name = self._link.insist(
+                lambda: self._link.call("HGET", self._link.keys["meta"], "model")
+            )
+            self._model = (name or b"").decode()
+        return self._model
+
+    def prefix_digest(self, name: str) -> str:
+        return self._prefix_digests.get(name, "")
+
+    @cached_property
+    def _prefix_digests(self) -> dict[str, str]:
+        texts = self._link.insist(Prompts(self._link).all)
+        return {name: codec.digest(text.encode()) for name, text in texts.items()}

@@ -1,0 +1,77 @@
+"""`blockq health`: for a container's health check, where a process that exists proves little."""
+
+import socket
+from collections.abc import Callable
+from datetime import UTC, datetime, timedelta
+
+from blockq.cli.connect import open_link
+from blockq.cli.output import print_text
+from blockq.cli.parser import Arguments, Command, Parser
+from blockq.errors import Unavailable
+from blockq.settings.http import GatewaySettings, JobsSettings
+from blockq.store.link import Link
+from blockq.store.roster import live_aggregators, live_workers
+from blockq.supervisor.pipeline import gateway_url
+
+
+def _worker(arguments: Arguments) -> bool:
+    return any(worker.host == socket.gethostname() for worker in live_workers(open_link(arguments)))
+
+
+def _aggregator(arguments: Arguments) -> bool:
+    names = live_aggregators(open_link(arguments))
+    return any(name.startswith(f"{socket.gethostname()}:") for name in names)
+
+
+def _gateway(arguments: Arguments) -> bool:
+    import httpx
+
+    url = gateway_url(arguments.read(GatewaySettings))
+    try:
+        return httpx.get(f"{url}/health", timeout=5, trust_env=False).is_success
+    except httpx.HTTPError:
+        return False
+
+
+def _jobs(arguments: Arguments) -> bool:
+    from rq import Queue, Worker
+
+    from blockq.producer.jobs.rq_parts import ABANDONED_SECONDS
+    from blockq.producer.jobs.runner import rq_queue_name
+
+    link = open_link(arguments)
+    if rq_redis := arguments.read(JobsSettings).rq_redis:
+        link = Link(rq_redis, link.keys.queue)
+    queue = Queue(rq_queue_name(link.keys.queue, "batches"), link.client())
+    since = datetime.now(UTC) - timedelta(seconds=ABANDONED_SECONDS)
+    return any(
+        worker.hostname == socket.gethostname() and (worker.last_heartbeat or since) > since
+        for worker in Worker.all(queue=queue)
+    )
+
+
+_CHECKS: dict[str, Callable[[Arguments], bool]] = {
+    "worker": _worker,
+    "aggregator": _aggregator,
+    "serve": _gateway,
+    "jobs": _jobs,
+}
+
+
+def _configure(parser: Parser) -> None:
+    parser.add_argument("role", choices=_CHECKS)
+    parser.add_settings(GatewaySettings, only=("host", "port"))
+    parser.add_settings(JobsSettings, only=("rq_redis",))
+
+
+def _health(arguments: Arguments) -> int:
+    try:
+        alive = _CHECKS[arguments.role](arguments)
+        verdict = "ok" if alive else f"no `blockq {arguments.role}` on this host is at work"
+    except Unavailable as error:
+        alive, verdict = False, str(error)
+    print_text(verdict)
+    return 0 if alive else 1
+
+
+HEALTH = Command(_configure, _health)

@@ -1,0 +1,122 @@
+"""One request from the shell: `submit`, `result` and `cancel`."""
+
+import logging
+import sys
+from pathlib import Path
+from typing import Any
+
+from blockq import limits
+from blockq.cli.connect import open_client
+from blockq.cli.output import print_json, print_text
+from blockq.cli.parser import Arguments, Command, Parser
+from blockq.errors import Code, SetupError
+from blockq.producer.client import Handle
+from blockq.producer.files.fields import cell_value, with_chat
+from blockq.request import PROMPT_FIELDS
+from blockq.result import Result
+from blockq.settings.commands import ChatSettings, RequestSettings, ResultSettings, SubmitSettings
+
+log = logging.getLogger(__name__)
+
+
+def request_fields(arguments: Arguments) -> dict[str, Any]:
+    fields = arguments.given(RequestSettings)
+    if not fields.get("json_schema", "{").lstrip().startswith("{"):
+        fields["json_schema"] = Path(fields["json_schema"]).read_text("utf-8-sig", "replace")
+    return {
+        name: cell_value(name, value) if isinstance(value, str) else value
+        for name, value in fields.items()
+    }
+
+
+def _configure_submit(parser: Parser) -> None:
+    parser.add_argument("text", nargs="?", metavar="PROMPT", help="`-` reads standard input")
+    parser.add_settings(SubmitSettings)
+    parser.add_settings(RequestSettings)
+    parser.add_settings(ChatSettings)
+
+
+def _submit(arguments: Arguments) -> int:
+    fields = request_fields(arguments)
+    if arguments.text is not None:
+        if "prompt" in fields:
+            raise SetupError("give the prompt once: as an argument, or with --prompt")
+        fields["prompt"] = _standard_input() if arguments.text == "-" else arguments.text
+    if fields.keys().isdisjoint(PROMPT_FIELDS):
+        raise SetupError("give a prompt: blockq submit 'The capital of France is'")
+    with open_client(arguments) as client:
+        handle = client.submit(**with_chat(fields, arguments.read(ChatSettings)))
+        if arguments.read(SubmitSettings).wait:
+            return _show(handle, ResultSettings(stream=bool(fields.get("stream"))))
+        print_text(handle.id)
+    return 0
+
+
+def _standard_input() -> str:
+    return sys.stdin.buffer.read(limits.REQUEST_BYTES + 4).decode("utf-8-sig", "surrogateescape")
+
+
+def _configure_result(parser: Parser) -> None:
+    parser.add_argument("id", metavar="ID")
+    parser.add_settings(ResultSettings)
+
+
+def _result(arguments: Arguments) -> int:
+    with open_client(arguments) as client:
+        return _show(client.handle(arguments.id), arguments.read(ResultSettings))
+
+
+def _show(handle: Handle, settings: ResultSettings) -> int:
+    if settings.stream:
+        print_stream(handle, settings.timeout)
+        return 0
+    result = handle.result(settings.timeout)
+    print_json(result.to_dict())
+    return 0 if result.status == "done" else 1
+
+
+def print_stream(handle: Handle, timeout: float | None = None) -> Result:
+    """Raises RequestFailed at the end of a failure."""
+    begun = False
+    try:
+        for piece in handle.stream(timeout):
+            print_text(piece, end="")
+            begun = True
+    except BrokenPipeError:
+        raise
+    except BaseException:
+        print_text("", end="\n" if begun else "")
+        raise
+    print_text("")
+    return handle.result()
+
+
+def _cancel(arguments: Arguments) -> int:
+    status = 0
+    with open_client(arguments) as client:
+        for handle in map(client.handle, arguments.ids):
+            if handle.cancel():
+                log.info("cancelled", extra={"request_id": handle.id})
+                continue
+            try:
+                ended = handle.result(timeout=0)
+            except TimeoutError:
+                ended = None
+            if ended is None or ended.error_code == Code.NOT_FOUND:
+                log.error("there is no such request", extra={"request_id": handle.id})
+            else:
+                log.warning(
+                    "it has ended already: %s", ended.status, extra={"request_id": handle.id}
+                )
+            if not (ended and ended.status == "cancelled"):
+                status = 1
+    return status
+
+
+def _configure_cancel(parser: Parser) -> None:
+    parser.add_argument("ids", nargs="+", metavar="ID")
+
+
+SUBMIT = Command(_configure_submit, _submit)
+RESULT = Command(_configure_result, _result)
+CANCEL = Command(_configure_cancel, _cancel)

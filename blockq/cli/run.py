@@ -1,0 +1,134 @@
+"""`blockq run`: a file of prompts, or one prompt."""
+
+import json
+import logging
+import sys
+from contextlib import ExitStack, suppress
+from typing import Any
+
+from blockq.cli.backends import Private, Shared
+from blockq.cli.output import print_text
+from blockq.cli.parser import Arguments, Command, Parser
+from blockq.cli.progress import progress, summarise
+from blockq.cli.requests import print_stream, request_fields
+from blockq.cli.signals import interrupt_on_sigterm
+from blockq.cli.up import add_pipeline_settings, read_plan, say_default_model
+from blockq.errors import BlockqError, SetupError
+from blockq.producer.core import succeeded
+from blockq.producer.files.fields import with_chat
+from blockq.producer.files.outputs import open_output
+from blockq.producer.files.rows import Rows
+from blockq.producer.files.run import FileRun, Tally
+from blockq.producer.files.source import Source
+from blockq.producer.files.writers import choose_writer
+from blockq.producer.openai_format import variants
+from blockq.request import PROMPT_FIELDS, parse_request
+from blockq.settings.commands import ChatSettings, FileSettings, LogSettings, RequestSettings
+from blockq.settings.variables import flag
+from blockq.supervisor.places import state_dir
+from blockq.supervisor.plan import GROUPS
+
+log = logging.getLogger(__name__)
+
+_OF_ONE_ROW = (*PROMPT_FIELDS, "id")
+
+
+def _configure(parser: Parser) -> None:
+    parser.add_argument(
+        "file",
+        nargs="?",
+        metavar="FILE",
+        help="JSONL, OpenAI Batch JSONL, CSV, TSV, JSON or text; may be gzipped; `-` is stdin",
+    )
+    parser.add_settings(FileSettings)
+    parser.add_settings(RequestSettings)
+    parser.add_settings(ChatSettings)
+    add_pipeline_settings(parser)
+
+
+def _run(arguments: Arguments) -> int:
+    interrupt_on_sigterm()
+    fields, settings = request_fields(arguments), arguments.read(FileSettings)
+    row = {name: fields.pop(name) for name in _OF_ONE_ROW if name in fields}
+    one_prompt = not row.keys().isdisjoint(PROMPT_FIELDS)
+    if row and (arguments.file or not one_prompt):
+        raise SetupError(
+            f"{flag(next(iter(row)))} is for one prompt, not for a FILE; see --template"
+        )
+    if not (row or arguments.file) and sys.stdin.isatty():
+        raise SetupError("give a FILE, or --prompt TEXT (see `blockq run --help`)")
+    with ExitStack() as cleanup:
+        if one_prompt and not (
+            settings.output or settings.template or settings.output_format != "auto"
+        ):
+            return _answer(arguments, row | fields, cleanup)
+        origin = json.dumps(row).encode() if one_prompt else arguments.file or "-"
+        source = cleanup.enter_context(Source(origin, settings.encoding))
+        return _answer_file(arguments, source, fields, cleanup)
+
+
+def _answer(arguments: Arguments, fields: dict[str, Any], cleanup: ExitStack) -> int:
+    fields = with_chat(fields, arguments.read(ChatSettings))
+    request = parse_request(fields)  # before a model is loaded
+    live = request.n == 1 and not request.labels and fields.get("stream", sys.stdout.isatty())
+    backend = _backend(arguments, fields, cleanup)
+    client = backend.client()
+    handle = client.submit(**fields | {"stream": bool(live)})
+    client.flush()
+    try:
+        while not live:
+            with suppress(TimeoutError):
+                for variant in variants(succeeded(handle.result(timeout=5))):
+                    print_text(variant["text"])
+                return 0
+            backend.check()
+        print_stream(handle)
+    except (KeyboardInterrupt, BrokenPipeError):
+        with suppress(BlockqError):
+            handle.cancel()
+        raise
+    return 0
+
+
+def _answer_file(
+    arguments: Arguments, source: Source, defaults: dict[str, Any], cleanup: ExitStack
+) -> int:
+    settings, logging_settings = arguments.read(FileSettings), arguments.read(LogSettings)
+    rows = Rows(source, settings, defaults, arguments.read(ChatSettings))
+    writer = choose_writer(settings, rows)
+    backend = _backend(arguments, defaults, cleanup)
+    # Lines that go to the terminal would tear the bar, and show the progress by themselves.
+    bar = sys.stderr.isatty() and (bool(settings.output) or not sys.stdout.isatty())
+    tally = Tally()
+    try:
+        with (
+            open_output(settings, source, state_dir() / "runs") as output,
+            progress(rows.count, bar and logging_settings.log_format == "text") as report,
+        ):
+            run = FileRun(rows, writer, output, backend)
+            tally = run.tally
+            run.run(report)
+    except KeyboardInterrupt:
+        log.warning(
+            "stopped at %d of %d rows; the same command goes on", tally.finished, rows.count
+        )
+        raise
+    summarise(tally)
+    return 1 if tally.failed else 0
+
+
+def _backend(arguments: Arguments, fields: dict[str, Any], cleanup: ExitStack) -> Private | Shared:
+    plan = read_plan(arguments)
+    if plan.queue.redis:
+        if unused := [flag(name) for group in GROUPS.values() for name in arguments.given(group)]:
+            log.warning("with --redis, the running workers decide; ignoring %s", ", ".join(unused))
+        return Shared(plan.queue.redis, plan.queue.queue, cleanup)
+    if "prefix" in fields:
+        raise SetupError("--prefix needs --redis, where `blockq prompt add` has stored the prompt")
+    if plan.pipeline.workers == 0:
+        raise SetupError("--workers must be at least 1 for `run`")
+    say_default_model(arguments)
+    return Private(plan, cleanup)
+
+
+RUN = Command(_configure, _run)
