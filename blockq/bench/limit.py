@@ -37,7 +37,7 @@ class ModelSize:
         """None unless every token meets every weight and every earlier token."""
         stated = config.to_dict()
         sparse = any(value and "expert" in name for name, value in stated.items())
-        partial = stated.get("sliding_window") or {*stated.get("layer_types") or ()} - _FULL
+        partial = stated.get("sliding_window") or set(stated.get("layer_types") or ()) - _FULL
         heads = getattr(config, "num_attention_heads", None)
         if config.is_encoder_decoder or sparse or partial or not heads:
             return None
