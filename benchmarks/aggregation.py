@@ -1,0 +1,94 @@
+"""Does aggregation help? Each kind of batching, with one setting changed at a time."""
+
+import sys
+from dataclasses import replace
+from statistics import fmean
+
+from harness import aggregator, parse
+
+from blockq.bench.timing import median_run, percentile, time_queue
+
+# The defaults run again at the end: the gap between their two rows is the noise.
+SETTINGS = [
+    {},
+    {"sort": "none"},
+    {"window_ms": 0},
+    {"window_ms": 200},
+    {"window_ms": 1000},
+    {"buffer_size": 8},
+    {"buffer_size": 32},
+    {"block_size": 1},
+    {"block_size": 4},
+    {"block_size": 64},
+    {},
+]
+# Padded runs are slow, so they get the settings that say the most.
+PADDED_SETTINGS = [SETTINGS[at] for at in (0, 1, 3, 5, 7, 8)]
+LIGHT, HEAVY = 0.15, 2.0  # arrival rates, as shares of what continuous batching can serve
+COLUMNS = {
+    "batching": "batching",
+    "load": "load",
+    "setting": "setting",
+    "mean": "mean ms",
+    "p99": "p99 ms",
+    "first_token": "first token, mean ms",
+    "longest": "longest tenth, mean ms",
+    "last": "last result ms",
+}
+
+
+def make_loads(bench, client):
+    """The same arrivals for every kind of batching. Prompts are a third of `burst`'s length."""
+    rows = [replace(row, tokens=row.tokens[::3]) for row in bench.rows("burst")]
+    run = median_run(time_queue(client, bench.cold(rows)) for _ in range(3))
+    capacity = len(rows) / run.seconds
+    print(f"Continuous batching serves {capacity:.1f} of these requests a second.")
+    print(f"Light load is {LIGHT:g} of that, heavy load is {HEAVY:g} times it.")
+    return {
+        "light": bench.seeded.poisson(rows[: bench.scaled(16)], LIGHT * capacity),
+        "heavy": bench.seeded.poisson(rows, HEAVY * capacity),
+        "all at once": rows,
+    }
+
+
+def measure(bench, url, batching, loads):
+    for settings in SETTINGS if batching == "continuous" else PADDED_SETTINGS:
+        label = ", ".join(f"--{name.replace('_', '-')} {value}" for name, value in settings.items())
+        print(f"measuring {batching} {label}", file=sys.stderr)
+        with aggregator(url, **settings) as client:
+            for load, rows in loads.items():
+                run = time_queue(client, bench.cold(rows))
+                names = {"batching": batching, "load": load, "setting": label or "defaults"}
+                yield names | summarise(run)
+
+
+def summarise(run):
+    totals = run.total_times()
+    by_length = sorted(range(len(totals)), key=lambda at: -len(run.rows[at].tokens))
+    figures = {
+        "mean": fmean(totals),
+        "p99": percentile(totals, 99),
+        "first_token": fmean(run.first_token_times()),
+        "longest": fmean(totals[at] for at in by_length[: -(-len(totals) // 10)]),
+        "last": run.seconds,
+    }
+    return {name: 1000 * value for name, value in figures.items()}
+
+
+def main():
+    bench, kinds = parse(__doc__, ("continuous", "dynamic", "static"))
+    with bench.pipeline() as (_, client):
+        loads = make_loads(bench, client)
+    found = []
+    for batching in kinds:
+        with bench.worker(batching) as url:
+            with aggregator(url) as client:
+                time_queue(client, bench.subject.warm_up_rows())
+            lines = measure(bench, url, batching, loads)
+            found += sorted(lines, key=lambda line: list(loads).index(line["load"]))
+        bench.save("aggregation", found)
+    bench.show(list(COLUMNS.values()), [[line[key] for key in COLUMNS] for line in found])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,126 @@
+"""What the queue costs and gains: against the bare engine, against RQ, and by sorting."""
+
+import itertools
+import os
+import signal
+import time
+from contextlib import closing, contextmanager
+from statistics import fmean, geometric_mean, median
+
+from harness import Figure, aggregator, answer_all, run_targets, seconds
+from redis import Redis
+from rq import Queue, SimpleWorker
+
+from blockq import Client
+from blockq.bench.timing import percentile, time_queue
+from blockq.request import parse_request
+from blockq.settings.engine import ECHO_MODEL, EngineSettings
+from blockq.supervisor.pipeline import Pipeline
+from blockq.supervisor.plan import Plan
+from blockq.worker.engine.factory import build_engine
+from blockq.worker.engine.protocol import Failed, Task
+
+_keys = itertools.count()
+
+
+def overhead(bench):
+    def through_redis():
+        return seconds(answer_all, client, bench.as_text(bench.cold(rows)))
+
+    def in_process():
+        requests = bench.as_text(bench.cold(sorted(rows, key=lambda row: len(row.tokens))))
+        with _paused(pipeline.pids["worker"], pipeline.pids["aggregator"]):
+            taken = seconds(_run_engine, engine, requests)
+        time_queue(client, bench.seeded.fixed(1, 4, 1))  # until the pipeline is awake again
+        return taken
+
+    times = {}
+    engine = build_engine(EngineSettings(model=bench.model))
+    with closing(engine), bench.pipeline() as (pipeline, client):
+        _run_engine(engine, bench.as_text(bench.subject.warm_up_rows()))
+        for shape in ("squad", "math"):
+            rows = bench.rows(shape)
+            times[shape] = bench.in_turns(through_redis, in_process)
+    ratio = geometric_mean(whole / bare for whole, bare in times.values())
+    basis = "; ".join(f"`{name}` {a:.2f} s and {b:.2f} s" for name, (a, b) in times.items())
+    yield Figure("time of the pipeline / the engine in-process", ratio, "at most", 1.03, basis)
+
+
+def _run_engine(engine, requests):
+    engine.add([engine.prepare(Task(next(_keys), parse_request(each))) for each in requests])
+    while engine.busy():
+        for event in engine.step():
+            if isinstance(event, Failed):
+                raise SystemExit(f"a request failed: {event.error}")
+
+
+@contextmanager
+def _paused(*pids):
+    for pid in pids:
+        os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        for pid in pids:
+            os.kill(pid, signal.SIGCONT)
+
+
+def burst(bench):
+    rows, runs = bench.rows("burst"), {"length": [], "none": []}
+    with bench.worker("continuous") as url:
+        with aggregator(url) as client:
+            time_queue(client, bench.subject.warm_up_rows())
+        for _, sort in itertools.product(range(bench.rounds), runs):
+            with aggregator(url, sort=sort) as client:
+                runs[sort].append(time_queue(client, bench.cold(rows)).total_times())
+    for name, statistic, target in (("mean latency", fmean, 0.6), ("last result", max, 1.1)):
+        ordered, arrival = (median(map(statistic, each)) for each in runs.values())
+        what, basis = (
+            f"`burst`: {name}, sorted / arrival order",
+            f"{ordered:.2f} s, {arrival:.2f} s",
+        )
+        yield Figure(what, ordered / arrival, "at most", target, basis)
+
+
+class QuietWorker(SimpleWorker):
+    """Without the thread that listens for commands, which keeps `work` from returning."""
+
+    def subscribe(self):
+        pass
+
+    def unsubscribe(self):
+        pass
+
+
+def empty(bench):
+    prompt = "The capital of France is"
+
+    def ours():
+        count = bench.scaled(20_000)
+        return count / seconds(answer_all, client, [prompt] * count)
+
+    def theirs():
+        queue = Queue(connection=redis)
+        queue.enqueue_many([Queue.prepare_data(len, [prompt]) for _ in range(bench.scaled(2000))])
+        count, worker = len(queue), QuietWorker([queue], connection=redis)
+        return count / seconds(lambda: worker.work(burst=True, logging_level="ERROR"))
+
+    def lone():
+        time.sleep(0.02)
+        return 1000 * seconds(client.generate, prompt)
+
+    with (
+        Pipeline(Plan.of(model=ECHO_MODEL)) as pipeline,
+        Client(pipeline.url) as client,
+        Redis.from_url(pipeline.url) as redis,
+    ):
+        waits = [lone() for _ in range(bench.scaled(200))]
+        rate, rq_rate = bench.in_turns(ours, theirs)
+    basis = f"{rate:,.0f} and {rq_rate:,.0f} a second"
+    yield Figure("the queue alone / RQ's SimpleWorker", rate / rq_rate, "at least", 10, basis)
+    basis = f"p99 {percentile(waits, 99):.1f} ms, of {len(waits)}"
+    yield Figure("a lone request's round trip, median ms", median(waits), "under", 5, basis)
+
+
+if __name__ == "__main__":
+    run_targets(__doc__, overhead, burst, empty)

@@ -1,0 +1,123 @@
+"""Sharing a queue: live requests behind a backlog, two tenants, and HTTP beside the SDK."""
+
+import json
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from functools import partial
+from http.client import HTTPConnection
+from statistics import geometric_mean, median
+
+from harness import Figure, answer_all, run_targets, seconds
+
+from blockq.bench.timing import percentile, time_queue
+from blockq.producer.core import Core
+from blockq.settings.http import GatewaySettings
+
+BACKLOG = 10_000
+PERIOD = 2.0  # seconds between live requests
+LIVE_REQUESTS, LIVE_PROMPT_TOKENS, LIVE_OUTPUT_TOKENS = 20, 24, 16
+
+
+class Backlog:
+    """Requests that are sent and never waited for."""
+
+    def __init__(self, pipeline, client, rows, **fields):
+        self._url, self._sent = pipeline.url, {}
+        self.started = time.perf_counter()
+        for row in rows:
+            handle = client.submit(**row.fields(), **fields)
+            self._sent[handle.id] = time.perf_counter() - self.started
+
+    def finishing_times(self):
+        with closing(Core(self._url, "default", 0)) as core:
+            results = filter(None, core.sender.results(list(self._sent)))
+            return sorted(self._sent[result.id] + result.total_ms / 1000 for result in results)
+
+
+def interactive(bench):
+    rows, count = bench.seeded.squad(BACKLOG), bench.scaled(LIVE_REQUESTS)
+
+    def chat(client, period):
+        """Seconds until the client has the first text, with a request every `period`."""
+
+        def first_text(prompt):
+            started = time.perf_counter()
+            fields = {"max_tokens": LIVE_OUTPUT_TOKENS, "ignore_eos": True, "temperature": 0}
+            next(client.submit(prompt, priority="interactive", stream=True, **fields).stream())
+            return time.perf_counter() - started
+
+        with ThreadPoolExecutor(count) as pool:
+            waits = []
+            for _ in range(count):
+                waits.append(pool.submit(first_text, bench.words(LIVE_PROMPT_TOKENS)))
+                time.sleep(period)
+        return [wait.result() for wait in waits]
+
+    with bench.pipeline() as (pipeline, client):
+        idle = median(chat(client, PERIOD / 4))
+        backlog = Backlog(pipeline, client, rows, priority="bulk")
+        time.sleep(count * PERIOD)
+        undisturbed = backlog.finishing_times()
+    with bench.pipeline() as (pipeline, client):
+        backlog = Backlog(pipeline, client, rows, priority="bulk")
+        busy = percentile(chat(client, PERIOD), 95)
+        disturbed = backlog.finishing_times()
+
+    basis = f"p95 {busy * 1000:.0f} ms of {count}; idle median {idle * 1000:.0f} ms"
+    what = "first token behind 10,000 bulk requests, p95 / idle"
+    yield Figure(what, busy / idle, "at most", 4, basis)
+    # Requests finish in waves, so the time of the same count is steadier than a count in a time.
+    done = min(len(undisturbed), len(disturbed))
+    if not done:
+        raise SystemExit("no bulk request finished in the time; raise --scale")
+    before, after = undisturbed[done - 1], disturbed[done - 1]
+    basis = f"{done} requests in {after:.1f} s; alone in {before:.1f} s"
+    yield Figure("bulk throughput that is kept meanwhile", before / after, "at least", 0.7, basis)
+
+
+def tenants(bench):
+    with bench.pipeline() as (pipeline, client):
+        backlog = Backlog(pipeline, client, bench.seeded.squad(BACKLOG), tenant="large")
+        before = len(backlog.finishing_times())
+        waited = time_queue(client, bench.seeded.squad(10), tenant="small").seconds
+        ahead = len(backlog.finishing_times()) - before
+    what = "% of a tenant's 10,000 that finish while another waits for 10"
+    basis = f"{ahead} requests; the wait was {waited:.1f} s"
+    yield Figure(what, 100 * ahead / BACKLOG, "at most", 5, basis)
+
+
+def http(bench):
+    def complete(request):
+        names = ("prompt", "max_tokens", "ignore_eos", "temperature")
+        body = json.dumps({"model": bench.model} | {name: request[name] for name in names})
+        with closing(HTTPConnection(pipeline.http.removeprefix("http://"))) as connection:
+            connection.request(
+                "POST", "/v1/completions", body, {"Content-Type": "application/json"}
+            )
+            response = connection.getresponse()
+            reply = response.read()
+        if response.status != 200:
+            raise SystemExit(f"a request failed: {reply.decode()}")
+
+    def over_http(requests):
+        with ThreadPoolExecutor(len(requests)) as pool:
+            list(pool.map(complete, requests))
+
+    def timer(send, rows):
+        return lambda: seconds(send, bench.as_text(bench.cold(rows)))
+
+    times = {}
+    with bench.pipeline(gateway=GatewaySettings(port=0)) as (pipeline, client):
+        over_http(bench.as_text(bench.cold(bench.subject.warm_up_rows())))
+        for shape in ("squad", "math"):
+            rows = bench.rows(shape)
+            timers = (timer(send, rows) for send in (over_http, partial(answer_all, client)))
+            times[shape] = bench.in_turns(*timers)
+    ratio = geometric_mean(sdk / gateway for gateway, sdk in times.values())
+    basis = "; ".join(f"`{name}` {a:.2f} s and {b:.2f} s" for name, (a, b) in times.items())
+    yield Figure("throughput over HTTP / the SDK", ratio, "at least", 0.95, basis)
+
+
+if __name__ == "__main__":
+    run_targets(__doc__, interactive, tenants, http)

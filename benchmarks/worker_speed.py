@@ -1,0 +1,87 @@
+"""A worker's targets: one request alone, prefix reuse, int8 and memory."""
+
+from pathlib import Path
+from statistics import geometric_mean
+
+import torch
+from harness import Figure, run_targets
+from transformers import AutoModelForCausalLM
+
+from blockq.bench.limit import ModelSize, Peaks
+from blockq.bench.timing import time_queue
+from blockq.bench.workloads import DEFAULT_SHAPES, unshared
+
+PAGE_TOKENS = 16
+KV_MEMORY_MIB = 256
+
+
+def alone(bench):
+    subject = bench.subject
+    size = ModelSize.of(subject.config)
+
+    def limit():
+        if not (size and (peaks := Peaks.measure(subject.dtype, subject.threads))):
+            raise SystemExit("the limit needs the C kernels and a dense decoder")
+        return size.step_seconds(peaks)
+
+    def step():
+        return time_queue(client, bench.seeded.fixed(1, 32, 128)).times_between_tokens()[0]
+
+    with bench.pipeline() as (_, client):
+        least, taken = bench.in_turns(limit, step)
+    basis = f"{taken * 1000:.2f} ms a token; reading the weights takes {least * 1000:.2f} ms"
+    yield Figure("one request's decode rate / the limit", least / taken, "at least", 0.7, basis)
+
+
+def prefixes(bench):
+    rows = bench.rows("fewshot")
+    with bench.pipeline() as (_, client):
+        cached = time_queue(client, rows).cached_tokens
+    given, distinct = sum(len(row.tokens) for row in rows), sum(map(len, unshared(rows)))
+    # Prefixes are shared in whole pages, so each request may repeat a part of one.
+    allowed = 1 + PAGE_TOKENS * len(rows) / distinct
+    basis = f"{given - cached:,} computed, {distinct:,} distinct, {given:,} sent"
+    what = "`fewshot`: computed / distinct prompt tokens"
+    yield Figure(what, (given - cached) / distinct, "at most", allowed, basis)
+
+
+def int8(bench):
+    def timer(client, rows):
+        return lambda: time_queue(client, bench.cold(rows)).seconds
+
+    gains = {}
+    with bench.pipeline() as (_, default), bench.pipeline(quantize="int8") as (_, quantized):
+        for shape in DEFAULT_SHAPES:
+            rows = bench.rows(shape)
+            before, after = bench.in_turns(timer(default, rows), timer(quantized, rows))
+            gains[shape] = before / after
+    basis = ", ".join(f"`{shape}` {gain:.2f}" for shape, gain in gains.items())
+    what = "throughput with int8 / default, geometric mean"
+    yield Figure(what, geometric_mean(gains.values()), "at least", 1.3, basis)
+
+
+def memory(bench):
+    subject, rows = bench.subject, bench.rows("squad")
+    with torch.device("meta"):
+        parameters = AutoModelForCausalLM.from_config(subject.config).num_parameters()
+    weights, kv = 2 * parameters / 1e6, KV_MEMORY_MIB * 2**20 / 1e6
+    peaks = []
+    with bench.pipeline(kv_memory_mb=KV_MEMORY_MIB) as (pipeline, client):
+        for _ in range(10):
+            time_queue(client, bench.cold(rows))
+            peaks.append(_peak_megabytes(pipeline.pids["worker"]))
+    short, long = peaks[0], peaks[-1]
+    basis = f"peak {long:.0f} MB, 16-bit weights {weights:.0f} MB, KV limit {kv:.0f} MB"
+    yield Figure("a worker's MB beyond weights and KV", long - weights - kv, "at most", 700, basis)
+    basis = f"{short:.0f} MB after {len(rows)} requests, {long:.0f} MB after {10 * len(rows)}"
+    yield Figure("peak memory, ten runs / one", long / short, "at most", 1.05, basis)
+
+
+def _peak_megabytes(pid):
+    """Resident, since the process began, so loading counts too."""
+    status = Path(f"/proc/{pid}/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
+
+
+if __name__ == "__main__":
+    run_targets(__doc__, alone, prefixes, int8, memory)
