@@ -65,6 +65,13 @@ class ResultSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
+class StatusSettings(Settings):
+    json: bool = setting(False, "print one line of JSON instead of tables")
+    watch: bool = setting(False, "go on, and show it afresh until Ctrl-C")
+    interval: float = setting(1.0, "seconds between readings, with `--watch`", minimum=0.05)
+
+
+@dataclass(frozen=True, kw_only=True)
 class DeadSettings(Settings):
     all: bool = setting(False, "act on every dead letter")
 

@@ -1,0 +1,71 @@
+"""`blockq status`: whether a queue is healthy, when it will be done, and what to change."""
+
+import logging
+import time
+from collections.abc import Iterator
+
+import msgspec
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
+
+from blockq.cli.connect import open_link
+from blockq.cli.logs import escaped
+from blockq.cli.output import print_json, print_text
+from blockq.cli.parser import Arguments, Command
+from blockq.cli.signals import interrupt_on_sigterm
+from blockq.cli.status_view import status_view
+from blockq.errors import Unavailable
+from blockq.monitor.status import Status, read_status
+from blockq.settings.commands import StatusSettings
+from blockq.store.link import Link
+
+log = logging.getLogger(__name__)
+
+_PIPE_WIDTH = 1000  # so that `grep` finds each sentence on one line
+
+
+def _status(arguments: Arguments) -> int:
+    link, settings = open_link(arguments), arguments.read(StatusSettings)
+    interrupt_on_sigterm()
+    first = link.insist(lambda: read_status(link), seconds=2)
+    readings = _watch(link, first, settings.interval) if settings.watch else iter([first])
+    console = Console(highlight=False)
+    if settings.watch and console.is_terminal and not settings.json:
+        with Live(console=console, auto_refresh=False, screen=True) as live:
+            for reading in readings:
+                view = status_view(reading) if isinstance(reading, Status) else _outage(reading)
+                live.update(view, refresh=True)
+        return 0
+    for reading in readings:
+        if not isinstance(reading, Status):
+            log.warning("%s; trying again", reading)
+        elif settings.json:
+            print_json(msgspec.to_builtins(reading))
+        elif console.is_terminal:
+            console.print(status_view(reading))
+        else:
+            print_text(_plain(reading), end="\n\n" if settings.watch else "\n")
+    return 0
+
+
+def _watch(link: Link, first: Status, interval: float) -> Iterator[Status | Unavailable]:
+    yield first
+    while True:
+        time.sleep(interval)
+        try:
+            yield read_status(link)
+        except Unavailable as error:
+            yield error
+
+
+def _outage(error: Unavailable) -> Text:
+    return Text(f"{escaped(str(error))}; trying again", "bold red")
+
+
+def _plain(status: Status) -> str:
+    lines = Console(width=_PIPE_WIDTH).render_lines(status_view(status), pad=False)
+    return "\n".join("".join(part.text for part in line).rstrip() for line in lines)
+
+
+STATUS = Command(lambda parser: parser.add_settings(StatusSettings), _status)

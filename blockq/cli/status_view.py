@@ -1,0 +1,108 @@
+"""A status as text for a terminal: the verdict first, and then the figures."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from blockq.cli.logs import escaped
+from blockq.monitor.status import STATUSES, Status
+from blockq.monitor.words import counted, duration, figure, percent
+
+_COLOURS = {"ok": "green", "warning": "yellow", "critical": "red"}
+_TIMINGS = {"queue_ms": "in queue", "first_token_ms": "first token", "total_ms": "total"}
+_SHOWN_TENANTS = 4  # of each priority
+
+
+def status_view(status: Status) -> RenderableType:
+    verdict = Text(status.health.upper(), f"bold {_COLOURS[status.health]}")
+    parts: list[RenderableType] = [Text.assemble(verdict, f"  {status.queue}: {status.summary}")]
+    if status.problems:
+        problems = Table.grid(padding=(0, 1))
+        for problem in status.problems:
+            mark = Text("  !", f"bold {_COLOURS[problem.severity]}")
+            problems.add_row(mark, Text(problem.message))
+        parts.append(problems)
+    for table in _tables(status):
+        parts += "", table
+    return Group(*parts)
+
+
+def _tables(status: Status) -> Iterator[Table]:
+    yield _table(("<", "<"), _overview(status))
+    yield _table(("<priority", ">backlog", ">oldest wait", "<tenants"), _priorities(status))
+    yield _table(
+        ("<latency", ">p50", ">p95", ">p99"),
+        (
+            (name, *(duration(ms and ms / 1000) for ms in status.latency[timing].values()))
+            for timing, name in _TIMINGS.items()
+        ),
+    )
+    if status.workers:
+        yield _table(
+            ("<worker", "<model", "<device", ">batch", ">waiting", ">KV use"),
+            (
+                (
+                    f"{worker.host}:{worker.pid}",
+                    worker.model,
+                    f"{worker.device}, {worker.dtype}, {worker.batching}",
+                    *(str(worker.running), str(worker.waiting), percent(worker.kv_used)),
+                )
+                for worker in status.workers
+            ),
+        )
+    if status.batches:
+        yield _table(
+            ("<batch", "<tenant", "<status", ">done", ">failed", ">rows"),
+            (
+                (b.id, b.tenant, b.status, f"{b.completed:,}", f"{b.failed:,}", f"{b.total:,}")
+                for b in status.batches
+            ),
+        )
+
+
+def _overview(status: Status) -> Iterator[tuple[str, str]]:
+    backlog, stages = status.backlog, status.backlog.by_stage
+    places = f"{stages['inbox']:,} in the inbox, {stages['blocks']:,} in blocks, "
+    places += f"{stages['workers']:,} with workers"
+    if backlog.unsent_batch_rows:
+        places += f"; batches have {backlog.unsent_batch_rows:,} more"
+    yield "backlog", f"{backlog.total:,}: {places}"
+    yield "time to drain", duration(status.drain_seconds or None)
+    rates = f"{figure(status.requests_per_second)} requests/s, "
+    rates += f"{figure(status.tokens_per_second)} output tokens/s, "
+    yield "throughput", f"{rates}{figure(status.prompt_tokens_per_second)} prompt tokens/s"
+    yield "block fill", percent(status.block_fill)
+    yield "prefix hit rate", percent(status.prefix_hit_rate)
+    yield "results", ", ".join(f"{status.totals[name]:,} {name}" for name in STATUSES)
+    yield "dead letters", f"{status.dead_letters:,}"
+    aggregators = counted(len(status.aggregators), "aggregator")
+    yield "running", f"{counted(len(status.workers), 'worker')}, {aggregators}"
+    if used := status.redis_memory_bytes:
+        limit = status.redis_memory_limit_bytes
+        of_limit = f" of {figure(limit / 2**20)}" if limit else ""
+        yield "Redis memory", f"{figure(used / 2**20)}{of_limit} MiB"
+
+
+def _priorities(status: Status) -> Iterator[tuple[str, ...]]:
+    backlog, waits = status.backlog, status.backlog.oldest_wait_by_priority
+    for priority, count in backlog.by_priority.items():
+        lanes = [lane for lane in backlog.by_tenant if lane.priority == priority][:_SHOWN_TENANTS]
+        tenants = [f"{lane.tenant} {lane.requests:,}" for lane in lanes]
+        if lanes and (rest := count - sum(lane.requests for lane in lanes)):
+            tenants.append(f"and {rest:,} more")
+        yield priority, f"{count:,}", duration(waits.get(priority)), ", ".join(tenants)
+
+
+def _table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
+    """A column is `<` or `>`, for its alignment, and then its heading."""
+    headed = any(column[1:] for column in columns)
+    table = Table(box=None, pad_edge=False, show_header=headed, header_style="bold")
+    for column in columns:
+        table.add_column(
+            column[1:], justify="right" if column[0] == ">" else "left", overflow="fold"
+        )
+    for row in rows:
+        table.add_row(*(Text(escaped(cell)) for cell in row))  # as Text, so never read as markup
+    return table

@@ -1,0 +1,95 @@
+"""What the dashboard shows besides the status. With a `tenant`, only that tenant's own work."""
+
+from collections.abc import Sequence
+from itertools import islice
+from typing import Any
+
+from blockq import codec
+from blockq.monitor.samples import Change, Sample
+from blockq.monitor.snapshot import read_history
+from blockq.monitor.status import BatchProgress, read_status
+from blockq.request import Request
+from blockq.store import dead
+from blockq.store.batches import Batches
+from blockq.store.keys import split_lane
+from blockq.store.link import Link
+
+CHART_SECONDS = 300
+
+_SMOOTHING = 5  # samples; a block's results come in a bunch
+_SHOWN_BLOCKS, _SHOWN_BARS, _SHOWN_BATCHES = 24, 64, 6
+_SHOWN_LETTERS, _SEARCHED_LETTERS, _EXCERPT = 20, 500, 200
+
+
+def dashboard_state(link: Link, tenant: str | None) -> dict[str, Any]:
+    status, store = read_status(link), Batches(link)
+    batches = store.recent(_SHOWN_BATCHES) if tenant is None else store.of(tenant, None)
+    return {
+        "status": status,
+        "chart": chart_points(read_history(link, status.time, CHART_SECONDS)),
+        "blocks": _recent_blocks(link),
+        "batches": [BatchProgress.of(batch) for batch in islice(batches, _SHOWN_BATCHES)],
+    }
+
+
+def chart_points(samples: Sequence[Sample]) -> list[dict[str, float | None]]:
+    points = []
+    for index, sample in enumerate(samples[1:], 1):
+        change = Change.between(samples[max(index - _SMOOTHING, 0)], sample)
+        point = {
+            "time": sample.time,
+            "backlog": sample.backlog,
+            "requests": change.rate("done"),
+            "tokens": change.rate("generated_tokens"),
+            "prompt_tokens": change.rate("prompt_tokens"),
+            "first_token_p50": change.percentile("first_token_ms", 0.5),
+            "total_p50": change.percentile("total_ms", 0.5),
+            "total_p95": change.percentile("total_ms", 0.95),
+        }
+        points.append({name: value and round(value, 2) for name, value in point.items()})
+    return points
+
+
+def dead_letter_excerpts(link: Link, tenant: str | None) -> list[dict[str, Any]]:
+    letters = islice(dead.dead_letters(link), _SEARCHED_LETTERS)
+    own = (letter for letter in letters if tenant in (None, letter.request.tenant))
+    return [
+        {
+            "id": letter.request.id,
+            "tenant": letter.request.tenant,
+            "accepted": letter.accepted_ms / 1000,
+            "prompt": _prompt(letter.request)[:_EXCERPT],
+        }
+        for letter in islice(own, _SHOWN_LETTERS)
+    ]
+
+
+def retry_dead_letter(link: Link, request_id: str, tenant: str | None) -> bool:
+    payload = link.call("HGET", link.keys["dead"], request_id)
+    if payload is None or tenant not in (None, codec.decode_sealed(payload).request.tenant):
+        return False
+    return dead.retry(link, request_id)
+
+
+def _prompt(request: Request) -> str:
+    if request.messages:
+        return str(request.messages[-1].get("content"))
+    return request.prompt or str((request.prompt_token_ids or [])[:_EXCERPT])
+
+
+def _recent_blocks(link: Link) -> list[dict[str, Any]]:
+    blocks = []
+    for line in link.call("LRANGE", link.keys["recent"], 0, _SHOWN_BLOCKS - 1):
+        size, joined, lane = line.split(b" ", 2)
+        lengths, (priority, tenant) = joined.split(b","), split_lane(lane)
+        stride = -(-int(size) // _SHOWN_BARS)  # a huge block is drawn by every nth request
+        blocks.append(
+            {
+                "priority": priority,
+                "tenant": tenant,
+                "requests": len(lengths),
+                "slots": -(-int(size) // stride),
+                "lengths": [int(length) for length in lengths[::stride]],
+            }
+        )
+    return blocks

@@ -1,0 +1,134 @@
+"""The whole queue's metrics. They are read from Redis, so every gateway gives the same ones."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import accumulate
+
+from prometheus_client import generate_latest
+from prometheus_client.core import HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from blockq.errors import Unavailable
+from blockq.monitor.samples import bucket_counts
+from blockq.monitor.snapshot import Snapshot, take_snapshot
+from blockq.monitor.status import MOST_TENANTS, STATUSES
+from blockq.request import PRIORITIES
+from blockq.store.durability import risks
+from blockq.store.link import Link
+from blockq.store.usage import BUCKETS_MS
+
+_Series = Iterable[tuple[Mapping[str, str], float]]
+
+# By their field in the `stats` hash.
+_COUNTERS = {
+    "prompt_tokens": ("prompt_tokens", "Prompt tokens of finished requests."),
+    "cached_tokens": ("cached_tokens", "Prompt tokens that came from the prefix cache."),
+    "completion_tokens": ("completion_tokens", "Output tokens of finished requests."),
+    "computed_tokens": ("computed_tokens", "Tokens that went through a model."),
+    "generated_tokens": ("generated_tokens", "Output tokens, counted as they are made."),
+    "preemptions": ("preemptions", "Sequences that started again as the KV cache was full."),
+    "leases_lost": ("leases_lost", "Workers that died or went silent."),
+    "sealed": ("sealed_requests", "Requests put into blocks."),
+    "blocks": ("sealed_blocks", "Blocks made."),
+    "block_slots": ("block_slots", "Requests that those blocks had room for."),
+}
+_HISTOGRAMS = {
+    "queue_ms": ("queue_wait_seconds", "From acceptance to a request's first step."),
+    "first_token_ms": ("first_token_seconds", "From acceptance to a request's first token."),
+    "total_ms": ("request_duration_seconds", "From acceptance to a request's result."),
+}
+
+
+def render_metrics(link: Link) -> bytes:
+    return generate_latest(_QueueCollector(link))
+
+
+@dataclass(frozen=True)
+class _QueueCollector(Collector):
+    link: Link
+
+    def collect(self) -> Iterator[Metric]:
+        try:
+            snapshot = take_snapshot(self.link)
+        except Unavailable:
+            snapshot = None
+        yield self._gauge("redis_up", "Whether the gateway reaches Redis.", snapshot is not None)
+        if snapshot:
+            yield from self._backlog(snapshot)
+            yield from self._results(snapshot)
+            yield from self._roles(snapshot)
+            yield from self._server(snapshot)
+
+    def _backlog(self, snapshot: Snapshot) -> Iterator[Metric]:
+        by_priority = _labelled("priority", snapshot.by_priority)
+        yield self._gauge("backlog_requests", "Unfinished requests.", by_priority)
+        by_stage = _labelled("stage", snapshot.by_stage)
+        yield self._gauge("stage_requests", "Unfinished requests, by where they are.", by_stage)
+        yield self._gauge(
+            "tenant_backlog_requests",
+            f"Unfinished requests in the {MOST_TENANTS} longest lanes.",
+            (
+                ({"priority": priority, "tenant": tenant}, count)
+                for (priority, tenant), count in snapshot.lanes.most_common(MOST_TENANTS)
+            ),
+        )
+        yield self._gauge(
+            "oldest_wait_seconds",
+            "Age of the oldest unfinished request.",
+            (({"priority": each}, snapshot.oldest_seconds.get(each, 0)) for each in PRIORITIES),
+        )
+        yield self._gauge("backlog_limit_requests", "The --max-backlog.", snapshot.max_backlog)
+        yield self._gauge("dead_letters", "Requests that killed workers.", snapshot.dead_letters)
+
+    def _results(self, snapshot: Snapshot) -> Iterator[Metric]:
+        counters = snapshot.now.counters
+        by_status = _labelled("status", {status: counters[status] for status in STATUSES})
+        yield self._family("counter", "requests", "Requests that have a result.", by_status)
+        for field, (name, text) in _COUNTERS.items():
+            yield self._family("counter", name, text, [({}, counters[field])])
+        bounds = [*(str(bound / 1000) for bound in BUCKETS_MS), "+Inf"]
+        for timing, (name, text) in _HISTOGRAMS.items():
+            histogram = HistogramMetricFamily(f"blockq_{name}", text, labels=["queue"])
+            buckets = list(zip(bounds, accumulate(bucket_counts(counters, timing)), strict=True))
+            histogram.add_metric([snapshot.queue], buckets, counters[f"{timing}:sum"] / 1000)
+            yield histogram
+
+    def _roles(self, snapshot: Snapshot) -> Iterator[Metric]:
+        workers = snapshot.workers
+        yield self._gauge("aggregators", "Live aggregators.", len(snapshot.aggregators))
+        yield self._gauge("workers", "Live workers.", len(workers))
+        facts = ("model", "device", "dtype", "batching")
+        yield self._gauge(
+            "worker_info",
+            "What each worker runs.",
+            (({"worker": w.name} | {fact: getattr(w, fact) for fact in facts}, 1) for w in workers),
+        )
+        for name, field, text in (
+            ("worker_running_sequences", "running", "Sequences in a worker's batch."),
+            ("worker_waiting_sequences", "waiting", "Sequences that wait in a worker."),
+            ("worker_kv_usage_ratio", "kv_used", "Share of a worker's KV pages in use."),
+        ):
+            values = {worker.name: getattr(worker, field) for worker in workers}
+            yield self._gauge(name, text, _labelled("worker", values))
+
+    def _server(self, snapshot: Snapshot) -> Iterator[Metric]:
+        used, limit = snapshot.memory
+        durable = not risks(snapshot.server) if snapshot.server else None
+        yield self._gauge("redis_memory_bytes", "Memory that Redis uses.", used)
+        yield self._gauge("redis_memory_limit_bytes", "Redis's maxmemory.", limit)
+        yield self._gauge("redis_durable", "Whether Redis persists and never evicts.", durable)
+
+    def _gauge(self, name: str, text: str, value: float | _Series | None) -> Metric:
+        series = [({}, value)] if isinstance(value, int | float) else value or ()
+        return self._family("gauge", name, text, series)
+
+    def _family(self, kind: str, name: str, text: str, series: _Series) -> Metric:
+        family = Metric(f"blockq_{name}", text, kind)
+        sample = family.name + ("_total" if kind == "counter" else "")
+        for labels, value in series:
+            family.add_sample(sample, {"queue": self.link.keys.queue, **labels}, value)
+        return family
+
+
+def _labelled(label: str, values: Mapping[str, float]) -> _Series:
+    return [({label: name}, value) for name, value in values.items()]

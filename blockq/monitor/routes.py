@@ -1,0 +1,66 @@
+"""/metrics and the dashboard. The gateway mounts them behind its own guard."""
+
+from collections.abc import Callable
+from importlib.resources import files
+from typing import Annotated
+
+import msgspec
+from fastapi import APIRouter, Body, Request, Response
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+
+from blockq.errors import BlockqError
+from blockq.monitor.dashboard import dashboard_state, dead_letter_excerpts, retry_dead_letter
+from blockq.monitor.metrics import render_metrics
+from blockq.store.link import Link
+
+_STATIC = files("blockq.monitor") / "static"
+_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
+_HEADERS = {
+    # Should a user's text ever reach the page as markup, the browser still runs none of it.
+    "Content-Security-Policy": "default-src 'self'; base-uri 'none'; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-store",
+}
+
+
+def router(link: Link) -> APIRouter:
+    routes = APIRouter(include_in_schema=False)
+
+    @routes.get("/metrics")
+    def metrics() -> Response:
+        return Response(render_metrics(link), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    @routes.get("/dashboard/state")
+    def state(request: Request) -> Response:
+        return _json(lambda: dashboard_state(link, _tenant(request)))
+
+    @routes.get("/dashboard/dead")
+    def dead(request: Request) -> Response:
+        return _json(lambda: dead_letter_excerpts(link, _tenant(request)))
+
+    @routes.post("/dashboard/retry")
+    def retry(request: Request, id: Annotated[str, Body(embed=True, min_length=1)]) -> Response:
+        return _json(lambda: {"retried": retry_dead_letter(link, id, _tenant(request))})
+
+    for asset in _STATIC.iterdir():
+        if kind := _TYPES.get(asset.name.rpartition(".")[2]):
+            path = "/" if asset.name == "index.html" else f"/dashboard/{asset.name}"
+            routes.add_api_route(path, _serving(asset.read_bytes(), kind), methods=["GET", "HEAD"])
+    return routes
+
+
+def _serving(content: bytes, kind: str) -> Callable[[], Response]:
+    return lambda: Response(content, media_type=kind, headers=_HEADERS)
+
+
+def _tenant(request: Request) -> str | None:
+    """That of the caller's API key. None on a gateway without keys."""
+    return getattr(request.state, "tenant", None)
+
+
+def _json(read: Callable[[], object]) -> Response:
+    try:
+        status, body = 200, read()
+    except BlockqError as error:
+        status, body = 503, {"error": {"message": str(error)}}
+    return Response(msgspec.json.encode(body), status, _HEADERS, "application/json")

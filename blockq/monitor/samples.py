@@ -1,0 +1,65 @@
+"""Rates and percentiles, from the differences between samples of a queue's counters."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from blockq.store.usage import BUCKETS_MS
+
+_WORK = ("done", "computed_tokens", "generated_tokens")
+_SHORTEST_SECONDS = 1.0  # workers report tokens about this often
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    time: float  # in seconds, by Redis's clock
+    backlog: int
+    counters: Counter[str]
+
+    def did_work_since(self, earlier: "Sample") -> bool:
+        return any(self.counters[name] != earlier.counters[name] for name in _WORK)
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    """What happened between two samples."""
+
+    seconds: float
+    counters: Counter[str]
+
+    @classmethod
+    def between(cls, first: Sample, last: Sample) -> "Change":
+        # Subtraction drops what has fallen, as counters do when a Redis loses its last writes.
+        return cls(last.time - first.time, last.counters - first.counters)
+
+    def rate(self, name: str) -> float:
+        return self.counters[name] / max(self.seconds, _SHORTEST_SECONDS)
+
+    def share(self, part: str, whole: str) -> float | None:
+        return self.counters[part] / self.counters[whole] if self.counters[whole] else None
+
+    def percentile(self, timing: str, share: float) -> float | None:
+        """In milliseconds, as if timings were spread evenly within each bucket."""
+        buckets = bucket_counts(self.counters, timing)
+        rank, lower = share * sum(buckets), 0
+        if not rank:
+            return None
+        for upper, count in zip(BUCKETS_MS, buckets, strict=False):
+            if rank <= count:
+                return lower + (upper - lower) * rank / count
+            rank, lower = rank - count, upper
+        return lower
+
+
+def bucket_counts(counters: Counter[str], timing: str) -> list[int]:
+    """One for each of BUCKETS_MS, and one for all that is longer."""
+    return [counters[f"{timing}:{bound}"] for bound in (*BUCKETS_MS, "inf")]
+
+
+def since_work_began(samples: Sequence[Sample]) -> Change:
+    """Idle time at the start is left out, so that a job's first estimates are not far too slow."""
+    start = 0
+    if samples[-1].did_work_since(samples[0]):
+        while not samples[start + 1].did_work_since(samples[0]):
+            start += 1
+    return Change.between(samples[start], samples[-1])

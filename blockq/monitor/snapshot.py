@@ -1,0 +1,113 @@
+"""Reads what Redis holds about a queue, at a cost that does not grow with the backlog."""
+
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass
+
+from blockq import codec
+from blockq.errors import InvalidRequest
+from blockq.monitor.samples import Sample
+from blockq.request import PRIORITIES, Priority
+from blockq.store.durability import server_info
+from blockq.store.keys import entry_id, split_lane
+from blockq.store.link import Link
+from blockq.store.roster import WorkerReport, live_aggregators, live_workers
+from blockq.store.script import Script
+
+MOST_LANES = 1000
+
+_SNAPSHOT = Script("snapshot")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Snapshot:
+    queue: str
+    model: str | None
+    now: Sample
+    max_backlog: int | None
+    inboxes: dict[Priority, int]
+    sealed: int
+    lanes: Counter[tuple[Priority, str]]  # sealed requests; of about MOST_LANES lanes at most
+    oldest_seconds: dict[Priority, float]  # no entry where none was found
+    waiting_blocks: int
+    held_blocks: int
+    dead_letters: int
+    workers: list[WorkerReport]
+    aggregators: list[str]
+    server: dict[str, str]  # Redis's INFO
+
+    @property
+    def by_priority(self) -> dict[str, int]:
+        counts: dict[str, int] = {priority: self.inboxes[priority] for priority in PRIORITIES}
+        for (priority, _), requests in self.lanes.items():
+            counts[priority] += requests
+        if unlisted := self.sealed - self.lanes.total():
+            counts["unlisted"] = unlisted
+        return counts
+
+    @property
+    def by_stage(self) -> dict[str, int]:
+        # Workers report sequences, and up to a second late.
+        taken = sum(worker.running + worker.waiting for worker in self.workers)
+        taken = min(taken, self.sealed) if self.waiting_blocks else self.sealed
+        return {
+            "inbox": sum(self.inboxes.values()),
+            "blocks": self.sealed - taken,
+            "workers": taken,
+        }
+
+    @property
+    def memory(self) -> tuple[int | None, int | None]:
+        """The bytes that Redis uses, and its limit."""
+        used, limit = (int(self.server.get(name, 0)) for name in ("used_memory", "maxmemory"))
+        return used or None, limit or None
+
+
+def take_snapshot(link: Link) -> Snapshot:
+    now, priorities, lanes, stats, meta, counts = link.run(_SNAPSHOT, [MOST_LANES])
+    format, model, max_backlog = meta
+    codec.check_format(int(format or codec.FORMAT))
+    sealed, waiting_blocks, held_blocks, dead_letters = counts
+    inboxes, oldest = {}, {}
+    for priority, (length, head, payloads) in zip(PRIORITIES, priorities, strict=True):
+        inboxes[priority] = length
+        accepted = [entry_id(head)[0]] if head else []
+        for payload in payloads:
+            with suppress(InvalidRequest):  # its worker will report the damage
+                accepted.append(codec.decode_sealed(payload).accepted_ms)
+        if accepted:
+            oldest[priority] = max(int(now) - min(accepted), 0) / 1000
+    return Snapshot(
+        queue=link.keys.queue,
+        model=model.decode() if model else None,
+        now=Sample(int(now) / 1000, sealed + sum(inboxes.values()), _counters(stats)),
+        max_backlog=int(max_backlog) if max_backlog else None,
+        inboxes=inboxes,
+        sealed=sealed,
+        lanes=Counter(dict(zip(map(split_lane, lanes[::2]), map(int, lanes[1::2]), strict=True))),
+        oldest_seconds=oldest,
+        waiting_blocks=waiting_blocks,
+        held_blocks=held_blocks,
+        dead_letters=dead_letters,
+        workers=live_workers(link),
+        aggregators=live_aggregators(link),
+        server=server_info(link),
+    )
+
+
+def read_history(link: Link, now: float, seconds: float) -> list[Sample]:
+    """The samples of the `seconds` before `now`.
+
+    Aggregators take them. Where none has run for that long, the last one that there is stands in.
+    """
+    key, end = link.keys["history"], round(now * 1000) - 1
+    entries = link.call("XRANGE", key, end - round(seconds * 1000), end)
+    samples = []
+    for entry, fields in entries or link.call("XREVRANGE", key, end, "-", "COUNT", 1):
+        counters = _counters(fields)
+        samples.append(Sample(entry_id(entry)[0] / 1000, counters.pop("backlog", 0), counters))
+    return samples
+
+
+def _counters(flat: list[bytes]) -> Counter[str]:
+    return Counter(dict(zip(map(bytes.decode, flat[::2]), map(int, flat[1::2]), strict=True)))
