@@ -31,6 +31,9 @@ class FragileEngine(EchoEngine):
             print(task.request.id, file=started)
         return super().prepare(task)
 
+    def add(self, block):
+        self._running |= {echo.task.key: echo for echo in block}
+
     def step(self):
         held_up, go = {}, (self._folder / "go").exists()
         for key, echo in list(self._running.items()):

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from blockq.settings.engine import ECHO_MODEL
 from blockq.store.link import Link
 from blockq.store.roster import live_aggregators, live_workers
 from tests.support.servers import eventually
@@ -16,6 +17,7 @@ class Processes:
         self.link = Link(url, queue)
         self.log = folder / "roles.log"
         self._url, self._queue, self._folder = url, queue, folder
+        self._place = ("--redis", url, "--queue", queue)
         self._all = []
 
     def __enter__(self):
@@ -28,15 +30,18 @@ class Processes:
         self.link.close()
 
     def aggregator(self, *flags):
-        place = ("--redis", self._url, "--queue", self._queue)
-        process = self._start("blockq", "aggregator", *place, *flags)
+        process = self._start("blockq", "aggregator", *self._place, *flags)
         self._until(lambda: f":{process.pid}:" in str(live_aggregators(self.link)), process)
         return process
 
-    def worker(self, lease_seconds=1, stall_seconds=300):
-        """See fragile_worker.py for what its prompts can make it do."""
-        args = (self._url, self._queue, self._folder, lease_seconds, stall_seconds)
-        process = self._start("tests.support.fragile_worker", *args)
+    def worker(self, lease_seconds=1, stall_seconds=300, fragile=True):
+        """With the echo engine; fragile_worker.py says what prompts do to a fragile one."""
+        if fragile:
+            args = (self._url, self._queue, self._folder, lease_seconds, stall_seconds)
+            process = self._start("tests.support.fragile_worker", *args)
+        else:
+            flags = ("--model", ECHO_MODEL, "--lease-seconds", lease_seconds)
+            process = self._start("blockq", "worker", *self._place, *flags)
         self._until(lambda: process.pid in [w.pid for w in live_workers(self.link)], process)
         return process
 
