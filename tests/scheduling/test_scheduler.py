@@ -147,8 +147,8 @@ def test_pace_finds_the_step_that_takes_its_share_of_time(seconds_per_token):
     pace = Pace()
     assert pace.allowance(0) == math.inf
     pace.saw_interactive(0)
-    pace.record(20, True, seconds(20))
+    pace.record(20, seconds(20), lone=True)
     for _ in range(50):
-        pace.record(pace.allowance(1), True, seconds(pace.allowance(1)))
+        pace.record(pace.allowance(1), seconds(pace.allowance(1)), lone=False)
     assert seconds(pace.allowance(1)) == pytest.approx(STEP_IN_LONE_STEPS * seconds(20), rel=0.05)
     assert pace.allowance(RECENT_SECONDS + 1) == math.inf

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from functools import partial
 
 from torch import Tensor
 
@@ -9,6 +10,7 @@ from blockq.request import PRIORITIES, Priority
 from blockq.settings.engine import EngineSettings
 from blockq.worker.engine.base import LocalEngine, is_out_of_memory
 from blockq.worker.engine.jobs import Job, Part
+from blockq.worker.engine.lookahead import Lookahead
 from blockq.worker.engine.preparer import Preparer
 from blockq.worker.engine.prompt_cache import PromptCache
 from blockq.worker.engine.protocol import EngineInfo, EngineLoad, Room
@@ -42,6 +44,7 @@ class ContinuousEngine(LocalEngine):
             prefix_reuse=settings.prefix_reuse,
             before_start=cache.restore,
         )
+        self._lookahead = Lookahead(runner, self._scheduler)
         self._pace = Pace()
         self._step_tokens = runner.step_tokens
         self._step_rows = runner.max_sequences
@@ -69,6 +72,7 @@ class ContinuousEngine(LocalEngine):
         )
 
     def _enqueue(self, jobs: list[Job]) -> None:
+        self._lookahead.changed = True
         if jobs[0].request.priority == "interactive":
             self._pace.saw_interactive(time.monotonic())
         for job in jobs:
@@ -80,23 +84,26 @@ class ContinuousEngine(LocalEngine):
                 self._scheduler.add(part)
 
     def _drop(self, part: Part) -> None:
+        self._lookahead.changed = True
         self._scheduler.remove(part)
 
     def _run_step(self) -> None:
         began = time.monotonic()
         allowance = self._pace.allowance(began)
-        step = self._scheduler.schedule(self._step_tokens, self._step_rows, allowance)
+        rows = self._lookahead.rows(self._step_rows)
+        step = self._scheduler.schedule(self._step_tokens, rows, allowance)
         if not step.chunks:
             return
         for part in step.prefills:
             part.job.started_at = part.job.started_at or began
         try:
-            done = self._advance(step, self._runner.forward(step.chunks))
+            done = self._advance(step, self._lookahead.logits(step))
         except Exception as error:
             self._recover(step, error)
             return
         ended = time.monotonic()
-        self._pace.record(step.work, bool(step.prefills), ended - began)
+        lone = step.served == {"interactive"} and bool(step.prefills)
+        self._pace.record(step.work, ended - began, lone=lone)
         self._computed_tokens += self._step_tokens - step.tokens_left
         for part, chunk in zip(step.sequences, step.chunks, strict=True) if step.prefills else ():
             if chunk.logits and not part.job.first_token_at:
@@ -116,7 +123,7 @@ class ContinuousEngine(LocalEngine):
             for _ in range(chunk.logits):
                 takers.append((row, part))
                 row += 1
-        done = self._take(logits, takers) if takers else []
+        done = self._take(logits, takers, partial(self._lookahead.launch, step)) if takers else []
         for leader in leaders:
             followers, leader.followers = leader.followers, []
             if going_on := [follower for follower in followers if not follower.done]:

@@ -7,8 +7,7 @@ from statistics import median
 RECENT_SECONDS = 60.0
 # An interactive request waits out one bounded step, and then runs alone.
 STEP_IN_LONE_STEPS = 2.2
-SHORT_WORK = 40.0  # a short prompt
-_LEAST_WORK = 48.0
+_LEAST_WORK = 20.0
 
 # Work counts in prompt tokens. These weights need only be rough, as measured times set the scale.
 _LOGITS_WORK = 0.3
@@ -25,7 +24,7 @@ def tokens_within(start: int, work: float) -> float:
 
 
 class Pace:
-    """Learns from the steps that ran how long a lone short prompt takes, and how fast work goes."""
+    """Learns from past steps how long an interactive prompt takes, and how fast work goes."""
 
     def __init__(self) -> None:
         self._lone_seconds: deque[float] = deque(maxlen=9)
@@ -35,16 +34,17 @@ class Pace:
     def saw_interactive(self, now: float) -> None:
         self._interactive_at = now
 
-    def record(self, work: float, prefilled: bool, seconds: float) -> None:
-        if work > SHORT_WORK:
-            self._rates.append(work / max(seconds, 1e-6))
-        elif prefilled:
+    def record(self, work: float, seconds: float, *, lone: bool) -> None:
+        """A lone step computes interactive prompts, and nothing of a lower priority."""
+        if lone:
             self._lone_seconds.append(seconds)
+        else:
+            self._rates.append(work / max(seconds, 1e-6))
 
     def allowance(self, now: float) -> float:
         if now - self._interactive_at > RECENT_SECONDS:
             return math.inf
         if not (self._lone_seconds and self._rates):
             return _LEAST_WORK
-        seconds = STEP_IN_LONE_STEPS * median(self._lone_seconds)
-        return max(_LEAST_WORK, seconds * median(self._rates))
+        short = sorted(self._lone_seconds)[len(self._lone_seconds) // 4]
+        return max(_LEAST_WORK, STEP_IN_LONE_STEPS * short * median(self._rates))
