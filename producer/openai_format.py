@@ -77,6 +77,7 @@ def parse_call(endpoint: str, body: object) -> Call:
     needed, other = ("messages", "prompt") if endpoint == CHAT else ("prompt", "messages")
     if other in fields:
         raise InvalidRequest(f"field {other!r} does not belong to {endpoint}; give {needed!r}")
+    prompts: list[Json]
     if needed in fields:
         given = fields.pop(needed)
         prompts = [{"messages": _messages(given)}] if endpoint == CHAT else _prompts(given)

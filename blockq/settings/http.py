@@ -18,7 +18,10 @@ class GatewaySettings(Settings):
         None, "web pages that may call the gateway, as in `http://localhost:3000`, with commas"
     )
     allowed_hosts: str | None = setting(
-        None, "host names that a gateway on loopback with no keys answers to, besides localhost"
+        None, "public host names that a gateway with no keys answers to, with commas between"
+    )
+    outage_seconds: float = setting(
+        15.0, "how long a call waits while there is no worker, aggregator or Redis", minimum=0
     )
     default_max_tokens: int = setting(
         Request().max_tokens, "`max_tokens` of a call or a batch row that gives none", minimum=1
@@ -48,3 +51,8 @@ class JobsSettings(Settings):
         super().__post_init__()
         if self.webhook_hosts and not self.webhook_secret:
             raise SetupError("--webhook-hosts needs --webhook-secret, the key that signs webhooks")
+
+
+def listed(text: str | None) -> list[str]:
+    """The items of a setting that has commas between them."""
+    return [item.strip() for item in (text or "").split(",") if item.strip()]

@@ -1,0 +1,84 @@
+"""Puts the routes together."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from fastapi import APIRouter, FastAPI
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import ASGIApp
+
+from blockq.errors import Code
+from blockq.producer.gateway import batches, completions, files
+from blockq.producer.gateway.backend import Backend
+from blockq.producer.gateway.guard import Guard, parse_keys
+from blockq.producer.gateway.wire import EXPECTED, Refusal, error_response, json_response
+from blockq.producer.openai_format import Json
+from blockq.request import shown
+from blockq.settings.http import listed
+
+
+def build_app(backend: Backend) -> ASGIApp:
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        await backend.look()
+        looking = asyncio.create_task(backend.keep_looking())
+        yield
+        looking.cancel()
+
+    async def answer(_: Request, error: Exception) -> Response:
+        return error_response(error)
+
+    async def unknown(request: Request, _: Exception) -> Response:
+        message = f"{request.method} {shown(request.url.path)} is not supported"
+        return error_response(Refusal(404, Code.NOT_FOUND, message))
+
+    # No pages of API docs: they load their scripts from another site.
+    app = FastAPI(lifespan=lifespan, openapi_url=None, redirect_slashes=False)
+    for kind in (*EXPECTED, Exception):
+        app.add_exception_handler(kind, answer)
+    app.add_exception_handler(404, unknown)
+    for router in (completions.router, _about, files.router, batches.router):
+        app.include_router(router(backend))
+
+    settings = backend.settings
+    guarded = Guard(app, settings, parse_keys(settings.api_keys))
+    if origins := listed(settings.allowed_origins):
+        return CORSMiddleware(guarded, origins, allow_methods=["*"], allow_headers=["*"])
+    return guarded
+
+
+def _about(backend: Backend) -> APIRouter:
+    routes, started = APIRouter(), int(time.time())
+
+    async def served() -> list[Json]:
+        name = await backend.call(
+            lambda: backend.link.call("HGET", backend.link.keys["meta"], "model")
+        )
+        model = {"object": "model", "created": started, "owned_by": "blockq"}
+        return [{"id": name.decode(), **model}] if name else []
+
+    @routes.api_route("/health", methods=["GET", "HEAD"])
+    async def health() -> Response:
+        """A gateway with no worker is still of use: it takes files and batches."""
+        await backend.look()
+        counts = {"workers": backend.workers, "aggregators": backend.aggregators}
+        if not backend.reachable:
+            return json_response({"status": "unavailable", **counts}, 503)
+        return json_response({"status": "ok" if all(counts.values()) else "degraded", **counts})
+
+    @routes.get("/v1/models")
+    async def list_models() -> Response:
+        return json_response({"object": "list", "data": await served()})
+
+    @routes.get("/v1/models/{name:path}")
+    async def retrieve_model(name: str) -> Response:
+        for model in await served():
+            if model["id"] == name:
+                return json_response(model)
+        raise Refusal(404, "model_not_found", f"this queue does not serve {shown(name)}")
+
+    return routes

@@ -1,0 +1,85 @@
+"""The gateway's view of its queue."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from redis import RedisError
+
+from blockq.errors import BlockqError
+from blockq.producer.core import Core
+from blockq.producer.gateway.wire import Refusal
+from blockq.producer.watcher import absence
+from blockq.settings.http import GatewaySettings
+from blockq.store.roster import live_aggregators, live_workers
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_REDIS_SECONDS = 2.0  # enough for a dropped connection; after that the client's retry takes over
+_LOOK_SECONDS = 1.0
+
+
+class Backend:
+    def __init__(self, core: Core, settings: GatewaySettings) -> None:
+        self.core, self.link, self.settings = core, core.link, settings
+        self.model: str | None = None
+        self.workers = self.aggregators = 0
+        self.reachable = False
+        self.streams = 0  # open now
+        self._outage: tuple[str, str] | None = None  # code, message
+        self._outage_since = 0.0
+
+    def insist(self, action: Callable[[], T]) -> T:
+        return self.link.insist(action, _REDIS_SECONDS)
+
+    async def call(self, action: Callable[[], T]) -> T:
+        """Run calls to Redis that are safe to repeat, off the event loop."""
+        return await asyncio.to_thread(self.insist, action)
+
+    async def look(self) -> None:
+        """Find out who is there, so that each call need not."""
+        try:
+            await asyncio.to_thread(self.link.insist, self._count, 0)
+        except (BlockqError, RedisError) as error:
+            self.reachable, self.workers, self.aggregators = False, 0, 0
+            outage: tuple[str, str] | None = ("unavailable", str(error))
+            if not self._outage or self._outage[0] != "unavailable":
+                log.warning("%s", error)
+        else:
+            self.reachable = True
+            counts = {"worker": self.workers, "aggregator": self.aggregators}
+            absent = [role for role, count in counts.items() if not count]
+            outage = (f"no_{absent[0]}", absence(self.link.keys.queue, absent)) if absent else None
+        if outage and not self._outage:
+            self._outage_since = time.monotonic()
+        self._outage = outage
+
+    async def keep_looking(self) -> None:
+        while True:
+            await asyncio.sleep(_LOOK_SECONDS)
+            await self.look()
+
+    async def model_name(self) -> str:
+        if self.model is None:
+            await self.look()
+        return self.model or ""
+
+    def patience(self, started: float) -> float:
+        """How long a call may wait before it asks again. Raises once an outage has lasted."""
+        seconds = self.settings.outage_seconds
+        if self._outage:
+            seconds += max(started, self._outage_since) - time.monotonic()
+            if seconds <= 0:
+                raise Refusal(503, *self._outage)
+            return seconds
+        return max(seconds, _LOOK_SECONDS)
+
+    def _count(self) -> None:
+        model = self.link.call("HGET", self.link.keys["meta"], "model")
+        self.model = model.decode() if model else self.model
+        self.workers = len(live_workers(self.link))
+        self.aggregators = len(live_aggregators(self.link))

@@ -1,0 +1,134 @@
+"""OpenAI's Files API."""
+
+import time
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from functools import partial
+from urllib.parse import quote
+
+from fastapi import APIRouter
+from starlette.requests import Request
+from starlette.responses import Response, StreamingResponse
+
+from blockq.errors import BlockqError, Code, InvalidRequest
+from blockq.producer.gateway.backend import Backend
+from blockq.producer.gateway.guard import owner
+from blockq.producer.gateway.upload import Upload
+from blockq.producer.gateway.wire import json_response, not_found, page, whole_number
+from blockq.producer.openai_format import Json
+from blockq.request import shown, unknown_field
+from blockq.store import catalog
+from blockq.store.files import ID_PREFIX, File, Files
+
+_CHUNKS_PER_READ = 8
+
+
+def router(backend: Backend) -> APIRouter:
+    routes, files = APIRouter(prefix="/v1/files"), Files(backend.link)
+
+    @routes.post("")
+    async def create(request: Request) -> Response:
+        file_id = catalog.new_id(ID_PREFIX)
+        try:
+            file = await _receive(backend, files, request, file_id)
+        except Exception:
+            with suppress(BlockqError):  # then the chunks expire
+                await backend.call(lambda: files.discard(file_id))
+            raise
+        await backend.call(lambda: files.publish(file))
+        return json_response(_described(file))
+
+    @routes.get("")
+    async def list_files(request: Request) -> Response:
+        query = request.query_params
+        order, purpose = query.get("order", "desc"), query.get("purpose")
+        if order not in ("asc", "desc"):
+            raise InvalidRequest(f"field 'order' must be 'asc' or 'desc', not {shown(order)}")
+
+        def read() -> Json:
+            found = files.of(owner(request), query.get("after"), order == "desc")
+            wanted = (_described(file) for file in found if purpose in (None, file.purpose))
+            return page(request, wanted, 10_000, 10_000)
+
+        return json_response(await backend.call(read))
+
+    @routes.get("/{file_id}")
+    async def retrieve(request: Request, file_id: str) -> Response:
+        return json_response(_described(await find_file(backend, request, file_id)))
+
+    @routes.delete("/{file_id}")
+    async def delete(request: Request, file_id: str) -> Response:
+        await backend.call(partial(files.delete, await find_file(backend, request, file_id)))
+        return json_response({"id": file_id, "object": "file", "deleted": True})
+
+    @routes.get("/{file_id}/content")
+    async def content(request: Request, file_id: str) -> Response:
+        file = await find_file(backend, request, file_id)
+
+        async def chunks() -> AsyncIterator[bytes]:
+            for start in range(0, file.chunks, _CHUNKS_PER_READ):
+                indexes = range(start, min(start + _CHUNKS_PER_READ, file.chunks))
+                yield await backend.call(partial(files.read, file_id, indexes))
+
+        # A download, never a page: a browser would run it with the dashboard's rights.
+        headers = {
+            "content-length": str(file.size),
+            "content-disposition": f"attachment; filename*=UTF-8''{quote(file.filename, safe='')}",
+            "x-content-type-options": "nosniff",
+        }
+        return StreamingResponse(chunks(), headers=headers, media_type="application/octet-stream")
+
+    return routes
+
+
+async def find_file(backend: Backend, request: Request, file_id: str) -> File:
+    if file := await backend.call(lambda: Files(backend.link).get(owner(request), file_id)):
+        return file
+    raise not_found("file", file_id)
+
+
+def lifetime(field: str, anchor: object, seconds: object) -> int:
+    if anchor != "created_at":
+        raise InvalidRequest(f"field '{field}.anchor' must be 'created_at', not {shown(anchor)}")
+    return whole_number(f"{field}.seconds", seconds, 1, catalog.KEEP_SECONDS)
+
+
+async def _receive(backend: Backend, files: Files, request: Request, file_id: str) -> File:
+    upload, count = Upload(request.headers.get("content-type", "")), 0
+    async for data in request.stream():
+        for chunk in upload.feed(data):
+            await backend.call(partial(files.write, file_id, count, chunk))
+            count += 1
+    fields = upload.finish()
+    if (purpose := fields.pop("purpose", None)) != "batch":
+        message = f"field 'purpose' is {shown(purpose)}; only 'batch' is supported"
+        raise InvalidRequest(message, Code.UNSUPPORTED)
+    anchor = fields.pop("expires_after[anchor]", "created_at")
+    seconds = fields.pop("expires_after[seconds]", catalog.KEEP_SECONDS)
+    if fields:
+        raise unknown_field(next(iter(fields)))
+    now = int(time.time())
+    return File(
+        id=file_id,
+        tenant=owner(request),
+        filename=upload.filename or "",
+        purpose="batch",
+        created_at=now,
+        expires_at=now + lifetime("expires_after", anchor, seconds),
+        size=upload.size,
+        chunks=count,
+    )
+
+
+def _described(file: File) -> Json:
+    return {
+        "id": file.id,
+        "object": "file",
+        "bytes": file.size,
+        "created_at": file.created_at,
+        "expires_at": file.expires_at,
+        "filename": file.filename,
+        "purpose": file.purpose,
+        "status": "processed",
+        "status_details": None,
+    }

@@ -1,0 +1,137 @@
+"""What every call passes first: who sent it, from which web page, and how large it is."""
+
+import base64
+import hashlib
+import ipaddress
+import re
+from contextlib import suppress
+
+from starlette.requests import Request
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from blockq.errors import Code, SetupError
+from blockq.producer.gateway.wire import Refusal, error_response
+from blockq.request import shown
+from blockq.settings.http import GatewaySettings, listed
+
+DEFAULT_TENANT = "default"
+
+# No slash, which is what keeps one tenant's request ids apart from another's.
+_KEY = re.compile(r"(?:([\w.@-]{1,64}):)?([!-9;-~]+)", re.ASCII)
+_PRIVATE_DOMAINS = (".localhost", ".local", ".internal", ".svc")
+_FORM_BYTES = 64 << 10  # what an upload holds besides its file
+
+
+def key_tenant(request: Request) -> str | None:
+    """The tenant that the caller's key names. None if the gateway has no keys."""
+    tenant: str | None = request.scope["state"]["tenant"]
+    return tenant
+
+
+def owner(request: Request) -> str:
+    """Whose files and batches the caller sees."""
+    return key_tenant(request) or DEFAULT_TENANT
+
+
+def parse_keys(text: str | None) -> dict[bytes, str]:
+    """Tenants by the digests of their keys, so that the time of a look-up tells nothing."""
+    tenants: dict[bytes, str] = {}
+    for number, entry in enumerate(listed(text), 1):
+        if not (found := _KEY.fullmatch(entry)):
+            raise SetupError(
+                f"entry {number} of --api-keys must be KEY or TENANT:KEY; a tenant is letters, "
+                "digits or any of _.@-, and a key is ASCII with no space or colon"
+            )
+        tenant = found[1] or DEFAULT_TENANT
+        if tenants.setdefault(_digest(found[2].encode()), tenant) != tenant:
+            raise SetupError(f"entry {number} of --api-keys repeats the key of another tenant")
+    if text and not tenants:
+        raise SetupError("--api-keys holds no key")
+    return tenants
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, settings: GatewaySettings, tenants: dict[bytes, str]) -> None:
+        self._app, self._settings, self._tenants = app, settings, tenants
+        self._origins = set(listed(settings.allowed_origins))
+        self._hosts = {name.lower() for name in listed(settings.allowed_hosts)}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or (scope["path"] == "/health" and scope["method"] != "POST"):
+            return await self._app(scope, receive, send)
+        headers: dict[bytes, bytes] = dict(scope["headers"])
+        try:
+            self._check_browser(headers)
+            scope.setdefault("state", {})["tenant"] = self._tenant(headers)
+            receive = self._limited(scope["path"], headers, receive)
+        except Refusal as refusal:
+            response = error_response(refusal)
+            if refusal.status == 401:
+                # Basic makes a browser ask for the key, which is right for the dashboard alone.
+                scheme = "Bearer" if scope["path"].startswith("/v1/") else "Basic"
+                response.headers["www-authenticate"] = f'{scheme} realm="blockq"'
+            return await response(scope, receive, send)
+        return await self._app(scope, receive, send)
+
+    def _check_browser(self, headers: dict[bytes, bytes]) -> None:
+        """Any web page can send to loopback, and can read too once its own name points there."""
+        host = headers.get(b"host", b"").decode("latin-1").lower()
+        if not self._tenants and not self._answers_to(host):
+            message = f"the host {shown(host)} is not in --allowed-hosts, and no --api-keys are set"
+            raise Refusal(403, "host_not_allowed", message)
+        origin = headers.get(b"origin", b"").decode("latin-1")
+        own = origin.partition("://")[2] == host or headers.get(b"sec-fetch-site") == b"same-origin"
+        if origin and not own and self._origins.isdisjoint((origin, "*")):
+            message = f"the origin {shown(origin)} is not in --allowed-origins"
+            raise Refusal(403, "origin_not_allowed", message)
+
+    def _answers_to(self, host: str) -> bool:
+        name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
+        if "." not in name or name.endswith(_PRIVATE_DOMAINS) or name in self._hosts:
+            return True
+        try:
+            ipaddress.ip_address(name)
+        except ValueError:
+            return False
+        return True
+
+    def _tenant(self, headers: dict[bytes, bytes]) -> str | None:
+        if not self._tenants:
+            return None
+        scheme, _, credentials = headers.get(b"authorization", b"").partition(b" ")
+        key = credentials.strip() if scheme.lower() == b"bearer" else b""
+        if scheme.lower() == b"basic":
+            with suppress(ValueError):
+                key = base64.b64decode(credentials).partition(b":")[2]
+        if tenant := self._tenants.get(_digest(key)):
+            return tenant
+        problem = "the API key is wrong" if key else "an API key is needed"
+        raise Refusal(401, "invalid_api_key", f"{problem}; send `Authorization: Bearer KEY`")
+
+    def _limited(self, path: str, headers: dict[bytes, bytes], receive: Receive) -> Receive:
+        flag, megabytes, extra = "--max-body-mb", self._settings.max_body_mb, 0
+        if path == "/v1/files":
+            flag, megabytes, extra = "--max-file-mb", self._settings.max_file_mb, _FORM_BYTES
+
+        def check(size: int) -> None:
+            if size > megabytes * (1 << 20) + extra:
+                message = f"the body is over the limit of {megabytes:g} MiB ({flag})"
+                raise Refusal(413, Code.TOO_LARGE, message)
+
+        if b"transfer-encoding" not in headers:
+            check(int(headers.get(b"content-length", 0)))
+            return receive
+        received = 0
+
+        async def counting() -> Message:
+            nonlocal received
+            message = await receive()
+            received += len(message.get("body", b""))
+            check(received)
+            return message
+
+        return counting
+
+
+def _digest(key: bytes) -> bytes:
+    return hashlib.sha256(key).digest()

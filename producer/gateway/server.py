@@ -1,0 +1,67 @@
+"""`blockq serve`."""
+
+import logging
+import socket
+import threading
+from contextlib import AbstractContextManager, closing, nullcontext
+from ipaddress import ip_address
+
+from blockq.errors import SetupError
+from blockq.producer.core import Core
+from blockq.settings.http import GatewaySettings
+from blockq.settings.queue import QueueSettings
+
+log = logging.getLogger(__name__)
+
+_DRAIN_SECONDS = 5  # then open calls are cut, which cancels their requests
+_KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep theirs, so that they close first
+
+
+def run_gateway(queue: QueueSettings, settings: GatewaySettings, stop: threading.Event) -> None:
+    """Return when `stop` is set. It answers 503 for as long as Redis is not there."""
+    try:
+        import uvicorn
+
+        from blockq.producer.gateway.app import build_app
+        from blockq.producer.gateway.backend import Backend
+    except ModuleNotFoundError as error:
+        raise SetupError(f'the gateway needs {error.name}: pip install "blockq[gateway]"') from None
+
+    class Server(uvicorn.Server):
+        def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
+            return nullcontext()
+
+        async def on_tick(self, counter: int) -> bool:
+            return stop.is_set() or await super().on_tick(counter)
+
+    with closing(Core(queue.redis, queue.queue)) as core:
+        config = uvicorn.Config(
+            build_app(Backend(core, settings)),
+            log_config=None,
+            log_level=logging.WARNING,
+            access_log=False,
+            server_header=False,
+            proxy_headers=False,
+            ws="none",
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=_DRAIN_SECONDS,
+        )
+        with _listen(settings) as listener:
+            Server(config).run([listener])
+
+
+def _listen(settings: GatewaySettings) -> socket.socket:
+    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+    try:
+        listener = socket.create_server((settings.host, settings.port), family=family, backlog=4096)
+    except OSError as error:
+        raise SetupError(
+            f"cannot listen on {settings.host}:{settings.port} ({error.strerror}): "
+            "change --port or --host"
+        ) from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
+    host, port = listener.getsockname()[:2]
+    log.info("serving on http://%s:%d", f"[{host}]" if ":" in host else host, port)
+    if not settings.api_keys and not ip_address(host).is_loopback:
+        log.warning("anybody who can reach this port can use the queue: set --api-keys")
+    return listener

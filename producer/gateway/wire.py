@@ -1,0 +1,88 @@
+"""JSON in and out, with every failure in OpenAI's error shape."""
+
+from collections.abc import Iterable, Mapping
+from itertools import islice
+from typing import Any
+
+import msgspec
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+
+from blockq.errors import BlockqError, Code, InvalidRequest, QueueFull, RequestFailed
+from blockq.producer.openai_format import Json, failure
+from blockq.request import shown
+
+_RETRY = {"retry-after": "2"}
+
+
+class Refusal(BlockqError):
+    def __init__(self, status: int, code: str, message: str) -> None:
+        super().__init__(message)
+        self.status, self.code = status, code
+
+
+EXPECTED = (BlockqError, HTTPException, ClientDisconnect)
+
+
+def not_found(kind: str, name: str) -> Refusal:
+    return Refusal(404, Code.NOT_FOUND, f"no such {kind}: {shown(name)}")
+
+
+def explain(error: Exception) -> tuple[int, Json]:
+    match error:
+        case Refusal():
+            return failure(error.code, str(error), error.status)
+        case InvalidRequest():
+            return failure(error.error_code, str(error))
+        case RequestFailed(result=result):
+            return failure(result.error_code or "", result.error or "")
+        case QueueFull():
+            return failure(Code.QUEUE_FULL, str(error))
+        case BlockqError():
+            return failure("unavailable", str(error), 503)
+        case HTTPException(status_code=status):
+            code = Code.NOT_FOUND if status == 404 else Code.INVALID_REQUEST
+            return failure(code, error.detail, status)
+        case ClientDisconnect():
+            return failure(Code.CANCELLED, "the client has gone")
+    return failure("internal_error", "the gateway failed; its log has the cause", 500)
+
+
+def error_response(error: Exception) -> Response:
+    status, body = explain(error)
+    return json_response(body, status, _RETRY if status in (429, 503) else None)
+
+
+def json_response(
+    body: Json, status: int = 200, headers: Mapping[str, str] | None = None
+) -> Response:
+    return Response(msgspec.json.encode(body), status, headers, "application/json")
+
+
+def parse_json(content: bytes) -> Any:
+    try:
+        return msgspec.json.decode(content)
+    except RecursionError:
+        raise InvalidRequest("the body is nested too deeply", Code.MALFORMED) from None
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise InvalidRequest(f"the body is not JSON in UTF-8: {error}", Code.MALFORMED) from None
+
+
+def whole_number(field: str, given: object, least: int, most: int) -> int:
+    """From JSON, or from the text of a form or a query."""
+    if isinstance(given, str) and given.isascii() and given.isdigit() and len(given) < 20:
+        given = int(given)
+    if type(given) is not int or not least <= given <= most:
+        message = f"field {field!r} must be a whole number from {least} to {most}"
+        raise InvalidRequest(f"{message}, not {shown(given)}")
+    return given
+
+
+def page(request: Request, items: Iterable[Json], default_limit: int, most: int) -> Json:
+    limit = whole_number("limit", request.query_params.get("limit", default_limit), 1, most)
+    found = list(islice(items, limit + 1))
+    data = found[:limit]
+    first, last = (data[0]["id"], data[-1]["id"]) if data else (None, None)
+    more = len(found) > limit
+    return {"object": "list", "data": data, "first_id": first, "last_id": last, "has_more": more}
