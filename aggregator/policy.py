@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 BUFFER_BYTES = 64 << 20  # a buffer of huge requests is full early
-QUIET_SECONDS = 0.001  # long enough to tell a lone request from the start of a burst
+QUIET_SECONDS = 0.0007  # long enough to tell a lone request from the start of a burst
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,5 +29,6 @@ class SealPolicy:
 
     def pause(self, fill: Fill, now: float) -> float:
         """How long to sleep before looking again. Redis's own timeouts are too coarse for this."""
-        quiet = min(max(now - fill.last_arrival_at, QUIET_SECONDS), 0.005)
-        return max(0.0, min(quiet, fill.opened_at + self.window - now))
+        quiet = now - fill.last_arrival_at
+        pause = QUIET_SECONDS - quiet if quiet < QUIET_SECONDS else min(quiet, 0.005)
+        return max(0.0, min(pause, fill.opened_at + self.window - now))

@@ -11,7 +11,6 @@ import tempfile
 import time
 from pathlib import Path
 
-from blockq.bench.report import table
 from blockq.producer.sender import BATCH_REQUESTS, Outgoing, Sender
 from tests.support.processes import Processes
 from tests.support.servers import RedisServer, eventually
@@ -82,6 +81,8 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             drained = min(arguments.backlogs) * 4 // 5
             runs.append(measure(backlog, drained, arguments.prompt_bytes, Path(folder)))
+    from blockq.bench.report import table  # late, as it would add torch to the producer's memory
+
     small, large = runs
     header = ["", *(f"{backlog:,} waiting" for backlog in arguments.backlogs), "ratio"]
     print(table(header, [(n, small[n], large[n], large[n] / small[n]) for n in small]))

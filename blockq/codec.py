@@ -1,6 +1,7 @@
 """The stored forms of requests, pieces and results. docs/redis-protocol.md describes them."""
 
 import hashlib
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,7 +10,14 @@ import msgspec
 
 from blockq import limits
 from blockq.errors import Code, InvalidRequest, SetupError
-from blockq.request import Request, parse_request, shown, typed_fields
+from blockq.request import (
+    Request,
+    parse_request,
+    shown,
+    too_deep,
+    too_many_containers,
+    typed_fields,
+)
 from blockq.result import Piece, Result
 
 FORMAT = 1
@@ -126,12 +134,22 @@ def salvage(fields: Mapping[Any, Any]) -> Request:
 
 
 def _unpack(packed: bytes) -> dict[Any, Any]:
+    containers = itertools.count(1)
+
+    def counted(container: object) -> object:
+        if next(containers) > limits.CONTAINERS:
+            raise too_many_containers("msgpack")
+        return container
+
     try:
         # Broken UTF-8 becomes surrogates, which `parse_request` reports with the field's name.
-        fields = msgpack.unpackb(packed, unicode_errors="surrogateescape")
+        fields = msgpack.unpackb(
+            packed, unicode_errors="surrogateescape", list_hook=counted, object_hook=counted
+        )
+    except InvalidRequest:
+        raise
     except msgpack.StackError:
-        message = f"field 'msgpack' is nested deeper than {limits.NESTING} levels"
-        raise InvalidRequest(message, Code.TOO_LARGE) from None
+        raise too_deep("msgpack") from None
     except (ValueError, TypeError, msgpack.UnpackException) as error:
         message = f"field 'msgpack' is not valid msgpack: {str(error)[:80] or 'bad format'}"
         raise InvalidRequest(message, Code.MALFORMED) from None

@@ -3,6 +3,7 @@
 REQUEST_BYTES = 16 << 20  # room for a prompt of a few million tokens
 METADATA_BYTES = 1 << 20
 NESTING = 64  # deep enough for any real JSON schema, shallow enough for every decoder
+CONTAINERS = 500_000  # lists and maps; decoded, each takes 60 times the bytes that it came in
 NAME_BYTES = 256  # id, tenant and prefix, which become parts of Redis keys and fields
 MAX_TOKENS = 10_000_000
 VARIANTS = 128

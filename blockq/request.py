@@ -152,10 +152,12 @@ def _typed(name: str, text: str) -> Any:
     opening = {"stop": ("[",), "metadata": ("{", "[")}.get(name)
     if opening and not text.lstrip().startswith(opening):
         return text
+    if len(text) > limits.CONTAINERS and text.count("[") + text.count("{") > limits.CONTAINERS:
+        raise too_many_containers(name)
     try:
         return msgspec.json.decode(text)
     except RecursionError:
-        raise _too_deep(name) from None
+        raise too_deep(name) from None
     except (msgspec.DecodeError, UnicodeError) as error:
         if name in ("messages", "prompt_token_ids", "labels", "json_schema"):
             raise InvalidRequest(f"field {name!r} is not JSON: {error}", Code.MALFORMED) from None
@@ -167,7 +169,12 @@ def _typed(name: str, text: str) -> Any:
         return _BOOLEANS.get(text.strip().lower(), text)
 
 
-def _too_deep(field: str) -> InvalidRequest:
+def too_many_containers(field: str) -> InvalidRequest:
+    message = f"field {field!r} holds more than {limits.CONTAINERS} lists and objects"
+    return InvalidRequest(message, Code.TOO_LARGE)
+
+
+def too_deep(field: str) -> InvalidRequest:
     message = f"field {field!r} is nested deeper than {limits.NESTING} levels"
     return InvalidRequest(message, Code.TOO_LARGE)
 
@@ -191,7 +198,9 @@ def _check_plain(field: str, value: object, depth: int) -> None:
             raise InvalidRequest(f"field {field!r} must hold finite numbers, not {value}")
     elif isinstance(value, list | tuple | dict):
         if depth >= limits.NESTING:
-            raise _too_deep(field)
+            raise too_deep(field)
+        if field == "prompt_token_ids" and depth == 0:
+            return  # there may be millions, and their type and range are checked in bulk later
         for item in value:
             if isinstance(value, dict):
                 if not isinstance(item, str):

@@ -108,7 +108,7 @@ class Sender:
                     found = _cancellation(codec.decode_sealed(content).request)
                 elif stage == b"arrived":
                     found = _cancellation(codec.salvage_entry(content))
-                elif search and (unsealed := self._search_inbox(request_id)):
+                elif search and (unsealed := self._search_inboxes(request_id)):
                     found = unsealed
                 else:
                     continue
@@ -155,11 +155,11 @@ class Sender:
         if count < self._replicas:
             raise Unavailable(f"{count} of {self._replicas} replicas confirmed the request")
 
-    def _search_inbox(self, request_id: str) -> Withdrawal | None:
+    def _search_inboxes(self, request_id: str) -> Withdrawal | None:
         """Nothing but the entry itself tells of a request that came by plain XADD."""
-        wanted, start = request_id.encode(), b"-"
-        while page := self.link.call("XRANGE", self.link.keys["in"], start, "+", "COUNT", 500):
-            for entry, flat in page:
+        wanted = request_id.encode()
+        for number, inbox in enumerate(self.link.keys.inboxes, 1):
+            for entry, flat in self._entries(inbox):
                 if entry != wanted and not any(wanted in value for value in flat):
                     continue
                 try:
@@ -167,11 +167,15 @@ class Sender:
                 except InvalidRequest:
                     continue
                 if (request.id or entry.decode()) == request_id:
-                    request = msgspec.structs.replace(request, id=request_id)
-                    place = (codec.fingerprint(request), PRIORITIES.index("normal") + 1, entry)
-                    return _cancellation(request)._replace(unsealed=place)
-            start = b"(" + page[-1][0]
+                    found = _cancellation(msgspec.structs.replace(request, id=request_id))
+                    return found._replace(unsealed=(codec.fingerprint(request), number, entry))
         return None
+
+    def _entries(self, stream: bytes) -> Iterator[tuple[bytes, codec.Flat]]:
+        start = b"-"
+        while page := self.link.call("XRANGE", stream, start, "+", "COUNT", 500):
+            yield from page
+            start = b"(" + page[-1][0]
 
 
 def _cancellation(request: Request) -> Withdrawal:

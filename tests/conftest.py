@@ -1,6 +1,8 @@
 """One real Redis for the whole run, and a queue of its own for each test."""
 
 import itertools
+import os
+import shutil
 
 import pytest
 from hypothesis import settings
@@ -9,6 +11,10 @@ from blockq import Client
 from blockq.store.link import Link
 from tests.support.roles import Roles
 from tests.support.servers import RedisServer
+
+# Triton reads this when it is first imported, which transformers may cause at any time.
+if not shutil.which("nvidia-smi"):
+    os.environ.setdefault("TRITON_INTERPRET", "1")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

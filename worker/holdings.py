@@ -27,6 +27,7 @@ class Held:
     claim: Claim
     accepted_at: float  # on this process's monotonic clock
     pieces: int = 0  # published so far, by any worker
+    dropped: bool = False  # known to be no longer this worker's, though not yet let go
 
 
 class Holdings:

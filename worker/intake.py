@@ -91,7 +91,7 @@ class Intake:
             prepared = (self._prepare(*each, block.tokens_each, stop) for each in block.requests)
             ready = [each for each in prepared if each]
             if ready and self._gate and block.claim.standing == "ordinary":
-                self._gate.keep(lambda each: self._holdings.get(each.held.key))
+                self._gate.keep(lambda each: not each.held.dropped)
                 priority = ready[0].held.request.priority
                 self._mailbox.deliver(self._gate.add(priority, ready, block.batch_size))
             elif ready:

@@ -97,11 +97,11 @@ class Lease:
         blocking = ("BLOCK", block_ms) if block_ms > 0 else ()
         signals = self._link.keys["signals"]
         reply = self._link.call("XREAD", *blocking, "STREAMS", signals, self._last_signal)
-        dropped = set()
+        dropped: set[str] = set()
         for entry, (kind, value) in reply[0][1] if reply else ():
             self._last_signal = entry
             if kind == b"drop":
-                dropped.add(value.decode())
+                dropped.update(value.decode().split("\n"))
             else:
                 on_blocks()
         if dropped:

@@ -93,23 +93,19 @@ class Worker:
 
     def _read_mailbox(self) -> None:
         blocks, aborts = self._mailbox.blocks, self._mailbox.aborts
-        dropped = set()
         while aborts:
-            dropped.add(key := aborts.popleft())
-            self._engine.abort(key)
-            self._publisher.publish([Dropped(key)])
+            if held := self._holdings.get(aborts.popleft()):
+                held.dropped = True
+                self._engine.abort(held.key)
+                self._publisher.publish([Dropped(held.key)])
         while blocks:
-            block = [
-                ready.prepared
-                for ready in blocks[0]
-                if ready.held.key not in dropped and self._admit(ready.held)
-            ]
+            block = [ready.prepared for ready in blocks[0] if self._admit(ready.held)]
             if block:
                 self._engine.add(block)
             blocks.popleft()  # only now, so that intake never counts it as room
 
     def _admit(self, held: Held) -> bool:
-        if not self._holdings.get(held.key):
+        if held.dropped:
             return False
         if held.request.timeout is not None:
             heapq.heappush(self._deadlines, (held.accepted_at + held.request.timeout, held.key))

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+import hiredis
 import redis
 from redis import exceptions
 
@@ -119,11 +120,13 @@ class Link:
     def _send(self, commands: Sequence[Command]) -> list[Any]:
         if self.address.service and time.monotonic() >= self._ask_sentinels_at:
             self._follow_sentinels()
+        # redis-py's own packing looks at each argument in Python, a third of the queue's cost.
+        packed = b"".join(hiredis.pack_command(tuple(command)) for command in commands)
         pool = self._pool
         connection = pool.get_connection()
         replies: list[Any] = []
         try:
-            connection.send_packed_command(connection.pack_commands(commands))
+            connection.send_packed_command([packed])
             for _ in commands:
                 try:
                     replies.append(connection.read_response())

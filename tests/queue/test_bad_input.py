@@ -32,6 +32,8 @@ BAD_ENTRIES = [
     ({"msgpack": b"\x91" * 100_000}, "too_large", "'msgpack'"),
     ({"msgpack": b"\x81\xa4stop\xa1\xff"}, "malformed", "'stop'"),
     ({"prompt": "x" * (limits.REQUEST_BYTES + 100)}, "too_large", "'prompt'"),
+    ({"metadata": "[" + "[]," * 1_000_000 + "[]]"}, "too_large", "lists and objects"),
+    ({"msgpack": msgpack.packb({"metadata": [[]] * 1_000_000})}, "too_large", "lists and objects"),
     ({"v": "2"}, "unsupported", "'v'"),
 ]
 
@@ -71,6 +73,8 @@ def test_each_bad_entry_gets_its_error_and_spares_its_neighbours(client, link, r
         ({"prompt": "é" * (limits.REQUEST_BYTES // 2 + 1)}, "too_large", "limit"),
         ({"prompt": None, "prompt_token_ids": [-1]}, "invalid_token", "'prompt_token_ids'"),
         ({"prompt": None, "messages": [{"role": "user"}]}, "invalid_request", "content"),
+        ({"prompt": None, "prompt_token_ids": [10**99]}, "invalid_token", "'prompt_token_ids'"),
+        ({"prompt": None, "prompt_token_ids": [1.5]}, "invalid_request", "'prompt_token_ids"),
         ({"id": "line\nbreak"}, "invalid_request", "'id'"),
     ],
 )

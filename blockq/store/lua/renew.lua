@@ -6,6 +6,7 @@ local identity, model, replace, tokenizer, digest = arg(), arg(), number() == 1,
 
 call('HSETNX', K.meta, 'format', format)
 local meta = call('HMGET', K.meta, 'format', 'identity', 'model', 'tokenizer')
+if tonumber(meta[1]) > tonumber(format) then return {meta[1], 'format'} end
 if meta[2] ~= identity then
   if meta[2] then
     if live(K.workers) > 0 then return {meta[1], 'workers', meta[3]} end

@@ -6,6 +6,8 @@ local now = now_ms()
 local ALIVE_MS, SAMPLE_MS, SAMPLES, MOST = 4000, 2000, '300', '500'
 
 call('HSETNX', K.meta, 'format', format)
+local meta = call('HMGET', K.meta, 'format', 'tokenizer')
+if tonumber(meta[1]) > tonumber(format) then return {meta[1], '', {}, {}} end
 call('HSET', K.meta, 'max_backlog', max_backlog)
 call('ZADD', K.aggregators, whole(now + ALIVE_MS), name)
 reclaim()
@@ -46,5 +48,4 @@ if unfinished() == call('HLEN', K.records) and call('HLEN', K.arrivals) > 0 then
   lost = call('HRANDFIELD', K.arrivals, MOST)
 end
 local overdue = call('ZRANGEBYSCORE', K.deadlines, '-inf', whole(now), 'LIMIT', '0', MOST)
-local meta = call('HMGET', K.meta, 'format', 'tokenizer')
 return {meta[1], meta[2] or '', overdue, lost}

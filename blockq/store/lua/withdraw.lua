@@ -2,7 +2,7 @@
 -- this call ended. An entry that came by plain XADD and is not sealed yet must be pointed out.
 write_even_when_full()
 local only_lost = number() == 1
-local ended = {}
+local ended, held = {}, {}
 for index = 1, number() do
   local id, out, hint, result = arg(), key(), list(), ending()
   local fingerprint, block, prefix, lane = record(id)
@@ -10,7 +10,7 @@ for index = 1, number() do
   if fingerprint then
     if not only_lost then
       finish(id, out, result, fingerprint, prefix, lane)
-      if call('HEXISTS', K.holders, block) == 1 then signal('drop', id) end
+      if call('HEXISTS', K.holders, block) == 1 then held[#held + 1] = id end
       ended[index] = 1
     end
   else
@@ -27,4 +27,6 @@ for index = 1, number() do
     end
   end
 end
+-- One signal for them all: the stream keeps only the last few hundred.
+if held[1] then signal('drop', table.concat(held, '\n')) end
 return ended
