@@ -12,6 +12,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp
 
 from blockq.errors import Code
+from blockq.monitor import routes as monitor
 from blockq.producer.gateway import batches, completions, files
 from blockq.producer.gateway.backend import Backend
 from blockq.producer.gateway.guard import Guard, parse_keys
@@ -43,6 +44,7 @@ def build_app(backend: Backend) -> ASGIApp:
     app.add_exception_handler(404, unknown)
     for router in (completions.router, _about, files.router, batches.router):
         app.include_router(router(backend))
+    app.include_router(monitor.router(backend.link))
 
     settings = backend.settings
     guarded = Guard(app, settings, parse_keys(settings.api_keys))

@@ -29,7 +29,6 @@ class Backend:
         self.model: str | None = None
         self.workers = self.aggregators = 0
         self.reachable = False
-        self.streams = 0  # open now
         self._outage: tuple[str, str] | None = None  # code, message
         self._outage_since = 0.0
 

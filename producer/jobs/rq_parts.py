@@ -67,8 +67,10 @@ class ThreadWorker(SimpleWorker):
 
     def work_until(self, stop: threading.Event) -> None:
         """In place of `work`, which takes over the signals and hides Redis's errors."""
-        self.register_birth()  # type: ignore[no-untyped-call]
         while not stop.is_set():
+            if not self.connection.hexists(self.key, "birth"):  # at first, or after a FLUSHALL
+                self.connection.delete(self.key)
+                self.register_birth()  # type: ignore[no-untyped-call]
             self.heartbeat()
             with suppress(DequeueTimeout):
                 found = Queue.dequeue_any(

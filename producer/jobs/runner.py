@@ -41,7 +41,7 @@ _DISPATCH_SECONDS, _TIDY_SECONDS, _EXIT_SECONDS = 0.1, 5.0, 2.0
 
 def run_jobs(queue: QueueSettings, settings: JobsSettings, stop: threading.Event) -> None:
     """Return when `stop` is set. It waits for a Redis that is not there yet."""
-    for name in ("rq", "httpx"):  # they log every job, and whole URLs
+    for name in ("rq", "rq.worker", "httpx"):  # they log every job, and whole URLs
         logging.getLogger(name).setLevel(logging.WARNING)
     url = queue.redis or DEFAULT_REDIS
     with (

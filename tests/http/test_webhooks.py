@@ -1,0 +1,149 @@
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import openai
+import pytest
+from rq import Callback, Queue
+from rq.serializers import JSONSerializer
+
+from blockq.errors import SetupError
+from blockq.producer.jobs import rq_parts
+from blockq.producer.jobs.runner import rq_queue_name, run_jobs
+from blockq.producer.jobs.webhooks import NotDelivered, Webhooks
+from blockq.settings.http import JobsSettings
+from blockq.settings.queue import QueueSettings
+from tests.http.services import Services, await_batch, row, start_batch
+from tests.support.roles import Roles
+from tests.support.servers import RedisServer, eventually, free_port
+
+SECRET = "whsec_c2VzYW1lIHN0cmVldA=="
+
+
+class Receiver(BaseHTTPRequestHandler):
+    def do_POST(self):
+        body = self.rfile.read(int(self.headers["content-length"]))
+        self.server.calls.append((self.path, dict(self.headers), body))
+        self.send_response(self.server.statuses.pop(0) if self.server.statuses else 204)
+        self.send_header("location", "/elsewhere")
+        self.end_headers()
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def receiver():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Receiver) as server:
+        server.calls, server.statuses = [], []
+        server.host = f"127.0.0.1:{server.server_port}"
+        server.url = f"http://{server.host}/hook?token=private"
+        server.settings = {"webhook_hosts": server.host, "webhook_secret": SECRET}
+        threading.Thread(target=server.serve_forever, args=(0.02,)).start()
+        yield server
+        server.shutdown()
+
+
+def test_webhook_is_signed_and_retried_but_not_redirected(
+    services, client, echo_pipeline, receiver, caplog
+):
+    receiver.statuses = [307]
+    services.jobs(**receiver.settings)
+    result = client.generate("secret words é", webhook=receiver.url)
+    eventually(lambda: len(receiver.calls) == 2)
+    verifier = openai.OpenAI(api_key="unused", webhook_secret=SECRET).webhooks
+    for path, headers, body in receiver.calls:
+        assert (path, json.loads(body)) == ("/hook?token=private", result.to_dict())
+        assert headers["webhook-id"] == receiver.calls[0][1]["webhook-id"]
+        verifier.verify_signature(body, headers)
+        with pytest.raises(openai.InvalidWebhookSignatureError):
+            verifier.verify_signature(body + b" ", headers)
+    assert "answered 307" in caplog.text
+    assert "private" not in caplog.text
+    assert "secret words" not in caplog.text
+
+
+def test_webhooks_wait_for_runners_and_pass_a_long_batch(
+    api, services, client, gate, receiver, link
+):
+    batch = start_batch(api, [row("1", "hold")])
+    ids = [result.id for result in client.map(["a"] * 30, webhook=receiver.url)]
+    for _ in range(2):
+        services.jobs(**receiver.settings)
+    eventually(lambda: len(receiver.calls) >= 30 and not link.call("XLEN", link.keys["webhooks"]))
+    assert sorted(json.loads(body)["id"] for _, _, body in receiver.calls) == sorted(ids)
+    await_batch(api, batch, lambda found: found.status == "in_progress")
+
+
+def test_webhook_of_a_dead_runner_is_sent_by_another(
+    services, client, echo_pipeline, receiver, link, queue, monkeypatch
+):
+    def take_and_die(worker, job, _):
+        if job.origin == rq_queue_name(queue, "webhooks"):
+            worker.prepare_execution(job)
+            worker.prepare_job_execution(job, True)
+            taken.set()
+
+    taken = threading.Event()
+    client.generate("a", webhook=receiver.url)
+    with monkeypatch.context() as patch:
+        patch.setattr(rq_parts.ThreadWorker, "get_heartbeat_ttl", lambda *_: 1)
+        patch.setattr(rq_parts.ThreadWorker, "execute_job", take_and_die)
+        stop = services.jobs(**receiver.settings)
+        eventually(taken.is_set)
+        stop()
+    assert not receiver.calls
+    services.jobs(**receiver.settings)
+    eventually(lambda: receiver.calls)
+
+
+def test_no_webhook_goes_out_by_default(services, client, echo_pipeline, receiver, link, caplog):
+    client.generate("a", webhook=receiver.url)
+    services.jobs()
+    eventually(lambda: not link.call("XLEN", link.keys["webhooks"]))
+    assert "is not in --webhook-hosts" in caplog.text
+    assert not receiver.calls
+
+
+def test_only_listed_hosts_are_targets():
+    webhooks = Webhooks(JobsSettings(webhook_hosts="Hooks.test, [::1]:81", webhook_secret="s"))
+    for url in ("https://hooks.test/a", "http://HOOKS.test:9/", "http://[::1]:81"):
+        assert webhooks.target(url).host in ("hooks.test", "::1")
+    for url in (
+        "http://hooks.test@other.test/",
+        "http://hooks.test.other.test/",
+        "http://other.test#@hooks.test",
+        "http://[::1]/",
+        "http://[",
+    ):
+        with pytest.raises(NotDelivered):
+            webhooks.target(url)
+    with pytest.raises(SetupError, match="HOST:PORT"):
+        Webhooks(JobsSettings(webhook_hosts="http://hooks.test/", webhook_secret="s"))
+
+
+def test_runner_runs_no_function_but_its_own(services, link, queue, tmp_path):
+    jobs = Queue(rq_queue_name(queue, "webhooks"), link.client(), serializer=JSONSerializer)
+    called = tmp_path / "called"
+    job = jobs.enqueue("os.mkdir", str(called), on_failure=Callback("no_such_module.callback"))
+    services.jobs()
+    eventually(job.latest_result)
+    assert "not one of blockq's own" in job.latest_result().exc_string
+    assert "no_such_module" not in job.latest_result().exc_string
+    assert not called.exists()
+
+
+def test_queue_on_a_cluster_needs_another_redis_for_rq(tmp_path, redis_url, queue):
+    options = ("--cluster-enabled", "yes", "--cluster-port", str(free_port()))
+    with RedisServer(tmp_path, *options) as cluster, Services(cluster.url, queue) as services:
+        cluster.admin.execute_command("CLUSTER", "ADDSLOTS", *range(16384))
+        with pytest.raises(SetupError, match="--rq-redis"):
+            run_jobs(QueueSettings(redis=cluster.url), JobsSettings(), threading.Event())
+        roles = Roles(cluster.url, queue)
+        services.callback(roles.close)
+        eventually(lambda: cluster.admin.cluster("info")["cluster_state"] == "ok")
+        roles.aggregator()
+        roles.worker()
+        services.jobs(rq_redis=redis_url)
+        api = services.gateway().api()
+        assert await_batch(api, start_batch(api, [row("1", "a")])).request_counts.completed == 1
