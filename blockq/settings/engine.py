@@ -21,6 +21,9 @@ class EngineSettings(Settings):
         "auto", "precision of the arithmetic; `auto` picks the fastest that the device has"
     )
     device: str = setting("auto", "`cpu`, `cuda` or `cuda:N`; `auto` prefers a GPU")
+    cuda_path: Literal["graphs", "kernels", "torch"] = setting(
+        "graphs", "the fastest path to try on a GPU: Triton in CUDA graphs, Triton, or plain torch"
+    )
     threads: int | None = setting(None, "CPU threads; by default all that are allowed", minimum=1)
     quantize: Literal["none", "int8"] = setting("none", "trade some accuracy for speed, on CPU")
     kv_memory_mb: float | None = setting(

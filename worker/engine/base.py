@@ -11,7 +11,7 @@ from torch import Tensor
 from blockq.errors import Code, InvalidRequest
 from blockq.result import Alternative, Piece
 from blockq.worker.engine.jobs import Job, Label, Part, Variant
-from blockq.worker.engine.picks import pick
+from blockq.worker.engine.picks import Meanwhile, pick
 from blockq.worker.engine.preparer import Preparer, Ready
 from blockq.worker.engine.protocol import EngineInfo, Event, Failed, Streamed, Task
 
@@ -76,11 +76,13 @@ class LocalEngine(ABC):
         for key in list(self._jobs):
             self.abort(key)
 
-    def _take(self, logits: Tensor, takers: list[tuple[int, Part]]) -> list[Part]:
+    def _take(
+        self, logits: Tensor, takers: list[tuple[int, Part]], meanwhile: Meanwhile | None = None
+    ) -> list[Part]:
         """Advance each sequence by its row of logits. Returns those that are done with it."""
         variants = [(row, part) for row, part in takers if isinstance(part, Variant)]
         labels = [(row, part) for row, part in takers if isinstance(part, Label)]
-        picks = pick(logits, variants, labels)
+        picks = pick(logits, variants, labels, meanwhile)
         done: list[Part] = []
         for place, (_, variant) in enumerate(variants):
             if variant.done:

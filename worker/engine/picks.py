@@ -1,5 +1,6 @@
 """Reads from a step's logits all that its sequences need, with one transfer to the host."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +9,8 @@ from torch import Tensor
 
 from blockq.worker.engine.jobs import Label, Variant
 from blockq.worker.engine.sampling import penalize, sample, to_device
+
+Meanwhile = Callable[[Tensor], None]  # gets the sampled tokens while they are still on the device
 
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity
 
@@ -21,7 +24,10 @@ class Picks:
 
 
 def pick(
-    logits: Tensor, variants: list[tuple[int, Variant]], labels: list[tuple[int, Label]]
+    logits: Tensor,
+    variants: list[tuple[int, Variant]],
+    labels: list[tuple[int, Label]],
+    meanwhile: Meanwhile | None = None,
 ) -> Picks:
     """Each sequence comes with a row of `logits`; a label may come with several, in order."""
     scores = _scores(logits, labels) if labels else logits.new_empty(0)
@@ -50,7 +56,7 @@ def pick(
         logits[masked] = logits[masked].masked_fill_(to_device(forbidden, logits), -torch.inf)
     tokens = sample(logits, draws)
     if not (asking or labels):
-        return Picks(tokens.tolist(), {}, [])
+        return Picks(_to_host(tokens, tokens, meanwhile).tolist(), {}, [])
 
     ids = values = logits.new_empty(0)
     width = min(max(asking.values(), default=0), logits.shape[1])
@@ -58,7 +64,8 @@ def pick(
         ids = torch.cat([tokens[places, None], logprobs.topk(width, dim=1).indices], dim=1)
         values = logprobs.gather(1, ids)
     parts = [part.flatten().double() for part in (tokens, ids, values, scores)]
-    host = torch.cat(parts).nan_to_num(_LEAST_LOGPROB).clamp(min=_LEAST_LOGPROB).cpu()
+    joined = torch.cat(parts).nan_to_num(_LEAST_LOGPROB).clamp(min=_LEAST_LOGPROB)
+    host = _to_host(joined, tokens, meanwhile)
     tokens, ids, values, scores = host.split([len(part) for part in parts])
     tables = zip(ids.long().view(-1, width + 1), values.view(-1, width + 1), strict=True)
     ranked = {
@@ -66,6 +73,17 @@ def pick(
         for (place, count), (row_ids, row_values) in zip(asking.items(), tables, strict=True)
     }
     return Picks(tokens.long().tolist(), ranked, scores.tolist())
+
+
+def _to_host(values: Tensor, tokens: Tensor, meanwhile: Meanwhile | None) -> Tensor:
+    """Waits for `values`, and not for the work that `meanwhile` gives the device."""
+    host = values.to("cpu", non_blocking=True)
+    copied = torch.cuda.current_stream(values.device).record_event() if values.is_cuda else None
+    if meanwhile:
+        meanwhile(tokens)
+    if copied is not None:
+        copied.synchronize()
+    return host
 
 
 def _scores(logits: Tensor, labels: list[tuple[int, Label]]) -> Tensor:

@@ -87,7 +87,8 @@ class Penalties:
 
 def to_device(values: Any, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """Without waiting for the device's earlier work."""
-    return torch.as_tensor(values, dtype=dtype).to(like.device, non_blocking=True)
+    host = torch.as_tensor(values, dtype=dtype)
+    return host.pin_memory().to(like.device, non_blocking=True) if like.is_cuda else host
 
 
 def penalize(logits: Tensor, penalties: dict[int, Penalties]) -> None:

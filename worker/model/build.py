@@ -10,6 +10,7 @@ from blockq.worker.kernels.cpu import Kernels, best_kernels
 from blockq.worker.model import probe
 from blockq.worker.model.attention import CannotPack, packed_context, trace_layers
 from blockq.worker.model.cpu_kv import CpuKV
+from blockq.worker.model.cuda_build import build_cuda_runner
 from blockq.worker.model.fused import FusedRunner, FusedWeights, InFloat32, can_fuse
 from blockq.worker.model.kv import PagedKV, TorchKV, count_pages
 from blockq.worker.model.linear import pack_linears
@@ -23,6 +24,8 @@ logger = logging.getLogger(__name__)
 def build_runner(loaded: LoadedModel, settings: EngineSettings) -> Runner | None:
     """None if the model cannot run packed. Otherwise the runner owns the weights from now on."""
     try:
+        if loaded.device.type == "cuda":
+            return build_cuda_runner(loaded, settings)
         return _cpu_runner(loaded, settings)
     except CannotPack as reason:
         logger.warning("%s runs in padded batches: %s", settings.model, reason)
@@ -47,7 +50,7 @@ def _kernels(loaded: LoadedModel, settings: EngineSettings) -> Kernels | None:
 
 
 def _cpu_runner(loaded: LoadedModel, settings: EngineSettings) -> Runner:
-    kernels = best_kernels(loaded.dtype) if loaded.device.type == "cpu" else None
+    kernels = best_kernels(loaded.dtype)
     if kernels and loaded.stored is not None and can_fuse(loaded.stored):
         try:
             return _fused_runner(loaded, settings, kernels)

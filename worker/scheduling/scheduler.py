@@ -127,6 +127,16 @@ class Scheduler(Generic[S]):
         self._turns.record(wanting, step.served)
         return step
 
+    def reserve_next(self, decoding: list[S]) -> bool:
+        """Give each the page for its next token now, if that preempts nobody."""
+        size = self.pool.page_size
+        full = [each for each in decoding if each.computed == len(each.pages) * size]
+        if len(full) > self.pool.available:
+            return False
+        for sequence in full:
+            sequence.pages.append(self.pool.allocate())
+        return True
+
     def retract(self, step: Step[S]) -> None:
         """Undo a step that failed. All start again, as any may rely on a page that it promised."""
         for page in step.promised:

@@ -1,0 +1,64 @@
+"""Sizing the KV cache, on a made-up GPU whose steps take a fixed amount for each token."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from blockq.errors import SetupError
+from blockq.settings.engine import EngineSettings
+from blockq.worker.model.cuda_memory import fitted_runner
+from blockq.worker.model.kv import MIB
+
+TOTAL = 80_000 * MIB
+PAGE = 2 * MIB
+
+
+@pytest.fixture
+def fit(monkeypatch):
+    def fit(free_mb, token_mb, **settings):
+        steps = []
+
+        def build(pages, settings):
+            def forward(chunks):
+                assert all(len(chunk.tokens) <= 4096 for chunk in chunks)
+                steps.append(sum(len(chunk.tokens) for chunk in chunks))
+                if steps[-1] * token_mb > free_mb:
+                    raise torch.OutOfMemoryError
+                return torch.empty(len(chunks), 1024)
+
+            return SimpleNamespace(**vars(settings), pages=pages, context=4096, forward=forward)
+
+        answers = {
+            "mem_get_info": lambda _: (free_mb * MIB, TOTAL),
+            "memory_allocated": lambda _: 0,
+            "max_memory_allocated": lambda _: int(steps[-1] * token_mb * MIB),
+            "reset_peak_memory_stats": lambda _: None,
+            "synchronize": lambda _: None,
+        }
+        for name, answer in answers.items():
+            monkeypatch.setattr(torch.cuda, name, answer)
+        runner = fitted_runner(build, PAGE, torch.device("cuda", 0), EngineSettings(**settings))
+        assert steps[-1] == runner.step_tokens
+        return runner
+
+    return fit
+
+
+def test_kv_takes_what_the_largest_step_leaves(fit):
+    light, heavy = fit(60_000, token_mb=0.1), fit(60_000, token_mb=2)
+    assert 50_000 * MIB < light.pages * PAGE < (60_000 - 8192 * 0.1) * MIB
+    assert 30_000 * MIB < heavy.pages * PAGE < (60_000 - 8192 * 2) * MIB
+
+
+def test_step_that_does_not_fit_shrinks(fit):
+    runner = fit(8000, token_mb=2)
+    assert runner.step_tokens == 1024 and runner.pages * 16 >= 1024
+
+
+def test_kv_limit_is_taken_or_refused(fit):
+    assert fit(60_000, 0.1, kv_memory_mb=100).pages == 50
+    with pytest.raises(SetupError, match="--kv-memory-mb 70000 is more than"):
+        fit(60_000, 0.1, kv_memory_mb=70_000)
+    with pytest.raises(SetupError, match="no memory for KV"):
+        fit(100, 0.1)

@@ -1,0 +1,112 @@
+"""Whole steps on the CUDA path, its graphs, and its ways of falling back."""
+
+import pytest
+import torch
+
+from blockq.settings.engine import EngineSettings
+from blockq.worker.engine.local import continuous_engine
+from blockq.worker.kernels.cuda_attention import PagedAttention
+from blockq.worker.kernels.reference import AttentionOptions
+from blockq.worker.model import cuda_models
+from blockq.worker.model.cuda_build import build_cuda_runner
+from blockq.worker.model.cuda_kv import HostPlan, TritonKV
+from blockq.worker.model.cuda_runner import DecodeGraphs, bucket_sizes
+from blockq.worker.model.kv import LayerShape
+from blockq.worker.model.load import load_model
+from blockq.worker.scheduling.chunk import Chunk
+from tests.engine import driving
+from tests.support.tiny_models import tiny_model
+
+FUSED, GENERAL = "fused, Triton attention", "general, Triton attention"
+# The interpreter runs one program at a time, and there is one for each head.
+FEW_HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1}
+YARN = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4}
+OVERRIDES = {"llama": {"rope_parameters": YARN, "mlp_bias": True}, "qwen3": {"head_dim": 24}}
+
+
+@pytest.fixture
+def build(device, models):
+    def build(name, layers=1, **given):
+        overrides = FEW_HEADS | OVERRIDES.get(name, {}) | {"num_hidden_layers": layers}
+        given = {"dtype": "float32", "kv_memory_mb": 1, "max_sequences": 2} | given
+        model = tiny_model(name, models / str(layers), **overrides)
+        settings = EngineSettings(model=model, device=str(device), threads=1, **given)
+        loaded = load_model(settings)
+        return loaded, build_cuda_runner(loaded, settings), settings
+
+    return build
+
+
+@pytest.mark.parametrize(
+    ("name", "layers", "path"), [("llama", 2, FUSED), ("qwen3", 1, FUSED), ("gemma2", 2, GENERAL)]
+)
+def test_models_pass_the_start_up_checks_on_their_fastest_path(build, name, layers, path):
+    assert build(name, layers)[1].path == f"{path}, CUDA graphs"
+
+
+def test_engine_gives_the_text_that_it_gives_on_the_cpu(build):
+    loaded, runner, settings = build("mistral", max_sequences=4)
+    rows = [
+        {"prompt": prompt, "max_tokens": count, "ignore_eos": True, "logprobs": 0}
+        for prompt, count in [("a" * 14, 6), ("a prompt past the window of 24", 3), ("c", 5)]
+    ]
+    outcomes = driving.run(continuous_engine(loaded, runner, settings), *rows)
+    expected = driving.run(driving.build(settings.model), *rows)
+    assert runner.path == f"{FUSED}, CUDA graphs"
+    assert [each.tokens for each in outcomes] == [each.tokens for each in expected]
+
+
+def test_wrong_attention_kernel_is_reported_and_left_out(build, monkeypatch, caplog):
+    right = PagedAttention.__call__
+    monkeypatch.setattr(PagedAttention, "__call__", lambda *given: right(*given) * 1.01)
+    assert build("qwen2")[1].path == "general, torch attention"
+    assert "without Triton kernels: its attention kernel differs" in caplog.text
+
+
+def test_fused_layer_that_fails_leaves_the_stock_model_working(build, monkeypatch, caplog):
+    monkeypatch.setattr(cuda_models, "swiglu", lambda both: both.chunk(2, 1)[0])
+    assert build("qwen2", cuda_path="kernels")[1].path == GENERAL
+    assert "without fused layers" in caplog.text
+
+
+def test_graph_that_reads_stale_input_is_reported_and_left_out(build, monkeypatch, caplog):
+    right = HostPlan.send
+
+    def send_only_small_buffers(plan, buffer):
+        if len(buffer) == len(plan.numbers):
+            right(plan, buffer)
+
+    monkeypatch.setattr(HostPlan, "send", send_only_small_buffers)
+    assert build("qwen2")[1].path == FUSED
+    assert "without CUDA graphs: the graph for a batch of 1 differs" in caplog.text
+
+
+def test_buckets_cover_every_batch_with_little_padding():
+    assert bucket_sizes(1) == [1] and bucket_sizes(5) == [1, 2, 4, 5]
+    sizes = bucket_sizes(300)
+    for batch in range(1, 301):
+        assert min(size for size in sizes if size >= batch) < batch + max(8, batch // 4)
+
+
+def test_padding_writes_no_kv_and_keeps_nothing_of_a_larger_step(device):
+    kv = TritonKV([LayerShape(1, 1, 16, 16)], 8, torch.float32, device)
+    kv.stores[0].zero_()
+    seen = []
+
+    def model(kv, plan):
+        seen.append(plan)
+        rows = plan.tokens[:, None, None].float().expand(-1, 1, 16) + 1
+        return kv.attend(plan, 0, rows, rows, rows, AttentionOptions(1))[:, 0]
+
+    graphs = DecodeGraphs(model, kv, [1, 4], 16, lambda work: work)
+    graphs.run([Chunk([10 + page], 0, [page], 1) for page in range(4)])
+    before = kv.stores[0].clone()
+    before[6, :, 0], before[7, :, 0] = 31, 41
+    chunks = [Chunk([0], 0, [6], 1), Chunk([0], 0, [7], 1)]
+    logits = graphs.run(chunks, torch.tensor([30, 40], device=device))
+    assert logits.tolist() == [[31] * 16, [41] * 16]
+    assert torch.equal(kv.stores[0], before)
+    assert seen[0] is seen[1], "a graph can only read the tensors that it was captured with"
+    assert all(part.data_ptr() % 16 == 0 for part in seen[0])
+    assert graphs.run([Chunk([1, 2], 0, [0], 1)]) is None
+    assert graphs.run(chunks * 3) is None

@@ -1,0 +1,152 @@
+"""The steps of a layer between its matrix products, each fused into one Triton kernel."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+_GATE_COLUMNS = 1024
+
+
+@triton.jit
+def _add_norm(
+    residual, change, weight, output, epsilon,
+    ADD: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr,
+):  # fmt: skip
+    columns = tl.arange(0, WIDTH)
+    within = columns < SIZE
+    places = tl.program_id(0).to(tl.int64) * SIZE + columns
+    row = tl.load(residual + places, within, 0.0)
+    if ADD:
+        added = tl.load(change + places, within, 0.0).to(tl.float32)
+        row = (row.to(tl.float32) + added).to(row.dtype)
+        tl.store(residual + places, row, within)
+    wide = row.to(tl.float32)
+    wide *= tl.rsqrt(tl.sum(wide * wide, 0) / SIZE + epsilon)
+    wide *= tl.load(weight + columns, within, 0.0).to(tl.float32)
+    tl.store(output + places, wide.to(row.dtype), within)
+
+
+def add_norm(residual: Tensor, change: Tensor | None, weight: Tensor, epsilon: float) -> Tensor:
+    """Adds `change` to `residual` in place, and returns the RMS norm of the sum."""
+    output = torch.empty_like(residual)
+    tokens, size = residual.shape
+    width = triton.next_power_of_2(size)
+    _add_norm[(tokens,)](
+        residual, residual if change is None else change, weight, output, epsilon,
+        ADD=change is not None, SIZE=size, WIDTH=width, num_warps=8 if width > 2048 else 4,
+    )  # fmt: skip
+    return output
+
+
+@triton.jit
+def _swiglu(gate_up, output, SIZE: tl.constexpr, WIDTH: tl.constexpr):
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
+    within = columns < SIZE
+    source = gate_up + token * (2 * SIZE) + columns
+    gate = tl.load(source, within, 0.0).to(tl.float32)
+    up = tl.load(source + SIZE, within, 0.0).to(tl.float32)
+    result = gate * tl.sigmoid(gate) * up
+    tl.store(output + token * SIZE + columns, result.to(output.dtype.element_ty), within)
+
+
+def swiglu(gate_up: Tensor) -> Tensor:
+    """Each row holds the gate, then the values that it gates."""
+    tokens, size = gate_up.shape[0], gate_up.shape[1] // 2
+    output = gate_up.new_empty((tokens, size))
+    _swiglu[tokens, -(-size // _GATE_COLUMNS)](gate_up, output, SIZE=size, WIDTH=_GATE_COLUMNS)
+    return output
+
+
+@triton.jit
+def _write(
+    key, value, keys, values, slots, key_token, key_head, value_token, value_head,
+    KV_HEADS: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr,
+):  # fmt: skip
+    token, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    slot = tl.load(slots + token).to(tl.int64)
+    columns = tl.arange(0, WIDTH)
+    wanted = columns < tl.where(slot >= 0, SIZE, 0)
+    places = (slot * KV_HEADS + head) * SIZE + columns
+    k = tl.load(key + token * key_token + head * key_head + columns, wanted)
+    v = tl.load(value + token * value_token + head * value_head + columns, wanted)
+    tl.store(keys + places, k, wanted)
+    tl.store(values + places, v, wanted)
+
+
+def write(key: Tensor, value: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> None:
+    """Puts each token's [KV heads, head size] into its slot. A negative slot is padding."""
+    tokens, kv_heads, size = key.shape
+    _write[tokens, kv_heads](
+        key, value, keys, values, slots, *key.stride()[:2], *value.stride()[:2],
+        KV_HEADS=kv_heads, SIZE=size, WIDTH=triton.next_power_of_2(size), num_warps=1,
+    )  # fmt: skip
+
+
+@triton.jit
+def _rotated(low_at, wanted, cos, sin, norm_at, epsilon, NORM: tl.constexpr, HALF: tl.constexpr):
+    """Both halves of some heads, a head in each row."""
+    low = tl.load(low_at, wanted, 0.0).to(tl.float32)
+    high = tl.load(low_at + HALF, wanted, 0.0).to(tl.float32)
+    if NORM:
+        scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / (2 * HALF) + epsilon)[:, None]
+        low *= scale * tl.load(norm_at).to(tl.float32)
+        high *= scale * tl.load(norm_at + HALF).to(tl.float32)
+    dtype = low_at.dtype.element_ty
+    return (low * cos - high * sin).to(dtype), (high * cos + low * sin).to(dtype)
+
+
+@triton.jit
+def _rotate_write(
+    qkv, turns, query_norm, key_norm, keys, values, slots, epsilon,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HALF: tl.constexpr, NORM: tl.constexpr,
+    ROWS: tl.constexpr, WIDTH: tl.constexpr,
+):  # fmt: skip
+    token, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    rows, columns = tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
+    within, clamped = columns < HALF, tl.minimum(columns, HALF - 1)
+    cos = tl.load(turns + token * (2 * HALF) + columns, within, 0.0)
+    sin = tl.load(turns + token * (2 * HALF) + HALF + columns, within, 0.0)
+    own = qkv + token * (KV_HEADS * (GROUP + 2) * 2 * HALF) + columns
+
+    query_at, wanted = own + (kv_head * GROUP + rows) * (2 * HALF), (rows < GROUP) & within
+    low, high = _rotated(query_at, wanted, cos, sin, query_norm + clamped, epsilon, NORM, HALF)
+    tl.debug_barrier()  # the query changes in place, and several threads may read one value
+    tl.store(query_at, low, wanted)
+    tl.store(query_at + HALF, high, wanted)
+
+    slot = tl.load(slots + token).to(tl.int64)
+    kept = columns < tl.where(slot >= 0, HALF, 0)
+    places = (slot * KV_HEADS + kv_head) * (2 * HALF) + columns
+    key_at = own + (KV_HEADS * GROUP + kv_head) * (2 * HALF)
+    key_low, key_high = _rotated(key_at, kept, cos, sin, key_norm + clamped, epsilon, NORM, HALF)
+    tl.store(keys + places, key_low, kept)
+    tl.store(keys + places + HALF, key_high, kept)
+    value_at = key_at + KV_HEADS * 2 * HALF
+    tl.store(values + places, tl.load(value_at, kept), kept)
+    tl.store(values + places + HALF, tl.load(value_at + HALF, kept), kept)
+
+
+def rotate_write(
+    qkv: Tensor,
+    turns: Tensor,
+    norms: tuple[Tensor, Tensor] | None,
+    epsilon: float,
+    keys: Tensor,
+    values: Tensor,
+    slots: Tensor,
+) -> Tensor:
+    """Applies the heads' norms and RoPE, does as `write`, and returns the query, within `qkv`.
+
+    A row of `turns` holds a token's cosines, then its sines.
+    """
+    kv_heads, size = keys.shape[2:]
+    heads = qkv.shape[1] // size - 2 * kv_heads
+    group = heads // kv_heads
+    _rotate_write[len(qkv), kv_heads](
+        qkv, turns, *(norms or (qkv, qkv)), keys, values, slots, epsilon,
+        KV_HEADS=kv_heads, GROUP=group, HALF=size // 2, NORM=norms is not None,
+        ROWS=triton.next_power_of_2(group), WIDTH=triton.next_power_of_2(size // 2), num_warps=1,
+    )  # fmt: skip
+    return qkv.view(len(qkv), -1, size)[:, :heads]
