@@ -1,5 +1,7 @@
 """Chooses the engine for a worker's settings. Imports are late: only local models need torch."""
 
+import os
+import sys
 from typing import Any
 
 from blockq.errors import SetupError
@@ -17,9 +19,18 @@ def build_engine(settings: EngineSettings) -> Engine[Any]:
 
         return EchoEngine(settings)
     try:
+        _hide_unused_triton()
         from blockq.worker.engine.local import build_local_engine
     except ModuleNotFoundError as error:
         raise SetupError(
             f"running a model needs {error.name}; in blockq's folder, run: pip install '.[worker]'"
         ) from None
     return build_local_engine(settings)
+
+
+def _hide_unused_triton() -> None:
+    """Transformers makes torch load it wherever it is installed, which takes 70 MB."""
+    import torch
+
+    if not (torch.cuda.is_available() or os.environ.get("TRITON_INTERPRET")):
+        sys.modules.setdefault("triton", None)  # type: ignore[arg-type]

@@ -1,3 +1,5 @@
+# mypy: disable-error-code="no-untyped-def, untyped-decorator"
+# Triton reads the annotations of a kernel as its own types.
 """Attention over pages, in Triton.
 
 A tile is a few consecutive tokens of one sequence, as four integers: the first token's row in the

@@ -1,3 +1,5 @@
+# mypy: disable-error-code="no-untyped-def, untyped-decorator"
+# Triton reads the annotations of a kernel as its own types.
 """The steps of a layer between its matrix products, each fused into one Triton kernel."""
 
 import torch

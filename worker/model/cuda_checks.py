@@ -28,15 +28,16 @@ def check_attention(
 ) -> None:
     """One step over shuffled pages. Each span is a sequence's cached tokens and its new ones."""
     needs = [-(-(cached + new) // PAGE_SIZE) for cached, new in spans]
-    free = random.Random(seed).sample(range(sum(needs) + 3), sum(needs))
+    page_count = sum(needs) + 3
+    free = random.Random(seed).sample(range(page_count), page_count)
     tables = [[free.pop() for _ in range(need)] for need in needs]
     generator = torch.Generator().manual_seed(seed)
 
     def noise(tokens: int, heads: int) -> Tensor:
         return torch.randn(tokens, heads, shape.key_size, generator=generator).to(device, dtype)
 
-    tested, trusted = (kind([shape], sum(needs) + 3, dtype, device) for kind in (TritonKV, TorchKV))
-    assert isinstance(tested, TritonKV)
+    tested = TritonKV([shape], page_count, dtype, device)
+    trusted = TorchKV([shape], page_count, dtype, device)
     keys, values = tested.layers[0]
     for store in (keys, values):
         store.fill_(torch.nan)  # so that reading an unwritten slot shows
@@ -52,11 +53,10 @@ def check_attention(
     ]
     count = sum(new for _, new in spans)
     # Sharp attention, in which one wrong key matters.
-    step = 2 * noise(count, shape.heads), *noise(2 * count, shape.kv_heads).chunk(2)
-    query, key, value = step
-    actual, expected = (
-        kv.attend(kv.plan(chunks), 0, query, key, value, options) for kv in (tested, trusted)
-    )
+    query = 2 * noise(count, shape.heads)
+    key, value = noise(2 * count, shape.kv_heads).chunk(2)
+    actual = tested.attend(tested.plan(chunks), 0, query, key, value, options)
+    expected = trusted.attend(trusted.plan(chunks), 0, query, key, value, options)
     _compare("its attention kernel", actual, expected, _ATTENTION_TOLERANCE[dtype])
 
 
