@@ -98,7 +98,7 @@ def test_kv_formats_tell_quantized_pages_apart(models):
 
 def test_the_kv_limit_is_kept(models):
     runner = runner_for(tiny_model("llama", models), kv_memory_mb=1)
-    assert runner.read_pages(range(runner.page_count)).nbytes == 1 << 20
+    assert 0.6 < runner.read_pages(range(runner.page_count)).nbytes / 2**20 <= 1
     with pytest.raises(SetupError, match="--kv-memory-mb 0 is too little"):
         runner_for(tiny_model("llama", models), kv_memory_mb=0)
 

@@ -14,27 +14,31 @@ from blockq.worker.kernels.reference import AttentionOptions
 from blockq.worker.model.kv import LayerShape, PagedKV
 from blockq.worker.scheduling.chunk import Chunk
 
+_SYSTEM_PAGE = 4096
 
-def _head_values(shape: LayerShape) -> int:
-    return abi.PAGE * sum(round_up(n, abi.HEAD_ALIGN) for n in (shape.key_size, shape.value_size))
+
+def _layer_values(shape: LayerShape) -> int:
+    sizes = (round_up(size, abi.HEAD_ALIGN) for size in (shape.key_size, shape.value_size))
+    return shape.kv_heads * abi.PAGE * sum(sizes)
 
 
 class CpuKV(PagedKV):
-    """Each KV head has its pages side by side, so a sequence is mostly read in one stream."""
+    """A page holds all layers in one piece, so only the pages that were used take memory."""
 
     def __init__(self, kernels: Kernels, shapes: Sequence[LayerShape], page_count: int) -> None:
         self._kernels = kernels
         self._shapes = shapes
-        self._layers = [
-            allocate(shape.kv_heads, page_count, _head_values(shape), dtype=kernels.operand)
-            for shape in shapes
-        ]
-        super().__init__([layer.transpose(0, 1) for layer in self._layers], "cpu1", abi.PAGE)
+        self._page_bytes = self.page_bytes(kernels, shapes)
+        widths = [_layer_values(shape) for shape in shapes]
+        pages = allocate(page_count, self._page_bytes).view(kernels.operand)[:, : sum(widths)]
+        self._layers = pages.split(widths, 1)
+        super().__init__([pages], "cpu1", abi.PAGE)
 
     @staticmethod
     def page_bytes(kernels: Kernels, shapes: Sequence[LayerShape]) -> int:
-        values = sum(shape.kv_heads * _head_values(shape) for shape in shapes)
-        return values * kernels.operand.itemsize
+        """An odd number of system pages, or a layer's pages would share a few sets of the cache."""
+        size = sum(map(_layer_values, shapes)) * kernels.operand.itemsize
+        return size if size % (2 * _SYSTEM_PAGE) else size + _SYSTEM_PAGE
 
     def describe(self, layer: int, options: AttentionOptions) -> abi.Attention:
         """Any sinks must be contiguous float32, and outlive the result."""
@@ -42,6 +46,7 @@ class CpuKV(PagedKV):
         return abi.Attention(
             kv=self._layers[layer].data_ptr(),
             sinks=address(options.sinks),
+            page_bytes=self._page_bytes,
             page_count=self.page_count,
             heads=shape.heads,
             kv_heads=shape.kv_heads,

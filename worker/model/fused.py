@@ -12,7 +12,7 @@ from blockq.settings.engine import EngineSettings
 from blockq.worker.kernels import abi
 from blockq.worker.kernels.cpu import Kernels, Step
 from blockq.worker.kernels.matrix import PackedMatrix, Packer, pad, row_pieces
-from blockq.worker.kernels.memory import allocate, round_up
+from blockq.worker.kernels.memory import allocate, round_up, trim_heap
 from blockq.worker.kernels.reference import AttentionOptions
 from blockq.worker.model.checkpoint import release
 from blockq.worker.model.cpu_kv import CpuKV
@@ -46,11 +46,11 @@ class InFloat32(TorchFunctionMode):
     ) -> Any:
         if func is functional.linear:
             rows, weight, bias = args
-            parts = []
-            for piece in row_pieces(weight):
-                parts.append(rows @ piece.float().T)
+            product, pieces = rows.new_empty(*rows.shape[:-1], len(weight)), row_pieces(weight)
+            for piece, part in zip(pieces, product.split(len(pieces[0]), -1), strict=True):
+                part.copy_(rows @ piece.float().T)
                 release(piece)
-            return torch.cat(parts, -1) + (0 if bias is None else bias)
+            return product if bias is None else product.add_(bias)
         result = func(*args, **(kwargs or {}))
         return result.float() if func is functional.embedding else result
 
@@ -81,6 +81,7 @@ class FusedWeights:
             epsilon=config.rms_norm_eps,
             rope_scale=body.rotary_emb.attention_scaling,
         )
+        trim_heap()
 
     def _layer(self, layer: Any) -> abi.Layer:
         attention, gate, up = layer.self_attn, layer.mlp.gate_proj, layer.mlp.up_proj

@@ -11,6 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from blockq.worker.kernels.cpu import Kernels
 from blockq.worker.kernels.matrix import PackedMatrix, Packer
+from blockq.worker.kernels.memory import trim_heap
 from blockq.worker.model.checkpoint import release
 
 
@@ -109,6 +110,8 @@ def pack_linears(module: nn.Module, kernels: Kernels | None, quantize: bool) -> 
         packed: Any = _PackedWeight(matrix, weight)
         for owner in replaced:
             owner._parameters["weight"] = packed
+        del weight
+        trim_heap()
 
 
 def _replace_conv1d(module: nn.Module) -> None:

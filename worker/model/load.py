@@ -44,7 +44,7 @@ class LoadedModel:
         if self.stored is None or self.stored.config.dtype != self.dtype:
             self.stored = None
             gc.collect()
-            self.stored = _read_module(self.folder, self.dtype)
+            self.stored = _read_module(self.folder, self.dtype, self.generation_config)
         if self.stored.device != self.device:
             try:
                 self.stored.to(self.device)
@@ -132,10 +132,20 @@ def _auto_class(config: Any) -> Any:
     return AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
 
 
-def _read_module(folder: Path, dtype: torch.dtype) -> Any:
+def _read_module(folder: Path, dtype: torch.dtype, generation_config: Any) -> Any:
     """Loads again instead of casting, since models derive some constants in their dtype."""
     config = AutoConfig.from_pretrained(folder)
-    module = _auto_class(config).from_pretrained(folder, dtype=dtype)
+    kind = _auto_class(config)._model_mapping[type(config)]
+    # Given a folder, transformers keeps the whole file resident while it converts.
+    plain = kind.config_class is type(config) and not hasattr(config, "quantization_config")
+    keeps_float32 = kind._keep_in_fp32_modules_strict or (
+        kind._keep_in_fp32_modules and dtype == torch.float16
+    )
+    if plain and not keeps_float32 and (tensors := checkpoint.read_converted(folder, dtype)):
+        module = kind.from_pretrained(None, config=config, state_dict=tensors, dtype=dtype)
+        module.generation_config = generation_config
+    else:
+        module = _auto_class(config).from_pretrained(folder, dtype=dtype)
     return module.eval().requires_grad_(False)
 
 

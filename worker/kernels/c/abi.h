@@ -3,7 +3,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-enum { ABI_VERSION = 1 };
+enum { ABI_VERSION = 2 };
 enum { PAGE = 16 };   // tokens
 enum { ALIGN = 64 };  // rows of activations are padded with zeros to a multiple of this
 enum format { F32, BF16, F16, INT8 };
@@ -29,10 +29,11 @@ struct step {
     int chunk_count;
 };
 
-// One layer's attention. `kv` is [kv_heads][page_count][keys, then values].
+// One layer's attention.
 struct attention {
-    char *kv;
+    char *kv;            // this layer's part of the first page: [kv_heads][keys, then values]
     const float *sinks;  // or NULL
+    size_t page_bytes;
     int page_count, heads, kv_heads, key_size, value_size;
     int window;  // 0: none
     float scale, softcap;

@@ -40,7 +40,7 @@ INLINE size_t keys_bytes(const struct attention *at) { return key_width(at) * PA
 
 INLINE char *page_of(const struct attention *at, int head, int page) {
     size_t bytes = (key_width(at) + value_width(at)) * PAGE * sizeof(operand);
-    return at->kv + ((size_t)head * at->page_count + page) * bytes;
+    return at->kv + page * at->page_bytes + head * bytes;
 }
 
 static struct group *take_groups(struct arena *arena, const struct attention *at, int threads) {
