@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from blockq.worker.kernels import cuda_layers
+from blockq.worker.kernels.cuda_attention import PagedAttention
 from blockq.worker.kernels.reference import AttentionOptions
 from blockq.worker.model.cuda_checks import check_attention
 from blockq.worker.model.cuda_kv import TritonKV
@@ -44,7 +45,8 @@ def test_attention_matches_the_reference_on_random_page_tables(device, case, dty
     check_attention(shape, options, dtype, device, spans, seed=draw(1000))
 
 
-def test_lone_long_decode_is_split_many_ways(device):
+def test_lone_long_decode_is_split_many_ways(device, monkeypatch):
+    monkeypatch.setattr(PagedAttention, "_splits", lambda *_: 32)
     shape = LayerShape(2, 1, 16, 16)
     check_attention(shape, AttentionOptions(0.25), torch.float32, device, [(1500, 1)])
 

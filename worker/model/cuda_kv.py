@@ -60,7 +60,7 @@ class TritonKV(PagedKV):
         memory = torch.empty(size, dtype=dtype, device=device)
         super().__init__([memory.transpose(0, 1)], "triton1")
         self.layers = list(zip(memory[0::2], memory[1::2], strict=True))
-        processors = 4  # under the interpreter
+        processors = 1  # under the interpreter
         if device.type == "cuda":
             processors = torch.cuda.get_device_properties(device).multi_processor_count
         self._attention = PagedAttention(shape.heads, *size[3:], dtype, processors)

@@ -1,0 +1,73 @@
+"""What the queue costs an OpenAI-compatible server: the same work through blockq and directly.
+
+Start vLLM, SGLang or llama-server first. Exits with 1 if the cost is above its target.
+"""
+
+import argparse
+import random
+import statistics
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+from harness import answer_all, seconds
+
+import blockq
+
+MOST_COST = 0.03
+
+
+def parse():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("url", help="of the server, without /v1")
+    parser.add_argument("--model", required=True, help="as the server names it")
+    parser.add_argument("--requests", type=int, default=256, help="in each round")
+    parser.add_argument("--prompt-tokens", type=int, default=128)
+    parser.add_argument("--max-tokens", type=int, default=64)
+    parser.add_argument("--concurrency", type=int, default=64)
+    parser.add_argument("--rounds", type=int, default=5, help="the median ratio counts")
+    return parser.parse_args()
+
+
+def main():
+    given, draw = parse(), random.Random()
+    fields = {"max_tokens": given.max_tokens, "temperature": 0, "ignore_eos": True}
+    settings = {"upstream": given.url, "upstream_concurrency": given.concurrency}
+    with (
+        blockq.local(given.model, **settings) as client,
+        httpx.Client(timeout=None, limits=httpx.Limits(max_connections=None)) as http,
+        ThreadPoolExecutor(given.concurrency) as threads,
+    ):
+
+        def post(prompt):
+            body = {"model": given.model, "prompt": prompt, **fields}
+            http.post(f"{given.url}/v1/completions", json=body).raise_for_status()
+
+        def directly(prompts):
+            list(threads.map(post, prompts))
+
+        def queued(prompts):
+            answer_all(client, [{"prompt_token_ids": prompt, **fields} for prompt in prompts])
+
+        def prompts(count):
+            """New ones each time, so that the server's cache helps neither side."""
+            return [draw.choices(range(1000, 20000), k=given.prompt_tokens) for _ in range(count)]
+
+        ways, costs = [directly, queued], []
+        for way in ways:
+            way(prompts(2))
+        for number in range(1, given.rounds + 1):
+            ways.reverse()
+            taken = {way: seconds(way, prompts(given.requests)) for way in ways}
+            costs.append(1 - taken[directly] / taken[queued])
+            print(f"round {number}: {taken[directly]:.2f} s directly, {taken[queued]:.2f} s queued")
+    cost = statistics.median(costs)
+    print(
+        f"blockq costs {cost:.1%} of the server's throughput "
+        f"(rounds: {min(costs):.1%} to {max(costs):.1%}; target: at most {MOST_COST:.0%})"
+    )
+    sys.exit(cost > MOST_COST)
+
+
+if __name__ == "__main__":
+    main()
