@@ -10,6 +10,7 @@ from redis import RedisError
 
 from blockq.errors import BlockqError
 from blockq.producer.core import Core
+from blockq.producer.gateway.follower import Follower
 from blockq.producer.gateway.wire import Refusal
 from blockq.producer.watcher import absence
 from blockq.settings.http import GatewaySettings
@@ -26,6 +27,7 @@ _LOOK_SECONDS = 1.0
 class Backend:
     def __init__(self, core: Core, settings: GatewaySettings) -> None:
         self.core, self.link, self.settings = core, core.link, settings
+        self.follower = Follower(self.link)
         self.model: str | None = None
         self.workers = self.aggregators = 0
         self.reachable = False

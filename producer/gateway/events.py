@@ -7,7 +7,6 @@ import msgspec
 from starlette.types import Send
 
 from blockq.errors import BlockqError
-from blockq.producer.async_client import read_pieces
 from blockq.producer.core import succeeded
 from blockq.producer.gateway.backend import Backend
 from blockq.producer.gateway.wire import explain
@@ -43,9 +42,13 @@ class EventStream:
         """Pass on the pieces of the call's prompt number `position`."""
         assert ticket.outgoing
         first = position * ticket.outgoing.request.n
-        async for piece in read_pieces(ticket):
-            if piece.text or piece.logprobs:
-                await self._write(self._choices(position, first + piece.index, piece))
+        async for pieces in self._backend.follower.pieces(ticket):
+            choices = []
+            for piece in pieces:
+                if piece.text or piece.logprobs:
+                    choices += self._choices(position, first + piece.index, piece)
+            if choices:
+                await self._write(choices)
         assert ticket.result
         result, endings = succeeded(ticket.result), []
         for variant in variants(result):

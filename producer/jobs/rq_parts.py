@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
@@ -67,11 +68,14 @@ class ThreadWorker(SimpleWorker):
 
     def work_until(self, stop: threading.Event) -> None:
         """In place of `work`, which takes over the signals and hides Redis's errors."""
+        beat_at = 0.0
         while not stop.is_set():
-            if not self.connection.hexists(self.key, "birth"):  # at first, or after a FLUSHALL
-                self.connection.delete(self.key)
-                self.register_birth()  # type: ignore[no-untyped-call]
-            self.heartbeat()
+            if time.monotonic() >= beat_at:
+                beat_at = time.monotonic() + ABANDONED_SECONDS / 4
+                if not self.connection.hexists(self.key, "birth"):  # at first, or after a FLUSHALL
+                    self.connection.delete(self.key)
+                    self.register_birth()  # type: ignore[no-untyped-call]
+                self.heartbeat()
             with suppress(DequeueTimeout):
                 found = Queue.dequeue_any(
                     self.queues,

@@ -36,7 +36,7 @@ _THREADS = {"batches": 4, "webhooks": 8}
 _BATCH_RETRY_SECONDS = [1, 5, 30]
 _TURN_SECONDS = 0.5  # how long a job keeps its thread while other batches wait for one
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5
-_DISPATCH_SECONDS, _TIDY_SECONDS, _EXIT_SECONDS = 0.1, 5.0, 2.0
+_DISPATCH_SECONDS, _TIDY_SECONDS, _EXIT_SECONDS = 0.2, 5.0, 2.0
 
 
 def run_jobs(queue: QueueSettings, settings: JobsSettings, stop: threading.Event) -> None:

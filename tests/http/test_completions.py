@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from tests.http.services import CHAT, Services, user
+from tests.http.services import CHAT, GatedEngine, Services, user
 from tests.support.roles import Roles
 from tests.support.servers import eventually
 
@@ -66,6 +66,27 @@ def test_text_arrives_before_the_end_and_a_failure_follows_it(api, gate, client)
     client.handle(first.id).cancel()
     with pytest.raises(openai.APIError, match="cancelled"):
         next(stream)
+
+
+def test_calls_that_share_an_id_each_get_the_whole_stream(api, gate):
+    fields = {"model": "any", "prompt": "a hold b c", "stream": True, "extra_body": {"id": "r"}}
+    streams = [api.completions.create(**fields) for _ in range(2)]
+    gate.open.set()
+    for stream in streams:
+        assert "".join(chunk.choices[0].text for chunk in stream) == "a hold b c"
+
+
+def test_stream_whose_request_redis_has_lost_ends_with_an_error(own_redis):
+    roles = Roles(own_redis.url, "default")
+    with Services(own_redis.url, "default") as services:
+        services.callback(roles.close)
+        roles.aggregator()
+        roles.worker(GatedEngine())
+        stream = services.gateway().api().completions.create(model="", prompt="a hold", stream=True)
+        assert next(stream).choices[0].text == "a"
+        own_redis.admin.flushall()
+        with pytest.raises(openai.APIError, match="Redis has lost it"):
+            next(stream)
 
 
 @pytest.mark.parametrize("stream", [False, True])
