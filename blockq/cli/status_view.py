@@ -32,13 +32,6 @@ def status_view(status: Status) -> RenderableType:
 def _tables(status: Status) -> Iterator[Table]:
     yield _table(("<", "<"), _overview(status))
     yield _table(("<priority", ">backlog", ">oldest wait", "<tenants"), _priorities(status))
-    yield _table(
-        ("<latency", ">p50", ">p95", ">p99"),
-        (
-            (name, *(duration(ms and ms / 1000) for ms in status.latency[timing].values()))
-            for timing, name in _TIMINGS.items()
-        ),
-    )
     if status.workers:
         yield _table(
             ("<worker", "<model", "<device", ">batch", ">waiting", ">KV use"),
@@ -52,6 +45,13 @@ def _tables(status: Status) -> Iterator[Table]:
                 for worker in status.workers
             ),
         )
+    yield _table(
+        ("<latency", ">p50", ">p95", ">p99"),
+        (
+            (name, *(duration(ms and ms / 1000) for ms in status.latency[timing].values()))
+            for timing, name in _TIMINGS.items()
+        ),
+    )
     if status.batches:
         yield _table(
             ("<batch", "<tenant", "<status", ">done", ">failed", ">rows"),

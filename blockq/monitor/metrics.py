@@ -8,7 +8,7 @@ from prometheus_client import generate_latest
 from prometheus_client.core import HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from blockq.errors import Unavailable
+from blockq.errors import BlockqError
 from blockq.monitor.samples import bucket_counts
 from blockq.monitor.snapshot import Snapshot, take_snapshot
 from blockq.monitor.status import MOST_TENANTS, STATUSES
@@ -50,9 +50,9 @@ class _QueueCollector(Collector):
     def collect(self) -> Iterator[Metric]:
         try:
             snapshot = take_snapshot(self.link)
-        except Unavailable:
+        except BlockqError:  # such as a refused password
             snapshot = None
-        yield self._gauge("redis_up", "Whether the gateway reaches Redis.", snapshot is not None)
+        yield self._gauge("redis_up", "Whether the queue can be read.", snapshot is not None)
         if snapshot:
             yield from self._backlog(snapshot)
             yield from self._results(snapshot)

@@ -15,6 +15,7 @@ _TREND_SECONDS = 45  # of samples, before anything is said about a trend
 _NEARLY_FULL = 0.9
 _FAILING_SHARE, _FAILING_COUNT = 0.1, 5
 _PREEMPTED_SHARE = 0.1
+_INTERACTIVE_SECONDS = 120  # bulk work waits for hours by design, and has no such limit
 
 
 class Problem(msgspec.Struct, frozen=True):
@@ -85,6 +86,14 @@ def _results(snapshot: Snapshot, samples: Sequence[Sample]) -> Iterator[Problem]
             "dead_letters",
             f"{counted(snapshot.dead_letters, 'dead letter')}, set aside after killing workers: "
             "see `blockq dead list`, then `retry` or `drop`.",
+        )
+    waited = snapshot.oldest_seconds.get("interactive", 0)
+    if waited > _INTERACTIVE_SECONDS and snapshot.workers and snapshot.aggregators:
+        yield Problem(
+            "warning",
+            "interactive_slow",
+            f"An interactive request is unfinished after {duration(waited)}: add workers, or "
+            "send long jobs with the priority `bulk`.",
         )
     if counters["leases_lost"]:
         yield Problem(

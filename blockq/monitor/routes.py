@@ -1,11 +1,11 @@
 """/metrics and the dashboard. The gateway mounts them behind its own guard."""
 
+import asyncio
 from collections.abc import Callable
 from importlib.resources import files
-from typing import Annotated
 
 import msgspec
-from fastapi import APIRouter, Body, Request, Response
+from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from blockq.errors import BlockqError
@@ -21,6 +21,10 @@ _HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-store",
 }
+
+
+class _Retry(msgspec.Struct):
+    id: str
 
 
 def router(link: Link) -> APIRouter:
@@ -39,8 +43,14 @@ def router(link: Link) -> APIRouter:
         return _json(lambda: dead_letter_excerpts(link, _tenant(request)))
 
     @routes.post("/dashboard/retry")
-    def retry(request: Request, id: Annotated[str, Body(embed=True, min_length=1)]) -> Response:
-        return _json(lambda: {"retried": retry_dead_letter(link, id, _tenant(request))})
+    async def retry(request: Request) -> Response:
+        try:
+            chosen = msgspec.json.decode(await request.body(), type=_Retry).id
+        except (msgspec.DecodeError, UnicodeError) as error:
+            return _reply(400, {"error": {"message": f"the body is not valid: {error}"}})
+        return await asyncio.to_thread(
+            _json, lambda: {"retried": retry_dead_letter(link, chosen, _tenant(request))}
+        )
 
     for asset in _STATIC.iterdir():
         if kind := _TYPES.get(asset.name.rpartition(".")[2]):
@@ -60,7 +70,10 @@ def _tenant(request: Request) -> str | None:
 
 def _json(read: Callable[[], object]) -> Response:
     try:
-        status, body = 200, read()
+        return _reply(200, read())
     except BlockqError as error:
-        status, body = 503, {"error": {"message": str(error)}}
+        return _reply(503, {"error": {"message": str(error)}})
+
+
+def _reply(status: int, body: object) -> Response:
     return Response(msgspec.json.encode(body), status, _HEADERS, "application/json")

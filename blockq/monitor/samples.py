@@ -46,7 +46,7 @@ class Change:
             return None
         for upper, count in zip(BUCKETS_MS, buckets, strict=False):
             if rank <= count:
-                return lower + (upper - lower) * rank / count
+                return float(lower + (upper - lower) * rank / count)
             rank, lower = rank - count, upper
         return lower
 

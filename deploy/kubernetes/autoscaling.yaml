@@ -24,7 +24,7 @@ spec:
       metadata:
         address: redis.blockq.svc:6379 # KEDA runs in another namespace
         listName: "blockq:{default}:records"
-        listLength: "128" # unfinished requests for each worker
+        listLength: "64" # unfinished requests for each worker; no more than one worker holds
         activationListLength: "0"
       authenticationRef: {name: redis}
 ---

@@ -39,7 +39,7 @@ for (const id of Object.keys(CHARTS)) {
 function linear(values) {
   const third = Math.max(3, ...values) / 3;
   const unit = 10 ** Math.floor(Math.log10(third));
-  const step = [1, 2, 3, 4, 5, 10].map((n) => n * unit).find((size) => size >= third);
+  const step = [1, 1.5, 2, 3, 4, 5, 7, 10].map((n) => Math.ceil(n * unit)).find((size) => size >= third);
   const ticks = [0, 1, 2, 3].map((n) => [n * step, compact(n * step)]);
   return { ticks, share: (value) => value / (3 * step), filled: true };
 }

@@ -9,7 +9,12 @@ let read = { count: -1, time: 0 };
 
 export async function showDeadLetters({ dead_letters: count, time }) {
   if (count === read.count && time - read.time < REREAD_SECONDS) return;
-  const letters = count ? await json("dashboard/dead") : [];
+  let letters = [];
+  try {
+    if (count) letters = await json("dashboard/dead");
+  } catch (error) {
+    return show("dead", el("p", "empty", `They cannot be read: ${reason(error)}.`));
+  }
   read = { count, time };
   const rows = letters.map(({ id, tenant, accepted, prompt }) => [
     clipped(id, "code"),
@@ -18,7 +23,7 @@ export async function showDeadLetters({ dead_letters: count, time }) {
     clipped(prompt),
     Object.assign(el("button", "", "Retry"), { value: id }),
   ]);
-  const parts = [table(["Request", "Tenant", "Accepted", "Prompt", ""], rows, "None.")];
+  const parts = [table(["Request", "Tenant", "Accepted", "Prompt", ""], rows, count ? "None of this tenant." : "None.")];
   if (count > rows.length) {
     parts.push(el("p", "muted", `${whole(count - rows.length)} more: see `, el("code", "", "blockq dead list")));
   }

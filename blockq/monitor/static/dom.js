@@ -50,7 +50,8 @@ export function meter(...parts) {
 
 export function table(headings, rows, whenEmpty) {
   if (!rows.length) return el("p", "empty", whenEmpty);
-  const row = (tag, cells) => el("tr", "", ...cells.map((cell) => el(tag, "", cell)));
-  const body = el("tbody", "", ...rows.map((cells) => row("td", cells)));
-  return el("table", "", el("thead", "", row("th", headings)), body);
+  // A narrow window has no row of headings, and shows each cell's own.
+  const cell = (content, column) => el("td", "", el("small", "label", headings[column]), content);
+  const head = el("thead", "", el("tr", "", ...headings.map((heading) => el("th", "", heading))));
+  return el("table", "", head, el("tbody", "", ...rows.map((cells) => el("tr", "", ...cells.map(cell)))));
 }

@@ -12,7 +12,6 @@ async function refresh() {
   let state;
   try {
     state = await json("dashboard/state");
-    await showDeadLetters(state.status);
   } catch (error) {
     document.title = "Unreachable · blockq";
     document.body.className = "stale";
@@ -21,6 +20,7 @@ async function refresh() {
   document.body.className = "";
   showPanels(state);
   showCharts(state.chart, state.status.time);
+  await showDeadLetters(state.status);
 }
 
 async function keepFresh(first) {

@@ -31,7 +31,7 @@ function stages({ backlog, totals, workers, aggregators }) {
     el("li", broken ? "card critical" : "card", el("h2", "", name), el("strong", "", whole(count)), el("p", "muted", note));
   const unsent = backlog.unsent_batch_rows ? ` · ${whole(backlog.unsent_batch_rows)} batch rows to come` : "";
   const running = workers.reduce((sum, worker) => sum + worker.running, 0);
-  const others = ["error", "cancelled", "expired"].map((name) => `${whole(totals[name])} ${name}`);
+  const others = ["error", "cancelled", "expired"].map((name) => `${whole(totals[name])}\u00a0${name.replace("error", "failed")}`);
   return [
     stage("Inbox", backlog.by_stage.inbox, counted(aggregators.length, "aggregator") + unsent, !aggregators.length),
     stage("In blocks", backlog.by_stage.blocks, `${counted(backlog.waiting_blocks, "block")} waiting`),
