@@ -24,7 +24,7 @@ SETTINGS = [
 ]
 # Padded runs are slow, so they get the settings that say the most.
 PADDED_SETTINGS = [SETTINGS[at] for at in (0, 1, 3, 5, 7, 8)]
-LIGHT, HEAVY = 0.15, 2.0  # arrival rates, as shares of what continuous batching can serve
+LIGHT, HEAVY = 0.2, 2.0  # arrival rates, as shares of what continuous batching can serve
 COLUMNS = {
     "batching": "batching",
     "load": "load",
@@ -38,8 +38,8 @@ COLUMNS = {
 
 
 def make_loads(bench, client):
-    """The same arrivals for every kind of batching. Prompts are a third of `burst`'s length."""
-    rows = [replace(row, tokens=row.tokens[::3]) for row in bench.rows("burst")]
+    """The same arrivals for every kind of batching. Prompts are a fifth of `burst`'s length."""
+    rows = [replace(row, tokens=row.tokens[::5]) for row in bench.rows("burst")]
     run = median_run(time_queue(client, bench.cold(rows)) for _ in range(3))
     capacity = len(rows) / run.seconds
     print(f"Continuous batching serves {capacity:.1f} of these requests a second.")

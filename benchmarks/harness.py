@@ -4,6 +4,7 @@ import argparse
 import json
 import logging
 import operator
+import random
 import re
 import subprocess
 import sys
@@ -44,7 +45,7 @@ class Bench:
     def __init__(self, arguments):
         self.model, self.rounds = arguments.model, arguments.rounds
         self._scale, self._workloads = arguments.scale, arguments.workloads
-        self._out = arguments.out
+        self._out, self._random = arguments.out, random.Random(0)
 
     @cached_property
     def subject(self):
@@ -76,11 +77,16 @@ class Bench:
 
     def words(self, count):
         """A new text of `count` words, each of them one token."""
-        words = []
-        while len(words) < count:
-            word = self.subject.tokenizer.decode(self.seeded.tokens(1))
-            words += [word] if re.fullmatch(" [a-z]+", word) else []
-        return "".join(words)
+        return "".join(self._random.choices(self._words, k=count))
+
+    @cached_property
+    def _words(self):
+        tokenizer = self.subject.tokenizer
+        texts = (tokenizer.decode([token]).strip() for token in range(min(len(tokenizer), 4000)))
+        words = (f" {text}" for text in texts if re.fullmatch("[a-z]+", text))
+        one_more = len(tokenizer.encode("a")) + 1
+        found = [word for word in words if len(tokenizer.encode("a" + word)) == one_more]
+        return found or sys.exit("this model's tokenizer has no words of one token")
 
     def pipeline(self, gateway=None, **settings):
         """Gives a warm pipeline and its client."""
