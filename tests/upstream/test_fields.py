@@ -105,7 +105,8 @@ def test_a_400_is_that_requests_error_alone(server, connect):
 
 
 def test_wrong_set_up_is_refused_at_the_start(server, connect):
-    server.owner = "vllm"
+    server.script = lambda call: call.body["model"] == "other" and call.reply(404, {})
+    assert one(connect(server.url, model="unlisted"), prompt="p", max_tokens=2).text == words(2)
     with pytest.raises(SetupError, match="serves 'm', not 'other'"):
         connect(server.url, model="other")
     server.models_status = 401

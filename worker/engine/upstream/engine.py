@@ -36,7 +36,7 @@ logger = logging.getLogger(__name__)
 
 TRIES = 8  # failures of one call while the server works
 _OUTAGES = 3  # that a call is in flight for, before it runs alone as their possible cause
-_WAIT_SECONDS = 0.05
+_WAIT_SECONDS = 0.02  # new blocks and cancels reach the engine only between steps
 _ANY_TOKENS = 1 << 30
 
 
@@ -210,7 +210,7 @@ class UpstreamEngine:
 
     async def _first_contact(self) -> None:
         try:
-            await self._server.discover()
+            await self._server.check(generate=False)
         except Trouble as trouble:
             self._lose(trouble)
             self._recovery = self._spawn(self._recover(0))
@@ -223,7 +223,7 @@ class UpstreamEngine:
         while True:
             await asyncio.sleep(pause)
             try:
-                await self._server.check()
+                await self._server.check(generate=True)
             except (Trouble, SetupError) as trouble:
                 self._lose(trouble)
                 failures += 1

@@ -1,6 +1,5 @@
 """HTTP to the upstream server."""
 
-import logging
 import re
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
@@ -13,8 +12,6 @@ from blockq.errors import InvalidRequest, SetupError
 from blockq.settings.engine import EngineSettings
 from blockq.worker.engine.upstream.dialects import DIALECTS, LLAMA_CPP, OPENAI, Body
 from blockq.worker.engine.upstream.replies import Reply, Trouble, failure, parse_reply
-
-logger = logging.getLogger(__name__)
 
 _QUICK_SECONDS = 10.0  # to connect, and to answer what needs no model
 _LONGEST_RETRY_AFTER = 300.0
@@ -55,27 +52,33 @@ class Server:
             text = text.replace(secret, "***")
         return text
 
-    async def discover(self) -> None:
-        """Learn what kind of server it is. Raises SetupError if it can't be the one meant."""
-        listing = await self._ask(f"{self._api}/models")
-        listed = listing.get("data")
-        models = [m for m in listed if isinstance(m, dict)] if isinstance(listed, list) else []
+    async def check(self, generate: bool) -> None:
+        """Learn what kind of server it is. Raises SetupError if it can't be the one meant.
+
+        Only `generate` proves that it works: a server can list its models and be dead behind that.
+        """
+        listing = (await self._ask(f"{self._api}/models")).get("data")
+        models = [m for m in listing if isinstance(m, dict)] if isinstance(listing, list) else []
         owner = DIALECTS.get(str(models[0].get("owned_by")), OPENAI) if models else self.dialect
         self.dialect = DIALECTS.get(self._settings.upstream_kind, owner)
-        names, wanted = [str(model.get("id")) for model in models], self._settings.model
-        if self.dialect is LLAMA_CPP:  # with one model loaded, it answers to any name
+        if self.dialect is LLAMA_CPP:
             slots = (await self._ask(f"{self._root}/props")).get("total_slots")
             self.slots = slots if isinstance(slots, int) and slots > 0 else None
-        elif names and wanted not in names:
-            served = ", ".join(map(repr, names[:10]))
-            message = f"{self.address} serves {served}, not {wanted!r}; check --model"
-            if self.dialect is not OPENAI:
-                raise SetupError(message)
-            logger.warning("%s", message)  # other servers have names that they do not list
+        names, wanted = [str(model.get("id")) for model in models], self._settings.model
+        # Many servers answer to names that they do not list, and llama.cpp to any.
+        doubtful = names and wanted not in names and self.dialect is not LLAMA_CPP
+        try:
+            if generate or doubtful:
+                await self._generate()
+        except Trouble as trouble:
+            if trouble.status != 404 or wanted in names:
+                raise
+            served = ", ".join(map(repr, names[:10])) or "no model"
+            raise SetupError(
+                f"{self.address} serves {served}, not {wanted!r}; check --model and --upstream"
+            ) from None
 
-    async def check(self) -> None:
-        """Return only if it generates: a server can list its models and be dead behind that."""
-        await self.discover()
+    async def _generate(self) -> None:
         for call in _SMALLEST_CALLS:  # it may have only one of the two routes
             try:
                 with suppress(InvalidRequest):
