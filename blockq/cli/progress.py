@@ -22,7 +22,7 @@ def progress(total: int, bar: bool) -> Iterator[Callable[[Tally], None]]:
 
         def report(tally: Tally) -> None:
             nonlocal show_at
-            if time.monotonic() >= show_at:
+            if time.monotonic() >= show_at and tally.finished:
                 show_at = time.monotonic() + interval
                 show(tally)
 

@@ -73,7 +73,8 @@ def _answer(arguments: Arguments, fields: dict[str, Any], cleanup: ExitStack) ->
     live = request.n == 1 and not request.labels and fields.get("stream", sys.stdout.isatty())
     backend = _backend(arguments, fields, cleanup)
     client = backend.client()
-    handle = client.submit(**fields | {"stream": bool(live)})
+    fields["stream"] = bool(live)
+    handle = client.submit(**fields)
     client.flush()
     try:
         while not live:

@@ -173,7 +173,7 @@ def _with_free_port(gateway: GatewaySettings) -> GatewaySettings:
         with socket.create_server((gateway.host, gateway.port), family=family) as probe:
             return replace(gateway, port=probe.getsockname()[1])
     except OSError as error:
-        cause = os.strerror(error.errno) if (error.errno or 0) > 0 else "no such address"
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such address"
         raise SetupError(
             f"cannot listen on {gateway.host}:{gateway.port} ({cause}): change --port or --host"
         ) from None

@@ -30,7 +30,12 @@ _DECODED = re.compile("[\x80-\ud7ff\ue000-\U0010ffff]")
 _NOT_WESTERN = re.compile(
     rb"[\x81\x8d\x8f\x90\x9d\xd0\xdd\xde\xf0\xfd-\xff]|[\xc0-\xff]{4}|[\x80-\x9f\xa1-\xff]{5}"
     rb"|[A-Za-z\xc0-\xff][\x83\x86-\x89\xa1-\xa9\xaf\xb1\xb3\xb9\xbc-\xbf][a-z\xc0-\xff]"
-    rb"|[a-z][\xc0-\xd6\xd8-\xde]|[\xe8\xec\xf8]{2}|\xf8[\xe1\xed]"
+    rb"|[a-z][\xc0-\xd6\xd8-\xde]|\xec[a-z]|\xc8[a-z]|\xf8[\xe1\xed]|[A-Za-z][\x82\x84\x94][a-z\xe1]"
+)
+# Japanese is known by its kana and Korean by its syllables, from less text than statistics need.
+_SCRIPTS = (
+    ("cp932", "cp932", re.compile("[\u3041-\u30ff]"), 0.2),
+    ("cp949", "euc_kr", re.compile("[\uac00-\ud7a3]"), 0.95),
 )
 
 
@@ -49,7 +54,7 @@ def choose_encoding(file: IO[bytes], name: str, given: str | None) -> str:
         return unmarked
     file.seek(0)
     census = _Census.take(file)
-    if census.bad_lines <= census.good_lines:
+    if census.bad_lines <= 10 * census.good_lines:  # other encodings seldom pass for UTF-8
         return "utf-8"
     guess, certain = _guess(bytes(census.sample))
     where = f"{name} is not UTF-8 (line {census.first_bad_line})"
@@ -104,6 +109,11 @@ def _guess(sample: bytes) -> tuple[str, bool]:
     foreign = sum(byte > 127 for byte in sample)
     if 50 * len(_NOT_WESTERN.findall(sample)) < foreign and 3 * foreign < len(sample):
         return "cp1252", True
+    for encoding, common_part, script, share in _SCRIPTS:
+        letters = _DECODED.findall(sample.decode(common_part, "replace"))
+        typical = sum(bool(script.match(letter)) for letter in letters)
+        if "\ufffd" not in letters and typical >= max(10, share * len(letters)):
+            return encoding, True
     from charset_normalizer import from_bytes
 
     matches = list(from_bytes(sample, cp_isolation=_OTHER_CODE_PAGES))

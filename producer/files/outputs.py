@@ -1,6 +1,5 @@
 """Where a run's lines go, and where its journal lies."""
 
-import hashlib
 import logging
 import os
 import sys
@@ -114,8 +113,7 @@ def _refusal(name: Path, cause: str) -> SetupError:
 @contextmanager
 def _to_stream(file: IO[bytes], source: Source, runs_dir: Path) -> Iterator[Output]:
     """Its journal goes once the run is complete, so that the same command runs anew."""
-    source.file.seek(0)
-    origin = os.fsencode(source.path or hashlib.file_digest(source.file, "sha256").hexdigest())  # type: ignore[arg-type]
+    origin = source.identity()
     try:
         runs_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
         for old in runs_dir.iterdir():

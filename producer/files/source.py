@@ -1,6 +1,7 @@
 """An input file as text that can be read more than once: unzipped, decoded, with \\n line ends."""
 
 import gzip
+import hashlib
 import io
 import os
 import shutil
@@ -35,7 +36,7 @@ class Source:
         self.suffix = Path(self.name.lower().removesuffix(".gz")).suffix
         self._cleanup = ExitStack()
         with self._cleanup as cleanup:
-            self.file = self._seekable(origin, cleanup)
+            self._file = self._seekable(origin, cleanup)
             with self._unzipped() as file:
                 self._refuse_other_kinds(file.read(8))
                 self.encoding = choose_encoding(file, self.name, encoding)
@@ -61,6 +62,16 @@ class Source:
                 if not file.closed:
                     text.detach()
 
+    def identity(self) -> bytes:
+        """Its path, or for a pipe, a digest of its content."""
+        if self.path:
+            return os.fsencode(self.path)
+        content = hashlib.sha256()
+        self._file.seek(0)
+        while block := self._file.read(1 << 20):
+            content.update(block)
+        return content.digest()
+
     def _seekable(self, origin: str | bytes, cleanup: ExitStack) -> IO[bytes]:
         if isinstance(origin, bytes):
             return io.BytesIO(origin)
@@ -76,11 +87,11 @@ class Source:
 
     @contextmanager
     def _unzipped(self) -> Iterator[IO[bytes]]:
-        self.file.seek(0)
-        zipped = self.file.read(2) == b"\x1f\x8b"
-        self.file.seek(0)
+        self._file.seek(0)
+        zipped = self._file.read(2) == b"\x1f\x8b"
+        self._file.seek(0)
         try:
-            yield gzip.GzipFile(None, "rb", fileobj=self.file) if zipped else self.file  # type: ignore[misc]
+            yield gzip.GzipFile(None, "rb", fileobj=self._file) if zipped else self._file  # type: ignore[misc]
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:
             raise SetupError(f"{self.name} is a damaged or cut gzip file: {error}") from None
 

@@ -1,0 +1,34 @@
+# `docker build .` makes the CPU image, and `docker build --target gpu .` the CUDA one.
+ARG PYTHON=python:3.11-slim-bookworm
+
+FROM ${PYTHON} AS wheel
+RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev
+COPY . /src
+RUN pip wheel --no-deps --wheel-dir /wheel /src
+
+FROM ${PYTHON} AS base
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends libgomp1 \
+    && rm -rf /var/lib/apt/lists/* \
+    && useradd --uid 10001 --create-home blockq \
+    && install -d -o blockq -g blockq /models
+ENV HF_HOME=/models PIP_NO_CACHE_DIR=1 PIP_ROOT_USER_ACTION=ignore PYTHONUNBUFFERED=1
+WORKDIR /home/blockq
+ENTRYPOINT ["blockq"]
+CMD ["--help"]
+
+FROM base AS gpu
+# Triton compiles a launcher when a kernel first runs.
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends gcc libc6-dev \
+    && rm -rf /var/lib/apt/lists/*
+RUN pip install torch==2.13.0
+COPY --from=wheel /wheel /wheel
+RUN pip install "$(echo /wheel/*.whl)[worker]"
+USER 10001
+
+FROM base AS cpu
+RUN pip install torch==2.13.0 --index-url https://download.pytorch.org/whl/cpu
+COPY --from=wheel /wheel /wheel
+RUN pip install "$(echo /wheel/*.whl)[worker]"
+USER 10001

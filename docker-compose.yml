@@ -1,0 +1,147 @@
+# docker compose up --scale worker=2                    on CPU
+# docker compose --profile gpu up --scale worker=0      on a GPU
+# docker compose --profile vllm up --scale worker=0     on several GPUs, through vLLM
+# docker compose --profile prometheus up                with metrics and alerts
+#
+# A .env file beside this one may hold any BLOCKQ_ variable; docs/settings.md lists them.
+name: blockq
+
+x-environment: &environment
+  BLOCKQ_REDIS: redis://redis:6379
+  BLOCKQ_QUEUE: ${BLOCKQ_QUEUE:-default}
+
+x-model: &model ${BLOCKQ_MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
+
+x-health: &health
+  interval: 10s
+  timeout: 10s
+  retries: 3
+  start_period: 30s
+
+x-role: &role
+  image: blockq
+  pull_policy: build
+  build: {context: ., target: cpu}
+  init: true
+  restart: unless-stopped
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+  env_file: [{path: .env, required: false}]
+  environment: *environment
+  depends_on:
+    redis: {condition: service_healthy}
+
+x-worker: &worker
+  <<: *role
+  command: [worker]
+  environment:
+    <<: *environment
+    BLOCKQ_MODEL: *model
+  volumes: ["models:/models"]
+  healthcheck:
+    <<: *health
+    test: [CMD, blockq, health, worker]
+    start_period: 30m # the first start downloads the model
+
+services:
+  redis:
+    image: redis:7.4-alpine
+    command:
+      - redis-server
+      - --appendonly
+      - "yes"
+      - --maxmemory-policy
+      - noeviction
+      - --stream-node-max-bytes
+      - "512"
+    restart: unless-stopped
+    ports: ["127.0.0.1:${REDIS_PORT:-6379}:6379"]
+    volumes: ["queue:/data"]
+    healthcheck:
+      <<: *health
+      # With -e, an error reply such as LOADING fails the check too.
+      test: [CMD, redis-cli, -e, ping]
+      interval: 2s
+      start_period: 5m
+
+  aggregator:
+    <<: *role
+    command: [aggregator]
+    healthcheck:
+      <<: *health
+      test: [CMD, blockq, health, aggregator]
+
+  worker: *worker
+
+  gateway:
+    <<: *role
+    command: [serve]
+    environment:
+      <<: *environment
+      BLOCKQ_HOST: 0.0.0.0
+      BLOCKQ_PORT: "8000"
+      BLOCKQ_ALLOWED_HOSTS: gateway,${BLOCKQ_ALLOWED_HOSTS:-}
+    ports: ["127.0.0.1:${GATEWAY_PORT:-8000}:8000"]
+    healthcheck:
+      <<: *health
+      test: [CMD, blockq, health, serve]
+
+  jobs:
+    <<: *role
+    command: [jobs]
+    healthcheck:
+      <<: *health
+      test: [CMD, blockq, health, jobs]
+
+  worker-gpu:
+    <<: *worker
+    profiles: [gpu]
+    image: blockq:gpu
+    build: {context: ., target: gpu}
+    command: [worker, --device, cuda]
+    deploy:
+      resources:
+        reservations:
+          devices: [{driver: nvidia, device_ids: ["${GPU:-0}"], capabilities: [gpu]}]
+
+  vllm:
+    profiles: [vllm]
+    image: vllm/vllm-openai:${VLLM_VERSION:-latest}
+    command: [*model, --tensor-parallel-size, "${TENSOR_PARALLEL_SIZE:-2}"]
+    environment: [HF_TOKEN]
+    restart: unless-stopped
+    shm_size: 16gb # its ranks talk through shared memory
+    volumes: ["vllm-models:/root/.cache/huggingface"]
+    deploy:
+      resources:
+        reservations:
+          devices: [{driver: nvidia, count: all, capabilities: [gpu]}]
+    healthcheck:
+      <<: *health
+      test: [CMD, curl, --fail, --silent, "http://localhost:8000/health"]
+      start_period: 60m
+
+  worker-vllm:
+    <<: *worker
+    profiles: [vllm]
+    command: [worker, --upstream, "http://vllm:8000/v1"]
+    depends_on:
+      redis: {condition: service_healthy}
+      vllm: {condition: service_healthy}
+
+  prometheus:
+    profiles: [prometheus]
+    image: prom/prometheus:v3.5.0
+    restart: unless-stopped
+    ports: ["127.0.0.1:${PROMETHEUS_PORT:-9090}:9090"]
+    volumes: ["./deploy/prometheus:/etc/prometheus:ro", "metrics:/prometheus"]
+    depends_on: [gateway]
+    healthcheck:
+      <<: *health
+      test: [CMD, promtool, check, ready]
+
+volumes:
+  queue:
+  models:
+  vllm-models:
+  metrics:
