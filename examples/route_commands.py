@@ -16,13 +16,16 @@ ACTIONS = [" on", " off"]
 EXAMPLES = [
     ("turn on the kitchen light", "lights", "on"),
     ("stop the song", "music", "off"),
-    ("turn the heater off", "heating", "off"),
+    ("turn the heating up", "heating", "on"),
     ("play my favourite album", "music", "on"),
     ("switch off the bedroom lamp", "lights", "off"),
     ("start the radiator, I am cold", "heating", "on"),
     ("turn off the radio", "music", "off"),
     ("switch the boiler on", "heating", "on"),
     ("put the lamps on", "lights", "on"),
+    ("turn off the radiator", "heating", "off"),
+    ("turn on the stove", "heating", "on"),
+    ("turn on the speakers", "music", "on"),
 ]
 PROMPTS = {
     "device": "Name the device that each command is for: lights, music or heating.\n\n"

@@ -42,6 +42,12 @@ def build(model, **settings):
     return build_local_engine(EngineSettings(model=model, **settings))
 
 
+def build_tight(model, pages, **settings):
+    """With about that many pages of KV memory."""
+    pages_a_mib = build(model, kv_memory_mb=8)._runner.page_count / 8
+    return build(model, kv_memory_mb=pages / pages_a_mib, **settings)
+
+
 def task(prefix_text=None, published=None, **fields):
     if prefix_text is not None:
         fields["prefix"] = "name"

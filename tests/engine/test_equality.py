@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
-from tests.engine.driving import MODES, SMOL, build, run
+from tests.engine.driving import MODES, SMOL, add, build, finish, run, step
 from tests.support.tiny_models import tiny_model
 
 STORY = "The old lighthouse stood on a rock far out at sea, and each night its keeper climbed up. "
@@ -76,15 +76,17 @@ def test_chunking_prefix_hits_and_preemption_change_nothing(model):
     assert cold[0].end.cached_tokens == 0 < cold[2].end.cached_tokens
     assert [each.end.prompt_tokens - each.end.cached_tokens for each in warm] == [1] * len(ROWS)
 
-    pool = engine._scheduler.pool
-    longest = max(each.end.prompt_tokens for each in cold)
-    for _ in range(pool.page_count - pool.pages_for(longest + 8) - 1):
+    # With all other pages taken, one long interactive prompt evicts whatever is running.
+    pool, size = engine._scheduler.pool, max(each.end.prompt_tokens for each in cold) + 8
+    for _ in range(pool.page_count - pool.pages_for(size) - 1):
         pool.allocate()
-    # Variants start together whatever the room, so some must give their pages back.
-    for outcome, answer in zip(
-        run(engine, *({**row, "n": 3} for row in ROWS)), expected(model), strict=True
-    ):
-        assert (outcome.tokens, outcome.texts) == (answer[0], [answer[1]] * 3)
+    outcomes, before = add(engine, *ROWS), engine.load().generated_tokens
+    while engine.load().generated_tokens < before + 2:
+        step(engine, outcomes)
+    outcomes |= add(
+        engine, {"prompt_token_ids": [9] * size, "max_tokens": 1, "priority": "interactive"}
+    )
+    assert answers(finish(engine, outcomes)[:-1]) == expected(model)
     assert engine.load().preemptions > 0
 
 

@@ -3,7 +3,7 @@ import pytest
 from blockq.errors import InvalidRequest
 from blockq.worker.engine.jobs import Variant
 from blockq.worker.engine.padded_model import PaddedModel
-from tests.engine.driving import add, build, finish, one, run, step, task
+from tests.engine.driving import add, build, build_tight, finish, one, run, step, task
 from tests.support.tiny_models import tiny_model
 
 ROWS = [{"prompt": f"request {name} " * 4, "max_tokens": 6, "ignore_eos": True} for name in "abcd"]
@@ -60,7 +60,7 @@ def test_output_ends_with_length_at_the_context(tmp_path, batching):
 
 
 def test_request_that_can_never_fit_the_kv_memory_names_the_flag(llama):
-    engine = build(llama, kv_memory_mb=0.04)
+    engine = build_tight(llama, 5)
     with pytest.raises(InvalidRequest, match="--kv-memory-mb"):
         engine.prepare(task(prompt="x" * 100))
     outcome = one(engine, prompt="x" * 50, max_tokens=500, ignore_eos=True, n=3)

@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 from blockq.errors import SetupError
 from blockq.worker.engine.prompt_folder import PromptFolder
 from blockq.worker.engine.prompts import PromptEncoder
-from tests.engine.driving import SMOL, build, one, task
+from tests.engine.driving import SMOL, build, build_tight, one, task
 from tests.engine.tokenizing import sentencepiece_model
 from tests.support.tiny_models import tiny_model
 
@@ -67,7 +67,7 @@ def test_long_named_prompt_is_tokenized_once(monkeypatch):
 
 
 def test_named_prompt_stays_resident_while_others_are_evicted(llama):
-    engine, plain = build(llama, kv_memory_mb=0.2), {"prompt": NAMED[::-1], "max_tokens": 1}
+    engine, plain = build_tight(llama, 25), {"prompt": NAMED[::-1], "max_tokens": 1}
     one(engine, **ASK)
     one(engine, **plain)
     for index in range(9):
@@ -134,7 +134,9 @@ def test_file_of_other_weights_or_another_dtype_is_never_used(restart, tmp_path,
 
 
 def test_folder_keeps_to_its_limit_and_spares_other_files(restart, tmp_path, caplog):
-    engine = restart(prompt_cache_mb=0.15)
+    one(restart(), **ASK)
+    (first,) = files(tmp_path)
+    engine = restart(prompt_cache_mb=2.5 * first.stat().st_size / 2**20)
     notes = tmp_path / "cache" / "model.safetensors"
     notes.write_bytes(b"")
     for index in range(5):

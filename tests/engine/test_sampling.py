@@ -1,10 +1,13 @@
+import itertools
+
 import pytest
 import torch
 from transformers import GenerationConfig, MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from blockq.request import Request
+from blockq.worker.engine.cutoffs import Cutoff, cut_batch, cut_row
 from blockq.worker.engine.sampling import Penalties, Sampling, penalize, sample
-from tests.engine.driving import build, one, run
+from tests.engine.driving import build_tight, one, run
 
 SEEDED = {
     "prompt": "Once upon a time",
@@ -30,7 +33,7 @@ def sampling(config=None, **fields):
         ({"top_k": 10**6}, []),
         ({"top_p": 0}, [TopKLogitsWarper(1)]),
         ({"top_p": 0.5}, [TopPLogitsWarper(0.5)]),
-        ({"top_p": 0.95}, [TopPLogitsWarper(0.95)]),  # more tokens than the first search covers
+        ({"top_p": 0.95}, [TopPLogitsWarper(0.95)]),
         ({"min_p": 0.2}, [MinPLogitsWarper(0.2)]),
         ({"top_k": 20, "top_p": 0.7}, [TopKLogitsWarper(20), TopPLogitsWarper(0.7)]),
     ],
@@ -50,11 +53,23 @@ def test_draws_follow_the_distribution_that_transformers_defines(fields, warpers
     assert counts[rare].sum() == pytest.approx(count * chances[rare].sum().item(), rel=0.25)
 
 
+@pytest.mark.parametrize("top_ks", [(0, 1, 30, 10**6), (1, 30)])
+def test_cutoffs_of_a_gpu_batch_equal_those_of_single_rows(top_ks):
+    cutoffs = [Cutoff(*each) for each in itertools.product(top_ks, (0, 0.6, 0.99, 1), (0, 0.1, 1))]
+    logits = torch.randn(len(cutoffs), 500, generator=torch.Generator().manual_seed(0)) * 2
+    batch, rows = logits.softmax(dim=1), logits.softmax(dim=1)
+    cut_batch(batch, cutoffs, torch.tensor(cutoffs, dtype=torch.float64))
+    for row, cutoff in zip(rows.numpy(), cutoffs, strict=True):
+        cut_row(row, cutoff)
+    assert torch.equal(batch, rows)
+    assert rows.count_nonzero(dim=1).min() == 1
+
+
 def test_fields_left_out_come_from_the_generation_config():
     config = GenerationConfig(do_sample=True, temperature=0.7, top_k=20, repetition_penalty=1.1)
     own, given = sampling(config), sampling(config, temperature=0, top_k=-1)
-    assert (own.temperature, own.top_k, own.top_p, own.repetition_penalty) == (0.7, 20, 1, 1.1)
-    assert (given.temperature, given.top_k, given.repetition_penalty) == (0, 0, 1.1)
+    assert (own.temperature, own.cutoff, own.repetition_penalty) == (0.7, (20, 1, 0), 1.1)
+    assert (given.temperature, given.cutoff.top_k, given.repetition_penalty) == (0, 0, 1.1)
     assert sampling().temperature == sampling(temperature=1e-30).temperature == 0
 
 
@@ -77,7 +92,7 @@ def test_neighbours_padding_and_preemption_leave_a_seeded_output_alone(engine, l
     ]
     *others, among = run(engine, *neighbours, SEEDED)
     assert others[2].text != among.text == alone
-    tight = build(llama, kv_memory_mb=0.08, step_tokens=7)
+    tight = build_tight(llama, 10, step_tokens=7)
     assert run(tight, *neighbours, SEEDED)[-1].text == alone
     assert tight.load().preemptions > 0
 

@@ -64,6 +64,19 @@ def test_continuation_keeps_its_leading_space(tokenizer):
     assert "".join(pieces_of(Vocabulary(tokenizer), tokens, continues=True)) == " sat down"
 
 
+def test_prompt_is_continued_with_a_space_and_a_chat_reply_opens_without(sentencepiece):
+    engine, word = (
+        build(sentencepiece),
+        AutoTokenizer.from_pretrained(sentencepiece).encode("ok")[1:],
+    )
+    done = {"max_tokens": 2, "published": {0: Piece("", 0, word)}}
+    chat = [{"role": "user", "content": "hi"}]
+    texts = [
+        each.text for each in run(engine, {"prompt": "hi", **done}, {"messages": chat, **done})
+    ]
+    assert texts == [" ok", "ok"]
+
+
 def test_start_token_is_added_once_with_and_without_a_chat_template(sentencepiece):
     engine = build(sentencepiece)
     for fields in ({"prompt": "hi"}, {"messages": [{"role": "user", "content": "hi"}]}):

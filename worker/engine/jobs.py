@@ -135,7 +135,8 @@ class Variant(Part):
         ends = token in self.job.end_tokens
         if not ends:
             self._detokenizer.push(token)
-            ends = self.grammar is not None and self.grammar.accept(token)
+        if self.grammar and self.grammar.accept(token):
+            ends = True
         if ends or self.wanted >= self._last:
             self.done, self._reason = True, "stop" if ends else "length"
         elif not self._eager:

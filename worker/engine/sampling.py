@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from blockq.request import Request
+from blockq.worker.engine.cutoffs import NO_CUTOFF, Cutoff, cut_batch, cut_row
 
 _GROUP = 256  # tokens that race as one in the first round of a draw
-_FIRST_WIDTH = 128  # likeliest tokens searched for the end of `top_p`, before a wider search
 _COLDEST = 1e-5  # a lower temperature overflows, and means greedy
 _CPU_ROWS = 8  # drawn together: their temporaries stay in the processor's cache
 
@@ -23,9 +23,7 @@ class Sampling:
     """A request's sampling fields, with the model's own where it has none."""
 
     temperature: float  # 0 is greedy
-    top_k: int  # 0 is off
-    top_p: float
-    min_p: float
+    cutoff: Cutoff
     seed: int
     repetition_penalty: float
     presence_penalty: float
@@ -43,9 +41,7 @@ class Sampling:
         temperature = given("temperature", 1) if samples else 0
         return cls(
             temperature=temperature if temperature >= _COLDEST else 0,
-            top_k=max(int(given("top_k", 0)), 0),
-            top_p=given("top_p", 1),
-            min_p=given("min_p", 0),
+            cutoff=Cutoff(max(int(given("top_k", 0)), 0), given("top_p", 1), given("min_p", 0)),
             seed=secrets.randbits(64) if request.seed is None else request.seed % 2**64,
             repetition_penalty=given("repetition_penalty", 1),
             presence_penalty=given("presence_penalty", 0),
@@ -102,7 +98,7 @@ def penalize(logits: Tensor, penalties: dict[int, Penalties]) -> None:
     flat[places] = torch.where(values < 0, values * scale, values / scale) - cost
 
 
-def greedy(logits: Tensor) -> Tensor:
+def _greedy(logits: Tensor) -> Tensor:
     if logits.is_cpu:
         return torch.from_numpy(logits.numpy().argmax(axis=1))  # many times faster than torch's
     return logits.argmax(dim=1)
@@ -110,7 +106,8 @@ def greedy(logits: Tensor) -> Tensor:
 
 def sample(logits: Tensor, draws: dict[int, Draw]) -> Tensor:
     """A token for each row: drawn for the rows given, the likeliest for the rest."""
-    tokens = greedy(logits)
+    all_drawn = len(draws) == len(logits)
+    tokens = logits.new_empty(len(logits), dtype=torch.int64) if all_drawn else _greedy(logits)
     rows = list(draws)
     together = _CPU_ROWS if logits.is_cpu else len(logits)
     for at in range(0, len(rows), together):
@@ -129,8 +126,13 @@ def _draw(logits: Tensor, draws: list[Draw]) -> Tensor:
     samplings = [sampling for sampling, _, _ in draws]
     logits /= to_device([[each.temperature] for each in samplings], logits, torch.float32)
     chances = logits.softmax(dim=1)
-    if any(each.top_k or each.top_p < 1 or each.min_p for each in samplings):
-        chances *= chances >= _least_chance(chances, samplings)
+    cutoffs = [each.cutoff for each in samplings]
+    if logits.is_cpu:
+        for row, cutoff in zip(chances.numpy(), cutoffs, strict=True):
+            if cutoff != NO_CUTOFF:
+                cut_row(row, cutoff)
+    elif any(cutoff != NO_CUTOFF for cutoff in cutoffs):
+        cut_batch(chances, cutoffs, to_device(cutoffs, logits, torch.float64))
     if spare := -chances.shape[1] % _GROUP:
         chances = torch.nn.functional.pad(chances, (0, spare))
     groups = chances.view(len(draws), -1, _GROUP)
@@ -138,35 +140,6 @@ def _draw(logits: Tensor, draws: list[Draw]) -> Tensor:
     group = (groups.sum(dim=2) / times[:, _GROUP:]).argmax(dim=1)
     members = groups[torch.arange(len(draws), device=logits.device), group]
     return group * _GROUP + (members / times[:, :_GROUP]).argmax(dim=1)
-
-
-def _least_chance(chances: Tensor, samplings: list[Sampling]) -> Tensor:
-    """For each row, the chance below which `top_k`, then `top_p`, then `min_p` drop a token."""
-    size = chances.shape[1]
-    counts = [each.top_k if 0 < each.top_k < size else 0 for each in samplings]
-    top_k = to_device(counts, chances)[:, None]
-    top_p = to_device([[each.top_p] for each in samplings], chances, torch.float64)
-    min_p = to_device([[each.min_p] for each in samplings], chances, torch.float32)
-    width = max(*counts, 1)
-    if any(each.top_p < 1 and not count for each, count in zip(samplings, counts, strict=True)):
-        # A GPU sorts a whole row sooner than it could tell the host that it needs more of it.
-        width = max(width, _FIRST_WIDTH) if chances.is_cpu else size
-    top = chances.topk(min(width, size), dim=1).values
-    sums = top.cumsum(dim=1, dtype=torch.float64)
-    last = (top_k - 1).clamp(min=0)
-    mass = top_p * torch.where(top_k > 0, sums.gather(1, last), 1.0)
-    nucleus = top.gather(1, (sums < mass).sum(dim=1, keepdim=True).clamp(max=top.shape[1] - 1))
-    if chances.is_cpu:
-        for row in ((sums[:, -1:] < mass) & (top_p < 1)).nonzero()[:, 0].tolist():
-            nucleus[row] = _wide_nucleus(chances[row].numpy(), float(mass[row]))
-    least = torch.maximum(top.gather(1, last) * (top_k > 0), nucleus * (top_p < 1))
-    return torch.maximum(least, top[:, :1] * min_p)
-
-
-def _wide_nucleus(chances: NDArray[np.float32], mass: float) -> float:
-    # The tokens left out here cannot add up to the mass outside the nucleus.
-    top = np.sort(chances[chances >= (1 - mass) / len(chances)])[::-1]
-    return float(top[min(int(top.cumsum(dtype=np.float64).searchsorted(mass)), len(top) - 1)])
 
 
 def _race_times(draws: list[Draw], count: int) -> NDArray[np.float32]:
@@ -183,4 +156,5 @@ def _mix(values: NDArray[Any]) -> NDArray[Any]:
     values = (values + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
     values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return values ^ (values >> np.uint64(31))
+    values ^= values >> np.uint64(31)
+    return values
