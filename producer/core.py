@@ -10,16 +10,16 @@ from blockq.producer.watcher import Watcher
 from blockq.producer.window import Window
 from blockq.request import check_name
 from blockq.result import Result
-from blockq.settings.queue import DEFAULT_REDIS
 from blockq.store.link import Link
 from blockq.store.prompts import Prompts
+from blockq.supervisor.places import default_url
 
 
 class Core:
     """A producer's use of one queue. It connects at the first call."""
 
     def __init__(self, url: str | None, queue: str, replicas: int = 0) -> None:
-        self.link = Link(url or DEFAULT_REDIS, queue)
+        self.link = Link(url or default_url(), queue)
         self.sender = Sender(self.link, replicas)
         self.watcher = Watcher(self.sender)
         self._prompts = Prompts(self.link)

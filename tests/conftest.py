@@ -19,6 +19,8 @@ if not shutil.which("nvidia-smi"):
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
+os.environ.setdefault("GOMP_SPINCOUNT", "20000")  # as a worker does, before torch loads
+
 _QUEUE_NUMBERS = itertools.count()
 
 

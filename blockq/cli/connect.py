@@ -4,15 +4,15 @@ from dataclasses import replace
 
 from blockq.cli.parser import Arguments
 from blockq.producer.client import Client
-from blockq.settings.queue import DEFAULT_REDIS, QueueSettings
+from blockq.settings.queue import QueueSettings
 from blockq.store.link import Link
-from blockq.supervisor.places import url_of_running_up
+from blockq.supervisor.places import default_url
 
 
 def queue_settings(arguments: Arguments) -> QueueSettings:
     """With `redis` filled in: the flag, else this user's `blockq up`, else the usual port."""
     settings = arguments.read(QueueSettings)
-    return replace(settings, redis=settings.redis or url_of_running_up() or DEFAULT_REDIS)
+    return replace(settings, redis=settings.redis or default_url())
 
 
 def open_link(arguments: Arguments) -> Link:

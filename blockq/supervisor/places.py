@@ -9,6 +9,7 @@ from urllib.parse import quote
 
 from blockq.codec import digest
 from blockq.errors import SetupError
+from blockq.settings.queue import DEFAULT_REDIS
 
 _SOCKET_PATH_BYTES = 100  # Linux allows 107, and macOS 103
 _SOCKET_NAME = "redis.sock"
@@ -51,7 +52,12 @@ def socket_url(path: Path) -> str:
     return f"unix://{quote(str(path))}"
 
 
-def url_of_running_up() -> str | None:
+def default_url() -> str:
+    """Where a command or a client that is given no URL looks for Redis."""
+    return os.environ.get("BLOCKQ_REDIS") or _url_of_running_up() or DEFAULT_REDIS
+
+
+def _url_of_running_up() -> str | None:
     """The Redis of this user's `blockq up`, if one runs on the default folder."""
     path = socket_path(redis_dir(default_data_dir()))
     with socket.socket(socket.AF_UNIX) as probe:

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import os
 from typing import Any
 
 from blockq.errors import SetupError
@@ -18,6 +19,9 @@ def build_engine(settings: EngineSettings) -> Engine[Any]:
         from blockq.worker.engine.echo import EchoEngine
 
         return EchoEngine(settings)
+    # Read when torch loads. By default an idle thread spins for milliseconds, on a core that
+    # Redis and the publisher need.
+    os.environ.setdefault("GOMP_SPINCOUNT", "20000")
     try:
         _hide_unused_triton()
         from blockq.worker.engine.local import build_local_engine
