@@ -6,7 +6,7 @@ export PATH := $(PATH):$(CURDIR)/.tools/bin
 
 install: .venv/installed redis
 
-.venv/installed: pyproject.toml $(wildcard setup.py worker/kernels/*.[ch] worker/kernels/*/*.[ch])
+.venv/installed: pyproject.toml $(wildcard setup.py worker/kernels/c/*)
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "blockq needs Python 3.11 or newer: make PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --disable-pip-version-check torch==2.13.0

@@ -90,7 +90,7 @@ class Parser(argparse.ArgumentParser):
         return f"{formatter.format_help().strip()} [flags]"
 
     def refuse(self, what: str, word: str, known: Iterable[str]) -> NoReturn:
-        close = difflib.get_close_matches(word, known, n=1, cutoff=0.7)
+        close = difflib.get_close_matches(word, known, n=1, cutoff=0.65)
         self.error(f"unknown {what} {word!r}" + (f"; did you mean {close[0]!r}?" if close else ""))
 
     def error(self, message: str) -> NoReturn:

@@ -16,6 +16,7 @@ def interrupt_on_sigterm() -> None:
         raise Terminated
 
     signal.signal(signal.SIGTERM, interrupt)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a script's `&` has it ignored
 
 
 def stop_on_signals() -> threading.Event:

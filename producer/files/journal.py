@@ -145,6 +145,8 @@ class Journal:
 
         if not self._db.executemany("INSERT INTO found VALUES (?)", whole()).rowcount:
             return self._opening.startswith(cut[:_OPENING_BYTES])
+        if cut and self._opening.startswith(b"{") and not cut.startswith(b"{"):
+            return False
         foreign = "SELECT digest FROM found EXCEPT SELECT digest FROM lines LIMIT 1"
         return self._db.execute(foreign).fetchone() is None
 

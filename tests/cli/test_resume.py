@@ -1,0 +1,214 @@
+import shutil
+import signal
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from blockq.settings.engine import EngineSettings
+from blockq.worker.engine.echo import EchoEngine
+from tests.cli.shell import json_lines
+from tests.support.servers import eventually
+
+OUT, RESUME_FILE = Path("out.jsonl"), Path(".out.jsonl.blockq")
+RUN = ("run", "a.csv", "-o", OUT)
+CANNOT_START = ("--model", "another", "--upstream", "not a url")
+
+
+class Counting(EchoEngine):
+    """Notes each prompt that it is given, and holds back `slow` until told."""
+
+    def __init__(self):
+        super().__init__(EngineSettings())
+        self.prompts, self.held, self.holding = [], [], False
+
+    def add(self, block):
+        self.prompts += [echo.task.request.prompt for echo in block]
+        slow = [echo for echo in block if self.holding and echo.task.request.prompt == "slow"]
+        self.held += slow
+        super().add([echo for echo in block if echo not in slow])
+
+    def busy(self):
+        if self.held and not self.holding:
+            super().add([self.held.pop()])
+        return super().busy()
+
+
+@pytest.fixture
+def engine(roles):
+    engine = Counting()
+    roles.aggregator()
+    roles.worker(engine)
+    return engine
+
+
+def write(*prompts, name="a.csv"):
+    Path(name).write_text("\n".join(["prompt", *prompts]))
+
+
+def texts(path=OUT):
+    return [row["text"] for row in json_lines(path.read_text())]
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("to_file", [True, False])
+def test_stopped_run_repeats_no_row_even_one_finished_out_of_order(
+    blockq, start, on_queue, engine, link, how, to_file
+):
+    prompts = ["first", "slow", *map(str, range(40))]
+    write(*prompts)
+    words, engine.holding = RUN if to_file else RUN[:2], True
+    run = start(*words, *on_queue)
+    # A result leaves Redis once the run has stored it.
+    eventually(lambda: link.call("HLEN", link.keys["records"]) == 1 and len(engine.prompts) == 42)
+    eventually(lambda: not link.call("KEYS", link.keys.out("*")))
+    run.send_signal(how)
+    assert run.wait() == (-how if how == signal.SIGKILL else 128 + how)
+    assert "Traceback" not in run.err
+    engine.holding = False
+    again = blockq(*words)
+    assert (texts() if to_file else [row["text"] for row in again.rows]) == prompts
+    assert sorted(engine.prompts) == sorted(prompts)
+    assert "41 kept from an earlier run" in again.err
+
+
+def test_killed_private_run_keeps_what_it_had_written(command, start):
+    prompts = [f"row {number}" for number in range(12_000)]
+    write(*prompts)
+    run = start(*RUN, "--model", "blockq:echo")
+    eventually(lambda: OUT.exists() and OUT.stat().st_size)
+    run.kill()
+    run.wait()
+    written = OUT.read_bytes()
+    assert command(*RUN, "--model", "blockq:echo").status == 0
+    assert OUT.read_bytes().startswith(written)  # a row that ran again would have other times
+    assert texts() == prompts
+
+
+@pytest.mark.parametrize("kept", [0, 5, 200, -1])
+def test_output_that_was_cut_anywhere_is_made_whole(blockq, engine, kept):
+    write("a", "b", "c")
+    blockq(*RUN)
+    whole = OUT.read_bytes()
+    OUT.write_bytes(whole[:kept])
+    assert blockq(*RUN).status == 0
+    assert (OUT.read_bytes(), len(engine.prompts)) == (whole, 3)
+
+
+def test_only_edited_and_new_rows_run_again(blockq, engine):
+    write("a", "b", "c", "same", "gone", "gone too")
+    blockq(*RUN)
+    engine.prompts.clear()
+    write("new", "a", "B", "c", "same", "same")
+    blockq(*RUN, "--priority", "normal")
+    assert texts() == ["new", "a", "B", "c", "same", "same"]
+    assert sorted(engine.prompts) == ["B", "new", "same"]
+    write("c")
+    blockq(*RUN)
+    assert texts() == ["c"]
+
+
+def test_row_runs_again_when_a_flag_or_its_named_prompt_changes(blockq, engine, client):
+    write("a b")
+    client.add_prompt("p", "old ")
+    blockq(*RUN, "--prefix", "p")
+    client.add_prompt("p", "new ")
+    blockq(*RUN, "--prefix", "p")
+    assert texts() == ["new a b"]
+    blockq(*RUN, "--prefix", "p", "--max-tokens", 2)
+    assert texts() == ["new a"]
+
+
+def test_answers_of_another_model_are_not_kept(blockq, command, engine):
+    write("a")
+    blockq(*RUN)
+    outcome = command(*RUN, *CANNOT_START)
+    assert outcome.status == 2 and "--upstream" in outcome.err
+    assert texts() == ["a"]
+    assert "serving" not in command(*RUN, "--model", "blockq:echo").err  # nothing left to start for
+
+
+def test_failed_row_is_tried_again(blockq, engine):
+    Path("a.csv").write_text("prompt,logprobs\na,1\n")
+    prepared = []
+    prepare, engine.prepare = engine.prepare, lambda task: prepared.append(task) or prepare(task)
+    assert [blockq(*RUN).status for _ in range(2)] == [1, 1]
+    assert len(prepared) == 2
+
+
+def test_files_that_share_ids_keep_their_own_results(blockq, start, on_queue, engine):
+    Path("a.csv").write_text("id,prompt\n1,slow\n2,from a\n")
+    Path("b.csv").write_text("id,prompt\n1,from b\n1,also b\n")
+    engine.holding = True
+    first = start(*RUN, *on_queue)
+    eventually(lambda: engine.held)
+    assert [row["text"] for row in blockq("run", "b.csv").rows] == ["from b", "also b"]
+    twin = blockq(*RUN)
+    assert twin.status == 2 and "another `blockq run`" in twin.err
+    engine.holding = False
+    assert first.wait() == 0
+    assert texts() == ["slow", "from a"]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (RESUME_FILE.unlink, "not the output of an earlier run"),
+        (lambda: OUT.write_text("my notes"), "did not write"),
+        (lambda: OUT.write_text(OUT.read_text() + "my notes"), "did not write"),
+        (lambda: OUT.write_text(OUT.read_text().replace('"b"', '"mine"')), "did not write"),
+    ],
+)
+def test_file_that_is_not_its_own_output_is_left_alone(blockq, engine, change, message):
+    write("a", "b")
+    blockq(*RUN)
+    change()
+    before = OUT.read_bytes()
+    outcome = blockq(*RUN)
+    assert (outcome.status, OUT.read_bytes()) == (2, before)
+    assert message in outcome.err
+    assert (blockq(*RUN, "--overwrite").status, texts()) == (0, ["a", "b"])
+
+
+def test_output_of_another_input_and_the_input_itself_are_left_alone(blockq, engine):
+    write("a")
+    write("b", name="b.csv")
+    Path("link.csv").symlink_to("b.csv")
+    blockq(*RUN)
+    assert "another input" in blockq("run", "b.csv", "-o", OUT).err
+    assert "is the input" in blockq("run", "b.csv", "-o", "link.csv", "--overwrite").err
+    assert (texts(), Path("b.csv").read_text()) == (["a"], "prompt\nb")
+
+
+def test_deleting_or_overwriting_a_finished_output_starts_afresh(blockq, engine):
+    write("a")
+    blockq(*RUN)
+    OUT.unlink()
+    blockq(*RUN)
+    blockq(*RUN, "--overwrite")
+    assert engine.prompts == ["a"] * 3
+
+
+def test_run_that_cannot_start_leaves_no_files(command):
+    write("a")
+    assert command(*RUN, *CANNOT_START).status == 2
+    assert [path.name for path in Path().iterdir()] == ["a.csv"]
+
+
+def test_resume_file_of_a_later_release_is_refused(blockq, engine):
+    write("a")
+    blockq(*RUN)
+    with closing(sqlite3.connect(RESUME_FILE)) as db:
+        db.execute("PRAGMA user_version = 99")
+    assert "upgrade blockq" in blockq(*RUN).err
+
+
+def test_stored_resume_file_of_format_1_still_resumes(blockq):
+    samples = Path(__file__).parents[1] / "samples/run-1"
+    shutil.copy(samples / "a.csv", "a.csv")
+    with closing(sqlite3.connect(RESUME_FILE)) as db:
+        db.executescript((samples / "resume.sql").read_text())
+    shutil.copy(samples / "out.jsonl", OUT)
+    assert "3 kept from an earlier run" in blockq(*RUN).err
+    assert texts() == ["one", "two", "two"]
