@@ -12,7 +12,7 @@ from blockq.bench.timing import time_queue
 from blockq.bench.workloads import DEFAULT_SHAPES, unshared
 
 PAGE_TOKENS = 16
-KV_MEMORY_MIB = 256
+KV_MEMORY_MIB = 128  # small enough for the first run to fill it
 
 
 def alone(bench):
@@ -61,7 +61,7 @@ def int8(bench):
 
 
 def memory(bench):
-    subject, rows = bench.subject, bench.rows("squad")
+    subject, rows = bench.subject, bench.rows("squad")[:32]
     with torch.device("meta"):
         parameters = AutoModelForCausalLM.from_config(subject.config).num_parameters()
     weights, kv = 2 * parameters / 1e6, KV_MEMORY_MIB * 2**20 / 1e6

@@ -117,14 +117,22 @@ class Continuous:
             GenerationConfig(do_sample=False, eos_token_id=-1), ContinuousBatchingConfig(**options)
         )
         self._manager.start()
+        # It allocates its cache with the first request, which should not be timed.
+        self._run([{"tokens": [10, 11], "max_tokens": 2, "ignore_eos": True, "at": 0}], "warm")
 
     def run(self, rows):
+        timings = self._run(rows, "timed")
+        self._manager.stop()
+        self._model.destroy_cached_continuous_batching_manager()
+        return timings
+
+    def _run(self, rows, label):
         clock = Clock(rows)
         while clock.coming:
             for index, row in clock.arrivals(wait=True):
                 self._manager.add_request(
                     row["tokens"],
-                    str(index),
+                    f"{label}-{index}",
                     row["max_tokens"],
                     record_timestamps=True,
                     eos_token_id=-1 if row["ignore_eos"] else self._end_tokens,
@@ -136,9 +144,8 @@ class Continuous:
                 raise RuntimeError(output.error if output else "continuous batching stopped")
             if output and output.is_finished():
                 first, last = (output.timestamps[at] - clock.started for at in (0, -1))
-                timings[int(output.request_id)] = (first, last, len(output.generated_tokens))
-        self._manager.stop()
-        self._model.destroy_cached_continuous_batching_manager()
+                index = int(output.request_id.partition("-")[2])
+                timings[index] = (first, last, len(output.generated_tokens))
         return timings
 
 

@@ -6,7 +6,8 @@ from glob import glob
 
 from exchange import Clock, configuration, serve
 
-OPTIONS = {}
+# The smallest block that its CPU attention prefers; the default, 128, shares less of a prefix.
+OPTIONS = {"block_size": 32}
 
 
 def environment(config):
@@ -20,7 +21,7 @@ def environment(config):
         "OMP_NUM_THREADS": str(config["threads"]),
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # the default leaves a core unused
         "VLLM_CPU_KVCACHE_SPACE": "4",
-        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # no scheduler process to share the cores with
         **{name: str(value) for name, value in config["options"].items() if name.isupper()},
     }
 
