@@ -1,5 +1,7 @@
 """The dashboard, in Chromium."""
 
+import re
+
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
@@ -65,7 +67,9 @@ def test_page_follows_a_batch_through_the_pipeline(visit, services, roles):
     expect(counts).to_have_text(["0", "0", "0", "3"])
     expect(page.locator("#batches")).to_contain_text("3 / 3")
     expect(page.locator("#latency .curve")).to_have_count(3)
-    expect(page.locator("#throughput .legend")).not_to_contain_text("output 0")
+    expect(page.locator("#throughput .legend")).to_contain_text(re.compile(r"output [0.]*[1-9]"))
+    page.hover("#backlog")
+    expect(page.locator("#backlog .cursor")).to_be_attached()
 
 
 def test_prompt_box_streams_fails_in_words_and_stops(visit, services, roles, link):
