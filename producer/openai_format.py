@@ -203,6 +203,7 @@ def failure(code: str, message: str, status: int | None = None) -> tuple[int, Js
     """The HTTP status and the body of an error."""
     status = status or _STATUSES.get(code, 400)
     kind = "server_error" if status >= 500 else "invalid_request_error"
+    kind = "rate_limit_error" if status == 429 else kind
     error = {"message": message, "type": kind, "param": named_field(message), "code": str(code)}
     return status, {"error": error}
 

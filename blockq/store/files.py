@@ -59,8 +59,8 @@ class Files:
     def publish(self, file: File) -> None:
         """Make a file visible, once its chunks are written."""
         keys = self.keys(file.id)
-        complete = ("HLEN", keys.content)
-        if not catalog.transact(self._link, complete, file.chunks, self.publishing(file), [keys]):
+        complete, commands = ("HLEN", keys.content), self.publishing(file)
+        if not catalog.transact(self._link, complete, file.chunks, commands, [keys], True):
             raise ContentLost(file.id)
 
     def publishing(self, file: File) -> list[Command]:

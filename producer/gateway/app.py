@@ -57,11 +57,9 @@ def _about(backend: Backend) -> APIRouter:
     routes, started = APIRouter(), int(time.time())
 
     async def served() -> list[Json]:
-        name = await backend.call(
-            lambda: backend.link.call("HGET", backend.link.keys["meta"], "model")
-        )
+        await backend.call(backend.refresh)
         model = {"object": "model", "created": started, "owned_by": "blockq"}
-        return [{"id": name.decode(), **model}] if name else []
+        return [{"id": backend.model, **model}] if backend.model else []
 
     @routes.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:

@@ -44,7 +44,7 @@ class Backend:
     async def look(self) -> None:
         """Find out who is there, so that each call need not."""
         try:
-            await asyncio.to_thread(self.link.insist, self._count, 0)
+            await asyncio.to_thread(self.link.insist, self.refresh, 0)
         except (BlockqError, RedisError) as error:
             self.reachable, self.workers, self.aggregators = False, 0, 0
             outage: tuple[str, str] | None = ("unavailable", str(error))
@@ -79,7 +79,7 @@ class Backend:
             return seconds
         return max(seconds, _LOOK_SECONDS)
 
-    def _count(self) -> None:
+    def refresh(self) -> None:
         model = self.link.call("HGET", self.link.keys["meta"], "model")
         self.model = model.decode() if model else self.model
         self.workers = len(live_workers(self.link))

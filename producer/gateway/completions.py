@@ -13,7 +13,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from blockq.errors import BlockqError
+from blockq.errors import BlockqError, Unavailable
 from blockq.producer.async_client import wait_for_result
 from blockq.producer.core import succeeded
 from blockq.producer.gateway.backend import Backend
@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 
 _DELIVERED_TTL = 600  # for a result that nobody but this call is going to ask for
 _CANCEL_SECONDS = 3.0
+_STOPPING = "the gateway is stopping, and has cancelled the request; send it again"
 # Threads of their own: while Redis is away, cancelling must not hold up the calls that say so.
 _cancelling = ThreadPoolExecutor(2, "blockq-cancel")
 
@@ -99,7 +100,9 @@ class Exchange(Response):
                 return
             body = reply(self._call, results, await self._backend.model_name(), self._id)
             response = json_response(body)
-        except BlockqError as error:
+        except (BlockqError, asyncio.CancelledError) as cause:
+            # Only the server cancels this task, and it does nothing more with it.
+            error = cause if isinstance(cause, BlockqError) else Unavailable(_STOPPING)
             if events and events.started:
                 await events.fail(error)
                 return

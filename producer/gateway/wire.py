@@ -13,7 +13,8 @@ from blockq.errors import BlockqError, Code, InvalidRequest, QueueFull, RequestF
 from blockq.producer.openai_format import Json, failure
 from blockq.request import shown
 
-_RETRY = {"retry-after": "2"}
+_LATER = {"retry-after": "2"}
+_NEVER = {"x-should-retry": "false"}  # OpenAI's clients otherwise repeat a 409 and any 5xx
 
 
 class Refusal(BlockqError):
@@ -51,7 +52,9 @@ def explain(error: Exception) -> tuple[int, Json]:
 
 def error_response(error: Exception) -> Response:
     status, body = explain(error)
-    return json_response(body, status, _RETRY if status in (429, 503) else None)
+    if status == 409 or body["error"]["code"] in (Code.EXPIRED, Code.WORKER_CRASHED):
+        return json_response(body, status, _NEVER)
+    return json_response(body, status, _LATER if status in (429, 503) else None)
 
 
 def json_response(

@@ -80,6 +80,7 @@ class GatedEngine(EchoEngine):
         super().__init__(EngineSettings(model=ECHO_MODEL, max_sequences=10_000))
         self.open = threading.Event()
         self.seen = []
+        self._aside = 0
 
     def prepare(self, task):
         self.seen.append(task.request)
@@ -88,14 +89,12 @@ class GatedEngine(EchoEngine):
     def holding(self):
         return len(self._running) + self._aside
 
-    _aside = 0
-
     def step(self):
         held = {key: echo for key, echo in self._running.items() if self._holds(echo)}
         self._aside = len(held)
         for key in held:
             del self._running[key]
-        arriving = []
+        arriving = []  # they wait a step, or `super` would finish them unseen
         while echo := self._line.pop():
             arriving.append(echo)
         events = super().step()

@@ -114,6 +114,27 @@ def test_client_that_disconnects_cancels_its_request(gateway, gate, client, stre
     eventually(lambda: not gate.holding())
 
 
+def test_gateway_that_stops_ends_its_open_calls(services, gate, client, monkeypatch):
+    monkeypatch.setattr("blockq.producer.gateway.server._DRAIN_SECONDS", 0.1)
+    gateway = services.gateway()
+    with ThreadPoolExecutor() as pool:
+        body = {"prompt": "hold", "id": "r"}
+        reply = pool.submit(gateway.http.post, "/v1/completions", json=body)
+        eventually(gate.holding)
+        gateway.stop()
+        assert (reply.result().status_code, "stopping" in reply.result().text) == (503, True)
+    assert client.handle("r").result(60).status == "cancelled"
+
+
+def test_request_past_its_timeout_is_not_sent_again(api, gate):
+    with pytest.raises(openai.InternalServerError) as caught:
+        api.with_options(max_retries=2).completions.create(
+            model="any", prompt="hold", extra_body={"timeout": 0.2}
+        )
+    assert (caught.value.status_code, caught.value.code) == (504, "expired")
+    assert caught.value.request.headers["x-stainless-retry-count"] == "0"
+
+
 def test_id_conflict_leaves_the_first_request_alone(gateway, gate, client):
     first = client.submit("hold", id="taken")
     reply = gateway.http.post("/v1/completions", json={"prompt": "other", "id": "taken"})

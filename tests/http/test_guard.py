@@ -22,7 +22,8 @@ def test_keys_guard_all_but_health(services):
             reply = http.get(path, headers=headers)
             assert (reply.status_code, reply.json()["error"]["code"]) == (401, "invalid_api_key")
     assert http.get("/").headers["www-authenticate"].startswith("Basic")
-    assert http.get("/v1/models", auth=("anybody", "key-b")).status_code == 200
+    for path in ("/", "/metrics", "/v1/models"):
+        assert http.get(path, auth=("anybody", "key-b")).status_code == 200
 
 
 def test_key_names_the_tenant_and_keeps_request_ids_apart(services, gate):
