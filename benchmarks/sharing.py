@@ -61,10 +61,12 @@ def interactive(bench):
         undisturbed = backlog.finishing_times()
     with bench.pipeline() as (pipeline, client):
         backlog = Backlog(pipeline, client, rows, priority="bulk")
-        busy = percentile(chat(client, PERIOD), 95)
+        waits = chat(client, PERIOD)
         disturbed = backlog.finishing_times()
 
-    basis = f"p95 {busy * 1000:.0f} ms of {count}; idle median {idle * 1000:.0f} ms"
+    busy = percentile(waits, 95)
+    spread = " / ".join(f"{1000 * percentile(waits, percent):.0f}" for percent in (50, 95, 100))
+    basis = f"p50 / p95 / max {spread} ms, of {count}; idle median {idle * 1000:.0f} ms"
     what = "first token behind 10,000 bulk requests, p95 / idle"
     yield Figure(what, busy / idle, "at most", 4, basis)
     # Requests finish in waves, so the time of the same count is steadier than a count in a time.
