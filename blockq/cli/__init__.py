@@ -7,6 +7,8 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
+from redis import RedisError
+
 from blockq.cli.logs import start_logging
 from blockq.cli.parser import Arguments, Command, Parser
 from blockq.cli.signals import Terminated
@@ -55,6 +57,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except BlockqError as error:
         log.critical("%s", error)
+        return 2
+    except RedisError as error:
+        log.critical("Redis refused a command: %s", error)
         return 2
     except OSError as error:
         log.critical("%s", f"{error.filename}: {error.strerror}" if error.filename else error)

@@ -6,7 +6,6 @@ import signal
 import subprocess
 import threading
 import time
-from collections import deque
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import IO
@@ -28,14 +27,15 @@ class Child:
 
     process: subprocess.Popen[bytes] | None = None
     deaths: int = 0
+    last_words: str = ""
     start_at: float = 0.0
     _started_at: float = 0.0
     _pause: float = _FIRST_PAUSE
     _relay: threading.Thread | None = None
-    _last_words: deque[str] = field(default_factory=lambda: deque(maxlen=1))
+    _final: bool = False
 
     def start(self, process_group: int) -> None:
-        self._last_words.clear()
+        self.last_words, self._final = "", False
         self._started_at = time.monotonic()
         self.process = subprocess.Popen(
             self.command,
@@ -63,9 +63,6 @@ class Child:
         self.deaths += 1
         return status
 
-    def last_words(self) -> str:
-        return "".join(self._last_words)
-
     def _read(self, output: IO[bytes]) -> None:
         with output:
             for raw in output:
@@ -79,8 +76,8 @@ class Child:
             level = logging.getLevelNamesMapping()[entry["level"].upper()]
         except (ValueError, TypeError, KeyError):
             entry, logger, message, level = {}, log, line, self.plain_level
-        if not entry or level >= logging.ERROR:
-            self._last_words.append(message)
+        if (not entry or level >= logging.ERROR) and not self._final:
+            self.last_words, self._final = message, level >= logging.CRITICAL
         # A critical message is the cause of an exit, which the supervisor reports itself.
         if level < logging.CRITICAL and logger.isEnabledFor(level) and message not in self.muted:
             extra = {"role": self.name, "request_id": entry.get("request_id")}

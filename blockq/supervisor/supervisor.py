@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 import subprocess
 import threading
 import time
@@ -64,7 +65,7 @@ class Supervisor:
                 _stop([child.process for child in children if child.process], seconds)
         finally:
             with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._group, 9)
+                os.killpg(self._group, signal.SIGKILL)
             self._warden.communicate()
             for child in self.children:
                 if child.process:
@@ -86,11 +87,11 @@ class Supervisor:
 
     def _tend(self, child: Child) -> None:
         if (status := child.reap()) is not None:
-            if status == _SETUP_STATUS:
-                raise SetupError(child.last_words() or f"the {child.name} {ending(status)}")
             cause = f"the {child.name} {ending(status)}"
-            if status > 0 and child.last_words():
-                cause += f": {child.last_words()}"
+            if status == _SETUP_STATUS:
+                raise SetupError(child.last_words or cause)
+            if status > 0 and child.last_words:
+                cause += f": {child.last_words}"
             if not self.settled and child.deaths >= _TRIES_TO_START:
                 raise SetupError(f"cannot start: {cause}")
             log.warning("%s; starting it again", cause)

@@ -1,5 +1,6 @@
 """Which reader a file gets. A new input format is a reader, and a case here."""
 
+import logging
 import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -9,7 +10,10 @@ from blockq.errors import SetupError
 from blockq.producer.files import json_reader, table_reader
 from blockq.producer.files.records import Record, read_text
 from blockq.producer.files.source import Source
+from blockq.request import FIELDS
 from blockq.settings.commands import FileSettings
+
+log = logging.getLogger(__name__)
 
 Reader = Callable[[IO[str]], Iterator[Record]]
 
@@ -45,8 +49,10 @@ def choose_reader(source: Source, settings: FileSettings, columns: Sequence[str]
         delimiters = _delimiters(settings, source)
         header = table_reader.find_header(sample, delimiters, columns)
         is_table = bool(kind_or_suffix or settings.delimiter or columns[1:])
-        # Among lines of plain text, one far down may well read "prompt".
-        if header and (is_table or header.line == 1 or (len(header.cells) > 1 and header.line < 6)):
+        # Among lines of plain text, one further down may well read "prompt".
+        if header and (is_table or header.line == 1 or len(header.names & FIELDS) > 1):
+            if any(line.strip() for line in sample.split("\n")[: header.line - 1]):
+                log.info("taking line %d as the header, and skipping those above", header.line)
             names = table_reader.column_names(header, source.name, columns)
             return partial(table_reader.read_table, header=header, names=names)
         if is_table:

@@ -15,7 +15,7 @@ from blockq.producer.files.outputs import Output
 from blockq.producer.files.rows import Row
 from blockq.producer.files.writers import Writer
 from blockq.producer.sender import BATCH_REQUESTS, Outgoing
-from blockq.request import Request
+from blockq.request import DEFAULT_TTL, Request
 from blockq.result import Result
 
 # Several of the aggregator's buffers, so that it has plenty to sort and workers never run dry.
@@ -126,7 +126,8 @@ class FileRun:
         # The same again after a kill, so that a queue that still has the request runs it once.
         delivery = [journal.nonce, held.key, *(getattr(request, name) for name in _DELIVERY)]
         request_id = f"row-{codec.digest(msgspec.json.encode(delivery))}"
-        request = msgspec.structs.replace(request, id=request_id)
+        # A result must stay until it is stored, and is deleted then.
+        request = msgspec.structs.replace(request, id=request_id, ttl=max(request.ttl, DEFAULT_TTL))
         try:
             packed = codec.encode_entry(request)
         except InvalidRequest as error:

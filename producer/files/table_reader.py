@@ -29,13 +29,17 @@ class Header:
         """Whether a space follows each delimiter."""
         return len(self.cells) > 1 and all(cell.startswith(" ") for cell in self.cells[1:])
 
+    @property
+    def names(self) -> set[str]:
+        return {plain_name(cell.strip(' "')) for cell in self.cells}
+
 
 def find_header(sample: str, delimiters: str, columns: Collection[str]) -> Header | None:
     """The line that names all of a template's `columns`, or with none, a prompt."""
     needed = set(map(plain_name, columns))
     best, most = None, 0
     for header in _candidates(sample, delimiters):
-        names = {plain_name(cell.strip(' "')) for cell in header.cells}
+        names = header.names
         fits = needed <= names if needed else not names.isdisjoint(PROMPT_FIELDS)
         if fits and (known := len(names & (FIELDS | needed))) > most:
             best, most = header, known
@@ -135,7 +139,7 @@ class _Feed:
 
 def _candidates(sample: str, delimiters: str) -> Iterator[Header]:
     for number, text in enumerate(sample.split("\n")[:_HEADER_LINES], 1):
-        if declared := re.fullmatch(r'"?sep=(.)"?\W*', text):  # Excel's own hint
+        if declared := re.fullmatch(r'"?sep=([^"])"?\W*', text):  # Excel's own hint
             delimiters = declared[1]
         elif text.strip():
             splits = [(next(csv.reader([text], delimiter=sign)), sign) for sign in delimiters]

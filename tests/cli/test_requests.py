@@ -64,5 +64,11 @@ def test_wait_that_times_out_says_why_and_the_request_can_be_cancelled(blockq):
     assert (ended.status, ended.rows[0]["status"]) == (1, "cancelled")
 
 
+def test_error_reply_of_redis_is_one_line(blockq, link):
+    link.call("SET", link.keys["dead"], "of the wrong type")
+    outcome = blockq("dead", "list")
+    assert outcome.status == 2 and "WRONGTYPE" in outcome.err
+
+
 def test_shared_flags_may_stand_before_the_command(command, on_queue):
     assert command(*on_queue, "submit", "a", "--id", "r").out == "r\n"

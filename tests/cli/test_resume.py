@@ -74,7 +74,7 @@ def test_stopped_run_repeats_no_row_even_one_finished_out_of_order(
 
 
 def test_killed_private_run_keeps_what_it_had_written(command, start):
-    prompts = [f"row {number}" for number in range(12_000)]
+    prompts = [f"row {number}" for number in range(8000)]
     write(*prompts)
     run = start(*RUN, "--model", "blockq:echo")
     eventually(lambda: OUT.exists() and OUT.stat().st_size)

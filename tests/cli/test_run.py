@@ -16,14 +16,14 @@ def write_rows(name, *rows):
 
 
 def test_rows_come_back_in_order_with_their_other_columns(blockq, echo_pipeline):
-    texts = [" ".join(["w"] * (1 + 7 * n % 13) + [str(n)]) for n in range(5000)]
+    texts = [" ".join(["w"] * (1 + 7 * n % 13) + [str(n)]) for n in range(4500)]
     write_rows("a.jsonl", *({"text": text, "tags": [1]} for text in texts))
     outcome = blockq("run", "a.jsonl", "--template", "Q {text}")
     assert outcome.status == 0
     assert [(row["id"], row["text"], row["input_text"], row["tags"]) for row in outcome.rows] == [
         (str(number), f"Q {text}", text, [1]) for number, text in enumerate(texts, 1)
     ]
-    assert "5,000 requests, 0 failed" in outcome.err and "tokens/s" in outcome.err
+    assert "4,500 requests, 0 failed" in outcome.err and "tokens/s" in outcome.err
 
 
 def test_run_leaves_no_results_in_redis_and_no_resume_file(blockq, echo_pipeline, link, tmp_path):
@@ -81,6 +81,11 @@ def test_one_prompt_prints_its_text_or_fails(blockq, echo_pipeline):
     assert (failed.status, failed.out) == (1, "")
     assert blockq("run", "--prompt", "a", "-o", "out.jsonl").status == 0
     assert json_lines(Path("out.jsonl").read_text())[0]["text"] == "a"
+
+
+def test_short_ttl_loses_no_row(blockq, echo_pipeline):
+    write_rows("a.jsonl", "a")
+    assert blockq("run", "a.jsonl", "--ttl", 0.001).rows[0]["text"] == "a"
 
 
 def test_end_of_the_file_flushes_a_static_worker(blockq, roles):

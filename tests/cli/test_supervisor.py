@@ -4,6 +4,7 @@ import socket
 import stat
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -59,18 +60,24 @@ def test_up_serves_restarts_each_role_and_stops_on_ctrl_c(start, command):
 
 def test_up_finishes_the_queue_after_everything_was_killed(start, command, tmp_path):
     data_dir = tmp_path / ("a long name " * 10)  # too long for a socket
-    up = start(*UP, "--data-dir", data_dir, "--workers", 0)
+    up = start(*UP, "--data-dir", data_dir, "--lease-seconds", 1)
+    prompts = ["word " * 5000, *(f"request {number}" for number in range(30))]
     with Client(up.ready()[1]) as client:
-        handles = [client.submit(f"request {number}") for number in range(30)]
+        worker = child(up.pid, "blockq worker")
+        handles = [client.submit(prompts[0], stream=True, max_tokens=9999)]
+        next(handles[0].stream(60))
+        os.kill(worker, signal.SIGSTOP)  # in the middle of that request
+        handles += map(client.submit, prompts[1:])
         twin = command(*UP, "--data-dir", data_dir)
         assert twin.status == 2 and "another blockq is using" in twin.err
         for pid in [up.pid, *children(up.pid)]:
-            os.kill(pid, signal.SIGKILL)
-        again = start(*UP, "--data-dir", data_dir)
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        again = start(*UP, "--data-dir", data_dir, "--lease-seconds", 1)
         # A client of its own, since the first would send a lost request again.
         with Client(again.ready()[1]) as other:
             texts = [other.handle(handle.id).result(60).text for handle in handles]
-    assert texts == [f"request {number}" for number in range(30)]
+    assert texts == prompts
     again.terminate()
     assert again.wait() == 0
 

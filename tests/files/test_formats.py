@@ -113,6 +113,7 @@ def test_commas_and_quotes_are_text_in_a_single_column(tmp_path):
 def test_plain_text_that_mentions_a_prompt_is_no_table(tmp_path):
     lines = ["prompt, please", "[1] is a note", "{x} is a set"]
     assert prompts(read(tmp_path, "a.txt", "\n".join(lines))) == lines
+    assert prompts(read(tmp_path, "no-suffix", "\n".join(lines[::-1]))) == lines[::-1]
 
 
 @pytest.mark.parametrize(
