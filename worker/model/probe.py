@@ -22,6 +22,8 @@ def probe_tokens(config: Any) -> Tensor:
 
 
 def plain_logits(module: Any) -> Tensor:
+    if getattr(module.config.get_text_config(), "attn_logit_softcapping", None):
+        module.set_attn_implementation("eager")  # the default of transformers 5.17 ignores the cap
     tokens = probe_tokens(module.config).to(module.device)
     with torch.no_grad():
         output = module(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False)
