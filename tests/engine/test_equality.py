@@ -91,10 +91,17 @@ def test_chunking_prefix_hits_and_preemption_change_nothing(model):
 
 
 @pytest.mark.parametrize("model", ["bloom", "mamba", "rwkv"], indirect=True)
-def test_models_that_cannot_run_packed_run_padded(model):
+def test_models_that_cannot_run_packed_run_padded(model, caplog):
     engine = build(model)
     assert engine.info.batching == "dynamic"
     assert answers(run(engine, *ROWS)) == expected(model)
+    assert ("one at a time" in caplog.text) == model.endswith("rwkv")  # which ignores its mask
+
+
+def test_rounding_in_bfloat16_is_not_taken_for_a_fault_of_padding():
+    engine = build(SMOL, batching="dynamic", dtype="bfloat16")
+    step(engine, add(engine, ROWS[1], ROWS[3]))
+    assert engine.load().running == 2
 
 
 @pytest.mark.parametrize(

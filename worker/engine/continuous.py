@@ -123,7 +123,8 @@ class ContinuousEngine(LocalEngine):
             for _ in range(chunk.logits):
                 takers.append((row, part))
                 row += 1
-        done = self._take(logits, takers, partial(self._lookahead.launch, step)) if takers else []
+        launch = partial(self._lookahead.launch, step) if self._lookahead.enabled else None
+        done = self._take(logits, takers, launch) if takers else []
         for leader in leaders:
             followers, leader.followers = leader.followers, []
             if going_on := [follower for follower in followers if not follower.done]:

@@ -23,7 +23,7 @@ def cut_row(chances: NDArray[np.float32], cutoff: Cutoff) -> None:
     least = chances.max() * min_p
     top, mass = None, top_p
     if 0 < top_k < len(chances):
-        top = np.partition(chances, -top_k)[-top_k:]
+        top = _largest(chances, top_k)
         mass *= top.sum(dtype=np.float64)
         least = max(least, top[0])
     elif top_p < 1:
@@ -34,6 +34,15 @@ def cut_row(chances: NDArray[np.float32], cutoff: Cutoff) -> None:
         last = int(top.cumsum(dtype=np.float64).searchsorted(mass))
         least = max(least, top[min(last, len(top) - 1)])
     chances *= chances >= least
+
+
+def _largest(chances: NDArray[np.float32], count: int) -> NDArray[np.float32]:
+    """The least of them first."""
+    groups = 8 * count
+    if groups < len(chances):  # at least `count` tokens reach the least of the best groups' maxima
+        maxima = chances[: len(chances) // groups * groups].reshape(-1, groups).max(axis=0)
+        chances = chances[chances >= np.partition(maxima, -count)[-count]]
+    return np.partition(chances, -count)[-count:]
 
 
 def cut_batch(chances: Tensor, cutoffs: list[Cutoff], table: Tensor) -> None:

@@ -28,6 +28,7 @@ class Lookahead:
     def __init__(self, runner: Runner, scheduler: Scheduler[Part]) -> None:
         self._runner, self._scheduler = runner, scheduler
         self._ahead = runner if isinstance(runner, RunsAhead) else None
+        self.enabled = self._ahead is not None
         self._launched: tuple[list[Part], Tensor] | None = None
         self._held_back = False
         self.changed = False  # a sequence has come or gone, so another may be able to start

@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutput
 
+from blockq.worker.model.probe import probe_tokens
+
 logger = logging.getLogger(__name__)
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
-_PROBE_LENGTHS = (11, 3)
+_PROBE_LENGTHS = (19, 8)
 
 
 @dataclass(slots=True)
@@ -34,10 +36,11 @@ class PaddedModel:
         self._parameters = inspect.signature(module.forward).parameters
         self._cache_name = next((name for name in _CACHE_NAMES if name in self._parameters), None)
         self._tolerance = 1e-3 if exact else 0.2
-        self.batches = self._probe(len(_PROBE_LENGTHS))
+        self._masks_cache = True  # state-space models take a mask of the new tokens only
+        self.batches = self._works(len(_PROBE_LENGTHS))
         if not self.batches:
             logger.warning("padding changes this model's output, so sequences run one at a time")
-            if not self._probe(1):
+            if not self._works(1):
                 logger.warning("its cache does too, so each step computes the whole sequence")
                 self._cache_name = None
 
@@ -83,7 +86,8 @@ class PaddedModel:
             inputs["attention_mask"] = rows.encoded_mask
             inputs["decoder_input_ids"] = rows.tokens[:, new]
         else:
-            inputs["input_ids"], inputs["attention_mask"] = rows.tokens[:, new], rows.mask
+            inputs["input_ids"] = rows.tokens[:, new]
+            inputs["attention_mask"] = rows.mask if self._masks_cache else rows.mask[:, new]
             if "position_ids" in self._parameters:
                 inputs["position_ids"] = (rows.mask.cumsum(dim=1) - 1).clamp(min=0)[:, new]
         if "logits_to_keep" in self._parameters:
@@ -94,18 +98,31 @@ class PaddedModel:
         logits: Tensor = output.logits[:, -1].float()
         return logits
 
+    def _works(self, count: int) -> bool:
+        for masks_cache in (True, False):
+            self._masks_cache = masks_cache
+            if self._probe(count):
+                return True
+        return False
+
     @torch.inference_mode()
     def _probe(self, count: int) -> bool:
         """Whether `count` rows, padded, cached and reordered, get the logits of each row alone."""
-        prompts = [list(range(5, 5 + length)) for length in _PROBE_LENGTHS[:count]]
-        heads = [[5]] * count if self._has_encoder else prompts
+        samples = probe_tokens(self._module.config).tolist()
+        prompts = [samples[row][: _PROBE_LENGTHS[row]] for row in range(count)]
+        heads, last = [prompts[0][:1]] * count if self._has_encoder else prompts, samples[0][-1]
         order = list(reversed(range(count)))
         try:
             rows, _ = self.start(heads, prompts)
-            together = self.advance(rows, order, [7] * count)
-            alone = torch.cat([self.start([[*heads[row], 7]], [prompts[row]])[1] for row in order])
+            together = self.advance(rows, order, [last] * count)
+            alone = torch.cat(
+                [self.start([[*heads[row], last]], [prompts[row]])[1] for row in order]
+            )
         except Exception as error:  # a model may refuse a mask or a cache in any way
             logger.debug("the probe of %d rows failed: %r", count, error)
             return False
+        # A shift of a whole row changes no probability.
+        together, alone = (each - each.mean(dim=1, keepdim=True) for each in (together, alone))
         error_size = (together - alone).norm(dim=1) / alone.norm(dim=1)
+        logger.debug("the probe of %d rows is off by %.2g", count, error_size.max())
         return bool(error_size.max() < self._tolerance)

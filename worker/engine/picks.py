@@ -30,9 +30,9 @@ def pick(
     meanwhile: Meanwhile | None = None,
 ) -> Picks:
     """Each sequence comes with a row of `logits`; a label may come with several, in order."""
-    scores = _scores(logits, labels) if labels else logits.new_empty(0)
+    scored = _scores(logits, labels) if labels else None
     rows = [row for row, _ in variants]
-    if rows != list(range(len(logits))):
+    if rows != list(range(logits.shape[0])):
         logits = logits.index_select(0, to_device(rows, logits, torch.int64))
     asking, penalties, masks, draws = {}, {}, {}, {}
     for place, (_, variant) in enumerate(variants):
@@ -44,6 +44,10 @@ def pick(
             masks[place] = variant.grammar.forbidden(logits.shape[1])
         if variant.job.sampling.temperature:
             draws[place] = variant.job.sampling, variant.index, variant.position
+
+    # Each call into torch counts here: the forward pass has emptied the processor's caches.
+    if not (asking or penalties or masks or draws or labels or meanwhile) and logits.is_cpu:
+        return Picks(logits.numpy().argmax(axis=1).tolist(), {}, [])
 
     if asking:  # the model's own probabilities, before anything changes them
         places = to_device(list(asking), logits)
@@ -59,6 +63,7 @@ def pick(
         return Picks(_to_host(tokens, tokens, meanwhile).tolist(), {}, [])
 
     ids = values = logits.new_empty(0)
+    scores = ids if scored is None else scored
     width = min(max(asking.values(), default=0), logits.shape[1])
     if asking:
         ids = torch.cat([tokens[places, None], logprobs.topk(width, dim=1).indices], dim=1)

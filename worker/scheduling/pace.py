@@ -6,7 +6,7 @@ from statistics import median
 
 RECENT_SECONDS = 60.0
 # An interactive request waits out one bounded step, and then runs alone.
-STEP_IN_LONE_STEPS = 2.2
+STEP_IN_LONE_STEPS = 1.8
 _LEAST_WORK = 20.0
 
 # Work counts in prompt tokens. These weights need only be rough, as measured times set the scale.
