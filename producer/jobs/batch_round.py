@@ -110,7 +110,7 @@ class Round:
         for number, refusal in zip(requests, refusals, strict=True):
             if isinstance(refusal, InvalidRequest):  # a QueueFull is tried again next round
                 self._refuse(states, number, refusal.error_code, str(refusal))
-        if requests:
+        if None in refusals:
             self._sender.flush()  # more come only as these finish, so `static` must not wait
         return bool(requests)
 

@@ -8,23 +8,24 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 
 import msgspec
-from redis import Redis, RedisError
+from redis import OutOfMemoryError, Redis, RedisError
 from rq import Queue, Retry, get_current_job
 from rq.exceptions import DuplicateJobError
 
 from blockq import codec
-from blockq.errors import BlockqError, Code, SetupError, Unavailable
+from blockq.errors import BlockqError, Code, QueueFull, SetupError, Unavailable
 from blockq.producer.jobs.batch_round import Round
 from blockq.producer.jobs.rq_parts import ThreadWorker, enqueue_due_retries, job_class, open_queue
 from blockq.producer.jobs.webhooks import NotDelivered, Webhooks
 from blockq.producer.sender import Sender
 from blockq.result import Result
 from blockq.settings.http import JobsSettings
-from blockq.settings.queue import DEFAULT_REDIS, QueueSettings
+from blockq.settings.queue import QueueSettings
 from blockq.store.batches import Batches
 from blockq.store.catalog import DAY
 from blockq.store.durability import server_info
 from blockq.store.link import Link
+from blockq.supervisor.places import default_url
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +44,7 @@ def run_jobs(queue: QueueSettings, settings: JobsSettings, stop: threading.Event
     """Return when `stop` is set. It waits for a Redis that is not there yet."""
     for name in ("rq", "rq.worker", "httpx"):  # they log every job, and whole URLs
         logging.getLogger(name).setLevel(logging.WARNING)
-    url = queue.redis or DEFAULT_REDIS
+    url = queue.redis or default_url()
     with (
         closing(Webhooks(settings)) as webhooks,
         closing(Link(url, queue.queue)) as link,
@@ -118,18 +119,36 @@ class _Runner:
     def _dispatch_batches(self, queue: Queue) -> None:
         while not self._stop.wait(_DISPATCH_SECONDS):
             unheld = self._batches.unheld(256)
-            for batch_id in unheld[: _THREADS["batches"]] if unheld and not queue.count else ():
-                job_id = f"{batch_id}-{os.urandom(4).hex()}"
-                if self._batches.hold(batch_id, job_id):
-                    queue.enqueue_call(
-                        RUN_BATCH,
-                        (batch_id,),
-                        job_id=job_id,
-                        description=f"batch {batch_id}",
-                        retry=Retry(len(_BATCH_RETRY_SECONDS), _BATCH_RETRY_SECONDS),
-                        result_ttl=60,
-                        failure_ttl=DAY,
-                    )
+            if not unheld:
+                continue
+            try:
+                if queue.count:  # those that wait go first, unless a full Redis is why they wait
+                    queue.connection.set(f"{queue.key}:writable", 1, px=1)
+                    continue
+                for batch_id in unheld[: _THREADS["batches"]]:
+                    self._enqueue_batch(queue, batch_id)
+            except (QueueFull, OutOfMemoryError):
+                self._work_without_rq(unheld)
+
+    def _enqueue_batch(self, queue: Queue, batch_id: str) -> None:
+        job_id = f"{batch_id}-{os.urandom(4).hex()}"
+        if self._batches.hold(batch_id, job_id):
+            queue.enqueue_call(
+                RUN_BATCH,
+                (batch_id,),
+                job_id=job_id,
+                description=f"batch {batch_id}",
+                retry=Retry(len(_BATCH_RETRY_SECONDS), _BATCH_RETRY_SECONDS),
+                result_ttl=60,
+                failure_ttl=DAY,
+            )
+
+    def _work_without_rq(self, batch_ids: list[str]) -> None:
+        """RQ stops at maxmemory, but a batch must be able to end: only that frees its input."""
+        for batch_id in batch_ids:
+            while (batch := self._batches.get(batch_id)) and not batch.ended:
+                if not Round(self._sender, batch).run() or self._stop.is_set():
+                    break
 
     def _run_batch(self, batch_id: str) -> None:
         """Work on a batch until it ends, or until another needs the thread."""

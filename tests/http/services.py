@@ -6,6 +6,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from unittest.mock import patch
 
 import httpx
 import openai
@@ -67,10 +68,12 @@ class Services(ExitStack):
         return future, stopper
 
     def _stop_all(self):
-        for stop, _ in self._running:
-            stop.set()
-        for _, future in self._running:
-            future.result()
+        # The test is over, so do not wait out the second that idle RQ workers block for.
+        with patch("blockq.producer.jobs.runner._EXIT_SECONDS", 0.1):
+            for stop, _ in self._running:
+                stop.set()
+            for _, future in self._running:
+                future.result()
 
 
 class GatedEngine(EchoEngine):

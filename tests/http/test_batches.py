@@ -189,7 +189,21 @@ def test_killed_runner_is_followed_by_another(api, services, gate, redis_url, qu
     assert len(gate.seen) == len(rows)
 
 
-def test_batch_goes_on_after_redis_restarts(own_redis):
+def test_batch_can_be_cancelled_to_free_a_full_redis(own_redis):
+    with Services(own_redis.url, "default") as services:
+        api = services.gateway().api()
+        batch = start_batch(api, numbered(2 * AHEAD))
+        own_redis.admin.config_set("maxmemory", 1)
+        services.jobs()
+        await_batch(api, batch, lambda found: found.status == "in_progress")
+        api.files.delete(batch.input_file_id)
+        api.batches.cancel(batch.id)
+        assert await_batch(api, batch).status == "cancelled"
+        assert own_redis.admin.keys(f"*{batch.input_file_id}") == []
+
+
+def test_batch_goes_on_after_redis_restarts(own_redis, monkeypatch):
+    monkeypatch.setattr("blockq.store.batches.LEASE_MS", 1000)
     rows, gate = numbered(2 * AHEAD, held=range(100, 2 * AHEAD)), GatedEngine()
     roles = Roles(own_redis.url, "default")
     with Services(own_redis.url, "default") as services:

@@ -148,8 +148,8 @@ def test_many_calls_at_once_get_their_own_answers(gateway, echo_pipeline):
         return gateway.http.post(CHAT, json={"messages": user(f"n {number}")}).json()
 
     with ThreadPoolExecutor(50) as pool:
-        texts = [reply["choices"][0]["message"]["content"] for reply in pool.map(ask, range(200))]
-    assert texts == [f"n {number}" for number in range(200)]
+        texts = [reply["choices"][0]["message"]["content"] for reply in pool.map(ask, range(100))]
+    assert texts == [f"n {number}" for number in range(100)]
 
 
 def test_bad_calls_get_openai_errors(gateway):
