@@ -16,7 +16,10 @@ def kernels(request):
     level = request.param
     if level not in supported_levels():
         pytest.skip(f"this CPU lacks {level}")
-    if path := os.environ.get(SANITIZED):
+    if sanitized := os.environ.get(SANITIZED):
+        built_for, _, path = sanitized.partition(":")
+        if level != built_for:
+            pytest.skip("another level is sanitized")
         return Kernels(level, path)
     require("cc")
     built = load_level(level)

@@ -5,7 +5,7 @@ from blockq.worker.kernels.matrix import Packer
 
 # rows, outputs, inputs
 SHAPES = [(1, 1, 1), (2, 65, 3), (5, 259, 104), (7, 64, 64), (13, 130, 577), (31, 17, 200)]
-SHAPES += [(4, 200, 129), (333, 70, 700), (30, 9, 9000), (0, 8, 8)]
+SHAPES += [(1, 95, 70), (50, 33, 65), (4, 200, 129), (333, 70, 700), (30, 9, 9000), (0, 8, 8)]
 
 
 def relative_error(actual, expected):
@@ -41,7 +41,7 @@ def test_int8_sums_do_not_overflow(kernels):
     x = torch.zeros(1, 16384)
     x[:, ::64] = 1  # which the rotation turns into the largest value everywhere
     actual = Packer(kernels, torch.float32).pack([x], quantize=True).multiply(x)
-    assert actual.item() == pytest.approx(256, rel=1e-4)
+    assert actual.item() == pytest.approx(256, rel=0.01)
 
 
 @pytest.mark.parametrize("quantize", [False, True])

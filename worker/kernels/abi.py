@@ -4,10 +4,11 @@ from ctypes import POINTER, Structure, c_float, c_int, c_size_t, c_void_p
 from enum import IntEnum
 from typing import Any
 
-VERSION = 2
+VERSION = 3
 PAGE = 16
 ALIGN = 64
 HEAD_ALIGN = 16
+ZERO_QUANTUM = 128
 
 
 class Format(IntEnum):
@@ -29,7 +30,7 @@ def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
 
 
 class Matrix(Structure):
-    _fields_ = _fields(c_void_p, "data scale bias") + _fields(c_int, "outputs inputs format")
+    _fields_ = _fields(c_void_p, "data scale offset bias") + _fields(c_int, "outputs inputs format")
 
 
 class Step(Structure):

@@ -39,7 +39,7 @@ class Kernels:
         self.library = ctypes.CDLL(path)
         facts = (ctypes.c_int * 16)()
         self.library.describe(facts)
-        version, self.lanes, self.panel, self.pair, self.int8_step, self.int8_offset = facts[:6]
+        version, self.lanes, self.panel, self.pair, self.pairs_saturate = facts[:5]
         if version != abi.VERSION:
             raise OSError(f"{path} was built from other sources")
         self.operand = torch.bfloat16 if self.pair == 2 else torch.float32

@@ -47,12 +47,13 @@ class PackedMatrix:
         shape: tuple[int, int],
         data: Tensor,
         scale: Tensor | None,
+        offset: Tensor | None,
         bias: Tensor | None,
     ) -> None:
         self.kernels = kernels
         self.outputs, self.inputs = shape
         self.dtype = data.dtype
-        self._tensors = (data, scale, bias)
+        self._tensors = (data, scale, offset, bias)
         self.struct = abi.Matrix(
             *map(address, self._tensors),
             self.outputs,
@@ -150,25 +151,27 @@ class Packer:
         outputs, inputs = round_up(shape[0], self.kernels.panel), round_up(shape[1], ALIGN)
         data = self._slabs.take(outputs * inputs, dtype).view(outputs, inputs)
         scale = torch.empty(outputs, dtype=torch.float32) if dtype == torch.int8 else None
+        offset = torch.empty(outputs, dtype=torch.int32) if dtype == torch.int8 else None
         start = 0
         for piece in _whole_panels(pieces, self.kernels.panel):
             piece, end = pad(piece, len(piece), inputs), start + len(piece)
-            if scale is not None:
-                piece, scale[start:end] = _quantize(piece, self.kernels.int8_offset)
+            if scale is not None and offset is not None:
+                piece, scale[start:end] = _quantize(piece, self.kernels.pairs_saturate)
+                offset[start:end] = piece.sum(1) * abi.ZERO_QUANTUM
             arranged = self._arrange(piece.to(dtype))
             data[start:end].view(arranged.shape).copy_(arranged)
             start = end
         bias = None if bias is None else pad(bias.float(), outputs).clone()
-        return PackedMatrix(self.kernels, shape, data, scale, bias)
+        return PackedMatrix(self.kernels, shape, data, scale, offset, bias)
 
     def _arrange(self, rows: Tensor) -> Tensor:
-        """A view in the order that `load_weights` of c/matmul.h reads."""
+        """A view in the order that `load_weights` of c/tile.h reads."""
         kernels = self.kernels
         panels = rows.unflatten(0, (-1, kernels.panel))
         if rows.dtype == torch.bfloat16 and kernels.pair == 1:
             # The halves of a lane belong to two vectors: a shift and a mask widen both.
             return torch.unflatten(panels, 1, (-1, 2, kernels.lanes)).permute(0, 4, 1, 3, 2)
-        step = kernels.int8_step if rows.dtype == torch.int8 else kernels.pair
+        step = 4 if rows.dtype == torch.int8 else kernels.pair
         return torch.unflatten(panels, 2, (-1, step)).transpose(1, 2)
 
 
@@ -192,9 +195,10 @@ def _hadamard() -> Tensor:
     return matrix
 
 
-def _quantize(rows: Tensor, offset: int) -> tuple[Tensor, Tensor]:
+def _quantize(rows: Tensor, pairs_saturate: bool) -> tuple[Tensor, Tensor]:
     """Rotated as `quantize` of c/rows.h rotates activations, with one scale for each output."""
     rotated = (rows.float().reshape(-1, ALIGN) @ (_hadamard() / ALIGN)).view(rows.shape)
     scale = rotated.abs().amax(1) / 127
-    whole = rotated.div_(scale.clamp(min=1e-30)[:, None]).round_().add_(offset)
-    return whole.to(torch.int16).to(torch.int8), scale
+    if pairs_saturate:  # without VNNI, two neighbours' products must add up within 16 bits
+        scale = torch.maximum(scale, (rotated[:, ::2] + rotated[:, 1::2]).abs().amax(1) / 127)
+    return rotated.div_(scale.clamp(min=1e-30)[:, None]).round_(), scale

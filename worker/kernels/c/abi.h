@@ -3,16 +3,18 @@
 #include <stddef.h>
 #include <stdint.h>
 
-enum { ABI_VERSION = 2 };
-enum { PAGE = 16 };   // tokens
-enum { ALIGN = 64 };  // rows of activations are padded with zeros to a multiple of this
+enum { ABI_VERSION = 3 };
+enum { PAGE = 16 };           // tokens
+enum { ALIGN = 64 };          // rows of activations are padded with zeros to a multiple of this
+enum { ZERO_QUANTUM = 128 };  // quantized activations are unsigned bytes
 enum format { F32, BF16, F16, INT8 };
 
 // A weight, packed into panels of PANEL outputs that are read from start to end: see matrix.py.
 struct matrix {
     const char *data;
-    const float *scale;  // per output, for INT8
-    const float *bias;   // or NULL
+    const float *scale;     // per output, for INT8
+    const int32_t *offset;  // likewise: what ZERO_QUANTUM adds to the sum
+    const float *bias;      // or NULL
     int outputs;
     int inputs;  // padded
     int format;

@@ -5,8 +5,8 @@
 // have the same pages in a span visit it together, so one mechanism serves prefill, decode and
 // shared prefixes, and a row's result is the same whoever shares its visits.
 //
-// In a page, keys lie as [key size / PAIR][PAGE][PAIR] and values as [PAGE / PAIR][value size][PAIR],
-// so both products are the tiles of a matmul.
+// In a page, keys lie as [key size / PAIR][PAGE][PAIR] and values as [PAGE / PAIR][value
+// size][PAIR], so both products are the tiles of a matmul.
 #pragma once
 #include "plan.h"
 #include "rows.h"
@@ -36,7 +36,9 @@ struct visit {
 
 INLINE int key_width(const struct attention *at) { return ROUND_UP(at->key_size, HEAD_ALIGN); }
 INLINE int value_width(const struct attention *at) { return ROUND_UP(at->value_size, HEAD_ALIGN); }
-INLINE size_t keys_bytes(const struct attention *at) { return key_width(at) * PAGE * sizeof(operand); }
+INLINE size_t keys_bytes(const struct attention *at) {
+    return key_width(at) * PAGE * sizeof(operand);
+}
 
 INLINE char *page_of(const struct attention *at, int head, int page) {
     size_t bytes = (key_width(at) + value_width(at)) * PAGE * sizeof(operand);
@@ -63,11 +65,13 @@ static void write_kv(const struct attention *at, const struct token *token, cons
         char *page = page_of(at, head, token->pages[token->position / PAGE]);
         operand key[width];
         convert(key, keys + head * at->key_size, at->key_size, width, 1);
-        for (int k = 0; k < width / PAIR; k++) memcpy(page + k * KEY_STEP + slot * 4, key + k * PAIR, 4);
+        for (int k = 0; k < width / PAIR; k++)
+            memcpy(page + k * KEY_STEP + slot * 4, key + k * PAIR, 4);
         operand *lanes = (operand *)(page + keys_bytes(at)) + slot / PAIR * value_width(at) * PAIR;
         const float *value = values + head * at->value_size;
         for (int i = 0; i < value_width(at); i += LANES)
-            store_in_lanes(lanes + i * PAIR, slot % PAIR, load_first(value + i, at->value_size - i));
+            store_in_lanes(lanes + i * PAIR, slot % PAIR,
+                           load_first(value + i, at->value_size - i));
     }
 }
 
@@ -81,13 +85,14 @@ INLINE void score(int rows, const struct attention *at, const operand *queries,
         const char *const *own = pages + column / PAGE, *const *later = ahead + column / PAGE;
         for (size_t k = 0; k < (size_t)steps; k++) {
             vf b[TILE_VECTORS];
-            UNROLL for (int p = 0; p < TILE_PAGES; p++) __builtin_prefetch(later[p] + k * KEY_STEP, 0, 2);
-            UNROLL for (int v = 0; v < TILE_VECTORS; v++)
+            UNROLLED (int p = 0; p < TILE_PAGES; p++)
+                __builtin_prefetch(later[p] + k * KEY_STEP, 0, 2);
+            UNROLLED (int v = 0; v < TILE_VECTORS; v++)
                 b[v] = load(own[v * LANES / PAGE] + k * KEY_STEP + (column + v * LANES) % PAGE * 4);
             accumulate(0, rows, TILE_VECTORS, sums, (const char *)queries + 4 * k, 4 * steps, b);
         }
-        UNROLL for (int r = 0; r < rows; r++)
-            UNROLL for (int v = 0; v < TILE_VECTORS; v++) scores[r][column / LANES + v] = sums[r][v];
+        UNROLLED (int r = 0; r < rows; r++)
+            UNROLLED (int v = 0; v < TILE_VECTORS; v++) scores[r][column / LANES + v] = sums[r][v];
     }
 }
 
@@ -106,7 +111,7 @@ INLINE void weigh(const struct attention *at, struct row_state *state, int start
             scores[v] = choose((index >= begin) & (index < end), scores[v], splat(-INFINITY));
         }
     vf top = scores[0];
-    UNROLL for (int v = 1; v < SPAN_VECTORS; v++) top = maximum(top, scores[v]);
+    UNROLLED (int v = 1; v < SPAN_VECTORS; v++) top = maximum(top, scores[v]);
     if (any_above(top, state->peak + PEAK_SLACK)) {
         float peak = largest_lane(top);
         vf shrink = power_of_two(splat(state->peak - peak), 0);
@@ -115,7 +120,7 @@ INLINE void weigh(const struct attention *at, struct row_state *state, int start
         state->peak = peak;
     }
     vf total = state->total, peak = splat(state->peak);
-    UNROLL for (int v = 0; v < SPAN_VECTORS; v++) {
+    UNROLLED (int v = 0; v < SPAN_VECTORS; v++) {
         vf weight = power_of_two(scores[v] - peak, PAIR == 2);
         store_operands(weights + v * LANES, weight);
         total += weight;
@@ -129,21 +134,24 @@ INLINE void mix(int rows, int vectors, const struct attention *at, int column,
                 int length, float *out) {
     size_t width = value_width(at), first = keys_bytes(at) + 4 * column;
     vf sums[TILE_ROWS][TILE_VECTORS];
-    UNROLL for (int r = 0; r < rows; r++)
-        UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = load(out + r * width + column + v * LANES);
+    UNROLLED (int r = 0; r < rows; r++)
+        UNROLLED (int v = 0; v < vectors; v++)
+            sums[r][v] = load(out + r * width + column + v * LANES);
     for (int p = 0; p * PAGE < length; p++) {
         const char *values = pages[p] + first, *later = ahead[p] + first;
         const char *a = (const char *)(weights + p * PAGE);
         const char *end = a + 4 * CEIL_DIV(MIN(length - p * PAGE, PAGE), PAIR);
         for (; a < end; a += 4, values += 4 * width, later += 4 * width) {
             vf b[TILE_VECTORS];
-            UNROLL for (int i = 0; i < vectors * VECTOR; i += LINE) __builtin_prefetch(later + i, 0, 2);
-            UNROLL for (int v = 0; v < vectors; v++) b[v] = load(values + v * VECTOR);
+            UNROLLED (int i = 0; i < vectors * VECTOR; i += LINE)
+                __builtin_prefetch(later + i, 0, 2);
+            UNROLLED (int v = 0; v < vectors; v++) b[v] = load(values + v * VECTOR);
             accumulate(0, rows, vectors, sums, a, SPAN * sizeof(operand), b);
         }
     }
-    UNROLL for (int r = 0; r < rows; r++)
-        UNROLL for (int v = 0; v < vectors; v++) store(out + r * width + column + v * LANES, sums[r][v]);
+    UNROLLED (int r = 0; r < rows; r++)
+        UNROLLED (int v = 0; v < vectors; v++)
+            store(out + r * width + column + v * LANES, sums[r][v]);
 }
 
 INLINE void attend_tile(int rows, const struct attention *at, const struct group *group, int row,
@@ -183,7 +191,8 @@ __attribute__((noinline)) static void attend_visit(const struct attention *at,
 }
 
 INLINE int sees(const struct attention *at, const struct token *token, int start) {
-    return token->position >= start && (!at->window || token->position - at->window < start + SPAN - 1);
+    return token->position >= start &&
+           (!at->window || token->position - at->window < start + SPAN - 1);
 }
 
 INLINE int same_pages(const struct token *a, const struct token *b, int start) {
@@ -202,12 +211,15 @@ static int advance(const struct attention *at, int head, const struct token *tok
         if (sees(at, tokens + first, start)) break;
     }
     int end = first + 1, furthest = first;
-    for (; end < count && sees(at, tokens + end, start) && same_pages(tokens + end - 1, tokens + end, start); end++)
+    for (; end < count && sees(at, tokens + end, start) &&
+           same_pages(tokens + end - 1, tokens + end, start);
+         end++)
         if (tokens[end].position > tokens[furthest].position) furthest = end;
     *visit = (struct visit){.start = start, .first = first, .end = end};
     int last_page = tokens[furthest].position / PAGE;
     for (int p = 0; p < SPAN_PAGES; p++)
-        visit->pages[p] = page_of(at, head, tokens[furthest].pages[MIN(start / PAGE + p, last_page)]);
+        visit->pages[p] =
+            page_of(at, head, tokens[furthest].pages[MIN(start / PAGE + p, last_page)]);
     return 1;
 }
 
@@ -216,8 +228,8 @@ static void attend(struct member *me, const struct attention *at, const struct p
                    const float *queries, size_t query_stride, const struct activations *out,
                    const struct group *group) {
     int share = at->heads / at->kv_heads, width = value_width(at);
-    EACH_TASK(me, task, at->kv_heads * plan->group_count) {
-        int head = task / plan->group_count, *bounds = plan->groups + task % plan->group_count;
+    EACH_TASK (me, task, at->kv_heads * plan->group_count) {
+        int head = task % at->kv_heads, *bounds = plan->groups + task / at->kv_heads;
         const struct token *tokens = plan->tokens + bounds[0];
         int count = bounds[1] - bounds[0], last_position = 0;
 

@@ -45,31 +45,33 @@ static vf *own_widened(const struct member *me, const struct forward *f) {
 
 static void norm_and_multiply(struct member *me, const struct forward *f, const float *hidden,
                               int rows, const float *norm, const struct matrix *matrix,
-                              struct destination out) {
+                              const struct matrix *following, struct destination out) {
     int quantized = matrix->format == INT8;
-    EACH_ROW(me, row, rows) {
+    EACH_ROW (me, row, rows) {
         operand *normed = operands_of(&f->normed, row);
-        normalize(normed, hidden + row * f->hidden_stride, norm, f->model->hidden, f->model->epsilon);
+        normalize(normed, hidden + row * f->hidden_stride, norm, f->model->hidden,
+                  f->model->epsilon);
         if (quantized) quantize(&f->quanta, row, normed, matrix->inputs);
     }
-    matmul(me, matrix, quantized ? &f->quanta : &f->normed, rows, out, own_widened(me, f));
+    matmul(me, matrix, following, quantized ? &f->quanta : &f->normed, rows, out,
+           own_widened(me, f));
 }
 
 static void multiply_and_add(struct member *me, const struct forward *f,
                              const struct activations *in, int rows, const struct matrix *matrix,
-                             float *hidden) {
+                             const struct matrix *following, float *hidden) {
     if (matrix->format == INT8) {
-        EACH_ROW(me, row, rows) quantize(&f->quanta, row, operands_of(in, row), matrix->inputs);
+        EACH_ROW (me, row, rows) quantize(&f->quanta, row, operands_of(in, row), matrix->inputs);
         in = &f->quanta;
     }
     struct destination out = {ADD, hidden, f->hidden_stride * sizeof(float)};
-    matmul(me, matrix, in, rows, out, own_widened(me, f));
+    matmul(me, matrix, following, in, rows, out, own_widened(me, f));
 }
 
 static void embed(struct member *me, const struct forward *f, const int *ids) {
     const struct model *model = f->model;
     const struct attention *at = &model->layers->attention;
-    EACH_ROW(me, t, f->all.token_count) {
+    EACH_ROW (me, t, f->all.token_count) {
         const struct token *token = f->all.tokens + t;
         unpack_row(&model->embedding, ids[token->row], f->hidden + token->row * f->hidden_stride);
         float *turn = f->turns + token->row * at->key_size;
@@ -85,10 +87,11 @@ static void embed(struct member *me, const struct forward *f, const int *ids) {
     }
 }
 
-static void rotate_and_write(struct member *me, const struct forward *f, const struct layer *layer) {
+static void rotate_and_write(struct member *me, const struct forward *f,
+                             const struct layer *layer) {
     const struct attention *at = &layer->attention;
     int size = at->key_size;
-    EACH_ROW(me, t, f->all.token_count) {
+    EACH_ROW (me, t, f->all.token_count) {
         const struct token *token = f->all.tokens + t;
         float *heads = f->qkv + token->row * f->qkv_stride, *keys = heads + at->heads * size;
         for (int h = 0; h < at->heads + at->kv_heads; h++)
@@ -106,24 +109,29 @@ static void run_forward(struct member *me, const struct forward *f, const int *i
     for (int index = 0; index < model->layer_count; index++) {
         const struct layer *layer = model->layers + index;
         norm_and_multiply(me, f, hidden, plan->token_count, layer->attention_norm, &layer->qkv,
+                          &layer->output,
                           (struct destination){STORE, f->qkv, f->qkv_stride * sizeof(float)});
         rotate_and_write(me, f, layer);
-        if (index + 1 == model->layer_count) {  // of the other rows, only the KV was wanted
+        int last = index + 1 == model->layer_count;
+        if (last) {  // of the other rows, only the KV was wanted
             plan = &f->sampled;
             hidden = f->kept;
             if (!plan->token_count) return;
-            EACH_ROW(me, t, plan->token_count)
+            EACH_ROW (me, t, plan->token_count)
                 memcpy(hidden + plan->tokens[t].target * f->hidden_stride,
                        f->hidden + plan->tokens[t].row * f->hidden_stride,
                        layer->qkv.inputs * sizeof(float));
         }
         int rows = plan->token_count;
-        attend(me, &layer->attention, plan, f->qkv, f->qkv_stride, &f->attended, f->groups + me->index);
-        multiply_and_add(me, f, &f->attended, rows, &layer->output, hidden);
-        norm_and_multiply(me, f, hidden, rows, layer->mlp_norm, &layer->gate_up,
+        attend(me, &layer->attention, plan, f->qkv, f->qkv_stride, &f->attended,
+               f->groups + me->index);
+        multiply_and_add(me, f, &f->attended, rows, &layer->output, &layer->gate_up, hidden);
+        norm_and_multiply(me, f, hidden, rows, layer->mlp_norm, &layer->gate_up, &layer->down,
                           (struct destination){SWIGLU, f->gated.data, f->gated.stride});
-        multiply_and_add(me, f, &f->gated, rows, &layer->down, hidden);
+        multiply_and_add(me, f, &f->gated, rows, &layer->down, last ? &model->head : &layer[1].qkv,
+                         hidden);
     }
     norm_and_multiply(me, f, hidden, plan->token_count, model->final_norm, &model->head,
+                      &model->head,
                       (struct destination){STORE, logits, model->head.outputs * sizeof(float)});
 }

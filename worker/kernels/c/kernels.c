@@ -4,7 +4,7 @@
 
 // What Python must know to pack weights and to size pages.
 void describe(int *facts) {
-    int own[] = {ABI_VERSION, LANES, PANEL, PAIR, step_inputs(INT8), WEIGHT_OFFSET};
+    int own[] = {ABI_VERSION, LANES, PANEL, PAIR, PAIRS_SATURATE};
     memcpy(facts, own, sizeof own);
 }
 
@@ -23,11 +23,12 @@ int linear(struct arena *arena, int threads, const struct matrix *matrix, const 
 #pragma omp parallel num_threads(threads)
     {
         struct member me = join(team);
-        EACH_ROW(&me, row, rows) {
-            convert(operands_of(&operands, row), in + (size_t)row * width, width, matrix->inputs, 1);
+        EACH_ROW (&me, row, rows) {
+            convert(operands_of(&operands, row), in + (size_t)row * width, width, matrix->inputs,
+                    1);
             if (quantized) quantize(&quanta, row, operands_of(&operands, row), matrix->inputs);
         }
-        matmul(&me, matrix, quantized ? &quanta : &operands, rows,
+        matmul(&me, matrix, matrix, quantized ? &quanta : &operands, rows,
                (struct destination){STORE, out, matrix->outputs * sizeof(float)},
                (vf *)(widened + me.index * each));
     }
@@ -62,9 +63,10 @@ int paged_attention(struct arena *arena, int threads, const struct attention *at
 #pragma omp parallel num_threads(threads)
     {
         struct member me = join(team);
-        EACH_ROW(&me, t, rows) {
+        EACH_ROW (&me, t, rows) {
             size_t heads = (size_t)plan.tokens[t].row * at->kv_heads;
-            write_kv(at, plan.tokens + t, keys + heads * at->key_size, values + heads * at->value_size);
+            write_kv(at, plan.tokens + t, keys + heads * at->key_size,
+                     values + heads * at->value_size);
         }
         attend(&me, at, &plan, queries, at->heads * at->key_size, &result, groups + me.index);
     }

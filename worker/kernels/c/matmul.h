@@ -1,28 +1,21 @@
-// Rows of activations times a packed matrix.
-//
-// Each output is one sum, taken in the order of the inputs whatever the tile or the thread. So a
-// row's result does not depend on the rows beside it.
+// Rows of activations times a packed matrix, shared among the threads.
 #pragma once
 #include "team.h"
+#include "tile.h"
 
 enum {
-    TASK_TILES = 4,
+    TASK_TILES = 4,             // at most; fewer, until
+    THREAD_TASKS = 32,          // each thread has about this many tasks
     BLOCK_BYTES = 384 << 10,    // of activations, which stay in L2 while the panels go by
     WIDENED_BYTES = 512 << 10,  // the largest panel worth keeping as float32
-    WIDENING_TILES = 5,         // fewer tiles than this widen a panel in registers
-    STREAM_DISTANCE = 4096,     // how far ahead a single pass over the weights prefetches
-};
-
-// What quantizing left to say of a row.
-struct row_scale {
-    float scale;
-    int32_t offset;  // what WEIGHT_OFFSET adds to each of its sums
+    WIDENING_TILES = 8,         // fewer tiles than this widen a panel in registers
+    STREAM_DISTANCE = 2048,     // how far ahead a single pass over the weights prefetches
 };
 
 struct activations {
     char *data;  // operands, or quanta
     size_t stride;
-    struct row_scale *scales;  // for quanta
+    float *scales;  // for quanta, one to a row
 };
 
 enum ending { STORE, ADD, SWIGLU };
@@ -36,96 +29,34 @@ struct destination {
 // An odd number of cache lines apart, rows do not fight for the same sets.
 static size_t row_stride(size_t bytes) { return (CEIL_DIV(bytes, LINE) | 1) * LINE; }
 
-// A step is one lane of each row, times one vector of weights for each of the tile's columns.
-INLINE int step_inputs(int format) { return format == INT8 ? 4 / (int)sizeof(quantum) : PAIR; }
-INLINE int step_bytes(int format) {
-    return PANEL * step_inputs(format) * (format == F32 ? 4 : format == INT8 ? 1 : 2);
-}
-
-INLINE vf load_weights(int format, const char *step, int v) {
-    const char *own = step + v * step_bytes(format) / TILE_VECTORS;
-    if (format == INT8) return load_integers(own);
-    if (format == F16) return load_halves(own);
-    if (format == F32 || PAIR == 2) return load(own);
-    vu both = (vu)load(step + v / 2 * VECTOR);
-    return (vf)(v % 2 ? both & 0xffff0000 : both << 16);
-}
-
-struct tile {
-    const char *a, *weights, *ahead;
-    size_t stride;
-    int steps, pace;  // each step prefetches `pace` bytes from `ahead`
-};
-
-INLINE void multiply_rows(int format, int rows, int prefetches, const struct tile *tile,
-                          vf out[][TILE_VECTORS]) {
-    vf sums[TILE_ROWS][TILE_VECTORS] = {0};
-    const char *a = tile->a, *weights = tile->weights, *ahead = tile->ahead;
-    size_t stride = tile->stride, pace = tile->pace, gap = pace / prefetches;
-    enum { TOGETHER = TILE_VECTORS == 2 ? 2 : 1 };  // steps; small tiles feel a loop's overhead
-    for (const char *end = a + 4 * tile->steps; a < end; ahead += TOGETHER * pace) {
-        UNROLL for (int i = 0; i < prefetches; i++) __builtin_prefetch(ahead + i * TOGETHER * gap, 0, 2);
-        UNROLL for (int i = 0; i < TOGETHER; i++, a += 4, weights += step_bytes(format)) {
-            vf b[TILE_VECTORS];
-            UNROLL for (int v = 0; v < TILE_VECTORS; v++) b[v] = load_weights(format, weights, v);
-            accumulate(format == INT8, rows, TILE_VECTORS, sums, a, stride, b);
-        }
-    }
-    UNROLL for (int r = 0; r < rows; r++)
-        UNROLL for (int v = 0; v < TILE_VECTORS; v++) out[r][v] = sums[r][v];
-}
-
-INLINE void multiply_format(int format, int rows, const struct tile *tile, vf out[][TILE_VECTORS]) {
-    const int together = TILE_VECTORS == 2 ? 2 : 1;
-    const int lines = CEIL_DIV(together * step_bytes(format), LINE);
-#define SPARSE(n) multiply_rows(format, n, 1, tile, out)
-#define DENSE(n) multiply_rows(format, n, lines, tile, out)
-    if (lines == 1 || together * tile->pace <= LINE) {
-        WITH_CONSTANT_ROWS(rows, SPARSE)
-    } else {
-        WITH_CONSTANT_ROWS(rows, DENSE)
-    }
-}
-
-__attribute__((noinline)) static void multiply_tile(int format, int rows, const struct tile *tile,
-                                                    vf out[][TILE_VECTORS]) {
-    if (format == INT8) multiply_format(INT8, rows, tile, out);
-    else if (format == BF16 || PAIR == 2) multiply_format(BF16, rows, tile, out);
-    else if (format == F16) multiply_format(F16, rows, tile, out);
-    else multiply_format(F32, rows, tile, out);
-}
-
-static void widen(int format, const char *weights, int steps, vf *out) {
-    for (int k = 0; k < steps; k++, weights += step_bytes(BF16))
-        UNROLL for (int v = 0; v < TILE_VECTORS; v++)
-            *out++ = format == F16 ? load_weights(F16, weights, v) : load_weights(BF16, weights, v);
-}
-
 INLINE void finish_row(const struct matrix *matrix, int column, const vf *sums,
                        const struct activations *in, int row, const struct destination *out) {
     vf x[TILE_VECTORS];
-    UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
+    UNROLLED (int v = 0; v < TILE_VECTORS; v++) {
         x[v] = sums[v];
         if (matrix->format == INT8) {
-            struct row_scale own = in->scales[row];
-            x[v] = __builtin_convertvector((vi)((vu)x[v] - (uint32_t)own.offset), vf) * own.scale *
+            vu whole = (vu)x[v] - (vu)load(matrix->offset + column + v * LANES);
+            x[v] = __builtin_convertvector((vi)whole, vf) * in->scales[row] *
                    load(matrix->scale + column + v * LANES);
         }
         if (matrix->bias) x[v] += load(matrix->bias + column + v * LANES);
     }
     char *line = (char *)out->data + row * out->stride;
     if (out->ending == SWIGLU) {  // vectors of gate and of up take turns
-        UNROLL for (int v = 0; v < TILE_VECTORS; v += 2)
+        UNROLLED (int v = 0; v < TILE_VECTORS; v += 2)
             store_operands((operand *)line + (column + v * LANES) / 2,
                            times_sigmoid(x[v] * x[v + 1], x[v], PAIR == 2));
         return;
     }
     float *to = (float *)line + column;
     int width = matrix->outputs - column;
-    UNROLL for (int v = 0; v < TILE_VECTORS; v++, to += LANES, width -= LANES) {
-        if (out->ending == ADD) store(to, load(to) + x[v]);
-        else if (width >= LANES) store(to, x[v]);
-        else for (int i = 0; i < width; i++) to[i] = x[v][i];
+    UNROLLED (int v = 0; v < TILE_VECTORS; v++, to += LANES, width -= LANES) {
+        if (out->ending == ADD)
+            store(to, load(to) + x[v]);
+        else if (width >= LANES)
+            store(to, x[v]);
+        else
+            for (int i = 0; i < width; i++) to[i] = x[v][i];
     }
 }
 
@@ -134,54 +65,93 @@ static size_t widened_bytes(int inputs) {
     return PAIR == 2 ? 0 : MIN((size_t)inputs * step_bytes(F32), WIDENED_BYTES);
 }
 
-// One phase. For ADD, the destination's rows are padded to whole panels.
-static void matmul(struct member *me, const struct matrix *matrix, const struct activations *in,
-                   int rows, struct destination out, vf *widened) {
-    int format = matrix->format, steps = matrix->inputs / step_inputs(format);
-    size_t panel_bytes = (size_t)steps * step_bytes(format);
-    int panels = CEIL_DIV(matrix->outputs, PANEL), tiles = CEIL_DIV(rows, TILE_ROWS);
-    int block_tiles = MAX(BLOCK_BYTES / (4 * steps * TILE_ROWS), 4 * TASK_TILES);
-    int blocks = CEIL_DIV(tiles, block_tiles);
-    int parts = CEIL_DIV(tiles, blocks * TASK_TILES);
-    int widening = PAIR == 1 && (format == BF16 || format == F16) && tiles >= WIDENING_TILES &&
-                   (size_t)steps * step_bytes(F32) <= WIDENED_BYTES;
-    const char *held = NULL;
+// How a product is cut into tasks: blocks of rows, then panels, then a few tiles.
+struct division {
+    int steps, tiles, blocks, panels, parts, tasks;
+    size_t panel_bytes;
+};
 
-    EACH_TASK(me, task, blocks * panels * parts) {
-        int block = task / (panels * parts), panel = task / parts % panels, part = task % parts;
-        int first = block * tiles / blocks, count = (block + 1) * tiles / blocks - first;
-        const char *weights = matrix->data + panel * panel_bytes;
-        const char *next = panel + 1 < panels ? weights + panel_bytes : matrix->data;
-        if (widening && held != weights) widen(format, held = weights, steps, widened);
-        struct tile tile = {
-            .weights = widening ? (const char *)widened : weights,
-            .stride = in->stride,
-            .steps = steps,
-            .pace = CEIL_DIV(step_bytes(format), count),
-        };
-        for (int t = part * count / parts; t < (part + 1) * count / parts; t++) {
-            // Tiles of nearly equal height: one of a single row would wait on its own sums.
-            int row = (int64_t)(first + t) * rows / tiles;
-            int height = (int64_t)(first + t + 1) * rows / tiles - row;
-            tile.a = in->data + row * in->stride;
-            // Between them, a panel's tiles fetch the next panel from memory.
-            tile.ahead = count == 1 ? weights + STREAM_DISTANCE : next + t * panel_bytes / count;
-            vf sums[TILE_ROWS][TILE_VECTORS];
-            multiply_tile(widening ? F32 : format, height, &tile, sums);
-            for (int r = 0; r < height; r++)
-                finish_row(matrix, panel * PANEL, sums[r], in, row + r, &out);
-        }
+static struct division divide(const struct matrix *matrix, int rows, int threads) {
+    struct division d = {
+        .steps = matrix->inputs / step_inputs(matrix->format),
+        .tiles = CEIL_DIV(rows, TILE_ROWS),
+        .panels = CEIL_DIV(matrix->outputs, PANEL),
+    };
+    d.panel_bytes = (size_t)d.steps * step_bytes(matrix->format);
+    d.blocks = CEIL_DIV(d.tiles, MAX(BLOCK_BYTES / (4 * d.steps * TILE_ROWS), 4 * TASK_TILES));
+    int task_tiles = MIN(1 + d.panels * d.tiles / (threads * THREAD_TASKS), TASK_TILES);
+    d.parts = CEIL_DIV(d.tiles, d.blocks * task_tiles);
+    d.tasks = d.blocks * d.panels * d.parts;
+    return d;
+}
+
+INLINE const char *panel_of(const struct matrix *matrix, const struct division *d, int task) {
+    return matrix->data + task / d->parts % d->panels * d->panel_bytes;
+}
+
+static void multiply_lone_row(struct member *me, const struct matrix *matrix,
+                              const struct division *d, const struct activations *in,
+                              const struct destination *out) {
+    int format = matrix->format;
+    EACH_TASK (me, task, d->panels / 2) {
+        const char *weights = matrix->data + 2 * task * d->panel_bytes;
+        vf sums[2][TILE_VECTORS];
+        if (format == BF16)
+            multiply_twins(BF16, in->data, weights, d->panel_bytes, d->steps, sums);
+        else
+            multiply_twins(F16, in->data, weights, d->panel_bytes, d->steps, sums);
+        for (int p = 0; p < 2; p++) finish_row(matrix, (2 * task + p) * PANEL, sums[p], in, 0, out);
     }
 }
 
-// One output's weights as floats: a token's embedding. Not for INT8.
-static void unpack_row(const struct matrix *matrix, int output, float *to) {
-    int format = matrix->format, steps = matrix->inputs / PAIR;
-    int v = output % PANEL / LANES, lane = output % LANES;
-    const char *step = matrix->data + (size_t)(output / PANEL) * steps * step_bytes(format);
-    for (int k = 0; k < steps; k++, step += step_bytes(format)) {
-        uint32_t bits = ((vu)load_weights(format, step, v))[lane];
-        uint32_t values[2] = {PAIR == 2 ? bits << 16 : bits, bits & 0xffff0000};
-        memcpy(to + k * PAIR, values, PAIR * sizeof(float));
+// Another core may have read them last. They arrive while the tile is computed.
+INLINE void claim_lines(const struct destination *out, int row, int height, int column) {
+    int size = out->ending == SWIGLU ? sizeof(operand) / 2 : sizeof(float);
+    for (int r = row; r < row + height; r++)
+        for (int i = 0; i < PANEL * size; i += LINE)
+            __builtin_prefetch((char *)out->data + r * out->stride + column * size + i, 1);
+}
+
+// One phase. For ADD, the destination's rows are padded to whole panels. `following` is the matrix
+// that the same rows meet next.
+static void matmul(struct member *me, const struct matrix *matrix, const struct matrix *following,
+                   const struct activations *in, int rows, struct destination out, vf *widened) {
+    const struct division d = divide(matrix, rows, me->size),
+                          then = divide(following, rows, me->size);
+    int format = matrix->format, share_end = (int64_t)d.tasks * (me->index + 1) / me->size;
+    int widening = PAIR == 1 && (format == BF16 || format == F16) && d.tiles >= WIDENING_TILES &&
+                   (size_t)d.steps * step_bytes(F32) <= WIDENED_BYTES;
+    const char *upcoming = panel_of(following, &then, (int64_t)then.tasks * me->index / me->size);
+    const char *held = NULL;
+    if (TILE_VECTORS == 2 && rows == 1 && d.panels % 2 == 0 && (format == BF16 || format == F16)) {
+        multiply_lone_row(me, matrix, &d, in, &out);
+        return;
+    }
+
+    EACH_TASK (me, task, d.tasks) {
+        int block = task / (d.panels * d.parts), part = task % d.parts;
+        int column = task / d.parts % d.panels * PANEL, after = task - part + d.parts;
+        int first = block * d.tiles / d.blocks, count = (block + 1) * d.tiles / d.blocks - first;
+        const char *weights = panel_of(matrix, &d, task), *next = panel_of(matrix, &d, after);
+        if (task < share_end && after >= share_end) next = upcoming;
+        if (widening && held != weights) widen(format, held = weights, d.steps, widened);
+        struct tile tile = {
+            .weights = widening ? (const char *)widened : weights,
+            .stride = in->stride,
+            .steps = d.steps,
+            .pace = CEIL_DIV(step_bytes(format), count),
+        };
+        for (int t = part * count / d.parts; t < (part + 1) * count / d.parts; t++) {
+            // Tiles of nearly equal height: one of a single row would wait on its own sums.
+            int row = (int64_t)(first + t) * rows / d.tiles;
+            int height = (int64_t)(first + t + 1) * rows / d.tiles - row;
+            tile.a = in->data + row * in->stride;
+            // Between them, a panel's tiles fetch the next panel from memory.
+            tile.ahead = count == 1 ? weights + STREAM_DISTANCE : next + t * d.panel_bytes / count;
+            claim_lines(&out, row, height, column);
+            vf sums[TILE_ROWS][TILE_VECTORS];
+            multiply_tile(widening ? F32 : format, height, &tile, sums);
+            for (int r = 0; r < height; r++) finish_row(matrix, column, sums[r], in, row + r, &out);
+        }
     }
 }

@@ -14,12 +14,12 @@ double arithmetic_rate(int threads) {
     {
         vf hidden[SUMS + 1] = {0}, sums[SUMS];
         HIDE(hidden);
-        UNROLL for (int i = 0; i < SUMS; i++) sums[i] = hidden[i];
+        UNROLLED (int i = 0; i < SUMS; i++) sums[i] = hidden[i];
         vf x = hidden[SUMS];
         for (int step = 0; step < STEPS; step++) {
-            UNROLL for (int i = 0; i < SUMS; i++) sums[i] = dot(sums[i], x, x);
+            UNROLLED (int i = 0; i < SUMS; i++) sums[i] = dot(sums[i], x, x);
         }
-        UNROLL for (int i = 0; i < SUMS; i++) hidden[i] = sums[i];
+        UNROLLED (int i = 0; i < SUMS; i++) hidden[i] = sums[i];
         HIDE(hidden);
         size = omp_get_num_threads();
     }
@@ -35,7 +35,7 @@ double read_rate(int threads, const char *memory, size_t size) {
 #pragma omp for schedule(static)
         for (size_t at = 0; at < size; at += LINE) {
             __builtin_prefetch(memory + at + STREAM_DISTANCE, 0, 2);
-            UNROLL for (int i = 0; i < LINE; i += VECTOR) seen ^= (vi)load(memory + at + i);
+            UNROLLED (int i = 0; i < LINE; i += VECTOR) seen ^= (vi)load(memory + at + i);
         }
         vi result = seen;
         HIDE(result);

@@ -48,14 +48,16 @@ static enum status measure(const struct step *step, int page_count, int *tokens,
 
 static int by_pages(const void *left, const void *right) {
     const struct placed_chunk *a = left, *b = right;
-    int order = memcmp(a->first.pages, b->first.pages, MIN(a->page_count, b->page_count) * sizeof(int));
+    int order =
+        memcmp(a->first.pages, b->first.pages, MIN(a->page_count, b->page_count) * sizeof(int));
     return order ? order : a->page_count - b->page_count;
 }
 
 // In rough units of time: reading KV from memory costs more than one token's arithmetic on it.
 static int64_t cost(const struct token *token, const struct token *before) {
     int pages = token->position / PAGE + 1, shared = 0;
-    if (before && before->pages == token->pages) shared = pages;
+    if (before && before->pages == token->pages)
+        shared = pages;
     else if (before)
         for (int most = MIN(pages, before->position / PAGE + 1);
              shared < most && before->pages[shared] == token->pages[shared];)
@@ -66,7 +68,8 @@ static int64_t cost(const struct token *token, const struct token *before) {
 static void cut_into_groups(struct plan *plan, const struct attention *shape, int threads) {
     const struct token *tokens = plan->tokens;
     int64_t total = 0, sum = 0;
-    for (int t = 0; t < plan->token_count; t++) total += cost(tokens + t, t ? tokens + t - 1 : NULL);
+    for (int t = 0; t < plan->token_count; t++)
+        total += cost(tokens + t, t ? tokens + t - 1 : NULL);
     int64_t budget = total * shape->kv_heads / (threads * TASKS_PER_THREAD);
     plan->groups[0] = 0;
     for (int t = 0; t < plan->token_count; t++) {
@@ -99,8 +102,8 @@ static struct plan make_plan(struct arena *arena, const struct step *step, int c
     qsort(placed, step->chunk_count, sizeof *placed, by_pages);
     for (const struct placed_chunk *c = placed; c < placed + step->chunk_count; c++)
         for (int i = 0; i < c->count; i++)
-            plan.tokens[plan.token_count++] = (struct token){
-                c->first.pages, c->first.position + i, c->first.row + i, c->first.target + i};
+            plan.tokens[plan.token_count++] = (struct token){c->first.pages, c->first.position + i,
+                                                             c->first.row + i, c->first.target + i};
     cut_into_groups(&plan, shape, threads);
     return plan;
 }

@@ -10,9 +10,9 @@ static struct activations take_operands(struct arena *arena, int rows, int width
 }
 
 static struct activations take_quanta(struct arena *arena, int rows, int width) {
-    size_t stride = row_stride(width * sizeof(quantum));
+    size_t stride = row_stride(width);
     char *data = take(arena, rows, stride);
-    return (struct activations){data, stride, take(arena, rows, sizeof(struct row_scale))};
+    return (struct activations){data, stride, take(arena, rows, sizeof(float))};
 }
 
 INLINE operand *operands_of(const struct activations *all, int row) {
@@ -57,15 +57,15 @@ INLINE void rotate_head(float *restrict x, int size, const float *restrict norm,
 
 // The Walsh-Hadamard transform of ALIGN values, not normalized.
 INLINE void hadamard(const operand *from, vf x[ALIGN / LANES]) {
-    UNROLL for (int v = 0; v < ALIGN / LANES; v++) {
+    UNROLLED (int v = 0; v < ALIGN / LANES; v++) {
         x[v] = load_operands(from + v * LANES);
-        UNROLL for (int bit = 1; bit < LANES; bit *= 2) {
+        UNROLLED (int bit = 1; bit < LANES; bit *= 2) {
             vf sign = choose((lane_numbers() & bit) != 0, splat(-1), splat(1));
             x[v] = fused(x[v], sign, swap_lanes(x[v], bit));
         }
     }
-    UNROLL for (int bit = 1; bit < ALIGN / LANES; bit *= 2)
-        UNROLL for (int v = 0; v < ALIGN / LANES; v++)
+    UNROLLED (int bit = 1; bit < ALIGN / LANES; bit *= 2)
+        UNROLLED (int v = 0; v < ALIGN / LANES; v++)
             if (v & bit) {
                 vf low = x[v ^ bit];
                 x[v ^ bit] = low + x[v];
@@ -79,16 +79,9 @@ static void quantize(const struct activations *out, int row, const operand *from
     vf rotated[width / LANES], peak = {0};
     for (int i = 0; i < width; i += ALIGN) hadamard(from + i, rotated + i / LANES);
     for (int v = 0; v < width / LANES; v++) peak = maximum(peak, (vf)((vi)rotated[v] & INT32_MAX));
-    int limit = sizeof(quantum) == 1 ? 127 : MIN(INT16_MAX, INT32_MAX / 127 / width);
-    float largest = MAX(largest_lane(peak), 1e-30f), factor = limit / largest;
-    quantum *to = (quantum *)(out->data + row * out->stride);
-    vi sums = {0};
-    for (int v = 0; v < width / LANES; v++) {
-        vi whole = nearest(rotated[v] * factor);
-        store_quanta(to + v * LANES, whole);
-        sums += whole;
-    }
-    int32_t sum = 0;
-    for (int i = 0; i < LANES; i++) sum += sums[i];
-    out->scales[row] = (struct row_scale){largest / limit, sum * WEIGHT_OFFSET};
+    float largest = MAX(largest_lane(peak), 1e-30f), factor = 127 / largest;
+    uint8_t *to = (uint8_t *)out->data + row * out->stride;
+    for (int v = 0; v < width / LANES; v++)
+        store_bytes(to + v * LANES, nearest(rotated[v] * factor) + ZERO_QUANTUM);
+    out->scales[row] = largest / 127;
 }

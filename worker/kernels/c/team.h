@@ -37,12 +37,13 @@ struct member {
 };
 
 // A team lives on the caller's stack.
-#define DECLARE_TEAM(name, threads)                                                              \
+#define DECLARE_TEAM(name, threads)                                                               \
     _Alignas(2 * LINE) char name##_bytes[sizeof(struct team) + threads * sizeof(struct counter)]; \
     struct team *name = memset(name##_bytes, 0, sizeof name##_bytes)
 
 static struct member join(struct team *team) {
-    return (struct member){.team = team, .index = omp_get_thread_num(), .size = omp_get_num_threads()};
+    return (struct member){
+        .team = team, .index = omp_get_thread_num(), .size = omp_get_num_threads()};
 }
 
 INLINE int share_start(const struct member *me, int owner) {
@@ -51,7 +52,8 @@ INLINE int share_start(const struct member *me, int owner) {
 
 static void finish_phase(struct member *me) {
     struct team *team = me->team;
-    if (me->finished && atomic_fetch_add(&team->done, me->finished) + me->finished == me->expected) {
+    if (me->finished &&
+        atomic_fetch_add(&team->done, me->finished) + me->finished == me->expected) {
 #if defined(__linux__)
         if (team->sleepers) syscall(SYS_futex, &team->done, FUTEX_WAKE_PRIVATE, INT_MAX, 0, 0, 0);
 #endif
@@ -105,6 +107,6 @@ static int first_task(struct member *me, int tasks) {
     for (int task = first_task(me, count); task >= 0; task = next_task(me))
 
 // A phase over rows, a few to a task.
-#define EACH_ROW(me, row, count)             \
-    EACH_TASK(me, task_, CEIL_DIV(count, 8)) \
-    for (int row = task_ * 8; row < MIN(count, task_ * 8 + 8); row++)
+#define EACH_ROW(me, row, count)              \
+    EACH_TASK (me, task_, CEIL_DIV(count, 8)) \
+        for (int row = task_ * 8; row < MIN(count, task_ * 8 + 8); row++)

@@ -4,7 +4,7 @@
 #include <string.h>
 
 #define INLINE static inline __attribute__((always_inline))
-#define UNROLL _Pragma("GCC unroll 16")
+#define UNROLLED(...) _Pragma("GCC unroll 16") for (__VA_ARGS__)
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
@@ -106,9 +106,9 @@ INLINE vf times_sigmoid(vf x, vf gate, int rough) {
 // The heart of every product: each row's next lane of `a`, times the vectors `b`.
 INLINE void accumulate(int integer, int rows, int vectors, vf sums[][TILE_VECTORS], const char *a,
                        size_t stride, const vf *b) {
-    UNROLL for (int r = 0; r < rows; r++) {
+    UNROLLED (int r = 0; r < rows; r++) {
         vf x = broadcast(a + r * stride);
-        UNROLL for (int v = 0; v < vectors; v++)
+        UNROLLED (int v = 0; v < vectors; v++)
             sums[r][v] = integer ? (vf)dot_integers((vi)sums[r][v], (vi)x, (vi)b[v])
                                  : dot(sums[r][v], x, b[v]);
     }

@@ -9,6 +9,7 @@ INLINE vf fused(vf a, vf b, vf c) {
 #else
 INLINE vf fused(vf a, vf b, vf c) { return a * b + c; }
 #endif
+INLINE vu high_halves(vu x) { return x & 0xffff0000; }
 INLINE vf maximum(vf a, vf b) { return choose(a > b, a, b); }
 INLINE vf swap_lanes(vf x, int bit) { return (vf){x[bit], x[1 ^ bit], x[2 ^ bit], x[3 ^ bit]}; }
 INLINE float sum_of_lanes(vf x) { return (x[0] + x[1]) + (x[2] + x[3]); }
@@ -32,17 +33,15 @@ INLINE vf scale_by_floor(vf p, vf x, float least) {
     return (vf)(((vu)p + ((vu)nearest(floored(x)) << 23)) & (vu)(x >= least));
 }
 
-typedef int16_t quantum;
-enum { WEIGHT_OFFSET = 0 };
-INLINE vf load_integers(const void *from) {
-    int16_t wide[2 * LANES];
-    for (int i = 0; i < 2 * LANES; i++) wide[i] = ((const int8_t *)from)[i];
-    return load(wide);
-}
-INLINE void store_quanta(quantum *to, vi x) {
+INLINE void store_bytes(uint8_t *to, vi x) {
     for (int i = 0; i < LANES; i++) to[i] = x[i];
 }
-INLINE vi low_halves(vi x) { return (vi)((vu)x << 16) >> 16; }
+
+enum { PAIRS_SATURATE = 0 };
 INLINE vi dot_integers(vi sum, vi a, vi weights) {
-    return sum + low_halves(a) * low_halves(weights) + (a >> 16) * (weights >> 16);
+    typedef int16_t words __attribute__((vector_size(LANES * 4)));
+    words even = ((words)a & 0xff) * ((words)((vu)weights << 8) >> 8);
+    words odd = ((words)a >> 8 & 0xff) * ((words)weights >> 8);
+    vi lows = ((vi)((vu)even << 16) >> 16) + ((vi)((vu)odd << 16) >> 16);
+    return sum + lows + ((vi)even >> 16) + ((vi)odd >> 16);
 }

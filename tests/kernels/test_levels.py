@@ -1,0 +1,52 @@
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from blockq.errors import SetupError
+from blockq.worker.kernels import cpu, peak
+from tests.support.programs import require
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_the_variable_chooses_the_level(kernels, monkeypatch):
+    monkeypatch.setenv("BLOCKQ_CPU_LEVEL", kernels.level)
+    assert cpu.best_kernels(torch.bfloat16).level == kernels.level
+    assert cpu.best_kernels(torch.float32).operand == torch.float32
+
+
+@pytest.mark.parametrize(("wish", "problem"), [("sse9", "unknown"), ("avx2", "more than this CPU")])
+def test_a_level_that_cannot_run_is_refused(wish, problem, monkeypatch):
+    monkeypatch.setattr(cpu, "supported_levels", lambda: ("portable",))
+    monkeypatch.setenv("BLOCKQ_CPU_LEVEL", wish)
+    with pytest.raises(SetupError, match=problem):
+        cpu.best_kernels(torch.float32)
+
+
+def test_the_install_goes_on_without_a_compiler(tmp_path):
+    pytest.importorskip("setuptools", "77")
+    for name in ("setup.py", "pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, tmp_path)
+    for name in ("blockq", "worker", "producer", "aggregator"):
+        ignore = shutil.ignore_patterns("*.so", "__pycache__")
+        shutil.copytree(ROOT / name, tmp_path / name, symlinks=True, ignore=ignore)
+    environment = os.environ | {"CC": str(tmp_path / "no-compiler")}
+    command = [sys.executable, "setup.py", "-q", "build"]
+    subprocess.run(command, cwd=tmp_path, env=environment, check=True, capture_output=True)
+    assert list(tmp_path.glob("build/lib*/blockq/worker/kernels/cpu.py"))
+    assert not list(tmp_path.rglob("*.so"))
+
+
+def test_peak_rates_are_measured_only_with_kernels(monkeypatch):
+    require("cc")
+    monkeypatch.setattr(peak, "_TRIES", 1)
+    monkeypatch.setattr(peak, "_READ_BYTES", 1 << 20)
+    assert peak.arithmetic_rate("float32", 1) > 0
+    assert peak.read_rate(1) > 0
+    monkeypatch.setenv("BLOCKQ_CPU_LEVEL", "none")
+    assert peak.arithmetic_rate("float32", 1) is peak.read_rate(1) is None
