@@ -156,5 +156,5 @@ def _mix(values: NDArray[Any]) -> NDArray[Any]:
     values = (values + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
     values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    values ^= values >> np.uint64(31)
-    return values
+    mixed: NDArray[Any] = values ^ (values >> np.uint64(31))
+    return mixed
