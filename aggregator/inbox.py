@@ -53,6 +53,10 @@ class Inbox:
         self._ruler = Ruler()
         self._tails = [b"0-0"] * len(link.keys.inboxes)
 
+    @property
+    def tokenizer_digest(self) -> str:
+        return self._ruler.digest
+
     def read(self, most: int, holding_nothing: bool) -> tuple[list[Arrival], list[Rejection]]:
         args = [self._consumer, min(most, _READ_ENTRIES), _READ_BYTES, limits.REQUEST_BYTES]
         found, self._tails, idle, tokenizer = self._link.run(

@@ -58,8 +58,10 @@ class _Aggregator:
 
     def _advance(self) -> None:
         if time.monotonic() >= self._tend_at:
-            tokenizer, more = tend(self._link, self._name, self._settings.max_backlog)
+            in_use = self._inbox.tokenizer_digest
+            tokenizer, more = tend(self._link, self._name, self._settings.max_backlog, in_use)
             self._inbox.use_tokenizer(tokenizer)
+            more |= self._inbox.tokenizer_digest != in_use  # to report that at once
             self._tend_at = 0.0 if more else time.monotonic() + _TEND_SECONDS
         room = self._settings.buffer_size - len(self._buffer)
         arrivals, rejections = self._inbox.read(room, holding_nothing=not self._buffer)

@@ -12,9 +12,10 @@ from blockq.store.script import Script
 _TEND = Script("tend")
 
 
-def tend(link: Link, name: str, max_backlog: int) -> tuple[str, bool]:
+def tend(link: Link, name: str, max_backlog: int, tokenizer_in_use: str) -> tuple[str, bool]:
     """Returns the digest of the queue's tokenizer, and whether any request was ended."""
-    format, tokenizer, overdue, lost = link.run(_TEND, [name, codec.FORMAT, max_backlog])
+    args = [name, codec.FORMAT, max_backlog, tokenizer_in_use]
+    format, tokenizer, overdue, lost = link.run(_TEND, args)
     codec.check_format(int(format))
     if overdue:
         _expire(link, overdue)

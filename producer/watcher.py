@@ -23,7 +23,9 @@ _READERS = 16
 _KEYS_PER_READ = 512
 _ENTRIES_PER_READ = 1024
 # A blocked read cannot take on new keys, so the last free reader blocks only briefly.
-_LONG_BLOCK_MS, _SHORT_BLOCK_MS = 1000, 10
+_SHORT_BLOCK_MS = 10
+# The others all end on the same tick and pause, so that one takes over and the rest are free.
+_TICK_SECONDS, _PAUSE_SECONDS = 0.5, 0.002
 _FIRST_CHECK_SECONDS, _CHECK_SECONDS = 1.0, 5.0
 _WARN_SECONDS = 60.0
 
@@ -96,10 +98,14 @@ class Watcher:
                 last = self._readers == _READERS and not self._idle
                 if self._waits:
                     self._rouse()
-            self._serve(waits, _SHORT_BLOCK_MS if last else _LONG_BLOCK_MS)
+            now = time.monotonic()
+            tick = now - now % _TICK_SECONDS + _TICK_SECONDS
+            self._serve(waits, _SHORT_BLOCK_MS if last else int((tick - now) * 1000) + 1)
             with self._changed:
                 self._waits += [wait for wait in waits if not wait.future.done()]
                 self._idle += 1
+            if time.monotonic() >= tick:
+                time.sleep(_PAUSE_SECONDS)
 
     def _serve(self, waits: list[_Wait], block_ms: int) -> None:
         def attempt() -> None:

@@ -41,6 +41,12 @@ def live_aggregators(link: Link) -> list[str]:
     return [name.decode() for name in _live(link, "aggregators")]
 
 
+def tokenizer_is_loaded(link: Link) -> bool:
+    """Whether an aggregator has the workers' tokenizer, which a first request would wait for."""
+    published, in_use = link.call("HMGET", link.keys["meta"], "tokenizer", "tokenizer_in_use")
+    return published in (None, in_use)
+
+
 def _live(link: Link, role: str) -> list[bytes]:
     seconds, microseconds = link.call("TIME")
     now_ms = int(seconds) * 1000 + int(microseconds) // 1000

@@ -17,7 +17,7 @@ from blockq.settings.variables import as_variables
 from blockq.store.durability import risks, server_info
 from blockq.store.keys import Keys
 from blockq.store.link import Link
-from blockq.store.roster import live_aggregators, live_workers
+from blockq.store.roster import live_aggregators, live_workers, tokenizer_is_loaded
 from blockq.supervisor.child import Child
 from blockq.supervisor.places import socket_url
 from blockq.supervisor.plan import Plan
@@ -97,6 +97,7 @@ class Pipeline:
             self._add("jobs", "jobs", as_variables(plan.jobs))
 
         self._await("the model to download or load", self._roles_are_registered)
+        self._await("the aggregator", lambda: tokenizer_is_loaded(self.link))
         if gateway:
             self._await("the gateway", lambda: _listens(gateway))
             self.http = gateway_url(gateway)

@@ -42,15 +42,19 @@ def build_app(backend: Backend) -> ASGIApp:
     for kind in (*EXPECTED, Exception):
         app.add_exception_handler(kind, answer)
     app.add_exception_handler(404, unknown)
-    for router in (completions.router, _about, files.router, batches.router):
-        app.include_router(router(backend))
-    app.include_router(monitor.router(backend.link))
+    for router in routers(backend):
+        app.include_router(router)
 
     settings = backend.settings
     guarded = Guard(app, settings, parse_keys(settings.api_keys))
     if origins := listed(settings.allowed_origins):
         return CORSMiddleware(guarded, origins, allow_methods=["*"], allow_headers=["*"])
     return guarded
+
+
+def routers(backend: Backend) -> list[APIRouter]:
+    makers = (completions.router, _about, files.router, batches.router)
+    return [*(make(backend) for make in makers), monitor.router(backend.link)]
 
 
 def _about(backend: Backend) -> APIRouter:

@@ -2,7 +2,6 @@
 
 import os
 import sys
-import os
 from typing import Any
 
 from blockq.errors import SetupError

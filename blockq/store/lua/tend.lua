@@ -1,14 +1,14 @@
 -- An aggregator's upkeep, several times a second. Replies with the queue's format, the tokenizer's
 -- digest, requests past their timeout, and requests that were trimmed off an inbox.
 write_even_when_full()
-local name, format, max_backlog = arg(), arg(), arg()
+local name, format, max_backlog, tokenizer = arg(), arg(), arg(), arg()
 local now = now_ms()
 local ALIVE_MS, SAMPLE_MS, SAMPLES, MOST = 4000, 2000, '300', '500'
 
 call('HSETNX', K.meta, 'format', format)
 local meta = call('HMGET', K.meta, 'format', 'tokenizer')
 if tonumber(meta[1]) > tonumber(format) then return {meta[1], '', {}, {}} end
-call('HSET', K.meta, 'max_backlog', max_backlog)
+call('HSET', K.meta, 'max_backlog', max_backlog, 'tokenizer_in_use', tokenizer)
 call('ZADD', K.aggregators, whole(now + ALIVE_MS), name)
 reclaim()
 
