@@ -31,4 +31,8 @@ def kernels(level):
 
 
 names = levels["LEVELS"] if platform.machine() == "x86_64" else ["portable"]
-setup(ext_modules=[kernels(level) for level in names], cmdclass={"build_ext": BuildLevels})
+setup(
+    ext_modules=[kernels(level) for level in names],
+    cmdclass={"build_ext": BuildLevels},
+    include_package_data=False,  # the C sources belong in an sdist, but not in a wheel
+)

@@ -195,7 +195,7 @@ def _hadamard() -> Tensor:
     return matrix
 
 
-def _quantize(rows: Tensor, pairs_saturate: bool) -> tuple[Tensor, Tensor]:
+def _quantize(rows: Tensor, pairs_saturate: int) -> tuple[Tensor, Tensor]:
     """Rotated as `quantize` of c/rows.h rotates activations, with one scale for each output."""
     rotated = (rows.float().reshape(-1, ALIGN) @ (_hadamard() / ALIGN)).view(rows.shape)
     scale = rotated.abs().amax(1) / 127

@@ -123,6 +123,8 @@ static void matmul(struct member *me, const struct matrix *matrix, const struct 
                    (size_t)d.steps * step_bytes(F32) <= WIDENED_BYTES;
     const char *upcoming = panel_of(following, &then, (int64_t)then.tasks * me->index / me->size);
     const char *held = NULL;
+    me->wanted = upcoming;
+    me->wanted_end = upcoming + then.panel_bytes;
     if (TILE_VECTORS == 2 && rows == 1 && d.panels % 2 == 0 && (format == BF16 || format == F16)) {
         multiply_lone_row(me, matrix, &d, in, &out);
         return;

@@ -34,6 +34,7 @@ struct member {
     int index, size;
     uint32_t phase, expected;
     int tasks, visited, finished;
+    const char *wanted, *wanted_end;  // memory that it needs next, and fetches while it waits
 };
 
 // A team lives on the caller's stack.
@@ -61,6 +62,11 @@ static void finish_phase(struct member *me) {
     }
     double began = 0;
     for (uint32_t spins = 1, done; (done = team->done) < me->expected; spins++) {
+        if (me->wanted < me->wanted_end) {  // by loads: prefetches in such a burst gained nothing
+            for (int i = 0; i < 8 && me->wanted < me->wanted_end; i++, me->wanted += LINE)
+                (void)*(const volatile char *)me->wanted;
+            continue;
+        }
 #if defined(__x86_64__)
         __builtin_ia32_pause();
 #endif
