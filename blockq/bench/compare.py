@@ -34,21 +34,27 @@ def compare(
         raise SetupError("the peers run on the CPU; add --device cpu")
     workloads = _workloads(sources, settings, subject)
     on_this_cpu = subject.device == "cpu" and not plan.engine.upstream
-    peaks = Peaks.measure(subject.dtype, subject.threads) if on_this_cpu else None
     size = ModelSize.of(subject.config) if plan.engine.quantize == "none" else None
 
-    report: dict[str, Any] = {}
+    turns: dict[str, Turns] = {}
+    peaks: Peaks | None = None
     with ExitStack() as stack:
         peers = [_warm_peer(stack, driver, subject, workloads) for driver in drivers]
         for name, rows in workloads.items():
-            turns = _take_turns(name, rows, plan, subject, peers, settings.rounds)
-            ours = turns[OURS][0][0]
-            report[name] = {
-                "requests": len(rows),
-                "prompt_tokens": sum(len(row.tokens) for row in rows),
-                "limit_seconds": size.limit_seconds(ours, peaks) if size and peaks else None,
-                "engines": _engines(turns),
-            }
+            turns[name] = _take_turns(name, rows, plan, subject, peers, settings.rounds)
+            # The best of all tries: one that was disturbed would give a limit that is none.
+            if on_this_cpu and (now := Peaks.measure(subject.dtype, subject.threads)):
+                best = peaks or now
+                peaks = Peaks(max(best.flops, now.flops), max(best.bytes, now.bytes))
+    report = {}
+    for name, taken in turns.items():
+        ours = taken[OURS][0][0]
+        report[name] = {
+            "requests": len(ours.rows),
+            "prompt_tokens": sum(len(row.tokens) for row in ours.rows),
+            "limit_seconds": size.limit_seconds(ours, peaks) if size and peaks else None,
+            "engines": _engines(taken),
+        }
     return {
         "format": _FORMAT,
         "model": plan.engine.model,
