@@ -56,7 +56,8 @@ def python(installed, tmp_path):
 
 
 def files(folder):
-    found = (path for path in folder.rglob("*") if path.is_file())
+    """Less what is built, what it is built from, and the hidden files of tools."""
+    found = (path for path in folder.rglob("[!.]*") if path.is_file())
     shipped = (path for path in found if path.suffix not in (".pyc", ".so", ".c", ".h"))
     return {str(path.relative_to(folder)) for path in shipped}
 
