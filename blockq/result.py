@@ -1,6 +1,6 @@
 """What comes back for a request."""
 
-from typing import Any, Literal, NotRequired, Self, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 import msgspec
 
@@ -59,14 +59,14 @@ class Result(msgspec.Struct, frozen=True, kw_only=True):
     logprobs: list[TokenLogprob] | None = None
     scores: dict[str, float] | None = None
 
-    @classmethod
-    def failure(cls, id: str, error_code: str, error: str, metadata: Any = None) -> Self:
-        """The codes `cancelled` and `expired` are statuses of their own."""
-        statuses: dict[str, Status] = {"cancelled": "cancelled", "expired": "expired"}
-        status = statuses.get(error_code, "error")
-        return cls(id=id, status=status, error_code=str(error_code), error=error, metadata=metadata)
-
     def to_dict(self) -> dict[str, Any]:
         """The fields that have a value, ready for JSON."""
         fields = msgspec.structs.asdict(self)
         return {name: value for name, value in fields.items() if value is not None}
+
+
+def error_result(id: str, error_code: str, error: str, metadata: Any = None) -> Result:
+    """The codes `cancelled` and `expired` are statuses of their own."""
+    statuses: dict[str, Status] = {"cancelled": "cancelled", "expired": "expired"}
+    status = statuses.get(error_code, "error")
+    return Result(id=id, status=status, error_code=str(error_code), error=error, metadata=metadata)

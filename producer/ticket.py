@@ -8,7 +8,7 @@ from blockq import codec
 from blockq.errors import BlockqError, Code, QueueFull, Unavailable
 from blockq.producer.sender import Outgoing, Sender
 from blockq.producer.watcher import Entries, Watcher, absence
-from blockq.result import Piece, Result
+from blockq.result import Piece, Result, error_result
 from blockq.store.keys import RESULT_ENTRY, EntryId
 
 _RESENDS = 5
@@ -73,7 +73,7 @@ class Ticket:
 
     def end(self, error_code: str, error: str) -> None:
         metadata = self.outgoing.request.metadata if self.outgoing else None
-        self.result = Result.failure(self.id, error_code, error, metadata)
+        self.result = error_result(self.id, error_code, error, metadata)
 
 
 class Reading:

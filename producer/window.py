@@ -13,7 +13,7 @@ from blockq.producer.sender import BATCH_BYTES, BATCH_REQUESTS, Outgoing, Sender
 from blockq.producer.ticket import Ticket
 from blockq.producer.watcher import Watcher
 from blockq.request import parse_request, shown
-from blockq.result import Result
+from blockq.result import Result, error_result
 
 Row = str | Mapping[str, Any]
 
@@ -59,7 +59,7 @@ class Window:
         except InvalidRequest as error:
             kept = codec.salvage(fields)
             ticket = Ticket(self._sender, self._watcher, kept.id or "")
-            ticket.result = Result.failure(ticket.id, error.error_code, str(error), kept.metadata)
+            ticket.result = error_result(ticket.id, error.error_code, str(error), kept.metadata)
         else:
             ticket = Ticket(self._sender, self._watcher, outgoing.id, outgoing)
             self._unsent.append(ticket)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from blockq import codec
 from blockq.errors import Code
 from blockq.request import Request
-from blockq.result import Result
+from blockq.result import Result, error_result
 from blockq.store.link import Link
 from blockq.store.script import Script
 
@@ -27,7 +27,7 @@ def ending(request: Request, result: Result) -> list[Any]:
 
 
 def failure(request: Request, error_code: str, error: str) -> Result:
-    return Result.failure(request.id or "", error_code, error, request.metadata)
+    return error_result(request.id or "", error_code, error, request.metadata)
 
 
 def expiry(request: Request) -> Result:

@@ -10,7 +10,7 @@ from typing import TypeVar
 from blockq.errors import BlockqError, InvalidRequest, QueueFull, Unavailable
 from blockq.producer.sender import BATCH_REQUESTS, Outgoing, Sender
 from blockq.producer.watcher import absence
-from blockq.result import Result
+from blockq.result import Result, error_result
 
 log = logging.getLogger(__name__)
 
@@ -79,7 +79,7 @@ class Flight:
             del self._unsent[outgoing.id]
             if isinstance(refusal, InvalidRequest):
                 metadata = outgoing.request.metadata
-                failure = Result.failure(outgoing.id, refusal.error_code, str(refusal), metadata)
+                failure = error_result(outgoing.id, refusal.error_code, str(refusal), metadata)
                 failures.append(failure)
             else:
                 self._sent[outgoing.id], self._flushed = outgoing, False

@@ -16,7 +16,7 @@ from blockq.producer.files.source import Source
 from blockq.producer.files.template import Template
 from blockq.producer.openai_format import Call, parse_batch_row
 from blockq.request import FIELDS, PROMPT_FIELDS, Request, closest_field, parse_request, shown
-from blockq.result import Result
+from blockq.result import Result, error_result
 from blockq.settings.commands import ChatSettings, FileSettings
 
 log = logging.getLogger(__name__)
@@ -90,7 +90,7 @@ class Rows:
                 row.request = parse_request(with_chat(self._defaults | fields, self._chat))
             except InvalidRequest as error:
                 metadata = codec.salvage(self._defaults | fields).metadata
-                row.result = Result.failure(row.id, error.error_code, str(error), metadata)
+                row.result = error_result(row.id, error.error_code, str(error), metadata)
             yield row
 
     def _records(self) -> Iterator[Record]:

@@ -16,7 +16,7 @@ from blockq.producer.files.rows import Row
 from blockq.producer.files.writers import Writer
 from blockq.producer.sender import BATCH_REQUESTS, Outgoing
 from blockq.request import DEFAULT_TTL, Request
-from blockq.result import Result
+from blockq.result import Result, error_result
 
 # Several of the aggregator's buffers, so that it has plenty to sort and workers never run dry.
 _IN_FLIGHT = 4096
@@ -131,7 +131,7 @@ class FileRun:
         try:
             packed = codec.encode_entry(request)
         except InvalidRequest as error:
-            self._finish(held, Result.failure(request_id, error.error_code, str(error)))
+            self._finish(held, error_result(request_id, error.error_code, str(error)))
             return
         held.size += len(packed)
         if earlier := journal.earlier(held.key):

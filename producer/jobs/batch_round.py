@@ -15,7 +15,7 @@ from blockq.producer.jobs.rows import Row, problem, read_rows, validate
 from blockq.producer.openai_format import Call, batch_line, parse_batch_row
 from blockq.producer.sender import Outgoing, Sender
 from blockq.request import DEFAULT_TTL
-from blockq.result import Result
+from blockq.result import Result, error_result
 from blockq.store.batches import Batch, Batches, BatchStatus
 from blockq.store.files import ContentLost, Files
 
@@ -149,7 +149,7 @@ class Round:
             results = self._sender.results([batch.request_id(row.number) for row in group])
             for row, result in zip(group, results, strict=True):
                 if refusal := batch.refused.pop(row.number, None):
-                    result = Result.failure(batch.request_id(row.number), *refusal)
+                    result = error_result(batch.request_id(row.number), *refusal)
                 if result is None:  # gone since the survey
                     return
                 size += self._write(row, result)
@@ -160,7 +160,7 @@ class Round:
         batch, given = self._batch, row.parse()
         call: Call | None = None
         if self._ending and result.error_code in ("cancelled", self._ending[0]):
-            result, batch.cut_short = Result.failure(result.id, *self._ending), True
+            result, batch.cut_short = error_result(result.id, *self._ending), True
         elif result.status == "done":
             call = parse_batch_row(given)
             batch.prompt_tokens += result.prompt_tokens

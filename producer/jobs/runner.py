@@ -18,7 +18,7 @@ from blockq.producer.jobs.batch_round import Round
 from blockq.producer.jobs.rq_parts import ThreadWorker, enqueue_due_retries, job_class, open_queue
 from blockq.producer.jobs.webhooks import NotDelivered, Webhooks
 from blockq.producer.sender import Sender
-from blockq.result import Result
+from blockq.result import error_result
 from blockq.settings.http import JobsSettings
 from blockq.settings.queue import QueueSettings
 from blockq.store.batches import Batches
@@ -193,7 +193,7 @@ class _Runner:
             log.warning("the webhook of request %r is dropped: %s", request_id, error)
             return
         # The job carries the result, because its retries may outlast the result's ttl.
-        result = self._sender.results([request_id])[0] or Result.failure(
+        result = self._sender.results([request_id])[0] or error_result(
             request_id, Code.NOT_FOUND, "the request has ended, but its result has expired since"
         )
         with suppress(DuplicateJobError):
