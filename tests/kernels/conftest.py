@@ -1,10 +1,13 @@
 import os
+from functools import partial
 
 import pytest
 import torch
 
+from blockq.worker.kernels import cpu, memory
 from blockq.worker.kernels.cpu import Kernels, load_level
 from blockq.worker.kernels.levels import LEVELS, supported_levels
+from blockq.worker.model import cpu_kv, fused
 from tests.support.programs import require
 
 # test_sanitizer.py runs these tests again, on a build of its own.
@@ -25,6 +28,15 @@ def kernels(request):
     built = load_level(level)
     assert built, "the kernels are not built; install the project again"
     return built
+
+
+@pytest.fixture(autouse=True)
+def guarded_memory(monkeypatch):
+    """The sanitizer guards the heap, but not the mappings that the kernels usually work in."""
+    if os.environ.get(SANITIZED):
+        monkeypatch.setattr(memory, "_SLAB", 0)
+        for module in (memory, cpu, cpu_kv, fused):
+            monkeypatch.setattr(module, "allocate", partial(torch.zeros, dtype=torch.uint8))
 
 
 @pytest.fixture(autouse=True)

@@ -81,7 +81,6 @@ class FusedWeights:
             epsilon=config.rms_norm_eps,
             rope_scale=body.rotary_emb.attention_scaling,
         )
-        trim_heap()
 
     def _layer(self, layer: Any) -> abi.Layer:
         attention, gate, up = layer.self_attn, layer.mlp.gate_proj, layer.mlp.up_proj
@@ -106,6 +105,7 @@ class FusedWeights:
 
     def _keep(self, matrix: PackedMatrix) -> abi.Matrix:
         self._kept.append(matrix)
+        trim_heap()
         return matrix.struct
 
     def _vector(self, values: Tensor) -> int:
