@@ -40,7 +40,7 @@ class Link:
     def __init__(self, url: str, queue: str = "default") -> None:
         self.address = Address.parse(url)
         self.keys = Keys(queue)
-        self.reached = False  # whether Redis has ever answered
+        self.reached = False  # whether a connection has ever been made
         self._lock = threading.Lock()
         self._nodes = list(self.address.seeds)
         self._node = self._nodes[0] if self._nodes else None
@@ -56,15 +56,12 @@ class Link:
         for _ in range(len(self._nodes) + 2):
             node = self._node
             try:
-                replies = self._send(commands)
+                return self._send(commands)
             except exceptions.MovedError as error:
                 self._move((error.host or (node or ("", 0))[0], int(error.port)))
                 self._nodes = list(dict.fromkeys([*self._nodes, *cluster_nodes(self._pool)]))
             except exceptions.RedisError as error:
                 raise self._explain(error, node) from None
-            else:
-                self.reached = True
-                return replies
         raise Unavailable(f"the Cluster at {self.address.shown} is changing its layout")
 
     def run(self, script: Script, args: Sequence[Any] = (), keys: Sequence[str] = ()) -> Any:
@@ -124,6 +121,7 @@ class Link:
         packed = b"".join(hiredis.pack_command(tuple(command)) for command in commands)
         pool = self._pool
         connection = pool.get_connection()
+        self.reached = True
         replies: list[Any] = []
         try:
             connection.send_packed_command([packed])
