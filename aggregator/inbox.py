@@ -47,7 +47,7 @@ class Rejection(NamedTuple):
 
 class Inbox:
     def __init__(self, link: Link, consumer: str) -> None:
-        self.worker_is_idle = False
+        self.has_more = self.worker_is_idle = False  # as of the last read
         self._link, self._consumer = link, consumer
         self._prompts = Prompts(link)
         self._ruler = Ruler()
@@ -59,10 +59,10 @@ class Inbox:
 
     def read(self, most: int, holding_nothing: bool) -> tuple[list[Arrival], list[Rejection]]:
         args = [self._consumer, min(most, _READ_ENTRIES), _READ_BYTES, limits.REQUEST_BYTES]
-        found, self._tails, idle, tokenizer = self._link.run(
+        found, self._tails, more, idle, tokenizer = self._link.run(
             _COLLECT, [*args, int(holding_nothing)]
         )
-        self.worker_is_idle = bool(idle)
+        self.has_more, self.worker_is_idle = bool(more), bool(idle)
         self.use_tokenizer(tokenizer.decode())
         entries: list[Entry] = []
         rejections: list[Rejection] = []

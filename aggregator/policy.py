@@ -19,13 +19,13 @@ class SealPolicy:
     window: float
     buffer_size: int
 
-    def is_due(self, fill: Fill, now: float, worker_is_idle: bool) -> bool:
-        return (
-            fill.requests >= self.buffer_size
-            or fill.bytes >= BUFFER_BYTES
-            or now - fill.opened_at >= self.window
-            or (worker_is_idle and now - fill.last_arrival_at >= QUIET_SECONDS)
-        )
+    def is_due(self, fill: Fill, now: float, worker_is_idle: bool, more_wait: bool = False) -> bool:
+        if fill.requests >= self.buffer_size or fill.bytes >= BUFFER_BYTES:
+            return True
+        if more_wait:  # the window bounds waiting for requests, not reading those that are there
+            return False
+        lull = now - fill.last_arrival_at >= QUIET_SECONDS
+        return now - fill.opened_at >= self.window or (worker_is_idle and lull)
 
     def pause(self, fill: Fill, now: float) -> float:
         """How long to sleep before looking again. Redis's own timeouts are too coarse for this."""

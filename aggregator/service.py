@@ -64,30 +64,29 @@ class _Aggregator:
             more |= self._inbox.tokenizer_digest != in_use  # to report that at once
             self._tend_at = 0.0 if more else time.monotonic() + _TEND_SECONDS
         room = self._settings.buffer_size - len(self._buffer)
+        read_at = time.monotonic()  # a lull counts only as far as the inbox is known to be empty
         arrivals, rejections = self._inbox.read(room, holding_nothing=not self._buffer)
-        self._admit(arrivals, rejections)
-        now = time.monotonic()
-        if self._buffer and self._policy.is_due(self._fill, now, self._inbox.worker_is_idle):
+        self._admit(arrivals, rejections, read_at)
+        idle, more = self._inbox.worker_is_idle, self._inbox.has_more
+        if self._buffer and self._policy.is_due(self._fill, read_at, idle, more):
             self._seal()
         elif arrivals or rejections or not self._tend_at:
             return
         elif self._buffer:
-            time.sleep(self._policy.pause(self._fill, now))
+            time.sleep(self._policy.pause(self._fill, time.monotonic()))
         else:
             self._inbox.wait(round(_TEND_SECONDS * 1000))
 
-    def _admit(self, arrivals: list[Arrival], rejections: list[Rejection]) -> None:
+    def _admit(self, arrivals: list[Arrival], rejections: list[Rejection], now: float) -> None:
         urgent = [each for each in arrivals if each.entry.request.priority == "interactive"]
         if others := [each for each in arrivals if each.entry.request.priority != "interactive"]:
-            now = time.monotonic()
             size = self._fill.bytes + sum(len(arrival.payload) for arrival in others)
             opened_at = self._fill.opened_at if self._buffer else now
             self._buffer += others
             self._fill = Fill(len(self._buffer), size, opened_at, now)
         # An id belongs to the first request that came with it, which may still be in the buffer.
-        early = {each.entry.request_id for each in urgent} | {
-            r.entry.request_id for r in rejections
-        }
+        early = {each.entry.request_id for each in urgent}
+        early |= {each.entry.request_id for each in rejections}
         if early and any(arrival.entry.request_id in early for arrival in self._buffer):
             self._seal()
         self._sealer.seal(urgent)

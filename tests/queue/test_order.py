@@ -67,6 +67,16 @@ def test_long_prompt_is_overtaken_by_less_than_one_buffer(client, link, roles):
     assert engine.order().index("long") == 7
 
 
+def test_requests_that_already_wait_are_sorted_together_whatever_the_window(client, link, roles):
+    for number in range(600):
+        client.submit("word" * (600 - number), id=str(number))
+    roles.aggregator(window_ms=0)
+    sealed(link, 600)
+    roles.worker(engine := Recorder())
+    client.handle("0").result()
+    assert engine.order() == [str(number) for number in reversed(range(600))]
+
+
 def test_lone_request_does_not_wait_for_the_window_when_a_worker_is_idle(client, roles):
     roles.aggregator(window_ms=3_600_000)
     roles.worker()

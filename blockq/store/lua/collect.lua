@@ -63,4 +63,5 @@ for priority, inbox in ipairs(INBOX) do
   tails[priority] = last and last[1] or '0-0'
 end
 local idle = call('ZCARD', K.lanes) == 0 and call('ZCOUNT', K.loads, '0', '0') > 0
-return {entries, tails, idle and 1 or 0, call('HGET', K.meta, 'tokenizer') or ''}
+local more = #entries >= wanted or budget <= 0
+return {entries, tails, more and 1 or 0, idle and 1 or 0, call('HGET', K.meta, 'tokenizer') or ''}
