@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 BUFFER_BYTES = 64 << 20  # a buffer of huge requests is full early
-QUIET_SECONDS = 0.0007  # long enough to tell a lone request from the start of a burst
+QUIET_SECONDS = 0.0003  # long enough to tell a lone request from the start of a burst
 
 
 @dataclass(frozen=True, slots=True)

@@ -25,7 +25,8 @@ def run_gateway(queue: QueueSettings, settings: GatewaySettings, stop: threading
         from blockq.producer.gateway.app import build_app
         from blockq.producer.gateway.backend import Backend
     except ModuleNotFoundError as error:
-        raise SetupError(f'the gateway needs {error.name}: pip install "blockq[gateway]"') from None
+        remedy = "in blockq's folder, run: pip install '.[gateway]'"
+        raise SetupError(f"the gateway needs {error.name}; {remedy}") from None
 
     class Server(uvicorn.Server):
         def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
