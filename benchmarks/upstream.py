@@ -15,6 +15,8 @@ from harness import answer_all, seconds
 import blockq
 
 MOST_COST = 0.03
+# A token each. On prompts of random token ids, llama-server now and then answers 500.
+WORDS = ("the", "of", "in", "and", "old", "new", "day", "night", "house", "road", "sea", "saw")
 
 
 def parse():
@@ -47,11 +49,11 @@ def main():
             list(threads.map(post, prompts))
 
         def queued(prompts):
-            answer_all(client, [{"prompt_token_ids": prompt, **fields} for prompt in prompts])
+            answer_all(client, [{"prompt": prompt, **fields} for prompt in prompts])
 
         def prompts(count):
             """New ones each time, so that the server's cache helps neither side."""
-            return [draw.choices(range(1000, 20000), k=given.prompt_tokens) for _ in range(count)]
+            return [" ".join(draw.choices(WORDS, k=given.prompt_tokens)) for _ in range(count)]
 
         ways, costs = [directly, queued], []
         for way in ways:
