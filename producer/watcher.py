@@ -116,7 +116,7 @@ class Watcher:
                 self._check(wanted)
 
         try:
-            self._link.patiently(attempt, float("inf") if self._link.reached else 0)
+            self._link.insist(attempt, float("inf"))
         except Exception as error:
             for wait in waits:
                 wait.settle(error)

@@ -99,12 +99,15 @@ class Link:
 
     def insist(self, action: Callable[[], T], seconds: float = 30.0) -> T:
         """For callers who wait: ride out a restart, but fail at once on a wrong address."""
-        for _ in self._nodes[1:] if not self.reached else ():
+        other_nodes = len(self._nodes) - 1
+        while not self.reached:
             try:
                 return action()
             except Unavailable:
-                continue
-        return self.patiently(action, seconds if self.reached else 0)
+                if not self.reached and other_nodes <= 0:
+                    raise
+                other_nodes -= 1
+        return self.patiently(action, seconds)
 
     def client(self) -> redis.Redis:
         """A redis-py client of the server that holds the queue now, for RQ."""

@@ -31,7 +31,8 @@ class Output:
         self._file = file
 
     def write(self, data: bytes) -> None:
-        self._file.write(data)
+        while data:  # under PYTHONUNBUFFERED, standard output may take only a part
+            data = data[self._file.write(data) :]
         self._file.flush()
 
 

@@ -81,6 +81,15 @@ def test_dropped_replies_lose_nothing_and_double_nothing(server, queue, link, tm
     assert link.call("HMGET", link.keys["stats"], "sealed", "done") == [b"60", b"60"]
 
 
+def test_reply_to_a_first_call_may_be_lost_too(server, queue, link):
+    with closing(LossyProxy(server.port, every=2)) as proxy:
+        for name in "abc":
+            with Client(proxy.url, queue) as client:
+                client.submit("x", id=name)
+    assert proxy.dropped == 2
+    assert link.call("XLEN", link.keys["in"]) == 3
+
+
 def test_request_trimmed_off_the_inbox_gets_an_error_result(server, client, link, processes):
     client.submit("trimmed", id="r")
     client.submit("kept", id="s")
