@@ -4,6 +4,7 @@ import logging
 import os
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -53,6 +54,7 @@ class _Wait:
 
 class Watcher:
     def __init__(self, sender: Sender) -> None:
+        self.guard: Callable[[], None] = lambda: None  # an error that it raises ends the waits
         self._sender = sender
         self._link = sender.link
         self._closed = threading.Event()
@@ -111,6 +113,7 @@ class Watcher:
         def attempt() -> None:
             if self._closed.is_set():
                 raise BlockqError("the client is closed")
+            self.guard()
             if wanted := [wait for wait in waits if not wait.future.done()]:
                 self._read(wanted, block_ms)
                 self._check(wanted)

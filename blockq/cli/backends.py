@@ -10,6 +10,7 @@ from blockq.producer.files.flight import Flight
 from blockq.producer.sender import Sender
 from blockq.store.link import Link
 from blockq.store.prompts import Prompts
+from blockq.supervisor.local import PipelineClient
 from blockq.supervisor.pipeline import Pipeline
 from blockq.supervisor.plan import Plan
 
@@ -27,13 +28,10 @@ class Private:
         return self._cleanup.enter_context(Pipeline(self._plan))
 
     def client(self) -> Client:
-        return self._cleanup.enter_context(Client(self._pipeline.url, self._plan.queue.queue))
+        return self._cleanup.enter_context(PipelineClient(self._pipeline))
 
     def connect(self) -> Flight:
-        return Flight(Sender(self._pipeline.link), self.check)
-
-    def check(self) -> None:
-        self._pipeline.supervisor.check()
+        return Flight(Sender(self._pipeline.link), self._pipeline.supervisor.check)
 
     def model(self) -> str:
         """With the settings that change its answers."""
@@ -57,10 +55,7 @@ class Shared:
         return self._cleanup.enter_context(Client(self._url, self._link.keys.queue))
 
     def connect(self) -> Flight:
-        return Flight(Sender(self._link), self.check)
-
-    def check(self) -> None:
-        """Nothing ends a wait here: workers may come at any time."""
+        return Flight(Sender(self._link), lambda: None)  # workers may come at any time
 
     def model(self) -> str:
         if not self._model:

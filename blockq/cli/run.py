@@ -71,19 +71,16 @@ def _answer(arguments: Arguments, fields: dict[str, Any], cleanup: ExitStack) ->
     fields = with_chat(fields, arguments.read(ChatSettings))
     request = parse_request(fields)  # before a model is loaded
     live = request.n == 1 and not request.labels and fields.get("stream", sys.stdout.isatty())
-    backend = _backend(arguments, fields, cleanup)
-    client = backend.client()
+    client = _backend(arguments, fields, cleanup).client()
     fields["stream"] = bool(live)
     handle = client.submit(**fields)
     client.flush()
     try:
-        while not live:
-            with suppress(TimeoutError):
-                for variant in variants(succeeded(handle.result(timeout=5))):
-                    print_text(variant["text"])
-                return 0
-            backend.check()
-        print_stream(handle)
+        if live:
+            print_stream(handle)
+        else:
+            for variant in variants(succeeded(handle.result())):
+                print_text(variant["text"])
     except (KeyboardInterrupt, BrokenPipeError):
         with suppress(BlockqError):
             handle.cancel()

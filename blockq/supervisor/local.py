@@ -11,6 +11,14 @@ from blockq.supervisor.pipeline import Pipeline
 from blockq.supervisor.plan import Plan
 
 
+class PipelineClient(Client):
+    """Its waits raise SetupError once the pipeline has given up on a role."""
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        super().__init__(pipeline.url, pipeline.plan.queue.queue)
+        self._core.watcher.guard = pipeline.supervisor.check
+
+
 @contextmanager
 def local(model: str | os.PathLike[str] = DEFAULT_MODEL, **settings: Any) -> Iterator[Client]:
     """Start Redis, an aggregator and workers, and give a client of them once the model is loaded.
@@ -18,6 +26,5 @@ def local(model: str | os.PathLike[str] = DEFAULT_MODEL, **settings: Any) -> Ite
     `settings` are the aggregator's and the worker's flags (`dtype="float32"`, `block_size=8`),
     `workers`, `queue`, `redis` to use a running server, and `data_dir` to keep the queue.
     """
-    plan = Plan.of(model=model, **settings)
-    with Pipeline(plan) as pipeline, Client(pipeline.url, plan.queue.queue) as client:
+    with Pipeline(Plan.of(model=model, **settings)) as pipeline, PipelineClient(pipeline) as client:
         yield client
