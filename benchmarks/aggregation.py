@@ -2,7 +2,7 @@
 
 import sys
 from dataclasses import replace
-from statistics import fmean
+from statistics import fmean, median
 
 from harness import aggregator, parse
 
@@ -52,14 +52,27 @@ def make_loads(bench, client):
 
 
 def measure(bench, url, batching, loads):
-    for settings in SETTINGS if batching == "continuous" else PADDED_SETTINGS:
-        label = ", ".join(f"--{name.replace('_', '-')} {value}" for name, value in settings.items())
-        print(f"measuring {batching} {label}", file=sys.stderr)
-        with aggregator(url, **settings) as client:
-            for load, rows in loads.items():
-                run = time_queue(client, bench.cold(rows))
-                names = {"batching": batching, "load": load, "setting": label or "defaults"}
-                yield names | summarise(run)
+    """The settings take turns, and each figure is the median of its rounds."""
+    choices = SETTINGS if batching == "continuous" else PADDED_SETTINGS
+    rounds = [
+        [try_setting(bench, url, each, loads) for each in choices] for _ in range(bench.rounds)
+    ]
+    for load in loads:
+        for at, settings in enumerate(choices):
+            runs = [found[at][load] for found in rounds]
+            figures = {name: median(run[name] for run in runs) for name in runs[0]}
+            yield {"batching": batching, "load": load, "setting": label(settings)} | figures
+
+
+def try_setting(bench, url, settings, loads):
+    print(f"measuring {label(settings)}", file=sys.stderr)
+    with aggregator(url, **settings) as client:
+        return {load: summarise(time_queue(client, bench.cold(loads[load]))) for load in loads}
+
+
+def label(settings):
+    flags = (f"--{name.replace('_', '-')} {value}" for name, value in settings.items())
+    return ", ".join(flags) or "defaults"
 
 
 def summarise(run):
@@ -84,8 +97,7 @@ def main():
         with bench.worker(batching) as url:
             with aggregator(url) as client:
                 time_queue(client, bench.subject.warm_up_rows())
-            lines = measure(bench, url, batching, loads)
-            found += sorted(lines, key=lambda line: list(loads).index(line["load"]))
+            found += measure(bench, url, batching, loads)
         bench.save("aggregation", found)
     bench.show(list(COLUMNS.values()), [[line[key] for key in COLUMNS] for line in found])
 
