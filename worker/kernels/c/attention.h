@@ -138,10 +138,12 @@ INLINE void mix(int rows, int vectors, const struct attention *at, int column,
         UNROLLED (int v = 0; v < vectors; v++)
             sums[r][v] = load(out + r * width + column + v * LANES);
     for (int p = 0; p * PAGE < length; p++) {
-        const char *values = pages[p] + first, *later = ahead[p] + first;
+        // The columns are read with a stride, but memory is faster when fetched in order.
+        const char *later = ahead[p] + keys_bytes(at) + 4 * column * (PAGE / PAIR);
+        const char *values = pages[p] + first;
         const char *a = (const char *)(weights + p * PAGE);
         const char *end = a + 4 * CEIL_DIV(MIN(length - p * PAGE, PAGE), PAIR);
-        for (; a < end; a += 4, values += 4 * width, later += 4 * width) {
+        for (; a < end; a += 4, values += 4 * width, later += vectors * VECTOR) {
             vf b[TILE_VECTORS];
             UNROLLED (int i = 0; i < vectors * VECTOR; i += LINE)
                 __builtin_prefetch(later + i, 0, 2);
