@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 BUFFER_BYTES = 64 << 20  # a buffer of huge requests is full early
-QUIET_SECONDS = 0.0003  # long enough to tell a lone request from the start of a burst
+QUIET_SECONDS = 0.0003  # a burst that pauses for this long is taken to be over
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,7 +24,7 @@ class SealPolicy:
             return True
         if more_wait:  # the window bounds waiting for requests, not reading those that are there
             return False
-        lull = now - fill.last_arrival_at >= QUIET_SECONDS
+        lull = fill.requests == 1 or now - fill.last_arrival_at >= QUIET_SECONDS
         return now - fill.opened_at >= self.window or (worker_is_idle and lull)
 
     def pause(self, fill: Fill, now: float) -> float:

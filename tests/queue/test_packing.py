@@ -62,6 +62,13 @@ def test_each_request_is_in_one_block_and_only_the_last_is_short(shapes, size):
     assert all(len(block) == size for block in blocks[:-1])
 
 
+def test_lone_request_is_due_at_once_only_for_an_idle_worker():
+    policy, fill = SealPolicy(window=1.0, buffer_size=4), Fill(1, 100, 10.0, 10.0)
+    assert policy.is_due(fill, 10.0, worker_is_idle=True)
+    assert not policy.is_due(fill, 10.0, worker_is_idle=True, more_wait=True)
+    assert not policy.is_due(fill, 10.9, worker_is_idle=False)
+
+
 def test_buffer_is_due_when_full_or_old_or_a_worker_idles_in_a_lull():
     policy, fill = SealPolicy(window=1.0, buffer_size=4), Fill(3, 100, 10.0, 10.5)
     assert not policy.is_due(fill, 10.9, worker_is_idle=False)
