@@ -1,4 +1,5 @@
 PYTHON ?= python3
+PYTEST_FLAGS ?= --numprocesses 2 --dist loadfile
 BIN := .venv/bin
 export PATH := $(PATH):$(CURDIR)/.tools/bin
 
