@@ -64,9 +64,11 @@ def main():
             costs.append(1 - taken[directly] / taken[queued])
             print(f"round {number}: {taken[directly]:.2f} s directly, {taken[queued]:.2f} s queued")
     cost = statistics.median(costs)
+    resampled = [statistics.median(draw.choices(costs, k=len(costs))) for _ in range(2000)]
+    low, *_, high = statistics.quantiles(resampled, n=40)
     print(
         f"blockq costs {cost:.1%} of the server's throughput "
-        f"(rounds: {min(costs):.1%} to {max(costs):.1%}; target: at most {MOST_COST:.0%})"
+        f"(95% interval: {low:.1%} to {high:.1%}; target: at most {MOST_COST:.0%})"
     )
     sys.exit(cost > MOST_COST)
 
