@@ -59,6 +59,27 @@ def test_output_ends_with_length_at_the_context(tmp_path, batching):
     assert choices[2]["text"] == one(engine, **rows[2]).text
 
 
+@pytest.mark.parametrize("kind", ["llama", "gpt2"], ids=["fused", "general"])
+def test_first_chat_interrupts_a_step_and_changes_no_answer(tiny_folder, monkeypatch, kind):
+    engine = build(tiny_model(kind, tiny_folder), step_tokens=50, threads=2, prefix_reuse=False)
+    rows = [row | {"priority": "bulk"} for row in ROWS]
+    expected = [outcome.text for outcome in run(engine, *rows)]
+    outcomes, forward = add(engine, *rows), engine._runner.forward
+    step(engine, outcomes)
+
+    def forward_as_a_chat_comes(chunks):
+        engine.prepare(task(prompt="hi", priority="interactive"))
+        return forward(chunks)
+
+    monkeypatch.setattr(engine._runner, "forward", forward_as_a_chat_comes)
+    computed = engine.load().computed_tokens
+    step(engine, outcomes)
+    assert engine.load().computed_tokens == computed
+    step(engine, outcomes)  # it is short, and left to end
+    assert engine.load().computed_tokens > computed
+    assert [outcome.text for outcome in finish(engine, outcomes)] == expected
+
+
 def test_request_that_can_never_fit_the_kv_memory_names_the_flag(llama):
     engine = build_tight(llama, 5)
     with pytest.raises(InvalidRequest, match="--kv-memory-mb"):

@@ -40,7 +40,8 @@ class Simulation:
         self.scheduler.remove(sequence)
         self.live.remove(sequence)
 
-    def step(self, allowance=float("inf"), fail=False):
+    def step(self, allowance=float("inf"), undo=None):
+        """`undo` is the scheduler's method for a step that goes wrong."""
         step = self.scheduler.schedule(self.tokens, self.rows, allowance)
         assert sum(len(chunk.tokens) for chunk in step.chunks) <= self.tokens
         assert len(step.chunks) <= self.rows
@@ -48,9 +49,9 @@ class Simulation:
         for sequence, chunk in pairs:
             for at in range(chunk.start, chunk.start + len(chunk.tokens)):
                 slots = self.kv.setdefault(chunk.pages[at // PAGE], [None] * PAGE)
-                slots[at % PAGE] = None if fail else hash(tuple(sequence.tokens[: at + 1]))
-        if fail:
-            self.scheduler.retract(step)
+                slots[at % PAGE] = None if undo else hash(tuple(sequence.tokens[: at + 1]))
+        if undo:
+            undo(step)
             return step
         for sequence, chunk in pairs:
             self.computed += len(chunk.tokens)

@@ -14,7 +14,7 @@ def distinct(name, length):
 
 
 def churn(seed):
-    """Random arrivals, cancels, pins and failed steps. Each step checks all the KV it reads."""
+    """Random arrivals, cancels, pins and undone steps. Each step checks all the KV it reads."""
     rng = random.Random(seed)
     simulation = Simulation(
         pages=rng.choice([9, 12, 20, 200]),
@@ -36,7 +36,8 @@ def churn(seed):
             sequence = rng.choice(simulation.live)
             simulation.pool.pin(rng.randrange(3), sequence.pages[: sequence.indexed // PAGE])
         else:
-            simulation.step(rng.choice([math.inf, 10]), fail=rng.random() < 0.05)
+            undos = [None, simulation.scheduler.retract, simulation.scheduler.abandon]
+            simulation.step(rng.choice([math.inf, 10]), *rng.choices(undos, [17, 1, 2]))
     simulation.finish()
     return simulation.pool
 
@@ -111,6 +112,18 @@ def test_interactive_request_takes_what_bulk_holds_and_runs_alone(limits):
     assert simulation.step().sequences == [chat]
     assert chat.made == 1
     simulation.finish()
+
+
+def test_abandoned_step_is_all_that_is_computed_again():
+    simulation = Simulation(tokens=2 * PAGE + 1)
+    simulation.add(distinct(1, PAGE), 20)
+    for _ in range(10):
+        simulation.step()
+    long = simulation.add(distinct(2, 5 * PAGE))
+    simulation.step()
+    simulation.step(undo=simulation.scheduler.abandon)
+    simulation.finish()
+    assert (simulation.computed, long.prefilled) == (PAGE + 19 + 5 * PAGE, 5 * PAGE)
 
 
 def test_bulk_advances_under_endless_interactive_load():

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from contextlib import suppress
 from functools import partial
 
 from torch import Tensor
@@ -11,9 +12,9 @@ from blockq.settings.engine import EngineSettings
 from blockq.worker.engine.base import LocalEngine, is_out_of_memory
 from blockq.worker.engine.jobs import Job, Part
 from blockq.worker.engine.lookahead import Lookahead
-from blockq.worker.engine.preparer import Preparer
+from blockq.worker.engine.preparer import Preparer, Ready
 from blockq.worker.engine.prompt_cache import PromptCache
-from blockq.worker.engine.protocol import EngineInfo, EngineLoad, Room
+from blockq.worker.engine.protocol import EngineInfo, EngineLoad, Room, Task
 from blockq.worker.model.protocol import Runner
 from blockq.worker.scheduling.chunk import Chunk
 from blockq.worker.scheduling.pace import Pace
@@ -50,6 +51,16 @@ class ContinuousEngine(LocalEngine):
         self._step_rows = runner.max_sequences
         self._good_steps = 0
 
+    def prepare(self, task: Task) -> Ready:
+        ready = super().prepare(task)
+        if task.request.priority == "interactive":
+            now = time.monotonic()
+            unpaced = not self._pace.applies(now)
+            self._pace.saw_interactive(now)
+            if unpaced:  # a step that runs now is a long one
+                self._runner.interrupt.value = True
+        return ready
+
     def room(self, priority: Priority) -> Room:
         most = self._runner.max_sequences
         free = max(most - len(self._scheduler.running[priority]), 0)
@@ -73,8 +84,6 @@ class ContinuousEngine(LocalEngine):
 
     def _enqueue(self, jobs: list[Job]) -> None:
         self._lookahead.changed = True
-        if jobs[0].request.priority == "interactive":
-            self._pace.saw_interactive(time.monotonic())
         for job in jobs:
             parts = [part for part in job.parts if not part.done]
             fresh = [part for part in parts if not part.position]
@@ -88,6 +97,7 @@ class ContinuousEngine(LocalEngine):
         self._scheduler.remove(part)
 
     def _run_step(self) -> None:
+        self._runner.interrupt.value = False
         began = time.monotonic()
         allowance = self._pace.allowance(began)
         rows = self._lookahead.rows(self._step_rows)
@@ -98,6 +108,9 @@ class ContinuousEngine(LocalEngine):
             part.job.started_at = part.job.started_at or began
         try:
             done = self._advance(step, self._lookahead.logits(step))
+        except InterruptedError:
+            self._scheduler.abandon(step)
+            return
         except Exception as error:
             self._recover(step, error)
             return
@@ -159,7 +172,8 @@ class ContinuousEngine(LocalEngine):
         pool = self._scheduler.pool
         pages = [pool.allocate()]
         try:
-            self._runner.forward([Chunk([0], 0, pages, 1)]).cpu()
+            with suppress(InterruptedError):
+                self._runner.forward([Chunk([0], 0, pages, 1)]).cpu()
         except Exception:
             raise error from None
         finally:

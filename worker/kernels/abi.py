@@ -4,7 +4,7 @@ from ctypes import POINTER, Structure, c_float, c_int, c_size_t, c_void_p
 from enum import IntEnum
 from typing import Any
 
-VERSION = 3
+VERSION = 4
 PAGE = 16
 ALIGN = 64
 HEAD_ALIGN = 16
@@ -23,6 +23,7 @@ class Status(IntEnum):
     ARENA_TOO_SMALL = 1
     BAD_CHUNK = 2
     BAD_TOKEN = 3
+    INTERRUPTED = 4
 
 
 def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
@@ -59,6 +60,7 @@ class Model(Structure):
         _fields(POINTER(Layer), "layers")
         + _fields(Matrix, "embedding head")
         + _fields(c_void_p, "final_norm frequencies")
+        + _fields(POINTER(c_int), "interrupt")
         + _fields(c_int, "layer_count hidden")
         + _fields(c_float, "epsilon rope_scale")
     )

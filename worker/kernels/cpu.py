@@ -62,6 +62,8 @@ def check(status: int) -> None:
         raise ValueError("a chunk is empty, or lies outside its pages or outside the KV memory")
     if status == abi.Status.BAD_TOKEN:
         raise IndexError("a token id is outside the vocabulary")
+    if status == abi.Status.INTERRUPTED:
+        raise InterruptedError
 
 
 class Step:

@@ -1,6 +1,7 @@
 """The fused runner: a step of a Llama, Mistral or Qwen model is one call into C."""
 
 from collections.abc import Callable, Sequence
+from ctypes import pointer
 from typing import Any
 
 import torch
@@ -132,6 +133,7 @@ class FusedRunner(PagedRunner):
             layers[index].attention = kv.describe(index, options)
         self._model = abi.Model.from_buffer_copy(weights.model)
         self._model.layers = layers
+        self._model.interrupt = pointer(self.interrupt)
         self._logits = torch.empty(0, weights.model.head.outputs, dtype=torch.float32)
 
     def forward(self, chunks: Sequence[Chunk]) -> Tensor:

@@ -1,6 +1,7 @@
 """The contract between the continuous engine and a model that runs packed steps."""
 
 from collections.abc import Sequence
+from ctypes import c_int
 from typing import Protocol
 
 from torch import Tensor
@@ -17,6 +18,7 @@ class Runner(Protocol):
     max_sequences: int  # the most chunks, in one step: the settings, or what suits the device
     context: int  # the longest sequence that it computes correctly
     path: str  # in words, for the log
+    interrupt: c_int  # while it is set, `forward` may end early with InterruptedError
 
     def forward(self, chunks: Sequence[Chunk]) -> Tensor:
         """Float32 logits, one row for each that the chunks ask for, valid until the next call.

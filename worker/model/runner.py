@@ -1,6 +1,7 @@
 """The general runner: stock transformers modules, with attention over pages."""
 
 from collections.abc import Sequence
+from ctypes import c_int
 from functools import partial
 from typing import Any
 
@@ -28,6 +29,7 @@ class PagedRunner:
         self.max_sequences = settings.max_sequences or MAX_SEQUENCES
         self.context = context
         self.path = path
+        self.interrupt = c_int()
         self._quantize = settings.quantize
 
     def copy_page(self, source: int, target: int) -> None:
@@ -60,8 +62,13 @@ class GeneralRunner(PagedRunner):
             positions += range(chunk.start, chunk.start + len(chunk.tokens))
             rows += range(len(tokens) - chunk.logits, len(tokens))
         index = partial(torch.tensor, dtype=torch.long, device=self.kv.stores[0].device)
-        attend = partial(self.kv.attend, self.kv.plan(chunks))
+        attend = partial(self._attend, self.kv.plan(chunks))
         logits: Tensor = run_packed(
             self.module, index(tokens), index(positions), index(rows), attend
         )
         return logits.float()
+
+    def _attend(self, plan: Any, *arguments: Any) -> Tensor:
+        if self.interrupt.value:
+            raise InterruptedError
+        return self.kv.attend(plan, *arguments)

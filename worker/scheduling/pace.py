@@ -41,8 +41,11 @@ class Pace:
         else:
             self._rates.append(work / max(seconds, 1e-6))
 
+    def applies(self, now: float) -> bool:
+        return now - self._interactive_at <= RECENT_SECONDS
+
     def allowance(self, now: float) -> float:
-        if now - self._interactive_at > RECENT_SECONDS:
+        if not self.applies(now):
             return math.inf
         if not (self._lone_seconds and self._rates):
             return _LEAST_WORK

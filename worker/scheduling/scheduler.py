@@ -1,8 +1,9 @@
 """Fills each step from one token budget, and hands out the pages that it needs."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Generic, TypeVar
 
 from blockq.request import PRIORITIES, Priority
@@ -141,10 +142,24 @@ class Scheduler(Generic[S]):
         """Undo a step that failed. All start again, as any may rely on a page that it promised."""
         for page in step.promised:
             self.pool.index.discard(page)
-        for running in self.running.values():
-            for sequence in running:
-                sequence.computed = 0
-                self._release(sequence)
+        self._restart(chain(*self.running.values()))
+
+    def abandon(self, step: Step[S]) -> None:
+        """Undo a step that was interrupted before its logits. Those that decode keep their KV."""
+        for page in step.promised:
+            self.pool.index.discard(page)
+        prefills = set(step.prefills)
+        for sequence, chunk in zip(step.sequences, step.chunks, strict=True):
+            sequence.computed = chunk.start
+            if sequence in prefills:
+                sequence.prefilled -= len(chunk.tokens)
+                sequence.decoding = False
+        self._restart(each for each in chain(*self.running.values()) if not each.decoding)
+
+    def _restart(self, sequences: Iterable[S]) -> None:
+        for sequence in sequences:
+            sequence.computed = 0
+            self._release(sequence)
 
     def _serve(self, priority: Priority, step: Step[S]) -> bool:
         """False if a sequence has to wait for pages."""

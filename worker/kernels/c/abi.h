@@ -3,7 +3,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-enum { ABI_VERSION = 3 };
+enum { ABI_VERSION = 4 };
 enum { PAGE = 16 };           // tokens
 enum { ALIGN = 64 };          // rows of activations are padded with zeros to a multiple of this
 enum { ZERO_QUANTUM = 128 };  // quantized activations are unsigned bytes
@@ -52,6 +52,7 @@ struct model {
     const struct layer *layers;
     struct matrix embedding, head;
     const float *final_norm, *frequencies;
+    const volatile int *interrupt;  // another thread sets it, to end a step before the next layer
     int layer_count, hidden;
     float epsilon, rope_scale;
 };
@@ -62,4 +63,4 @@ struct arena {
     size_t size, needed;
 };
 
-enum status { OK, ARENA_TOO_SMALL, BAD_CHUNK, BAD_TOKEN };
+enum status { OK, ARENA_TOO_SMALL, BAD_CHUNK, BAD_TOKEN, INTERRUPTED };

@@ -107,6 +107,7 @@ static void run_forward(struct member *me, const struct forward *f, const int *i
     float *hidden = f->hidden;
     embed(me, f, ids);
     for (int index = 0; index < model->layer_count; index++) {
+        if (is_interrupted(me, model->interrupt)) return;
         const struct layer *layer = model->layers + index;
         norm_and_multiply(me, f, hidden, plan->token_count, layer->attention_norm, &layer->qkv,
                           &layer->output,

@@ -89,5 +89,5 @@ int forward(struct arena *arena, int threads, const struct model *model, const s
         struct member me = join(team);
         run_forward(&me, &state, ids, logits);
     }
-    return OK;
+    return team->interrupted_in ? INTERRUPTED : OK;
 }

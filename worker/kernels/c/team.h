@@ -26,6 +26,7 @@ struct counter {
 struct team {
     _Alignas(2 * LINE) _Atomic uint32_t done;  // tasks, over all phases
     _Atomic uint32_t sleepers;
+    _Atomic uint32_t interrupted_in;  // a phase, or 0
     struct counter shares[];
 };
 
@@ -111,6 +112,13 @@ static int first_task(struct member *me, int tasks) {
 // One phase. Every thread must reach the same phases, with the same counts.
 #define EACH_TASK(me, task, count) \
     for (int task = first_task(me, count); task >= 0; task = next_task(me))
+
+// One phase. Whether `*flag` is set, with one answer for all threads, however late they come.
+static int is_interrupted(struct member *me, const volatile int *flag) {
+    EACH_TASK (me, task, 1)
+        if (*flag) me->team->interrupted_in = me->phase;
+    return me->team->interrupted_in == me->phase;
+}
 
 // A phase over rows, a few to a task.
 #define EACH_ROW(me, row, count)              \
