@@ -11,7 +11,7 @@ from statistics import geometric_mean, median
 from harness import Figure, answer_all, run_targets, seconds
 
 from blockq.bench.timing import percentile, time_queue
-from blockq.producer.core import Core
+from blockq.producer.sender import Sender
 from blockq.settings.http import GatewaySettings
 
 BACKLOG = 10_000
@@ -23,16 +23,21 @@ class Backlog:
     """Requests that are sent and never waited for."""
 
     def __init__(self, pipeline, client, rows, **fields):
-        self._url, self._sent = pipeline.url, {}
-        self.started = time.perf_counter()
-        for row in rows:
-            handle = client.submit(**row.fields(), **fields)
-            self._sent[handle.id] = time.perf_counter() - self.started
+        self._pipeline = pipeline
+        self._ids = [client.submit(**row.fields(), **fields).id for row in rows]
+        self._sent_at, self._computed_before = time.perf_counter(), self._computed()
 
-    def finishing_times(self):
-        with closing(Core(self._url, "default", 0)) as core:
-            results = filter(None, core.sender.results(list(self._sent)))
-            return sorted(self._sent[result.id] + result.total_ms / 1000 for result in results)
+    def finished(self):
+        return sum(map(bool, Sender(self._pipeline.link).results(self._ids)))
+
+    def token_rate(self, other_tokens=0):
+        """Computed tokens, as a count of results would miss the work on those that still run."""
+        tokens = self._computed() - self._computed_before - other_tokens
+        return tokens / (time.perf_counter() - self._sent_at)
+
+    def _computed(self):
+        link = self._pipeline.link
+        return int(link.call("HGET", link.keys["stats"], "computed_tokens") or 0)
 
 
 def interactive(bench):
@@ -58,32 +63,28 @@ def interactive(bench):
         idle = median(chat(client, PERIOD / 4))
         backlog = Backlog(pipeline, client, rows, priority="bulk")
         time.sleep(count * PERIOD)
-        undisturbed = backlog.finishing_times()
+        undisturbed = backlog.token_rate()
     with bench.pipeline() as (pipeline, client):
         backlog = Backlog(pipeline, client, rows, priority="bulk")
         waits = chat(client, PERIOD)
-        disturbed = backlog.finishing_times()
+        disturbed = backlog.token_rate(count * (LIVE_PROMPT_TOKENS + LIVE_OUTPUT_TOKENS))
 
     busy = percentile(waits, 95)
     spread = " / ".join(f"{1000 * percentile(waits, percent):.0f}" for percent in (50, 95, 100))
     basis = f"p50 / p95 / max {spread} ms, of {count}; idle median {idle * 1000:.0f} ms"
     what = "first token behind 10,000 bulk requests, p95 / idle"
     yield Figure(what, busy / idle, "at most", 4, basis)
-    # Requests finish in waves, so the time of the same count is steadier than a count in a time.
-    done = min(len(undisturbed), len(disturbed))
-    if not done:
-        raise SystemExit("no bulk request finished in the time; raise --scale")
-    before, after = undisturbed[done - 1], disturbed[done - 1]
-    basis = f"{done} requests in {after:.1f} s; alone in {before:.1f} s"
-    yield Figure("bulk throughput that is kept meanwhile", before / after, "at least", 0.7, basis)
+    basis = f"{disturbed:.0f} tokens a second; alone {undisturbed:.0f}"
+    what = "bulk throughput that is kept meanwhile"
+    yield Figure(what, disturbed / undisturbed, "at least", 0.7, basis)
 
 
 def tenants(bench):
     with bench.pipeline() as (pipeline, client):
         backlog = Backlog(pipeline, client, bench.seeded.squad(BACKLOG), tenant="large")
-        before = len(backlog.finishing_times())
+        before = backlog.finished()
         waited = time_queue(client, bench.seeded.squad(10), tenant="small").seconds
-        ahead = len(backlog.finishing_times()) - before
+        ahead = backlog.finished() - before
     what = "% of a tenant's 10,000 that finish while another waits for 10"
     basis = f"{ahead} requests; the wait was {waited:.1f} s"
     yield Figure(what, 100 * ahead / BACKLOG, "at most", 5, basis)
