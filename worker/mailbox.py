@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from blockq.request import Priority
@@ -19,7 +19,8 @@ class Ready(NamedTuple):
 
 
 class Mailbox:
-    def __init__(self) -> None:
+    def __init__(self, wake_engine: Callable[[], None]) -> None:
+        self._wake_engine = wake_engine
         self.blocks: deque[list[Ready]] = deque()
         self.aborts: deque[int] = deque()
         self.failure: BaseException | None = None  # of a thread; it ends the worker
@@ -27,16 +28,20 @@ class Mailbox:
 
     def deliver(self, blocks: list[list[Ready]]) -> None:
         self.blocks.extend(blocks)
-        self.bell.set()
+        self._ring()
 
     def abort(self, keys: Iterable[int]) -> None:
         self.aborts.extend(keys)
         if self.aborts:
-            self.bell.set()
+            self._ring()
 
     def fail(self, error: BaseException) -> None:
         self.failure = self.failure or error
+        self._ring()
+
+    def _ring(self) -> None:
         self.bell.set()
+        self._wake_engine()
 
     def waiting(self, priority: Priority) -> tuple[int, int]:
         """The requests and prompt tokens that the engine has yet to see."""

@@ -45,7 +45,7 @@ class Worker:
         self, link: Link, engine: Engine[Any], settings: WorkerSettings, static: bool = False
     ) -> None:
         self._link, self._engine, self._settings = link, engine, settings
-        self._holdings, self._mailbox = Holdings(), Mailbox()
+        self._holdings, self._mailbox = Holdings(), Mailbox(engine.wake)
         self._publisher = Publisher(link, self._holdings, self._mailbox)
         self._lease = Lease(link, settings, engine, self._holdings, self._mailbox)
         self._intake = Intake(

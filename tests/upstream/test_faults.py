@@ -44,6 +44,16 @@ def test_priorities_and_tenants_decide_who_is_sent_next(server, connect):
     assert [body["prompt"] for body in server.bodies] == ["chat", "a", "b", "a", "bulk"]
 
 
+def test_wake_ends_a_step_that_waits_for_the_server(server, connect, monkeypatch):
+    monkeypatch.setattr("blockq.worker.engine.upstream.engine._WAIT_SECONDS", 3600)
+    engine = connect(server.url)
+    server.script = lambda call: engine.wake() or call.hang()
+    add(engine, SHORT)
+    assert engine.step() == []
+    engine.wake()  # also one that has yet to start
+    assert engine.step() == []
+
+
 def test_abort_hangs_up_on_the_server(server, connect):
     server.script = lambda call: call.hang()
     engine = connect(server.url, upstream_concurrency=1)

@@ -72,6 +72,9 @@ class LocalEngine(ABC):
         events, self._events = self._events, []
         return events
 
+    def wake(self) -> None:  # noqa: B027
+        """Its steps never wait."""
+
     def close(self) -> None:
         for key in list(self._jobs):
             self.abort(key)

@@ -91,6 +91,9 @@ class EchoEngine:
                 events.append(self._finish(self._running.pop(key)))
         return events
 
+    def wake(self) -> None:
+        """Its steps never wait."""
+
     def room(self, priority: Priority) -> Room:
         return Room(self._capacity - self._line.waiting(priority).requests, 1 << 20)
 

@@ -82,7 +82,7 @@ class EngineLoad:
 
 
 class Engine(Protocol[Prepared]):
-    """`prepare`, `room` and `load` are called from other threads, also during a step."""
+    """`prepare`, `wake`, `room` and `load` are called from other threads, also during a step."""
 
     @property
     def info(self) -> EngineInfo: ...
@@ -101,6 +101,9 @@ class Engine(Protocol[Prepared]):
 
     def step(self) -> list[Event]:
         """Advance a little. Each task ends in one Finished or Failed, unless it is aborted."""
+
+    def wake(self) -> None:
+        """There is news for the engine's thread: end a step that only waits."""
 
     def room(self, priority: Priority) -> Room:
         """Waiting work of other priorities takes no room, so that each one reaches the engine."""

@@ -8,6 +8,7 @@ import logging
 import time
 from collections import Counter, deque
 from collections.abc import Coroutine, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,7 +37,7 @@ logger = logging.getLogger(__name__)
 
 TRIES = 8  # failures of one call while the server works
 _OUTAGES = 3  # that a call is in flight for, before it runs alone as their possible cause
-_WAIT_SECONDS = 0.02  # new blocks and cancels reach the engine only between steps
+_WAIT_SECONDS = 0.1  # timeouts and pauses end only between steps
 _ANY_TOKENS = 1 << 30
 
 
@@ -110,6 +111,10 @@ class UpstreamEngine:
         events, self._events = self._events, []
         return events
 
+    def wake(self) -> None:
+        with suppress(RuntimeError):  # the loop is closed
+            self._loop.call_soon_threadsafe(self._bell.set)
+
     def room(self, priority: Priority) -> Room:
         if self._down:
             return Room(0, 0)  # the queue's other workers may have a server
@@ -141,9 +146,9 @@ class UpstreamEngine:
 
     async def _wait(self) -> None:
         self._send()
-        self._bell.clear()
         timer = self._loop.call_later(0 if self._events else _WAIT_SECONDS, self._bell.set)
         await self._bell.wait()
+        self._bell.clear()
         timer.cancel()
 
     def _spawn(self, work: Coroutine[Any, Any, Any]) -> "asyncio.Task[Any]":
