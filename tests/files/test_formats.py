@@ -31,7 +31,7 @@ SAVED = {
     "old mac line ends": lambda text: text.replace("\n", "\r").encode(),
     "blank lines": lambda text: ("\n" + text.replace("\n", "\n  \n")).encode(),
     "no last line end": lambda text: text.rstrip("\n").encode(),
-    "gzip": lambda text: gzip.compress(text.encode("utf-16")),
+    "gzip": lambda text: gzip.compress(text.encode("utf-16"), mtime=0),
 }
 
 
@@ -61,7 +61,7 @@ def test_format_is_known_from_the_content_alone(tmp_path, name):
         ("a.csv", "sep=,\n" + CSV),
         ("a.csv", CSV.replace("\n", ",\n")),
         ("a.csv", f'"id", "prompt", "temperature"\n1, "{FIRST}", 0.5\n2, "Say ""hi""",\n'),
-        ("a.CSV.gz", gzip.compress(CSV.encode())),
+        ("a.CSV.gz", gzip.compress(CSV.encode(), mtime=0)),
         ("a.txt", CLEAN["a.tsv"].encode("utf-16")),
         ("a.jsonl", CLEAN["a.json"]),
         ("a.jsonl", f"```json\n// two rows\n{JSONL}```\n"),
@@ -168,7 +168,7 @@ def test_cell_may_be_larger_than_the_csv_modules_default(tmp_path):
         ("a.jsonl", "", "no rows"),
         ("a.json", '[\n{"prompt": "a"},\n{"prompt" "b"}]', "line 3: not valid JSON"),
         ("a.json", '[{"prompt": "a"},', "no closing"),
-        ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-12], "damaged or cut gzip"),
+        ("a.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)[:-12], "damaged or cut gzip"),
         ("a.xlsx", b"PK\x03\x04....", "save it as CSV"),
         ("a.txt", "ab\ncd".encode("utf-16")[:-1], "not valid utf-16"),
     ],
