@@ -140,24 +140,22 @@ class Scheduler(Generic[S]):
 
     def retract(self, step: Step[S]) -> None:
         """Undo a step that failed. All start again, as any may rely on a page that it promised."""
-        for page in step.promised:
-            self.pool.index.discard(page)
-        self._restart(chain(*self.running.values()))
+        self._undo(step, chain(*self.running.values()))
 
     def abandon(self, step: Step[S]) -> None:
         """Undo a step that was interrupted before its logits. Those that decode keep their KV."""
-        for page in step.promised:
-            self.pool.index.discard(page)
         prefills = set(step.prefills)
         for sequence, chunk in zip(step.sequences, step.chunks, strict=True):
             sequence.computed = chunk.start
             if sequence in prefills:
                 sequence.prefilled -= len(chunk.tokens)
                 sequence.decoding = False
-        self._restart(each for each in chain(*self.running.values()) if not each.decoding)
+        self._undo(step, (each for each in chain(*self.running.values()) if not each.decoding))
 
-    def _restart(self, sequences: Iterable[S]) -> None:
-        for sequence in sequences:
+    def _undo(self, step: Step[S], restarting: Iterable[S]) -> None:
+        for page in step.promised:
+            self.pool.index.discard(page)
+        for sequence in restarting:
             sequence.computed = 0
             self._release(sequence)
 
