@@ -16,6 +16,7 @@ from blockq.errors import SetupError
 from blockq.producer.client import Client
 from blockq.settings.engine import ECHO_MODEL, EngineSettings
 from blockq.store.roster import live_workers
+from blockq.supervisor.local import PipelineClient
 from blockq.supervisor.pipeline import Pipeline
 from blockq.supervisor.plan import Plan
 from blockq.worker.model.load import load_model
@@ -66,7 +67,7 @@ class Subject:
     @contextmanager
     def pipeline(self, plan: Plan) -> Iterator[tuple[Pipeline, Client]]:
         """A new pipeline: its code is warm, and its prefix cache has nothing of use."""
-        with Pipeline(plan) as pipeline, Client(pipeline.url, plan.queue.queue) as client:
+        with Pipeline(plan) as pipeline, PipelineClient(pipeline) as client:
             if plan.pipeline.workers != 0:
                 time_queue(client, self.warm_up_rows())
             yield pipeline, client
