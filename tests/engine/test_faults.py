@@ -154,6 +154,18 @@ def test_broken_device_ends_the_worker_rather_than_every_request(fresh, monkeypa
         run(fresh, *ROWS)
 
 
+def test_interrupted_check_does_not_pass_a_broken_device(llama, monkeypatch):
+    engine = build(llama)
+    errors = iter([ZeroDivisionError, InterruptedError, ZeroDivisionError])
+
+    def check(lists):
+        raise next(errors)
+
+    break_model(monkeypatch, engine, check)
+    with pytest.raises(ZeroDivisionError):
+        run(engine, ROWS[0])
+
+
 def test_exception_in_one_variant_fails_only_its_request(fresh, healthy, monkeypatch):
     accept = Variant.accept
     monkeypatch.setattr(Variant, "accept", lambda v, t: 1 / 0 if v.index == 1 else accept(v, t))

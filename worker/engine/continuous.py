@@ -172,8 +172,11 @@ class ContinuousEngine(LocalEngine):
         pool = self._scheduler.pool
         pages = [pool.allocate()]
         try:
-            with suppress(InterruptedError):
-                self._runner.forward([Chunk([0], 0, pages, 1)]).cpu()
+            while True:  # an interrupted step says nothing of the device
+                self._runner.interrupt.value = False
+                with suppress(InterruptedError):
+                    self._runner.forward([Chunk([0], 0, pages, 1)]).cpu()
+                    return
         except Exception:
             raise error from None
         finally:
