@@ -3,7 +3,8 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from redis import RedisError
@@ -12,6 +13,7 @@ from blockq.errors import BlockqError
 from blockq.producer.core import Core
 from blockq.producer.gateway.follower import Follower
 from blockq.producer.gateway.wire import Refusal
+from blockq.producer.sender import Outgoing
 from blockq.producer.watcher import absence
 from blockq.settings.http import GatewaySettings
 from blockq.store.roster import live_aggregators, live_workers
@@ -22,6 +24,7 @@ T = TypeVar("T")
 
 _REDIS_SECONDS = 2.0  # enough for a dropped connection; after that the client's retry takes over
 _LOOK_SECONDS = 1.0
+_CANCEL_SECONDS = 3.0
 
 
 class Backend:
@@ -33,6 +36,24 @@ class Backend:
         self.reachable = False
         self._outage: tuple[str, str] | None = None  # code, message
         self._outage_since = 0.0
+        # Threads of their own: while Redis is away, cancels must not hold up the calls that say so.
+        self._cancelling = ThreadPoolExecutor(2, "blockq-cancel")
+        self._retry_until = float("inf")
+
+    def close(self) -> None:
+        """Finish the cancels, which need the core open. They share one wait for an absent Redis."""
+        self._retry_until = time.monotonic() + _CANCEL_SECONDS
+        self._cancelling.shutdown()
+
+    def cancel(self, requests: Sequence[Outgoing]) -> None:
+        seconds = min(_CANCEL_SECONDS, self._retry_until - time.monotonic())
+        try:
+            self.core.sender.cancel_sent(requests, seconds)
+        except BlockqError as error:
+            log.warning("request %r was not cancelled: %s", requests[0].id, error)
+
+    def cancel_soon(self, requests: Sequence[Outgoing]) -> None:
+        self._cancelling.submit(self.cancel, requests)
 
     def insist(self, action: Callable[[], T]) -> T:
         return self.link.insist(action, _REDIS_SECONDS)

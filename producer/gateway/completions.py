@@ -1,11 +1,8 @@
 """Completions and chat: from a body to requests in the queue, and from their results back."""
 
 import asyncio
-import logging
 import os
 import time
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from fastapi import APIRouter
@@ -24,13 +21,8 @@ from blockq.producer.openai_format import CHAT, ENDPOINTS, Call, Json, parse_cal
 from blockq.producer.sender import Outgoing
 from blockq.producer.ticket import Ticket
 
-log = logging.getLogger(__name__)
-
 _DELIVERED_TTL = 600  # for a result that nobody but this call is going to ask for
-_CANCEL_SECONDS = 3.0
 _STOPPING = "the gateway is stopping, and has cancelled the request; send it again"
-# Threads of their own: while Redis is away, cancelling must not hold up the calls that say so.
-_cancelling = ThreadPoolExecutor(2, "blockq-cancel")
 
 
 def router(backend: Backend) -> APIRouter:
@@ -64,17 +56,10 @@ def _submit(backend: Backend, endpoint: str, content: bytes, tenant: str | None)
     backend.insist(lambda: backend.link.call("EXISTS", backend.link.keys["meta"]))
     refusals = backend.core.sender.send(requests)
     if refusal := next(filter(None, refusals), None):
-        _cancel(backend, [one for one, no in zip(requests, refusals, strict=True) if not no])
+        backend.cancel([one for one, no in zip(requests, refusals, strict=True) if not no])
         raise refusal
     tickets = [backend.core.ticket(outgoing.id, outgoing) for outgoing in requests]
     return Exchange(backend, call, reply_id, tickets, requests[0].request.stream)
-
-
-def _cancel(backend: Backend, requests: Sequence[Outgoing]) -> None:
-    try:
-        backend.core.sender.cancel_sent(requests, _CANCEL_SECONDS)
-    except BlockqError as error:
-        log.warning("request %r was not cancelled: %s", requests[0].id, error)
 
 
 class Exchange(Response):
@@ -127,7 +112,7 @@ class Exchange(Response):
         for task in tasks:
             task.cancel()
         if unfinished := [t.outgoing for t in self._tickets if t.outgoing and not t.result]:
-            _cancelling.submit(_cancel, self._backend, unfinished)
+            self._backend.cancel_soon(unfinished)
 
 
 async def _await_result(_: int, ticket: Ticket) -> None:

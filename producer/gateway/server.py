@@ -35,9 +35,12 @@ def run_gateway(queue: QueueSettings, settings: GatewaySettings, stop: threading
         async def on_tick(self, counter: int) -> bool:
             return stop.is_set() or await super().on_tick(counter)
 
-    with closing(Core(queue.redis, queue.queue)) as core:
+    with (
+        closing(Core(queue.redis, queue.queue)) as core,
+        closing(Backend(core, settings)) as backend,
+    ):
         config = uvicorn.Config(
-            build_app(Backend(core, settings)),
+            build_app(backend),
             log_config=None,
             log_level=logging.WARNING,
             access_log=False,

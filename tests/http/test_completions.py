@@ -1,10 +1,13 @@
 import json
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
 
+from blockq.producer.core import Core
+from blockq.producer.sender import Sender
 from tests.http.services import CHAT, GatedEngine, Services, user
 from tests.support.roles import Roles
 from tests.support.servers import eventually
@@ -124,6 +127,30 @@ def test_gateway_that_stops_ends_its_open_calls(services, gate, client, monkeypa
         gateway.stop()
         assert (reply.result().status_code, "stopping" in reply.result().text) == (503, True)
     assert client.handle("r").result(60).status == "cancelled"
+
+
+def test_gateway_that_stops_keeps_its_connection_for_slow_cancels(services, gate, monkeypatch):
+    order, cancel, close = [], Sender.cancel_sent, Core.close
+
+    def slow_cancel(*args):
+        time.sleep(0.5)
+        cancel(*args)
+        order.append("cancelled")
+
+    def noted_close(core):
+        order.append("closed")
+        close(core)
+
+    monkeypatch.setattr("blockq.producer.gateway.server._DRAIN_SECONDS", 0.1)
+    monkeypatch.setattr(Sender, "cancel_sent", slow_cancel)
+    monkeypatch.setattr(Core, "close", noted_close)
+    gateway = services.gateway()
+    with ThreadPoolExecutor() as pool:
+        for _ in range(3):
+            pool.submit(gateway.http.post, "/v1/completions", json={"prompt": "hold"})
+        eventually(lambda: gate.holding() == 3)
+        gateway.stop()
+    assert order == ["cancelled"] * 3 + ["closed"]
 
 
 def test_request_past_its_timeout_is_not_sent_again(api, gate):
