@@ -2,6 +2,7 @@ import os
 import shutil
 import subprocess
 import sys
+from ctypes import c_int
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -72,3 +73,11 @@ def test_bfloat16_is_chosen_only_where_it_is_not_slower(cost, chosen, monkeypatc
     assert cpu.best_kernels(torch.bfloat16).level == chosen
     monkeypatch.setenv("BLOCKQ_CPU_LEVEL", cpu.BF16_LEVEL)
     assert cpu.best_kernels(torch.bfloat16).level == cpu.BF16_LEVEL
+
+
+@pytest.mark.parametrize(("cost", "keeps"), [(1, True), (3, False)])
+def test_widened_panels_are_kept_only_where_that_is_faster(cost, keeps, monkeypatch):
+    monkeypatch.setattr(cpu, "_time_product", lambda own: cost if own.keeps_widened.value else 2)
+    kernels = SimpleNamespace(keeps_widened=c_int(not keeps))
+    cpu._choose_widening(kernels)
+    assert kernels.keeps_widened.value == keeps

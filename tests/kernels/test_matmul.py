@@ -23,6 +23,18 @@ def test_product_equals_the_reference(kernels, dtype):
         assert relative_error(actual, expected) < 5e-6
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_both_ways_of_widening_give_the_same_bits(kernels, dtype, monkeypatch, set_threads):
+    set_threads(3)
+    for rows, outputs, inputs in SHAPES:
+        matrix = Packer(kernels, torch.float32).pack([torch.randn(outputs, inputs).to(dtype)])
+        x, products = torch.randn(rows, inputs), []
+        for keeps in (False, True):
+            monkeypatch.setattr(kernels.keeps_widened, "value", keeps)
+            products.append(matrix.multiply(x))
+        assert torch.equal(*products)
+
+
 def test_int8_product_is_close(kernels):
     for rows, outputs, inputs in SHAPES:
         x, weight = torch.randn(rows, inputs), torch.randn(outputs, inputs)

@@ -4,7 +4,7 @@ from ctypes import POINTER, Structure, c_float, c_int, c_size_t, c_void_p
 from enum import IntEnum
 from typing import Any
 
-VERSION = 10
+VERSION = 11
 PAGE = 16
 ALIGN = 64
 HEAD_ALIGN = 16

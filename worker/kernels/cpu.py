@@ -2,13 +2,12 @@
 
 import ctypes
 import importlib.util
-import math
 import os
 import threading
 import time
 from array import array
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -26,7 +25,9 @@ BF16_LEVEL = "avx512_bf16"
 
 # Its KV is half as large, so it may be a little slower. A margin also keeps the choice steady.
 _MOST_BF16_SLOWNESS = 1.25
-_TRIAL_ROWS, _TRIAL_WIDTH, _TRIALS = 36, 256, 100
+# A widened panel takes twice the cache, which costs a model more than it costs the trial.
+_LEAST_WIDENING_GAIN = 1.02
+_TRIAL_ROWS, _TRIAL_INPUTS, _TRIAL_OUTPUTS, _TRIALS = 96, 512, 128, 40
 
 
 class _Scratch(threading.local):
@@ -52,6 +53,7 @@ class Kernels:
         self.operand = torch.bfloat16 if self.pair == 2 else torch.float32
         for name, signature in abi.SIGNATURES.items():
             getattr(self.library, name).argtypes = signature
+        self.keeps_widened = ctypes.c_int.in_dll(self.library, "keeps_widened")  # see c/matmul.h
         self._scratch = _Scratch()
 
     def run(self, name: str, *arguments: Any, threads: int = 0) -> None:
@@ -120,17 +122,33 @@ def _bf16_is_slow() -> bool:
     narrow, wide = load_level(BF16_LEVEL), load_level(list(LEVELS)[-2])
     if not (narrow and wide):
         return False
-    size, rows = _TRIAL_WIDTH, torch.ones(2, _TRIAL_ROWS, _TRIAL_WIDTH, dtype=torch.float32)
-    weights = torch.ones(size, size, dtype=torch.bfloat16)
-    matrix = abi.Matrix(data=weights.data_ptr(), outputs=size, inputs=size, format=abi.Format.BF16)
-    product = (matrix, rows[0].data_ptr(), _TRIAL_ROWS, size, rows[1].data_ptr())
-    best = {narrow: math.inf, wide: math.inf}
-    for _ in range(_TRIALS):  # many short ones in turns, so that some are undisturbed
-        for kernels in best:
-            began = time.perf_counter()
-            kernels.run("linear", *product, threads=1)
-            best[kernels] = min(best[kernels], time.perf_counter() - began)
-    return best[narrow] > _MOST_BF16_SLOWNESS * best[wide]
+    in_bf16, in_float32 = _best_times(partial(_time_product, narrow), partial(_time_product, wide))
+    return in_bf16 > _MOST_BF16_SLOWNESS * in_float32
+
+
+def _choose_widening(kernels: Kernels) -> None:
+    def time_with(keeps: bool) -> float:
+        kernels.keeps_widened.value = keeps
+        return _time_product(kernels)
+
+    kept, in_registers = _best_times(partial(time_with, True), partial(time_with, False))
+    kernels.keeps_widened.value = in_registers > _LEAST_WIDENING_GAIN * kept
+
+
+def _best_times(*trials: Callable[[], float]) -> list[float]:
+    """Many short ones take turns, so that some are undisturbed."""
+    turns = [[trial() for trial in trials] for _ in range(_TRIALS)]
+    return [min(times) for times in zip(*turns, strict=True)]
+
+
+def _time_product(kernels: Kernels) -> float:
+    inputs, outputs = _TRIAL_INPUTS, _TRIAL_OUTPUTS
+    rows, out = torch.ones(2, _TRIAL_ROWS, inputs, dtype=torch.float32)
+    weights = torch.ones(outputs, inputs, dtype=torch.bfloat16)
+    matrix = abi.Matrix(weights.data_ptr(), outputs=outputs, inputs=inputs, format=abi.Format.BF16)
+    began = time.perf_counter()
+    kernels.run("linear", matrix, rows.data_ptr(), len(rows), inputs, out.data_ptr(), threads=1)
+    return time.perf_counter() - began
 
 
 @cache
@@ -138,9 +156,12 @@ def load_level(level: str) -> Kernels | None:
     """None if that level was not built, or does not load."""
     spec = importlib.util.find_spec(f"{__package__}._{level}")
     try:
-        return Kernels(level, spec.origin) if spec and spec.origin else None
+        kernels = Kernels(level, spec.origin) if spec and spec.origin else None
     except OSError:
         return None
+    if kernels and kernels.operand == torch.float32:
+        _choose_widening(kernels)
+    return kernels
 
 
 def best_kernels(dtype: torch.dtype) -> Kernels | None:

@@ -3,7 +3,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-enum { ABI_VERSION = 10 };
+enum { ABI_VERSION = 11 };
 enum { PAGE = 16 };           // tokens
 enum { ALIGN = 64 };          // rows of activations are padded with zeros to a multiple of this
 enum { ZERO_QUANTUM = 128 };  // quantized activations are unsigned bytes

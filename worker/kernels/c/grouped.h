@@ -109,8 +109,8 @@ INLINE void multiply_units(int bits, int rows, const struct matrix *matrix, int 
     const uint16_t *factors = factors_of(matrix, strip);
     int symmetric = matrix->symmetric, group = matrix->group, each = group_factors(matrix);
     for (int left = group; a < end; a += UNIT, unit += code_bytes(bits, UNIT)) {
-        // Where reading is the limit, the processor's own prefetching does best with little help.
-        prefetch_lines(unit + CODE_DISTANCE, rows < 3 ? 1 : CEIL_DIV(code_bytes(bits, UNIT), LINE));
+        int lines = rows < 3 && STREAMS_AHEAD ? 1 : CEIL_DIV(code_bytes(bits, UNIT), LINE);
+        prefetch_lines(unit + CODE_DISTANCE, lines);
         prefetch_lines((const char *)factors + FACTOR_DISTANCE, rows < 3 || LANES < 16 ? 1 : 2);
         ROLLED (int half = 0; half < 2; half += span_of(bits) / SHORT_SPAN) {
             multiply_span(bits, rows, unit, half, factors, symmetric, a, spans, stride, sums);

@@ -15,6 +15,10 @@ enum {
     GROUPED_TILES = 12,         // at most, in a task with grouped weights
 };
 
+// Whether a panel of 16-bit weights that many tiles read is kept as float32. Some CPUs widen it in
+// registers at no cost, so cpu.py times both ways. They give the same bits.
+int keeps_widened = 1;
+
 struct activations {
     char *data;  // operands, or quanta
     size_t stride;
@@ -212,10 +216,10 @@ static void matmul(struct member *me, const struct matrix *matrix, const struct 
     const struct division d = divide(matrix, rows, me->size),
                           then = divide(following, rows, me->size);
     int format = matrix->format, share_end = (int64_t)d.tasks * (me->index + 1) / me->size;
-    int widening = PAIR == 1 && (format == BF16 || format == F16) && d.tiles >= WIDENING_TILES &&
-                   (size_t)d.steps * step_bytes(F32) <= WIDENED_BYTES;
+    int widening = PAIR == 1 && keeps_widened && (format == BF16 || format == F16) &&
+                   d.tiles >= WIDENING_TILES && (size_t)d.steps * step_bytes(F32) <= WIDENED_BYTES;
     const char *upcoming = panel_of(following, &then, (int64_t)then.tasks * me->index / me->size);
-    const char *held = NULL;
+    const char *held = NULL;  // the panel that `widened` has
     me->wanted = upcoming;
     me->wanted_end = upcoming + then.panel_bytes;
     if (format == GROUPED) {
@@ -233,13 +237,8 @@ static void matmul(struct member *me, const struct matrix *matrix, const struct 
         int first = block * d.tiles / d.blocks, count = (block + 1) * d.tiles / d.blocks - first;
         const char *weights = panel_of(matrix, &d, task), *next = panel_of(matrix, &d, after);
         if (task < share_end && after >= share_end) next = upcoming;
-        if (widening && held != weights) widen(format, held = weights, d.steps, widened);
         struct tile tile = {
-            .weights = widening ? (const char *)widened : weights,
-            .stride = in->stride,
-            .steps = d.steps,
-            .pace = CEIL_DIV(step_bytes(format), count),
-        };
+            .stride = in->stride, .steps = d.steps, .pace = CEIL_DIV(step_bytes(format), count)};
         for (int t = part * count / d.parts; t < (part + 1) * count / d.parts; t++) {
             // Tiles of nearly equal height: one of a single row would wait on its own sums.
             int row = (int64_t)(first + t) * rows / d.tiles;
@@ -249,7 +248,11 @@ static void matmul(struct member *me, const struct matrix *matrix, const struct 
             tile.ahead = count == 1 ? weights + STREAM_DISTANCE : next + t * d.panel_bytes / count;
             claim_lines(&out, row, height, column);
             vf sums[TILE_ROWS][TILE_VECTORS];
-            multiply_tile(widening ? F32 : format, height, &tile, sums);
+            int is_wide = held == weights;
+            tile.weights = is_wide ? (const char *)widened : weights;
+            tile.widened = widening && !is_wide ? widened : NULL;
+            multiply_tile(is_wide ? F32 : format, height, &tile, sums);
+            if (widening) held = weights;
             finish_tile(matrix, column, sums, in, row, height, &out);
         }
     }

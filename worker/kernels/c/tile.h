@@ -26,11 +26,12 @@ struct tile {
     const char *a, *weights, *ahead;
     size_t stride;
     int steps, pace;  // each step prefetches `pace` bytes from `ahead`
+    vf *widened;      // or NULL. It gets the 16-bit weights as float32, for the tiles that follow
 };
 
-INLINE void multiply_rows(int format, int rows, int prefetches, const struct tile *tile,
+INLINE void multiply_rows(int format, int rows, int prefetches, int widens, const struct tile *tile,
                           vf out[][TILE_VECTORS]) {
-    vf sums[TILE_ROWS][TILE_VECTORS] = {0};
+    vf sums[TILE_ROWS][TILE_VECTORS] = {0}, *widened = tile->widened;
     const char *a = tile->a, *weights = tile->weights, *ahead = tile->ahead;
     size_t stride = tile->stride, pace = tile->pace, gap = pace / prefetches;
     for (const char *end = a + 4 * tile->steps; a < end; ahead += TOGETHER * pace) {
@@ -39,6 +40,7 @@ INLINE void multiply_rows(int format, int rows, int prefetches, const struct til
         UNROLLED (int i = 0; i < TOGETHER; i++, a += 4, weights += step_bytes(format)) {
             vf b[TILE_VECTORS];
             UNROLLED (int v = 0; v < TILE_VECTORS; v++) b[v] = load_weights(format, weights, v);
+            UNROLLED (int v = 0; widens && v < TILE_VECTORS; v++) *widened++ = b[v];
             accumulate(format == INT8, rows, TILE_VECTORS, sums, a, stride, b);
         }
     }
@@ -48,10 +50,13 @@ INLINE void multiply_rows(int format, int rows, int prefetches, const struct til
 
 INLINE void multiply_format(int format, int rows, const struct tile *tile, vf out[][TILE_VECTORS]) {
     const int lines = CEIL_DIV(TOGETHER * step_bytes(format), LINE);
-#define SPARSE(n) multiply_rows(format, n, 1, tile, out)
-#define DENSE(n) multiply_rows(format, n, lines, tile, out)
-    // In a single pass the processor's own prefetching does best with only a little help.
-    if (lines == 1 || TOGETHER * tile->pace <= LINE || tile->pace == step_bytes(format)) {
+    int single_pass = tile->pace == step_bytes(format);
+#define WIDENING(n) multiply_rows(format, n, 1, 1, tile, out)
+#define SPARSE(n) multiply_rows(format, n, 1, 0, tile, out)
+#define DENSE(n) multiply_rows(format, n, lines, 0, tile, out)
+    if (PAIR == 1 && (format == BF16 || format == F16) && tile->widened) {
+        WITH_CONSTANT_ROWS(rows, WIDENING)
+    } else if (lines == 1 || TOGETHER * tile->pace <= LINE || (single_pass && STREAMS_AHEAD)) {
         WITH_CONSTANT_ROWS(rows, SPARSE)
     } else {
         WITH_CONSTANT_ROWS(rows, DENSE)
@@ -68,12 +73,6 @@ __attribute__((noinline)) static void multiply_tile(int format, int rows, const 
         multiply_format(F16, rows, tile, out);
     else
         multiply_format(F32, rows, tile, out);
-}
-
-static void widen(int format, const char *weights, int steps, vf *out) {
-    for (int k = 0; k < steps; k++, weights += step_bytes(BF16))
-        UNROLLED (int v = 0; v < TILE_VECTORS; v++)
-            *out++ = format == F16 ? load_weights(F16, weights, v) : load_weights(BF16, weights, v);
 }
 
 // A lone row has too few sums in a narrow panel to hide their latency, so it takes two at once.

@@ -21,6 +21,9 @@ enum { LANES = 8, TILE_VECTORS = 2 };
 enum { LANES = 4, TILE_VECTORS = 2 };
 #endif
 enum { TILE_ROWS = 6, PANEL = LANES * TILE_VECTORS, VECTOR = LANES * 4, LINE = 64 };
+// Where reading is the limit, the prefetchers of CPUs with AVX-512 do best with only a little help.
+// Older ones fall behind unless every line is asked for.
+enum { STREAMS_AHEAD = LANES == 16 };
 
 typedef float vf __attribute__((vector_size(LANES * 4)));
 typedef int32_t vi __attribute__((vector_size(LANES * 4)));
