@@ -134,8 +134,10 @@ def test_a_huge_activation_with_tiny_weights_leaves_the_others_their_precision(k
 
 
 @pytest.mark.parametrize("layout", LAYOUTS, ids=str)
-def test_a_row_has_the_same_bits_in_tiles_of_every_height(kernels, layout):
-    matrix = Packer(kernels, torch.float32).pack([random_weight(70, 200, layout)[0]])
+@pytest.mark.parametrize("outputs", [70, 315])  # a lone row takes several of many panels at once
+def test_a_row_has_the_same_bits_in_tiles_of_every_height(kernels, layout, outputs, set_threads):
+    set_threads(2)
+    matrix = Packer(kernels, torch.float32).pack([random_weight(outputs, 200, layout)[0]])
     x = torch.randn(21, 200)
     parts = [matrix.multiply(part) for part in x.split([1, 2, 3, 4, 5, 6])]
     assert torch.equal(torch.cat(parts), matrix.multiply(x))

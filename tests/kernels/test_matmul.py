@@ -66,6 +66,15 @@ def test_a_row_does_not_depend_on_its_neighbours_or_the_threads(kernels, quantiz
         assert torch.equal(torch.cat([matrix.multiply(part) for part in x.split(size)]), together)
 
 
+@pytest.mark.parametrize("quantize", ["none", "int8"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_a_lone_row_has_the_same_bits_over_many_panels(kernels, dtype, quantize, set_threads):
+    set_threads(2)
+    x, weight = torch.randn(2, 200), torch.randn(315, 200).to(dtype)
+    matrix = Packer(kernels, torch.float32).pack([weight], torch.randn(315), quantize=quantize)
+    assert torch.equal(matrix.multiply(x[1:]), matrix.multiply(x)[1:])
+
+
 def test_weights_take_16_bits_only_where_nothing_is_lost(kernels):
     if kernels.operand != torch.float32:
         pytest.skip("this level always rounds")

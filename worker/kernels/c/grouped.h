@@ -134,18 +134,48 @@ INLINE void multiply_width(int bits, const struct matrix *matrix, int strip, con
         multiply_units(bits, TILE_ROWS, matrix, strip, a, stride, out);
 }
 
+#define WITH_CONSTANT_BITS(bits, CALL) \
+    switch (bits) {                    \
+        case 2: CALL(2); break;        \
+        case 3: CALL(3); break;        \
+        case 4: CALL(4); break;        \
+        case 5: CALL(5); break;        \
+        case 6: CALL(6); break;        \
+        default: CALL(8);              \
+    }
+
 // A tile of rounded activations, whose first row is at `a`, times one strip.
 __attribute__((noinline)) static void multiply_strip(const struct matrix *matrix, int strip,
                                                      const char *a, size_t stride, int rows,
                                                      vf out[][TILE_VECTORS]) {
-    switch (matrix->bits) {
-        case 2: multiply_width(2, matrix, strip, a, stride, rows, out); break;
-        case 3: multiply_width(3, matrix, strip, a, stride, rows, out); break;
-        case 4: multiply_width(4, matrix, strip, a, stride, rows, out); break;
-        case 5: multiply_width(5, matrix, strip, a, stride, rows, out); break;
-        case 6: multiply_width(6, matrix, strip, a, stride, rows, out); break;
-        default: multiply_width(8, matrix, strip, a, stride, rows, out);
-    }
+#define TILE(bits) multiply_width(bits, matrix, strip, a, stride, rows, out)
+    WITH_CONSTANT_BITS(matrix->bits, TILE)
+}
+
+INLINE void multiply_lone_units(int bits, const struct matrix *matrix, int first, const char *a,
+                                vf out[][TILE_VECTORS]) {
+    vf sums[LONE_PANELS][2] = {0};
+    const char *unit = codes_of(matrix, first), *end = a + matrix->inputs, *spans = end;
+    const uint16_t *factors = factors_of(matrix, first);
+    size_t to_codes = codes_of(matrix, first + 1) - unit;
+    size_t to_factors = factors_of(matrix, first + 1) - factors;
+    int symmetric = matrix->symmetric, group = matrix->group, each = group_factors(matrix);
+    for (int left = group; a < end; a += UNIT, unit += code_bytes(bits, UNIT))
+        ROLLED (int half = 0; half < 2; half += span_of(bits) / SHORT_SPAN) {
+            ROLLED (int s = 0; s < LONE_PANELS; s++)
+                multiply_span(bits, 1, unit + s * to_codes, half, factors + s * to_factors,
+                              symmetric, a, spans, 0, sums + s);
+            spans += sizeof(struct span);
+            if (!(left -= span_of(bits))) left = group, factors += each;
+        }
+    UNROLLED (int s = 0; s < LONE_PANELS; s++) out[s][0] = sums[s][0], out[s][1] = sums[s][1];
+}
+
+// A lone row times LONE_PANELS strips, at the levels where a strip is a whole panel.
+static void multiply_strips(const struct matrix *matrix, int first, const char *a,
+                            vf out[][TILE_VECTORS]) {
+#define LONE(bits) multiply_lone_units(bits, matrix, first, a, out)
+    WITH_CONSTANT_BITS(matrix->bits, LONE)
 }
 
 // One output's weights as floats.

@@ -169,16 +169,20 @@ INLINE const char *panel_of(const struct matrix *matrix, const struct division *
 static void multiply_lone_row(struct member *me, const struct matrix *matrix,
                               const struct division *d, const struct activations *in,
                               const struct destination *out) {
-    int format = matrix->format;
-    EACH_TASK (me, task, d->panels / 2) {
-        const char *weights = matrix->data + 2 * task * d->panel_bytes;
-        vf sums[2][TILE_VECTORS];
-        if (format == BF16)
-            multiply_twins(BF16, in->data, weights, d->panel_bytes, d->steps, sums);
-        else
-            multiply_twins(F16, in->data, weights, d->panel_bytes, d->steps, sums);
-        for (int p = 0; p < 2; p++)
-            finish_tile(matrix, (2 * task + p) * PANEL, sums + p, in, 0, 1, out);
+    EACH_TASK (me, task, d->panels / LONE_PANELS) {
+        int first = task * LONE_PANELS;
+        const char *weights = matrix->data + first * d->panel_bytes;
+        vf sums[LONE_PANELS][TILE_VECTORS];
+#define PANELS(format) multiply_panels(format, in->data, weights, d->panel_bytes, d->steps, sums)
+        switch (matrix->format) {
+            case F32: PANELS(F32); break;
+            case BF16: PANELS(BF16); break;
+            case F16: PANELS(F16); break;
+            case INT8: PANELS(INT8); break;
+            default: multiply_strips(matrix, first, in->data, sums);
+        }
+        for (int p = 0; p < LONE_PANELS; p++)
+            finish_tile(matrix, (first + p) * PANEL, sums + p, in, 0, 1, out);
     }
 }
 
@@ -222,12 +226,13 @@ static void matmul(struct member *me, const struct matrix *matrix, const struct 
     const char *held = NULL;  // the panel that `widened` has
     me->wanted = upcoming;
     me->wanted_end = upcoming + then.panel_bytes;
-    if (format == GROUPED) {
-        multiply_grouped(me, matrix, &d, in, rows, &out);
+    if (TILE_VECTORS == 2 && rows == 1 && d.panels % LONE_PANELS == 0 &&
+        d.panels >= 2 * LONE_PANELS * me->size) {
+        multiply_lone_row(me, matrix, &d, in, &out);
         return;
     }
-    if (TILE_VECTORS == 2 && rows == 1 && d.panels % 2 == 0 && (format == BF16 || format == F16)) {
-        multiply_lone_row(me, matrix, &d, in, &out);
+    if (format == GROUPED) {
+        multiply_grouped(me, matrix, &d, in, rows, &out);
         return;
     }
 

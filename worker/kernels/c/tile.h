@@ -75,21 +75,18 @@ __attribute__((noinline)) static void multiply_tile(int format, int rows, const 
         multiply_format(F32, rows, tile, out);
 }
 
-// A lone row has too few sums in a narrow panel to hide their latency, so it takes two at once.
-INLINE void multiply_twins(int format, const char *a, const char *weights, size_t distance,
-                           int steps, vf out[][TILE_VECTORS]) {
-    vf sums[2][TILE_VECTORS] = {0};
-    for (int k = 0; k < steps; k += 2) {
-        UNROLLED (int i = 0; i < 2; i++, a += 4, weights += step_bytes(format))
-            UNROLLED (int p = 0; p < 2; p++) {
-                vf b[TILE_VECTORS];
-                if (!i) __builtin_prefetch(weights + (p + 2) * distance, 0, 2);
-                UNROLLED (int v = 0; v < TILE_VECTORS; v++)
-                    b[v] = load_weights(format, weights + p * distance, v);
-                accumulate(0, 1, TILE_VECTORS, sums + p, a, 0, b);
-            }
-    }
-    UNROLLED (int p = 0; p < 2; p++)
+// A lone row times LONE_PANELS panels, which lie `distance` bytes apart.
+INLINE void multiply_panels(int format, const char *a, const char *weights, size_t distance,
+                            int steps, vf out[][TILE_VECTORS]) {
+    vf sums[LONE_PANELS][TILE_VECTORS] = {0};
+    for (int k = 0; k < steps; k++, a += 4, weights += step_bytes(format))
+        UNROLLED (int p = 0; p < LONE_PANELS; p++) {
+            vf b[TILE_VECTORS];
+            UNROLLED (int v = 0; v < TILE_VECTORS; v++)
+                b[v] = load_weights(format, weights + p * distance, v);
+            accumulate(format == INT8, 1, TILE_VECTORS, sums + p, a, 0, b);
+        }
+    UNROLLED (int p = 0; p < LONE_PANELS; p++)
         UNROLLED (int v = 0; v < TILE_VECTORS; v++) out[p][v] = sums[p][v];
 }
 

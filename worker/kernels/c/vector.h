@@ -24,6 +24,9 @@ enum { TILE_ROWS = 6, PANEL = LANES * TILE_VECTORS, VECTOR = LANES * 4, LINE = 6
 // Where reading is the limit, the prefetchers of CPUs with AVX-512 do best with only a little help.
 // Older ones fall behind unless every line is asked for.
 enum { STREAMS_AHEAD = LANES == 16 };
+// A lone row takes this many narrow panels at once. One has too few sums to hide their latency, and
+// memory gives most when it is read at several places, with no prefetch instructions.
+enum { LONE_PANELS = 4 };
 
 typedef float vf __attribute__((vector_size(LANES * 4)));
 typedef int32_t vi __attribute__((vector_size(LANES * 4)));
