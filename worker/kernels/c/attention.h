@@ -82,6 +82,14 @@ static void write_kv(const struct attention *at, const struct token *token, cons
     }
 }
 
+// A narrow panel reads one page at a time, but memory is faster when read at several places. So a
+// tile that is low enough to wait for memory fetches a line of each page in turn.
+INLINE int fetches_in_turn(int rows) { return PANEL == PAGE && rows <= 4; }
+
+INLINE void fetch_in_turn(const char *const *pages, size_t start, size_t turn) {
+    __builtin_prefetch(pages[turn % SPAN_PAGES] + start + turn / SPAN_PAGES * LINE, 0, 2);
+}
+
 INLINE void score(int rows, const struct attention *at, const operand *queries,
                   const char *const *pages, const char *const *ahead, int length,
                   vf scores[][SPAN_VECTORS]) {
@@ -92,8 +100,11 @@ INLINE void score(int rows, const struct attention *at, const operand *queries,
         const char *const *own = pages + column / PAGE, *const *later = ahead + column / PAGE;
         for (size_t k = 0; k < (size_t)steps; k++) {
             vf b[TILE_VECTORS];
-            UNROLLED (int p = 0; p < TILE_PAGES; p++)
-                __builtin_prefetch(later[p] + k * KEY_STEP, 0, 2);
+            if (fetches_in_turn(rows))
+                fetch_in_turn(ahead, 0, column / PAGE * steps + k);
+            else
+                UNROLLED (int p = 0; p < TILE_PAGES; p++)
+                    __builtin_prefetch(later[p] + k * KEY_STEP, 0, 2);
             UNROLLED (int v = 0; v < TILE_VECTORS; v++)
                 b[v] = load(own[v * LANES / PAGE] + k * KEY_STEP + (column + v * LANES) % PAGE * 4);
             accumulate(0, rows, TILE_VECTORS, sums, (const char *)queries + 4 * k, 4 * steps, b);
@@ -138,20 +149,23 @@ INLINE void mix(int rows, int vectors, const struct attention *at, int column,
                 const operand *weights, const char *const *pages, const char *const *ahead,
                 int length, float *out) {
     size_t width = value_width(at), first = keys_bytes(at) + 4 * column;
+    // The columns are read with a stride, but memory is faster when fetched in order.
+    size_t fetched = keys_bytes(at) + 4 * column * (PAGE / PAIR), turn = 0;
     vf sums[TILE_ROWS][TILE_VECTORS];
     UNROLLED (int r = 0; r < rows; r++)
         UNROLLED (int v = 0; v < vectors; v++)
             sums[r][v] = load(out + r * width + column + v * LANES);
     for (int p = 0; p * PAGE < length; p++) {
-        // The columns are read with a stride, but memory is faster when fetched in order.
-        const char *later = ahead[p] + keys_bytes(at) + 4 * column * (PAGE / PAIR);
-        const char *values = pages[p] + first;
+        const char *values = pages[p] + first, *later = ahead[p] + fetched;
         const char *a = (const char *)(weights + p * PAGE);
         const char *end = a + 4 * CEIL_DIV(MIN(length - p * PAGE, PAGE), PAIR);
         for (; a < end; a += 4, values += 4 * width, later += vectors * VECTOR) {
             vf b[TILE_VECTORS];
-            UNROLLED (int i = 0; i < vectors * VECTOR; i += LINE)
-                __builtin_prefetch(later + i, 0, 2);
+            if (fetches_in_turn(rows))
+                fetch_in_turn(ahead, fetched, turn++);
+            else
+                UNROLLED (int i = 0; i < vectors * VECTOR; i += LINE)
+                    __builtin_prefetch(later + i, 0, 2);
             UNROLLED (int v = 0; v < vectors; v++) b[v] = load(values + v * VECTOR);
             accumulate(0, rows, vectors, sums, a, SPAN * sizeof(operand), b);
         }
