@@ -2,6 +2,7 @@
 
 import timeit
 from ctypes import c_double, c_size_t, c_void_p
+from itertools import product
 
 import torch
 
@@ -9,7 +10,9 @@ from blockq.worker.kernels.cpu import best_kernels
 from blockq.worker.kernels.levels import cpu_flags
 from blockq.worker.kernels.memory import allocate
 
-_TRIES = 20
+_TRIES = 5
+# At how many places a thread reads, and whether it prefetches. The best differs from CPU to CPU.
+_WAYS_TO_READ = list(product((1, 3, 5, 7), (True, False)))
 _READ_BYTES = 512 << 20  # more than a last-level cache holds
 _TILED_WIDTH = 2048
 
@@ -41,4 +44,4 @@ def read_rate(threads: int) -> float | None:
     measure.restype = c_double
     memory = allocate(_READ_BYTES).fill_(1)
     span = (c_void_p(memory.data_ptr()), c_size_t(len(memory)))
-    return max(float(measure(threads, *span)) for _ in range(_TRIES))
+    return max(float(measure(threads, *way, *span)) for way in _WAYS_TO_READ * _TRIES)

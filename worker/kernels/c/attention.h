@@ -84,7 +84,7 @@ static void write_kv(const struct attention *at, const struct token *token, cons
 
 // A narrow panel reads one page at a time, but memory is faster when read at several places. So a
 // tile that is low enough to wait for memory fetches a line of each page in turn.
-INLINE int fetches_in_turn(int rows) { return PANEL == PAGE && rows <= 4; }
+INLINE int fetches_in_turn(int rows) { return (int)PANEL == PAGE && rows <= 4; }
 
 INLINE void fetch_in_turn(const char *const *pages, size_t start, size_t turn) {
     __builtin_prefetch(pages[turn % SPAN_PAGES] + start + turn / SPAN_PAGES * LINE, 0, 2);

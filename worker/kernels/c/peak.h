@@ -33,19 +33,22 @@ double arithmetic_rate(int threads) {
     return 2.0 * PAIR * LANES * SUMS * STEPS * size / shortest;
 }
 
-// Bytes a second.
-double read_rate(int threads, const char *memory, size_t size) {
+// Bytes a second. Each thread reads at `streams` places in turn.
+double read_rate(int threads, int streams, int prefetches, const char *memory, size_t size) {
+    size_t length = size / streams / LINE * LINE;
     double began = omp_get_wtime();
 #pragma omp parallel num_threads(threads)
     {
         vi seen = {0};
 #pragma omp for schedule(static)
-        for (size_t at = 0; at < size; at += LINE) {
-            __builtin_prefetch(memory + at + STREAM_DISTANCE, 0, 2);
-            UNROLLED (int i = 0; i < LINE; i += VECTOR) seen ^= (vi)load(memory + at + i);
-        }
+        for (size_t at = 0; at < length; at += LINE)
+            for (int stream = 0; stream < streams; stream++) {
+                const char *line = memory + stream * length + at;
+                if (prefetches) __builtin_prefetch(line + STREAM_DISTANCE, 0, 2);
+                UNROLLED (int i = 0; i < LINE; i += VECTOR) seen ^= (vi)load(line + i);
+            }
         vi result = seen;
         HIDE(result);
     }
-    return size / (omp_get_wtime() - began);
+    return streams * length / (omp_get_wtime() - began);
 }
