@@ -16,6 +16,7 @@ from blockq.bench.workloads import DEFAULT_SHAPES, BenchRequest, OpenTable, Seed
 from blockq.errors import SetupError
 from blockq.settings.bench import BenchSettings
 from blockq.supervisor.plan import Plan
+from blockq.worker.model.machine import available_memory
 
 log = logging.getLogger(__name__)
 
@@ -49,9 +50,12 @@ def compare(
 
     turns: dict[str, Turns] = {}
     peaks: Peaks | None = None
+    free = available_memory()
     with ExitStack() as stack:
         peers = [_warm_peer(stack, driver, subject, workloads) for driver in drivers]
         for name, rows in workloads.items():
+            if peers:
+                warn_if_crowded(free, available_memory())
             turns[name] = _take_turns(name, rows, plan, subject, peers, settings.rounds)
             # The best of all tries: one that was disturbed would give a limit that is none.
             if on_this_cpu and (now := Peaks.measure(subject.dtype, subject.threads)):
@@ -92,6 +96,17 @@ def speedups(workloads: Mapping[str, Any]) -> dict[str, Any]:
         peer: {"workloads": each, "geometric_mean": statistics.geometric_mean(each.values())}
         for peer, each in ratios.items()
     }
+
+
+def warn_if_crowded(free_before: int, free_now: int) -> None:
+    """A stopped peer keeps its memory, and blockq fits its KV cache into what is left."""
+    if free_now < free_before / 2:
+        log.warning(
+            "the peers leave %.1f of %.1f GB free, which can shrink blockq's KV cache and slow "
+            "any engine; give --kv-memory-mb, or run fewer peers at once",
+            free_now / 1e9,
+            free_before / 1e9,
+        )
 
 
 def _workloads(

@@ -3,7 +3,7 @@ import json
 import pytest
 from transformers import LlamaConfig, MixtralConfig
 
-from blockq.bench.compare import speedups
+from blockq.bench.compare import speedups, warn_if_crowded
 from blockq.bench.limit import ModelSize, Peaks
 from blockq.bench.timing import Run, Timing
 from blockq.bench.workloads import BenchRequest
@@ -44,6 +44,13 @@ def test_fastest_peer_is_chosen_for_each_workload():
     found = speedups({"x": workload(blockq=1, a=2, b=3), "y": workload(blockq=2, a=20, b=16)})
     assert found["fastest peer"]["workloads"] == {"x": 2, "y": 8}
     assert found["fastest peer"]["geometric_mean"] == pytest.approx(4)
+
+
+def test_peers_that_hold_most_of_the_memory_get_a_warning(caplog):
+    warn_if_crowded(24_000_000_000, 16_000_000_000)
+    assert not caplog.text
+    warn_if_crowded(24_000_000_000, 4_000_000_000)
+    assert "the peers leave 4.0 of 24.0 GB free" in caplog.text
 
 
 def test_model_size_counts_the_matrices_of_dense_models_only():
