@@ -62,20 +62,27 @@ def int8(bench):
 
 
 def memory(bench):
-    subject, rows = bench.subject, bench.rows("squad")[:32]
-    with torch.device("meta"):
-        parameters = AutoModelForCausalLM.from_config(subject.config).num_parameters()
-    weights, kv = 2 * parameters / 1e6, KV_MEMORY_MIB * 2**20 / 1e6
+    rows = bench.rows("squad")[:32]
+    (kind, weights), kv = allowed_for_weights(bench), KV_MEMORY_MIB * 2**20 / 1e6
     peaks = []
     with bench.pipeline(kv_memory_mb=KV_MEMORY_MIB) as (pipeline, client):
         for _ in range(10):
             time_queue(client, bench.cold(rows))
             peaks.append(peak_megabytes(pipeline.pids["worker"]))
     short, long = peaks[0], peaks[-1]
-    basis = f"peak {long:.0f} MB, 16-bit weights {weights:.0f} MB, KV limit {kv:.0f} MB"
+    basis = f"peak {long:.0f} MB, {kind} {weights:.0f} MB, KV limit {kv:.0f} MB"
     yield Figure("a worker's MB beyond weights and KV", long - weights - kv, "at most", 700, basis)
     basis = f"{short:.0f} MB after {len(rows)} requests, {long:.0f} MB after {10 * len(rows)}"
     yield Figure("peak memory, ten runs / one", long / short, "at most", 1.05, basis)
+
+
+def allowed_for_weights(bench):
+    """What the weights may take, in words and in MB."""
+    if (file := Path(bench.model)).is_file():
+        return "1.2 times the file", 1.2 * file.stat().st_size / 1e6
+    with torch.device("meta"):
+        parameters = AutoModelForCausalLM.from_config(bench.subject.config).num_parameters()
+    return "16-bit weights", 2 * parameters / 1e6
 
 
 def peak_megabytes(pid):
