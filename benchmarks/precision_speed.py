@@ -21,7 +21,8 @@ from blockq.supervisor.plan import Plan
 
 def measure(bench, workloads, **settings):
     """Seconds for each workload, seconds a token for one request, and the peak MB until then."""
-    with bench.subject.pipeline(Plan.of(**settings)) as (pipeline, client):
+    # Speculation gains more on some outputs than on others, and each precision has its own.
+    with bench.subject.pipeline(Plan.of(speculate="off", **settings)) as (pipeline, client):
         times = time_queue(client, bench.seeded.fixed(1, 32, 32)).times_between_tokens()
         memory = peak_megabytes(pipeline.pids["worker"])
         return [time_queue(client, rows).seconds for rows in workloads], times[0], memory

@@ -28,7 +28,7 @@ def alone(bench):
     def step():
         return time_queue(client, bench.seeded.fixed(1, 32, 128)).times_between_tokens()[0]
 
-    with bench.pipeline() as (_, client):
+    with bench.pipeline(speculate="off") as (_, client):  # drafts would share a reading
         least, taken = bench.in_turns(limit, step)
     basis = f"{taken * 1000:.2f} ms a token; reading the weights takes {least * 1000:.2f} ms"
     yield Figure("one request's decode rate / the limit", least / taken, "at least", 0.7, basis)

@@ -64,7 +64,9 @@ def compare(
     report = {}
     for name, taken in turns.items():
         ours = taken[OURS][0][0]
-        limit = size.limit_seconds(ours, peaks) if size and peaks and not extra[name] else None
+        limit = None
+        if size and peaks and not extra[name]:
+            limit = size.limit_seconds(ours, peaks, speculating=plan.engine.speculate != "off")
         report[name] = {
             "requests": len(ours.rows),
             "prompt_tokens": sum(len(row.tokens) for row in ours.rows),

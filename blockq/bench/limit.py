@@ -1,5 +1,6 @@
 """The time below which no engine can finish a workload on this CPU."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -8,6 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from blockq.bench.timing import Run
 from blockq.bench.workloads import unshared
+from blockq.worker.engine.local import speculation
 from blockq.worker.kernels import peak
 
 _FULL = {"full_attention"}
@@ -58,9 +60,10 @@ class ModelSize:
         """To read the weights once, in 16 bits."""
         return 2 * (self.layer_weights + self.head_weights) / peaks.bytes
 
-    def limit_seconds(self, run: Run, peaks: Peaks) -> float:
-        """The arithmetic at its peak, or the longest output at one reading of the weights a token.
+    def limit_seconds(self, run: Run, peaks: Peaks, *, speculating: bool = False) -> float:
+        """The arithmetic at its peak, or the longest output at one reading of the weights a step.
 
+        A step gives a request one token, or with speculation as many as it has rows.
         Shared prefixes count once, and the last layer and the head only for rows that sample.
         """
         flops = 0.0
@@ -70,8 +73,9 @@ class ModelSize:
             flops += self._flops(silent) * (self.layers - 1) / self.layers
             flops += self._flops(range(last, last + timing.tokens))
             flops += 2 * self.head_weights * timing.tokens
+        step_tokens = speculation.MOST_ROWS if speculating else 1
         reading = max(
-            row.at + timing.tokens * self.step_seconds(peaks)
+            row.at + math.ceil(timing.tokens / step_tokens) * self.step_seconds(peaks)
             for row, timing in zip(run.rows, run.timings, strict=True)
         )
         return max(flops / peaks.flops, reading)

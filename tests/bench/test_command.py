@@ -68,3 +68,10 @@ def test_limit_is_the_slower_of_arithmetic_and_reading():
     shared_prompt, sampled = 4 * 100, 2 * 3 * (200 + 20)
     assert size.limit_seconds(run, Peaks(flops=1, bytes=1e9)) == shared_prompt + sampled
     assert size.limit_seconds(run, Peaks(flops=1e9, bytes=1)) == 3 * 220
+
+
+@pytest.mark.parametrize(("tokens", "readings"), [(1, 1), (24, 1), (25, 2)])
+def test_the_limit_lets_speculated_tokens_share_a_reading_of_the_weights(tokens, readings):
+    size = ModelSize(layers=2, layer_weights=100, head_weights=10, attention_width=0)
+    run = Run([BenchRequest([1, 2], tokens)], [Timing(0, 0, tokens)], seconds=1)
+    assert size.limit_seconds(run, Peaks(flops=1e9, bytes=1), speculating=True) == readings * 220

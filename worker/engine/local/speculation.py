@@ -30,7 +30,7 @@ Drafts = dict[TaskSequence, list[int]]
 Take = Callable[[Tensor, Takers], list[TaskSequence]]
 
 _SMALL_BATCH = 8
-_MOST_ROWS = 24  # in a step with drafts
+MOST_ROWS = 24  # in a step with drafts
 _PAUSE = 1000  # steps without drafts, after one with them has failed
 
 
@@ -53,7 +53,7 @@ class Speculation:
         if step.served != {"interactive"}:
             furthest = max(chunk.start for chunk in step.chunks)
             most = min(most, tokens_within(furthest, allowance - step.work))
-        most = int(min(most, _MOST_ROWS - size))
+        most = int(min(most, MOST_ROWS - size))
         if most <= 0:
             return {}
         guesses = sorted(self._guesses(step, most), key=itemgetter(0), reverse=True)[:most]
