@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 from blockq.bench.limit import ModelSize, Peaks
 from blockq.bench.timing import time_queue
 from blockq.bench.workloads import DEFAULT_SHAPES, unshared
+from blockq.worker.model.formats.gguf_find import find_gguf
 
 PAGE_TOKENS = 16
 KV_MEMORY_MIB = 128  # small enough for the first run to fill it
@@ -78,8 +79,8 @@ def memory(bench):
 
 def allowed_for_weights(bench):
     """What the weights may take, in words and in MB."""
-    if (file := Path(bench.model)).is_file():
-        return "1.2 times the file", 1.2 * file.stat().st_size / 1e6
+    if parts := find_gguf(bench.model):
+        return "1.2 times the file", 1.2 * sum(part.stat().st_size for part in parts) / 1e6
     with torch.device("meta"):
         parameters = AutoModelForCausalLM.from_config(bench.subject.config).num_parameters()
     return "16-bit weights", 2 * parameters / 1e6
