@@ -81,8 +81,9 @@ def allowed_for_weights(bench):
     """What the weights may take, in words and in MB."""
     if parts := find_gguf(bench.model):
         return "1.2 times the file", 1.2 * sum(part.stat().st_size for part in parts) / 1e6
+    config = bench.subject.config  # may load the model, which fails on the meta device
     with torch.device("meta"):
-        parameters = AutoModelForCausalLM.from_config(bench.subject.config).num_parameters()
+        parameters = AutoModelForCausalLM.from_config(config).num_parameters()
     return "16-bit weights", 2 * parameters / 1e6
 
 
