@@ -11,7 +11,7 @@ import msgspec
 
 from blockq import limits, vectors
 from blockq.errors import Code, InvalidRequest, SetupError, bad_field
-from blockq.request import FIELDS, Request, parse_request, shown, typed_fields
+from blockq.request import FIELDS, PROMPT_MAX_TOKENS, Request, parse_request, shown, typed_fields
 from blockq.result import Piece, Result, present_fields
 from blockq.values import too_deep, too_many_containers
 
@@ -93,6 +93,8 @@ def fingerprint(request: Request) -> str:
     fields = request.fields()
     for name in ("id", "cache_salt", "encoding_format"):
         fields.pop(name, None)
+    if request.max_tokens == PROMPT_MAX_TOKENS:  # stored fingerprints leave it out of a chat too
+        del fields["max_tokens"]
     content = digest(_canonical(fields))
     if ordered := [fields[name] for name in _ORDERED if name in fields]:
         return f"{content}.{digest(msgspec.msgpack.encode(ordered))}"

@@ -29,6 +29,9 @@ class Code(StrEnum):
     WORKER_CRASHED = "worker_crashed"
     ENGINE_ERROR = "engine_error"
     UPSTREAM_ERROR = "upstream_error"
+    CUT_OFF = "cut_off"
+    EMPTY_ANSWER = "empty_answer"
+    REPETITION = "repetition"
     CANCELLED = "cancelled"
     EXPIRED = "expired"
 

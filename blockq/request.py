@@ -25,7 +25,8 @@ PRIORITIES: tuple[Priority, ...] = get_args(Priority)
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 DEFAULT_TTL = 7 * 86_400
-_GUESSED_OUTPUT = 256  # a huge `max_tokens` usually means "until the end", and is not reached
+PROMPT_MAX_TOKENS = 256  # for a raw prompt, which a base model would continue for ever
+_GUESSED_OUTPUT = 256  # a huge limit usually means "until the end", and is not reached
 
 _Seconds = Annotated[float, Meta(gt=0, le=limits.SECONDS)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
@@ -64,7 +65,7 @@ class Request(
     reasoning_effort: Effort | None = None
     max_reasoning_tokens: _Tokens | None = None
 
-    max_tokens: _Tokens = 256  # 0 only with `prompt_logprobs`
+    max_tokens: _Tokens | None = None  # see `output_limit`; 0 only with `prompt_logprobs`
     min_tokens: _Tokens = 0
     stop: Annotated[list[_Stop], Meta(max_length=limits.STOPS)] = []
     ignore_eos: bool = False
@@ -111,9 +112,21 @@ class Request(
         return {name: value for name, value in values if value is not None}
 
     @property
+    def open_ended(self) -> bool:
+        """Whether only the model, its context or a loop ends the answer."""
+        return self.messages is not None and self.max_tokens is None
+
+    @property
+    def output_limit(self) -> int:
+        """The most tokens of one variant, thoughts included, if the context has room for them."""
+        if self.max_tokens is not None:
+            return self.max_tokens
+        return limits.MAX_TOKENS if self.open_ended else PROMPT_MAX_TOKENS
+
+    @property
     def charged_output(self) -> int:
         """The tokens that a tenant's share is charged for output, until the result is known."""
-        return self.n * min(self.max_tokens, _GUESSED_OUTPUT) if self.kind == "generate" else 0
+        return self.n * min(self.output_limit, _GUESSED_OUTPUT) if self.kind == "generate" else 0
 
     @property
     def callable_tools(self) -> list[chat.Tool]:
@@ -134,9 +147,8 @@ class Request(
     def fields(self) -> dict[str, Any]:
         """The fields that differ from their defaults."""
         fields: dict[str, Any] = msgspec.to_builtins(self)
-        for name in ("max_tokens", "ttl"):  # msgspec omits a default by identity, not by value
-            if fields.get(name) == getattr(_DEFAULTS, name):
-                del fields[name]
+        if fields.get("ttl") == DEFAULT_TTL:  # msgspec omits a default by identity, not by value
+            del fields["ttl"]
         return fields
 
 
@@ -291,7 +303,7 @@ def _drop_idle(fields: dict[str, Any]) -> None:
     idle: dict[str, Any] = {"tools": [], "chat_template_kwargs": {}, "logit_bias": {}}
     idle |= {"tool_choice": "auto", "model": ""}
     if "messages" not in fields:
-        idle["reasoning_effort"] = "none"
+        idle |= {"reasoning_effort": "none", "max_tokens": PROMPT_MAX_TOKENS}
     for name in idle.keys() & fields.keys():
         if fields[name] == idle[name]:
             del fields[name]
@@ -350,10 +362,10 @@ def _check_chat(request: Request, fields: Mapping[str, Any]) -> None:
 
 
 def _check_lengths(request: Request) -> None:
-    if not request.max_tokens and request.prompt_logprobs is None:
+    if request.max_tokens == 0 and request.prompt_logprobs is None:
         raise bad_field("max_tokens", "is 0: expected int >= 1, unless with 'prompt_logprobs'")
-    if request.min_tokens > request.max_tokens:
-        problem = f"is {request.min_tokens}, more than 'max_tokens' of {request.max_tokens}"
+    if request.min_tokens > request.output_limit:
+        problem = f"is {request.min_tokens}, more than 'max_tokens' of {request.output_limit}"
         raise bad_field("min_tokens", problem)
 
 

@@ -10,7 +10,7 @@ from blockq.errors import Code, InvalidRequest
 from blockq.vectors import Vector
 
 Status = Literal["done", "error", "cancelled", "expired"]
-FinishReason = Literal["stop", "length", "tool_calls"]
+FinishReason = Literal["stop", "length", "tool_calls", "repetition"]
 
 
 class Token(TypedDict):

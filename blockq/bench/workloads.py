@@ -71,7 +71,7 @@ def read_rows(table: "Rows", tokenizer: Any, limit: int | None = None) -> list[B
             raise SetupError(f"{table.name}, {row.place}: {error}") from None
         given = request.fields().items()
         extra = {name: v for name, v in given if name in counted and v != _GREEDY.get(name)}
-        rows.append(BenchRequest(tokens, request.max_tokens, request.ignore_eos, extra=extra))
+        rows.append(BenchRequest(tokens, request.output_limit, request.ignore_eos, extra=extra))
     return rows
 
 

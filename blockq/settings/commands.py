@@ -49,6 +49,9 @@ class InputSettings(EncodingSettings):
     ] = setting("auto", "`auto` goes by the name of the file and by its content")
     sheet: str | None = setting(None, "of a workbook; by default the one that has the columns")
     rows_key: str | None = setting(None, "key of a JSON object under which the rows are")
+    header: str | None = setting(
+        None, "names the columns of a file that has no header, or whose rows are lists, as `A,B`"
+    )
     delimiter: str | None = setting(None, "between CSV cells; by default it is detected")
     quotes: Literal["auto", "cells", "text"] = setting(
         "auto", "whether quotes in a TSV or CSV file enclose cells or are text"
@@ -112,7 +115,9 @@ class RequestSettings(Settings):
     prompt_name: str | None = setting(None, "which of an embedder's prompts to use, as `query`")
     id: str | None = setting(None, "the same id and content again is the same request")
     prefix: str | None = setting(None, "named prompt to put first")
-    max_tokens: int | None = setting(None, "tokens to make at most; 256 unless given")
+    max_tokens: int | None = setting(
+        None, "tokens to make at most; by default a chat runs to its end, and a raw prompt gets 256"
+    )
     min_tokens: int | None = setting(None, "tokens to make before the answer may end")
     stop: str | None = setting(None, "text that ends the answer, or a JSON list; may be repeated")
     ignore_eos: bool | None = setting(None, "go on past the model's end tokens")

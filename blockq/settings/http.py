@@ -27,7 +27,7 @@ class GatewaySettings(Settings):
         15.0, "how long a call waits while there is no worker, aggregator or Redis", minimum=0
     )
     default_max_tokens: int = setting(
-        Request().max_tokens, "`max_tokens` of a call or a batch row that gives none", minimum=1
+        Request().output_limit, "`max_tokens` of a call or a batch row that gives none", minimum=1
     )
     max_body_mb: float = setting(
         16.0, "size limit in MiB of a JSON body, and of the requests that it makes", minimum=0.001

@@ -77,8 +77,8 @@ class EchoEngine:
         else:
             prompt = request.prompt or " ".join(map(str, request.prompt_token_ids or ()))
         words = _WORD.findall((task.prefix_text or "") + prompt)
-        prompt_tokens, stopped = len(words), len(words) <= request.max_tokens
-        del words[request.max_tokens :]
+        prompt_tokens, stopped = len(words), len(words) <= request.output_limit
+        del words[request.output_limit :]
         if request.stop:
             matcher = StopMatcher(request.stop)
             words = _WORD.findall(matcher.feed("".join(words)) + matcher.flush())

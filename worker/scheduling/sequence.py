@@ -29,7 +29,7 @@ class Sequence:
         self, request: Request, tokens: list[int], wanted: int, namespace: Namespace = SHARED
     ) -> None:
         self.request = request
-        self.max_tokens = request.max_tokens
+        self.max_tokens = request.output_limit
         self.tokens = tokens
         self.wanted = wanted
         self.namespace = namespace

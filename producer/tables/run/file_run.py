@@ -136,7 +136,7 @@ class FileRun:
             self.tally.completion_tokens += result.completion_tokens
             # The next run tries a failed row again: under a new id, if the queue keeps this result.
             if result.status == "done" or row.request.webhook:
-                kept.append((key, result, row.request.max_tokens))
+                kept.append((key, result, row.request.output_limit))
         if kept:
             self._journal.add_results(kept, self._backend.model())
 
@@ -154,7 +154,7 @@ class FileRun:
             self.tally.failed += 1
             failure = f"{row.place}: {result.error}"
             self.tally.first_failure = self.tally.first_failure or failure
-        elif is_cut_off(result) and not (row.request and row.request.max_tokens == 0):
+        elif is_cut_off(result) and not (row.request and row.request.output_limit == 0):
             self.tally.cut_off += 1
             request = row.request
             self.tally.broken_json += bool(request and _breaks_json(request, result))

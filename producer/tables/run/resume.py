@@ -14,7 +14,7 @@ from blockq.result import Result
 # These say how a request travels, not what it asks, so changing them repeats no row.
 _DELIVERY = ("priority", "tenant", "timeout", "ttl", "stream")
 _PLAIN_DELIVERY = {name: getattr(Request(), name) for name in _DELIVERY}
-_USUAL_LIMIT = Request().max_tokens
+_USUAL_LIMIT = Request().output_limit
 
 
 class Standing(NamedTuple):
@@ -34,8 +34,8 @@ def look_up(journal: Journal, request: Request, name: str, prefix_digest: str) -
     unlimited = codec.fingerprint(replace(plain, max_tokens=_USUAL_LIMIT))
     key = journal.key(content(unlimited))
     stored = journal.earlier(key)
-    usable = [result for result, limit in stored if _holds(result, limit, request.max_tokens)]
-    identity: list[object] = [key, request.max_tokens]
+    usable = [result for result, limit in stored if _holds(result, limit, request.output_limit)]
+    identity: list[object] = [key, request.output_limit]
 
     if journal.has_format_1:  # whose keys cover `max_tokens`, and not the order of a schema's keys
         unordered, _, order = codec.fingerprint(replace(plain, model=None)).partition(".")

@@ -81,7 +81,7 @@ class Preparer:
             problem = f"holds token {token}, outside the model's vocabulary of {self._size}"
             raise bad_field("logit_bias", problem, Code.INVALID_TOKEN)
         head = self._start or prompt.tokens
-        max_tokens = min(request.max_tokens, self._context - len(head))
+        max_tokens = min(request.output_limit, self._context - len(head))
         adapter, namespace = self._adapters.get(request.model, (0, SHARED))
         if request.cache_salt is not None:
             namespace = namespace.marked(prompt.named, "salt", request.cache_salt)
@@ -137,7 +137,7 @@ class Preparer:
         before = len(head) + thoughts.overhead
         task.later_labels = self._labels.encode(request, before)
         longest = max(len(label.tokens) for label in task.later_labels) + request.whole_labels
-        budget = int(min(thoughts.budget, request.max_tokens, self._context - before - longest))
+        budget = int(min(thoughts.budget, request.output_limit, self._context - before - longest))
         task.max_tokens = budget + thoughts.overhead
         self._add_variants(task, head, dataclasses.replace(thoughts, budget=budget))
 

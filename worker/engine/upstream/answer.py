@@ -70,7 +70,7 @@ class Answer:
             format = PLAIN_JSON if constrains_calls(server.dialect, request) else HERMES
             self._call_reader = CallReader(format, request, self.told.index)
         we_stop = bool(request.stop) and "stop" not in body
-        stream = request.stream or we_stop or request.max_tokens > _LONGEST_UNSTREAMED
+        stream = request.stream or we_stop or request.output_limit > _LONGEST_UNSTREAMED
         if server.dialect.name == "llamacpp":
             # Its whole answer would repeat the message, and it streams no calls with logprobs.
             stream |= request.continue_final_message

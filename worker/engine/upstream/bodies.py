@@ -28,7 +28,7 @@ _SEEDS = 2**32 - 1  # llama.cpp has 32 bits, and takes the highest value for "an
 def generation_body(dialect: Dialect, task: Task, seed: int | None) -> Body:
     """For one variant, less `model` and the streaming fields. Raises InvalidRequest."""
     request = task.request
-    body = prompt_body(dialect, task) | {"max_tokens": request.max_tokens}
+    body = prompt_body(dialect, task) | {"max_tokens": request.output_limit}
     for name in filter(request.uses, _STANDARD):
         body[name] = getattr(request, name)
     if seed is not None:

@@ -43,7 +43,7 @@ class Variant(Part):
 
     async def _work(self, server: Server, publish: Callable[[Piece], None]) -> None:
         request = self.task.request
-        if not request.max_tokens:
+        if not request.output_limit:
             index = self._told.index
             self.choice = Choice(index=index, text="", finish_reason="length", completion_tokens=0)
             return
@@ -87,7 +87,7 @@ class Variant(Part):
                 return answer, 0
         answer = Answer(request, self._told, publish, repeats=False)
         body, earlier = await self._continuation(server, body)
-        if earlier < request.max_tokens:
+        if earlier < request.output_limit:
             await answer.read(server, body)
         return answer, earlier
 
@@ -95,7 +95,7 @@ class Variant(Part):
         request, told = self.task.request, "".join(self._told.text)
         tokens = await server.tokenize(told)
         count = len(tokens) if tokens else -(-len(told) // CHARACTERS_PER_TOKEN)
-        body = body | {"max_tokens": request.max_tokens - count}
+        body = body | {"max_tokens": request.output_limit - count}
         if "min_tokens" in body:
             body["min_tokens"] = max(request.min_tokens - count, 0)
         chat = server.dialect.continue_chat
@@ -120,7 +120,7 @@ class Variant(Part):
         if answer.reason not in (None, "length"):
             reason = "tool_calls" if told.calls else "stop"
         made = answer.chunks if usage.completion_tokens is None else usage.completion_tokens
-        text, count = "".join(told.text), min(earlier + made, request.max_tokens)
+        text, count = "".join(told.text), min(earlier + made, request.output_limit)
         choice = Choice(index=told.index, text=text, finish_reason=reason, completion_tokens=count)
         if request.logprobs is not None:
             choice["logprobs"] = told.logprobs
