@@ -1,0 +1,21 @@
+"""Decides whether the scores of a request's labels include that the answer ends after them."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+from blockq.request import Request
+
+
+def scores_to_the_end(request: Request, tokens: Sequence[list[int]] = ()) -> bool:
+    """`tokens` are those of each label, where they are known.
+
+    A label has all the probability of one that it begins, which otherwise could never win.
+    """
+    return request.whole_labels or _one_begins_another(request.labels or (), tokens)
+
+
+def _one_begins_another(texts: Sequence[str], tokens: Sequence[list[int]]) -> bool:
+    # In sorted order, a start comes right before something that it begins.
+    return any(second.startswith(first) for first, second in pairwise(sorted(texts))) or any(
+        second[: len(first)] == first for first, second in pairwise(sorted(tokens))
+    )
