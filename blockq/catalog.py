@@ -23,6 +23,9 @@ class Model(msgspec.Struct, frozen=True):
     name: str
     kinds: tuple[str, ...] = ()  # empty until a worker has loaded it
     adapters: tuple[str, ...] = ()
+    aliases: tuple[str, ...] = ()
+    identities: dict[str, str] = {}  # of the model and each adapter, by name
+    chat: bool | None = None  # whether it has a chat template
     format: int = 1
 
     @property
@@ -34,6 +37,8 @@ class Route(NamedTuple):
     place: str  # the model's queue: empty for the first model, see `Keys`
     name: str  # of the model or the adapter that answers
     asked: str | None  # what `model` must be in that queue: None, but for an adapter
+    identity: str = ""  # of what answers, as its results have it; empty until a worker has said
+    chat: bool | None = None  # whether it has a chat template, once a worker has said
 
 
 class Catalog:
@@ -42,7 +47,7 @@ class Catalog:
     def __init__(self, models: dict[str, Model]) -> None:
         self.models = dict(sorted(models.items()))
         self._routes = [
-            Route(place, name, None if name == model.name else name)
+            _route_to(place, model, name)
             for place, model in self.models.items()
             for name in model.names
         ]
@@ -122,6 +127,11 @@ class Catalog:
         self, route: Route, kind: Kind, field: str, able: Sequence[Route]
     ) -> InvalidRequest:
         return wrong_model(route.name, self.models[route.place].kinds, kind, field, _names(able))
+
+
+def _route_to(place: str, model: Model, name: str) -> Route:
+    asked = None if name == model.name else name
+    return Route(place, name, asked, model.identities.get(name, ""), model.chat)
 
 
 def _names(routes: Sequence[Route]) -> list[str]:

@@ -21,7 +21,8 @@ PACKED_FIELD = b"msgpack"
 Flat = Sequence[bytes]  # a stream entry as Redis gives it: name, value, name, value, ...
 
 _RESULT_TEXTS = frozenset(
-    {"id", "status", "text", "finish_reason", "error_code", "error", "error_field", "reasoning"}
+    {"id", "status", "text", "finish_reason", "reasoning", "identity"}
+    | {"error_code", "error", "error_field"}
 )
 _RESULT_FIELDS = {name.encode(): name for name in Result.__struct_fields__}
 _ORDERED = ("json_schema", "tools", "chat_template_kwargs")
@@ -215,6 +216,8 @@ def encode_result(result: Result, encoding: vectors.Encoding = "bytes") -> list[
             flat += name, vectors.encode(value, encoding), "encoding_format", encoding
         else:
             flat += name, msgspec.json.encode(value)
+    if result.identity:
+        flat += "identity", result.identity
     return [*flat, "v", str(FORMAT)]
 
 

@@ -90,9 +90,10 @@ class Result(msgspec.Struct, frozen=True, kw_only=True):
     embedding: Vector | None = None
     score: float | None = None
     truncated: bool | None = None  # set where a text is embedded, reranked or classified
+    identity: str | None = None  # of the weights and the adapter that made a `done` result
 
     def to_dict(self) -> dict[str, Any]:
-        """The fields that have a value, ready for JSON."""
+        """The fields that have a value, but for `identity`, ready for JSON."""
         fields = present_fields(self)
         if self.embedding is not None:
             fields["embedding"] = self.embedding.tolist()
@@ -100,8 +101,9 @@ class Result(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def present_fields(result: Result) -> dict[str, Any]:
-    """Those that have a value. A model that generates nothing has no text and no such counts."""
+    """Those to show. A model that generates nothing has no text and no such counts."""
     fields = {k: value for k, value in msgspec.structs.asdict(result).items() if value is not None}
+    fields.pop("identity", None)
     if result.truncated is not None:
         del fields["cached_tokens"], fields["completion_tokens"]
         if not result.text:

@@ -26,6 +26,7 @@ class Held:
     cost: int  # its prompt's tokens, and a guess at its output
     pieces: int = 0  # published so far, by any worker
     dropped: bool = False  # known to be no longer this worker's, though not yet let go
+    identity: str | None = None  # of the model or the adapter that answers it, once prepared
 
 
 class Holdings:

@@ -13,7 +13,6 @@ from typing import Any
 import msgspec
 
 from blockq import codec
-from blockq.catalog import Model
 from blockq.errors import SetupError
 from blockq.settings.queue import WorkerSettings
 from blockq.store.link import Link
@@ -55,7 +54,7 @@ class Lease:
         info, load = self._engine.info, self._engine.load()
         tokenizer = self._tokenizer if self._send_tokenizer else b"", self.tokenizer_digest
         model = info.identity, info.model, self._settings.replace_model
-        offer = msgspec.json.encode(Model(info.model, info.kinds, info.adapters))
+        offer = msgspec.json.encode(info.offer)
         served = claims.Served(*model, *tokenizer, offer)
         news = self._report(load), [Count(name, getattr(load, name)) for name in _COUNTED]
         with self._holdings.exchange:

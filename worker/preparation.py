@@ -171,9 +171,11 @@ class Preparation:
 
     def _task(self, held: Held, sealed: codec.Sealed) -> Task:
         tokenized = sealed.tokens and sealed.tokenizer_digest == self._tokenizer_digest
+        request = self._own_name.settled(held.request)
+        held.identity = self._engine.info.identity_of(request.model)
         return Task(
             held.key,
-            self._own_name.settled(held.request),
+            request,
             self._named.text(sealed.prefix_digest) if sealed.prefix_digest else None,
             msgspec.msgpack.decode(sealed.tokens) if tokenized else None,
             self._published(held) if held.request.stream else {},

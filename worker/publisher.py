@@ -204,6 +204,7 @@ def _pooled_result(held: Held, event: Embedded | Scored) -> Result:
         queue_ms=_since_accepted(held, event.started_at),
         total_ms=_since_accepted(held, time.monotonic()),
         metadata=held.request.metadata,
+        identity=held.identity,
         **output,
     )
 
@@ -230,4 +231,5 @@ def _result(held: Held, event: Finished) -> Result:
         reasoning_tokens=thought or None,
         tool_calls=first.get("tool_calls"),
         prompt_logprobs=event.prompt_logprobs,
+        identity=held.identity,
     )

@@ -47,7 +47,7 @@ class PublisherAside(Publisher):
             if held.key not in self._lent:
                 self._lent.add(held.key)
                 given = held.key, held.id, held.request, held.accepted_at, held.pieces
-                new.append((*given, *held.claim.hold))
+                new.append((*given, held.identity, *held.claim.hold))
             if not isinstance(event, Streamed):
                 self._lent.remove(held.key)
                 if claim := self._holdings.let_go(held.key):
@@ -71,9 +71,10 @@ class _Sender(Holdings):
         self, new: list[tuple[Any, ...]], events: list[Event | Dropped], last: list[int]
     ) -> list[int]:
         """`last` are the keys whose claims end with them. Returns the keys to abort."""
-        for key, id, request, accepted_at, pieces, *hold in new:
+        for key, id, request, accepted_at, pieces, identity, *hold in new:
             claim = Claim(Hold(*hold), "ordinary")
-            self._requests[key] = Held(key, id, request, claim, accepted_at, 0, pieces)
+            held = Held(key, id, request, claim, accepted_at, 0, pieces, identity=identity)
+            self._requests[key] = held
         self._last = set(last)
         self._publisher.send(events)
         aborts = self._mailbox.aborts

@@ -15,7 +15,7 @@ from blockq.settings.variables import choices, flag, from_text, kind, variable
 S = TypeVar("S", bound=Settings)
 
 _SHORT_FLAGS = {"output": "-o"}
-_REPEATABLE = {"lora", "stop"}  # given more than once, they make a JSON list
+_REPEATABLE = {"alias", "lora", "stop"}  # given more than once, they make a JSON list
 _PLACEHOLDERS = {int: "N", float: "X", str: "TEXT"}
 
 

@@ -10,6 +10,7 @@ from blockq.settings.declare import Settings, setting
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ECHO_MODEL = "blockq:echo"
+ANY_NAME = "*"  # as an alias
 
 
 def is_echo(model: str) -> bool:
@@ -28,6 +29,11 @@ class EngineSettings(Settings):
     lora: str | None = setting(
         None,
         "`NAME=PATH`: a LoRA adapter, which requests pick by `model`; "
+        "repeat the flag, or give a JSON list",
+    )
+    alias: str | None = setting(
+        None,
+        "another name for the model; `'*'` takes any name that is not served otherwise; "
         "repeat the flag, or give a JSON list",
     )
     batching: Literal["continuous", "dynamic", "static"] = setting(
@@ -79,16 +85,22 @@ class EngineSettings(Settings):
             raise SetupError(f"--gpu-share must be at most 1, not {self.gpu_share:g}")
         if self.adapters and (self.upstream or is_echo(self.model)):
             raise SetupError("--lora needs a model that the worker runs itself")
+        for name in self.aliases:
+            if not name or (ANY_NAME in name and name != ANY_NAME):
+                raise SetupError(f"--alias must be a whole name or '*', not {name[:60]!r}")
+            if name in self.adapters:
+                raise SetupError(f"--alias: {name!r} is the name of an adapter")
+
+    @property
+    def aliases(self) -> tuple[str, ...]:
+        names = dict.fromkeys(_listed("--alias", self.alias))
+        return tuple(name for name in names if name != self.model)
 
     @property
     def adapters(self) -> dict[str, str]:
         """The place of each, by its name."""
-        given, places = self.lora or "[]", dict[str, str]()
-        try:
-            pairs = msgspec.json.decode(given, type=list[str]) if given[0] == "[" else [given]
-        except msgspec.MsgspecError:
-            raise SetupError(f"--lora is not a JSON list of texts: {given[:60]!r}") from None
-        for pair in pairs:
+        places = dict[str, str]()
+        for pair in _listed("--lora", self.lora):
             name, _, place = pair.partition("=")
             if not (name and place):
                 raise SetupError(f"--lora must be NAME=PATH, not {pair[:60]!r}")
@@ -102,3 +114,13 @@ class EngineSettings(Settings):
         if self.quantize == "fp8":
             raise SetupError("--quantize fp8 needs a GPU, and a model that generates text")
         return self.quantize
+
+
+def _listed(flag: str, given: str | None) -> list[str]:
+    """The values of a flag that can be repeated."""
+    if not given:
+        return []
+    try:
+        return msgspec.json.decode(given, type=list[str]) if given[0] == "[" else [given]
+    except msgspec.MsgspecError:
+        raise SetupError(f"{flag} is not a JSON list of texts: {given[:60]!r}") from None

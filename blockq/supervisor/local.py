@@ -27,7 +27,7 @@ def local(model: _Name | Sequence[_Name] = DEFAULT_MODEL, **settings: Any) -> It
 
     `settings` are the aggregator's and the worker's flags (`dtype="float32"`, `block_size=8`),
     `workers`, `queue`, `redis` to use a running server, and `data_dir` to keep the queue.
-    `model` may be a list, to serve several, and `lora` a dict of adapters' folders by their names.
+    `model` and `alias` may be lists, and `lora` a dict of adapters' folders by their names.
     """
     given = model if isinstance(model, list | tuple) else [model]
     models = [str(each) for each in given if each is not None]

@@ -60,6 +60,8 @@ class Plan:
 
         if isinstance(places := settings.get("lora"), Mapping):
             settings["lora"] = json.dumps([f"{name}={place}" for name, place in places.items()])
+        if isinstance(names := settings.get("alias"), list | tuple):
+            settings["alias"] = json.dumps(names)
 
         def read(group: type[Settings]) -> Settings:
             # By way of text, since that is how the roles will get them.

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol, TypeVar, runtime_checkable
 
+from blockq.catalog import Model
 from blockq.errors import Code, InvalidRequest, bad_field
 from blockq.kinds import Kind
 from blockq.request import Priority, Request
@@ -98,7 +99,7 @@ class Room(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class EngineInfo:
     model: str  # as users name it
-    identity: str  # equal for the same model, wherever it lies; a queue serves only one
+    identity: str  # equal for the same weights, however they are saved; a queue serves only one
     device: str
     dtype: str
     batching: str  # as it runs, which may differ from the setting
@@ -108,6 +109,21 @@ class EngineInfo:
     kinds: tuple[Kind, ...] = ("generate",)  # it is given no request of another kind
     # The names of its adapters. A task's `request.model` is one of these, or None for `model`.
     adapters: tuple[str, ...] = ()
+    chat: bool | None = True  # whether it takes `messages`; None if the engine cannot tell
+    # `build_engine` fills in these two, and `chat` for a model that has files.
+    aliases: tuple[str, ...] = ()
+    # What results are stamped with, by name. `identity` only samples the weights, and these do not.
+    identities: Mapping[str, str] = field(default_factory=dict)
+
+    def identity_of(self, adapter: str | None) -> str:
+        """Of what answers a task with that `model`."""
+        sampled = f"{self.identity}+{adapter}" if adapter else self.identity
+        return self.identities.get(adapter or self.model, sampled)
+
+    @property
+    def offer(self) -> Model:
+        identities = {name or self.model: self.identity_of(name) for name in (None, *self.adapters)}
+        return Model(self.model, self.kinds, self.adapters, self.aliases, identities, self.chat)
 
 
 @dataclass(frozen=True, slots=True)
@@ -148,8 +164,7 @@ class Engine(Protocol[Prepared]):
     Requests of different priorities are prepared at the same time.
     """
 
-    @property
-    def info(self) -> EngineInfo: ...
+    info: EngineInfo
 
     def prepare(self, task: Task) -> Prepared:
         """Tokenize and check, off the step's path. Raises InvalidRequest."""

@@ -2,14 +2,46 @@
 
 import os
 import sys
+from dataclasses import replace
 from typing import Any
 
+from blockq.catalog import Model
 from blockq.errors import SetupError
 from blockq.settings.engine import EngineSettings, is_echo
 from blockq.worker.engine.contract import Engine
 
 
 def build_engine(settings: EngineSettings) -> Engine[Any]:
+    before = None if settings.upstream else expected_model(settings)
+    engine = _choose_engine(settings)
+    engine.info = replace(engine.info, aliases=settings.aliases)
+    if settings.upstream or is_echo(settings.model):
+        return engine
+    if model := expected_model(settings):  # loading may have fetched its files
+        if before and before != model and os.path.exists(os.path.expanduser(settings.model)):
+            engine.close()
+            raise SetupError(f"the files of {settings.model!r} changed as it loaded: start again")
+        engine.info = replace(engine.info, identities=model.identities, chat=model.chat)
+    return engine
+
+
+def expected_model(settings: EngineSettings) -> Model | None:
+    """What a worker would offer, with no `kinds`. It loads nothing, and imports no torch.
+
+    None if only the worker can tell: behind --upstream, or if the model is not downloaded yet.
+    """
+    if settings.upstream:
+        return None
+    if is_echo(name := settings.model):
+        return Model(name, aliases=settings.aliases, identities={name: name}, chat=True)
+    try:
+        from blockq.worker.model.identity import read_model
+    except ModuleNotFoundError:  # building the engine says what to install
+        return None
+    return read_model(settings)
+
+
+def _choose_engine(settings: EngineSettings) -> Engine[Any]:
     if settings.upstream:
         from blockq.worker.engine.upstream import UpstreamEngine
 
