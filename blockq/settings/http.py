@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from blockq.errors import SetupError
-from blockq.request import Request
 from blockq.settings.declare import Settings, setting
 
 
@@ -26,8 +25,10 @@ class GatewaySettings(Settings):
     outage_seconds: float = setting(
         15.0, "how long a call waits while there is no worker, aggregator or Redis", minimum=0
     )
-    default_max_tokens: int = setting(
-        Request().output_limit, "`max_tokens` of a call or a batch row that gives none", minimum=1
+    default_max_tokens: int | None = setting(
+        None,
+        "`max_tokens` of a call or a batch row that gives none; without it, a chat has no limit",
+        minimum=1,
     )
     max_body_mb: float = setting(
         16.0, "size limit in MiB of a JSON body, and of the requests that it makes", minimum=0.001

@@ -17,7 +17,7 @@ from blockq.monitor.outages import DISK_FULL, cannot_save, public_words
 from blockq.producer.core import Core
 from blockq.producer.gateway.wire import Refusal
 from blockq.producer.sender import Outgoing, absence
-from blockq.request import Request, parse_request
+from blockq.request import Priority, Request, parse_request
 from blockq.settings.http import GatewaySettings
 from blockq.store.durability import server_info
 from blockq.store.queue import results
@@ -102,6 +102,11 @@ class Backend:
         while True:
             await asyncio.sleep(_LOOK_SECONDS)
             await self.look()
+
+    def request_defaults(self, priority: Priority) -> dict[str, Any]:
+        """For the fields that a call or a batch row leaves out."""
+        limit = self.settings.default_max_tokens
+        return {"priority": priority} | ({"max_tokens": limit} if limit else {})
 
     def check_model(self, fields: Mapping[str, Any]) -> str | None:
         """What to send as the `model` of these fields. Raises InvalidRequest."""

@@ -100,7 +100,7 @@ async def _new_batch(backend: Backend, request: Request) -> Batch:
         expires_at=now + window,
         output_seconds=keep,
         metadata=given.metadata,
-        defaults={"priority": given.priority, "max_tokens": backend.settings.default_max_tokens},
+        defaults=backend.request_defaults(given.priority),
         forced={"tenant": tenant} if tenant else {},
         model=backend.model,
     )

@@ -11,7 +11,14 @@ from blockq.producer.gateway.backend import Backend
 from blockq.producer.gateway.exchange import Outlet, Stream
 from blockq.producer.gateway.wire import explain
 from blockq.producer.openai.calls import CHAT, Call, Json
-from blockq.producer.openai.replies import characters, echoed, extras, logprobs, usage
+from blockq.producer.openai.replies import (
+    characters,
+    echoed,
+    extras,
+    finish_reason,
+    logprobs,
+    usage,
+)
 from blockq.producer.ticket import Ticket
 from blockq.request import Request
 from blockq.result import Piece, PromptLogprob, Result, TokenLogprob, variants
@@ -53,7 +60,7 @@ class ChunkStream(Stream):
             index = first + variant["index"]
             choices += self._opening(position, index, result)
             last = self._carrying(index, Piece("")) | extras(self._call, result, variant)
-            choices.append(last | {"finish_reason": variant["finish_reason"]})
+            choices.append(last | {"finish_reason": finish_reason(variant["finish_reason"])})
         await self._write(outlet, request, choices)
 
     async def ending(self, results: Sequence[Result]) -> bytes:

@@ -48,7 +48,7 @@ def requests_of(
 ) -> list[Outgoing]:
     """Raises InvalidRequest."""
     settings, several = backend.settings, len(call.requests) > 1
-    defaults = {"priority": "interactive", "max_tokens": settings.default_max_tokens} | defaults
+    defaults = backend.request_defaults("interactive") | defaults
     base = f"{tenant}/{reply_id}" if tenant else reply_id
     requests: list[Outgoing] = []
     model = None

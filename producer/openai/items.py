@@ -6,7 +6,7 @@ from blockq.chat import ToolCall, tool_call
 from blockq.errors import bad_field, shown
 from blockq.images import Image
 from blockq.producer.openai.calls import CHAT, Json
-from blockq.producer.openai.replies import logprobs
+from blockq.producer.openai.replies import finish_reason, logprobs
 from blockq.result import Result, TokenLogprob
 from blockq.spellings import an_object, unsupported
 
@@ -52,7 +52,7 @@ def messages_of(items: Sequence[Json]) -> list[Json]:
 
 
 def output_items(result: Result, response_id: str) -> list[Json]:
-    status = "incomplete" if result.finish_reason == "length" else "completed"
+    status = "incomplete" if finish_reason(result.finish_reason) == "length" else "completed"
     items = [reasoning_item(response_id, result.reasoning)] if result.reasoning else []
     if result.text or not result.tool_calls:
         items.append(message_item(response_id, result.text, result.logprobs, status))

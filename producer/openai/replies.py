@@ -8,6 +8,7 @@ from blockq.producer.openai.calls import CHAT, Call, Json
 from blockq.result import (
     Alternative,
     Choice,
+    FinishReason,
     PromptLogprob,
     Result,
     Token,
@@ -43,7 +44,7 @@ def reply(call: Call, results: Sequence[Result], model: str, reply_id: str | Non
             if prompt_tokens:
                 tokens = [*prompt_tokens, *(tokens or ())]
             choice["logprobs"] = logprobs(call.endpoint, tokens)
-            choice["finish_reason"] = variant["finish_reason"]
+            choice["finish_reason"] = finish_reason(variant["finish_reason"])
             choices.append(choice | extras(call, result, variant))
     body = {
         "id": reply_id or results[0].id,
@@ -54,6 +55,11 @@ def reply(call: Call, results: Sequence[Result], model: str, reply_id: str | Non
         "usage": usage(results),
     }
     return body if results[0].metadata is None else body | {"metadata": results[0].metadata}
+
+
+def finish_reason(own: FinishReason | None) -> FinishReason | None:
+    """OpenAI's clients know no loop. To them it is an answer that was cut."""
+    return "length" if own == "repetition" else own
 
 
 def echoed(fields: Json, result: Result | None) -> tuple[str, list[PromptLogprob]]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from blockq.errors import InvalidRequest, bad_field, shown
 from blockq.producer.openai.calls import RESPONSES, Call, Json, given_fields, request_fields
 from blockq.producer.openai.items import input_items, messages_of, output_items
-from blockq.producer.openai.replies import failure
+from blockq.producer.openai.replies import failure, finish_reason
 from blockq.result import Result
 from blockq.spellings import an_object, unsupported
 from blockq.values import PlainValues
@@ -119,7 +119,7 @@ def finished_response(unfinished: Json, result: Result) -> Json:
     }
     if result.scores is not None:
         response["scores"] = result.scores
-    if result.finish_reason == "length":
+    if finish_reason(result.finish_reason) == "length":
         details = {"reason": "max_output_tokens"}
         return response | {"status": "incomplete", "incomplete_details": details}
     completed_at = unfinished["created_at"] + round((result.total_ms or 0) / 1000)
