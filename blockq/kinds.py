@@ -18,13 +18,16 @@ INPUTS: dict[Kind, tuple[str, ...]] = {
 KINDS = tuple(INPUTS)
 INPUT_FIELDS = tuple(name for names in INPUTS.values() for name in names)
 POOLED_FIELDS = tuple(name for name in INPUT_FIELDS if name not in PROMPT_FIELDS)
+PAIR_LIMITS = ("max_tokens_per_query", "max_tokens_per_doc", "max_chunks_per_doc")
 
 _OF_EVERY_KIND = frozenset(
     {"id", "priority", "tenant", "cache_salt", "timeout", "ttl", "metadata", "webhook", "model"}
 )
+_OF_POOLED = ("truncate", "truncate_prompt_tokens")  # of every kind but generating
 # Any other field belongs to generating.
 _OWNERS: dict[str, Kind] = {name: kind for kind, names in INPUTS.items() for name in names}
-_OWNERS |= {"dimensions": "embed", "prompt_name": "embed", "encoding_format": "embed"}
+_OWNERS |= dict.fromkeys(("dimensions", "prompt_name", "encoding_format", *_OF_POOLED), "embed")
+_OWNERS |= dict.fromkeys(PAIR_LIMITS, "rerank")
 _WORDS: dict[Kind, tuple[str, str]] = {
     "generate": ("generate text", "'prompt' or 'messages'"),
     "embed": ("embed texts", "'embed'"),
@@ -44,6 +47,8 @@ def owner(name: str) -> Kind:
 
 
 def applies(name: str, kind: Kind) -> bool:
+    if name in _OF_POOLED:
+        return kind != "generate"
     return name in _OF_EVERY_KIND or owner(name) == kind
 
 

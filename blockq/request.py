@@ -23,16 +23,19 @@ from blockq.vectors import Encoding
 Priority = Literal["interactive", "normal", "bulk"]
 PRIORITIES: tuple[Priority, ...] = get_args(Priority)
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Truncate = Literal["start", "end", "none"]
 
 DEFAULT_TTL = 7 * 86_400
 PROMPT_MAX_TOKENS = 256  # for a raw prompt, which a base model would continue for ever
 _GUESSED_OUTPUT = 256  # a huge limit usually means "until the end", and is not reached
+_MOST_CHUNKS = 1000
 
 _Seconds = Annotated[float, Meta(gt=0, le=limits.SECONDS)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 _Stop = Annotated[str, Meta(min_length=1, max_length=limits.STOP_LENGTH)]
 _Label = Annotated[str, Meta(min_length=1)]
 _Tokens = Annotated[int, Meta(ge=0, le=limits.MAX_TOKENS)]
+_Count = Annotated[int, Meta(ge=1, lt=2**31)]
 _Alternatives = Annotated[int, Meta(ge=0, le=limits.LOGPROBS)]
 _Bias = Annotated[float, Meta(ge=-100, le=100)]
 
@@ -50,12 +53,18 @@ class Request(
     prefix: str | None = None
 
     embed: str | list[int] | None = None
-    dimensions: Annotated[int, Meta(ge=1, lt=2**31)] | None = None
+    dimensions: _Count | None = None
     prompt_name: Annotated[str, Meta(max_length=limits.NAME_BYTES)] | None = None
     encoding_format: Encoding | None = None  # of the vector in Redis; None is bytes
     query: str | None = None
     document: str | None = None
     classify: str | None = None
+
+    truncate: Truncate | None = None  # what a long input loses; None is the tokenizer's choice
+    truncate_prompt_tokens: _Count | None = None  # in all, special tokens included
+    max_tokens_per_query: _Count | None = None
+    max_tokens_per_doc: _Count | None = None
+    max_chunks_per_doc: Annotated[int, Meta(ge=1, le=_MOST_CHUNKS)] = 1
 
     tools: Annotated[list[chat.Tool], Meta(max_length=limits.TOOLS)] | None = None
     tool_choice: str | dict[str, Any] | None = None  # None is "auto"
@@ -157,6 +166,7 @@ FIELDS = frozenset(Request.__struct_fields__)
 _TEXT_FIELDS = frozenset(
     {"id", "prompt", "prefix", "priority", "tenant", "cache_salt", "webhook", "reasoning_effort"}
     | {"embed", "prompt_name", "encoding_format", "query", "document", "classify", "model"}
+    | {"truncate"}
 )
 _BOOLEAN_FIELDS = frozenset(
     {"ignore_eos", "stream", "parallel_tool_calls", "continue_final_message", "whole_labels"}
@@ -168,14 +178,15 @@ _JSON_FIELDS = frozenset(
 )
 _WHOLE_FIELDS = frozenset(
     {"max_tokens", "min_tokens", "max_reasoning_tokens", "top_k", "seed", "n"}
-    | {"logprobs", "prompt_logprobs", "dimensions"}
+    | {"logprobs", "prompt_logprobs", "dimensions", "truncate_prompt_tokens"}
+    | {"max_tokens_per_query", "max_tokens_per_doc", "max_chunks_per_doc"}
 )
 _CHAT_FIELDS = frozenset(
     {"tools", "chat_template_kwargs", "continue_final_message"}
     | {"reasoning_effort", "max_reasoning_tokens"}
 )
 _WORDS = {"priority": PRIORITIES, "reasoning_effort": get_args(Effort)}
-_WORDS["encoding_format"] = get_args(Encoding)
+_WORDS |= {"encoding_format": get_args(Encoding), "truncate": get_args(Truncate)}
 _BOOLEANS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 _LOCATION = re.compile(r" - at `(?:key` in `)?\$\.?(.*)`$")
@@ -329,7 +340,8 @@ def _name_the_field(message: str, fields: Mapping[str, Any]) -> InvalidRequest:
 
 def _check_inputs(request: Request) -> None:
     for name, value in request.inputs.items():
-        if not value and not (request.prefix and name == "prompt"):
+        # An empty document gets a score: a search that finds one must still be ranked.
+        if not value and name != "document" and not (request.prefix and name == "prompt"):
             raise bad_field(name, "is empty", Code.EMPTY_PROMPT)
         if isinstance(value, list) and name != "messages":
             if not 0 <= min(value) <= max(value) < 2**31:

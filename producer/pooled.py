@@ -44,7 +44,7 @@ class Pooled(Generic[Value]):
         for index, text in enumerate(self._texts):
             if not isinstance(text, str):
                 raise bad_field(field, f"must be text, and text {index} is {shown(text)}")
-            if not text:
+            if not text and field != "document":
                 raise bad_field(field, f"is empty in text {index}", Code.EMPTY_PROMPT)
         self._distinct = list(dict.fromkeys(self._texts))
         self._values: list[Value] = []
