@@ -69,6 +69,7 @@ class Request(
     tools: Annotated[list[chat.Tool], Meta(max_length=limits.TOOLS)] | None = None
     tool_choice: str | dict[str, Any] | None = None  # None is "auto"
     parallel_tool_calls: bool = True
+    prefer_strict: bool = False  # tools that do not say `strict` are held to it where they can be
     chat_template_kwargs: dict[str, Any] | None = None
     continue_final_message: bool = False
     reasoning_effort: Effort | None = None
@@ -170,7 +171,7 @@ _TEXT_FIELDS = frozenset(
 )
 _BOOLEAN_FIELDS = frozenset(
     {"ignore_eos", "stream", "parallel_tool_calls", "continue_final_message", "whole_labels"}
-    | {"add_generation_prompt"}
+    | {"add_generation_prompt", "prefer_strict"}
 )
 _JSON_FIELDS = frozenset(
     {"messages", "prompt_token_ids", "labels", "json_schema", "response_format"}
@@ -291,6 +292,8 @@ def _accept_shorthands(fields: dict[str, Any]) -> None:
             fields[name] = 0 if fields[name] else None
     if isinstance(tools := fields.get("tools"), list):
         fields["tools"] = [chat.plain_tool(f"tools[{at}]", tool) for at, tool in enumerate(tools)]
+    if isinstance(fields.get("tool_choice"), dict):
+        fields |= chat.with_allowed_tools(fields.get("tools"), fields["tool_choice"])
     match fields:
         case {"prompt": [int(), *_]} if "prompt_token_ids" not in fields:
             fields["prompt_token_ids"] = fields.pop("prompt")
@@ -320,6 +323,7 @@ def _drop_idle(fields: dict[str, Any]) -> None:
             del fields[name]
     if "tools" not in fields:
         fields.pop("parallel_tool_calls", None)
+        fields.pop("prefer_strict", None)
         if fields.get("tool_choice") == "none":
             del fields["tool_choice"]
 
