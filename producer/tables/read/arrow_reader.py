@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from blockq.errors import SetupError, shown
+from blockq.producer.tables.read.arrow_values import python_values, retyped
 from blockq.producer.tables.read.records import Record
 from blockq.producer.tables.read.source import Source
 
@@ -45,51 +46,23 @@ def open_batches(source: Source) -> Iterator[tuple[pa.Schema, Iterator[pa.Record
             for name in schema.names:
                 if len(schema.get_all_field_indices(name)) > 1:
                     raise SetupError(f"{source.name}: two columns are named {shown(name)}")
-            plain = pa.schema(map(_without_views, schema), schema.metadata)
+            fields = [field.with_type(retyped(field.type, _without_views)) for field in schema]
+            plain = pa.schema(fields, schema.metadata)
             yield plain, batches if plain == schema else (batch.cast(plain) for batch in batches)
         except (pa.ArrowException, OSError) as error:
             raise SetupError(f"{source.name} is damaged or cut off: {error}") from None
 
 
-def _without_views(field: pa.Field) -> pa.Field:
+def _without_views(kind: pa.DataType) -> pa.DataType:
     """Polars saves text as views, which Parquet's writer cannot take within a category."""
-    kind = field.type
     if pa.types.is_dictionary(kind) and pa.types.is_string_view(kind.value_type):
-        kind = pa.dictionary(kind.index_type, pa.string(), kind.ordered)
-    elif pa.types.is_struct(kind):
-        kind = pa.struct(map(_without_views, kind))
-    elif pa.types.is_large_list(kind):
-        kind = pa.large_list(_without_views(kind.value_field))
-    elif pa.types.is_fixed_size_list(kind):
-        kind = pa.list_(_without_views(kind.value_field), kind.list_size)
-    return field.with_type(kind)
+        return pa.dictionary(kind.index_type, pa.string(), kind.ordered)
+    return kind
 
 
 def python_rows(table: pa.RecordBatch | pa.Table) -> Iterator[dict[str, Any]]:
+    names = table.schema.names
     for start in range(0, table.num_rows, _BATCH_ROWS):
         part = table.slice(start, _BATCH_ROWS)
-        columns = {name: _values(part.column(at)) for at, name in enumerate(table.schema.names)}
+        columns = {name: python_values(part.column(at)) for at, name in enumerate(names)}
         yield from ({name: columns[name][at] for name in columns} for at in range(part.num_rows))
-
-
-def _values(column: pa.Array | pa.ChunkedArray) -> list[Any]:
-    if pa.types.is_float32(column.type):  # 0.1, and not 0.10000000149011612
-        column = column.cast(pa.string()).cast(pa.float64())
-    try:
-        values: list[Any] = column.to_pylist(maps_as_pydicts="lossy")
-    except (ValueError, OverflowError, TypeError):
-        values = [_value(scalar) for scalar in column]
-    return values
-
-
-def _value(scalar: pa.Scalar) -> Any:
-    """Python has no nanoseconds and no year 10000, so those become text."""
-    try:
-        return scalar.as_py()
-    except UnicodeError:  # it makes an error row, as in a text file
-        text = pa.types.is_string(scalar.type) or pa.types.is_large_string(scalar.type)
-        return (
-            scalar.as_buffer().to_pybytes().decode(errors="surrogateescape") if text else "\udcff"
-        )
-    except (ValueError, OverflowError):
-        return scalar.cast(pa.string()).as_py()
