@@ -1,7 +1,6 @@
 """One request from the shell: `submit`, `result` and `cancel`."""
 
 import logging
-import sys
 from typing import Any
 
 from blockq import limits
@@ -62,7 +61,8 @@ def _submit(arguments: Arguments) -> int:
 
 
 def _standard_input() -> str:
-    return sys.stdin.buffer.read(limits.REQUEST_BYTES + 4).decode("utf-8-sig", "surrogateescape")
+    with Source("-") as source, source.open(keep_line_ends=True) as file:
+        return file.read(limits.REQUEST_BYTES + 1)
 
 
 def _configure_result(parser: Parser) -> None:

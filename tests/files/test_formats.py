@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from blockq.errors import SetupError
 from blockq.producer.tables.read import json_reader, records
+from blockq.producer.tables.read.source import Source
 from tests.files.reading import prompts, read
 
 FIRST, SECOND = "Café, s\u2019il vous plaît", 'Say "hi"'
@@ -83,22 +84,44 @@ def test_untidy_file_reads_like_a_clean_one(tmp_path, name, content):
         ("cp1250", "Dziękuję za pomoc"),
         ("cp1250", "Köszönöm szépen, holnap előtt küldöm a fűtés számláját."),
         ("cp1257", "Kāda ir Francijas galvaspilsēta? Lūdzu, atbildi ar vienu vārdu."),
+        ("koi8-r", "Где находится ближайшая библиотека?"),
+        ("mac-roman", "Le musée était déjà fermé, à côté de la bibliothèque."),
         ("cp932", "フランスの首都はどこですか。一言で答えてください。"),
         ("cp949", "프랑스의 수도는 어디입니까? 한 단어로 대답해 주세요."),
         ("gbk", "法国的首都是哪里。请用一个词回答。不要解释原因。谢谢你的帮助。"),
     ],
 )
-def test_windows_code_page_is_detected_and_named(tmp_path, caplog, encoding, text):
+def test_code_page_is_detected_and_named(tmp_path, caplog, encoding, text):
     assert prompts(read(tmp_path, "a.txt", f"{text}\r\n{text}\r\n".encode(encoding))) == [text] * 2
     assert "not UTF-8 (line 1)" in caplog.text
     assert text in caplog.text
 
 
-def test_encoding_is_judged_by_the_lines_that_show_it_unless_it_is_given(tmp_path, caplog):
-    content = ("hello\n" * 50_000 + "Да\nНет\n").encode("cp1251")  # noqa: RUF001
-    assert prompts(read(tmp_path, "a.txt", content))[-3:] == ["hello", "Да", "Нет"]
-    assert "(line 50001); in cp1251 that line reads 'Да'" in caplog.text
-    assert prompts(read(tmp_path, "a.txt", content, encoding="latin-1"))[-2] == "Äà"
+def decoded(content, encoding=None):
+    with Source(content, encoding) as source, source.open() as file:
+        return file.read()
+
+
+@pytest.mark.parametrize("before", [300, 5_000, 500_000])
+def test_first_accent_that_comes_late_is_never_misread(before):
+    text = "hello\n" * before + "Где библиотека?\n"
+    with pytest.raises(SetupError, match=r"not valid utf-8 where it reads .*--encoding"):
+        decoded(text.encode("cp1251"))
+    assert decoded(text.encode("cp1251"), "cp1251") == decoded(text.encode()) == text
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a +ZeVnLIqe- b",
+        "\x1b[1mbold\x1b[0m" + " text" * 300 + "é",
+        '<meta charset="iso-8859-1">' + " text" * 300 + "é",
+        *("a" * before + "😀 and so on" for before in range(1021, 1025)),
+    ],
+    ids=len,
+)
+def test_utf8_is_never_taken_for_something_else(text):
+    assert decoded(text.encode()) == decoded(text.encode("utf-8-sig")) == text
 
 
 def test_damaged_line_far_into_a_utf8_file_costs_only_its_row(tmp_path):
@@ -252,3 +275,40 @@ def test_two_short_polish_lines_are_not_taken_for_western(tmp_path):
     lines = ["Dziękuję za list", "Proszę o krótką notatkę"]
     content = "\n".join(["prompt", *lines]).encode("cp1250")
     assert prompts(read(tmp_path, "a.csv", content)) == lines
+
+
+def test_single_column_whose_quotes_read_in_two_ways_is_refused_too(tmp_path):
+    with pytest.raises(SetupError, match=r"lines 2 to 3.*--quotes"):
+        read(tmp_path, "a.tsv", 'prompt\n"It is wide\nIt measures 27"\nIt is short\n')
+
+
+PAIRS = [["ham", "At six, then"], ["spam", "You won, yes"]]
+HEADLESS = {
+    "a.tsv": "\n".join(map("\t".join, PAIRS)),
+    "a.txt": "\n".join(map("\t".join, PAIRS)),
+    "a.csv": "\n".join(map(";".join, PAIRS)),
+    "hinted.csv": "sep=|\n" + "\n".join(map("|".join, PAIRS)),
+    "a.json": json.dumps(PAIRS, indent=1),
+    "keyed.json": json.dumps({"version": 1, "train": PAIRS}),
+    "a.jsonl": "\n".join(map(json.dumps, PAIRS)),
+    "named.json": json.dumps([["Label", "Text"], *PAIRS]),
+}
+
+
+@pytest.mark.parametrize("name", HEADLESS)
+def test_columns_without_names_get_them_from_header(tmp_path, name):
+    with pytest.raises(SetupError, match="--header A,B"):
+        read(tmp_path, name, HEADLESS[name], template="{label} {text}")
+    rows = read(tmp_path, name, template="{text}", header="label, text")
+    assert [[row.columns["label"], row.request.prompt] for row in rows] == PAIRS
+
+
+def test_header_must_fit_the_rows(tmp_path):
+    with pytest.raises(SetupError, match=r"line 1 of .* has 2 cells"):
+        read(tmp_path, "a.tsv", HEADLESS["a.tsv"], header="a,b,prompt")
+    with pytest.raises(SetupError, match="a name for each column"):
+        read(tmp_path, "a.tsv", header="prompt,Prompt")
+    assert prompts(read(tmp_path, "a.json", '[[1, "a"], [2]]', header="n,prompt")) == [
+        *("a", "malformed")
+    ]
+    assert prompts(read(tmp_path, "a.csv", "Prompt\na, b", header="prompt")) == ["a, b"]

@@ -40,7 +40,7 @@ def write_sheet(table, path):
 def test_binary_format_is_known_by_its_content(tmp_path, write):
     write(TABLE, str(tmp_path / "rows"))
     found = [(row.id, row.request.prompt, row.request.max_tokens) for row in read(tmp_path, "rows")]
-    assert found == [("7", "a", 3), ("8", "b", 256)]
+    assert found == [("7", "a", 3), ("8", "b", None)]
 
 
 def test_keys_that_only_other_rows_of_a_struct_have_are_left_out(tmp_path):
@@ -123,6 +123,36 @@ def test_folder_of_several_formats_and_a_glob_of_nothing_are_refused(shards):
         read(shards, "d")
     with pytest.raises(SetupError, match="no file matches"):
         read(shards, "d/*.parquet")
+
+
+@pytest.mark.parametrize(
+    "name", ["part-4.json", "part-4.txt", "part-4.jsonl.zst", "part-00004", "_temporary/0/4.jsonl"]
+)
+def test_file_of_a_folder_that_may_hold_rows_is_never_left_out(shards, name):
+    (shards / "d" / name).parent.mkdir(parents=True, exist_ok=True)
+    (shards / "d" / name).write_text('"d"')
+    with pytest.raises(SetupError, match=rf"'{name}'.*as in '.*/d/\*\.jsonl'"):
+        read(shards, "d")
+
+
+def test_folder_may_hold_what_describes_its_rows_and_links_to_more(shards):
+    for name in ("LICENSE", "README.md", "dataset_info.json", "cat.png", "part-1.jsonl.sha256"):
+        (shards / "d" / name).write_text("{}")
+    (shards / "more").mkdir()
+    (shards / "more/1.jsonl").write_text('"d"')
+    (shards / "more/back").symlink_to(shards / "d")
+    (shards / "d/then").symlink_to(shards / "more")
+    assert prompts(read(shards, "d")) == ["a", "b", "c", "malformed", "d"]
+
+
+def test_glob_leaves_out_nothing_that_it_matches(tmp_path):
+    (tmp_path / "sub").mkdir()
+    for name, text in {"_a.csv": "a", "b.csv": "b", "sub/c.csv": "c"}.items():
+        (tmp_path / name).write_text(f"prompt\n{text}")
+    assert prompts(read(tmp_path, "*")) == prompts(read(tmp_path, "**")) == ["a", "b", "c"]
+    (tmp_path / "gone.csv").symlink_to("nowhere")
+    with pytest.raises(FileNotFoundError, match=r"gone\.csv"):
+        read(tmp_path, "*.csv")
 
 
 def test_columns_in_the_names_of_folders_are_read(tmp_path):

@@ -1,21 +1,21 @@
 """CSV and TSV: finds the delimiter and what the quotes mean, and goes on after a broken row."""
 
 import csv
-import logging
 import re
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import islice
 from typing import IO
 
 from blockq.errors import Code, InvalidRequest, SetupError
-from blockq.producer.tables.read.headers import HEADER_LINES, Header
+from blockq.producer.tables.read.headers import HEADER_LINES, Header, misfit, repeats
 from blockq.producer.tables.read.records import FENCE, RECORD_CHARACTERS, Record, TextLine, lines
-
-log = logging.getLogger(__name__)
+from blockq.producer.tables.spreadsheets import is_output, unguard
 
 DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"  # for a single column, whose commas are text
+_HINT = re.compile(r'"?sep=([^"])"?\W*$', re.MULTILINE)  # Excel's own
 
 
 def quotes_are_text(file: IO[str], header: Header, name: str) -> bool:
@@ -40,13 +40,10 @@ def quotes_are_text(file: IO[str], header: Header, name: str) -> bool:
     if quoting != plain:
         return plain and not header.quoted
     if joined and not header.quoted:
-        doubt = (
+        raise SetupError(
             f"{name}, {joined}: these are one row if their quotes enclose a cell, and several if "
             "the quotes are text. Give --quotes cells or --quotes text"
         )
-        if len(header.cells) > 1:
-            raise SetupError(doubt)
-        log.warning("%s; taking them as one row", doubt)  # as a spreadsheet saves a single column
     return False
 
 
@@ -85,16 +82,23 @@ def _split(
 
 def read_table(file: IO[str], header: Header, names: list[str], quotes: bool) -> Iterator[Record]:
     """`quotes` says whether they enclose cells."""
+    if guarded := is_output(names):
+        names = list(map(unguard, names))
     for cells, taken in _split(file, header, quotes):
         problem = None
         if cells is None:
-            cells = taken[0].text.rstrip("\n").split(header.delimiter)
+            cells = taken[0].text.rstrip("\r\n").split(header.delimiter)
             if header.delimiter not in ("\t", _NO_DELIMITER):  # in these, quotes may be plain text
                 message = "a quote is not closed, or stands in a quoted cell without being doubled"
                 cells, problem = [], InvalidRequest(message, Code.MALFORMED)
         problem = problem or next((line.problem for line in taken if line.problem), None)
-        if not problem and (cells == [FENCE] or not any(cell.strip() for cell in cells)):
+        if not problem and cells == [FENCE]:
             continue
+        if not problem and not any(cell.strip() for cell in cells):
+            yield Record(taken[0].number, {}, blank=True)
+            continue
+        if guarded:
+            cells = list(map(unguard, cells))
         if not problem and any(cell.strip() for cell in cells[len(names) :]):
             message = (
                 f"the row has {len(cells)} cells and the header {len(names)}; "
@@ -132,7 +136,7 @@ class _Feed:
 
 def candidates(sample: str, delimiters: str) -> Iterator[Header]:
     for number, text in enumerate(sample.split("\n")[:HEADER_LINES], 1):
-        if declared := re.fullmatch(r'"?sep=([^"])"?\W*', text):  # Excel's own hint
+        if declared := _HINT.match(text):
             delimiters = declared[1]
         elif text.strip():
             splits = [(next(csv.reader([text], delimiter=sign)), sign) for sign in delimiters]
@@ -140,3 +144,24 @@ def candidates(sample: str, delimiters: str) -> Iterator[Header]:
             if all(len(cells) == 1 for cells, _ in splits):
                 yield Header(number, splits[0][0], _NO_DELIMITER, quoted)
             yield from (Header(number, cells, sign, quoted) for cells, sign in splits if cells[1:])
+
+
+def given_header(sample: str, delimiters: str, names: list[str], name: str) -> Header:
+    """For `--header`. The delimiter is the one that gives most lines as many cells as names."""
+    found = list(candidates(sample, delimiters))
+    if not found:
+        raise SetupError(f"{name} holds no rows")
+    fitting = [line for line in found if len(line.cells) == len(names)]
+    if len(names) == 1 and len(delimiters) > 1:
+        delimiter = _NO_DELIMITER
+    elif fitting:
+        votes = Counter(line.delimiter for line in fitting)
+        # A comma is the likeliest to be part of a sentence.
+        delimiter = max(votes, key=lambda sign: (votes[sign], sign != ","))
+    else:
+        first = [line for line in found if line.line == found[0].line]
+        raise misfit(name, names, f"line {first[0].line}", max(len(line.cells) for line in first))
+    named = [line for line in fitting if line.line == found[0].line and repeats(line.cells, names)]
+    if named:
+        return replace(named[0], cells=names)
+    return Header(int(bool(_HINT.match(sample))), names, delimiter)

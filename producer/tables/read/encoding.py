@@ -2,8 +2,8 @@
 
 import io
 import logging
-from functools import partial
-from typing import IO
+import re
+from typing import IO, NamedTuple
 
 import chardet
 
@@ -12,33 +12,38 @@ from blockq.errors import SetupError
 log = logging.getLogger(__name__)
 
 _MARKED = ("utf-8-sig", "utf-16", "utf-32")  # a byte-order mark outranks --encoding
-_CODE_PAGES = ("cp874", "cp932", "cp949", "cp950", "gb18030", *(f"cp125{n}" for n in range(9)))
-_ENCODINGS = ("utf-8", "utf-16-le", "utf-16-be", *_MARKED, *_CODE_PAGES)
-_WEIGHTS = {"cp1252": 1.5}  # a few accents fit several code pages, and this is the commonest
-_SAMPLE_BYTES = 4096
+# Cut between characters, and short: chardet would judge a late accent by the English before it.
+_START = re.compile(rb".{,1024}[\x80-\xff]*", re.DOTALL)
 
 
-def choose_encoding(file: IO[bytes], name: str, given: str | None) -> str:
-    file.seek(0)
-    sample, first = b"", 0
-    for number, line in enumerate(iter(partial(file.readline, 1 << 16), b""), 1):
-        if not line.isascii() or b"\0" in line:  # the others read the same in any of them
-            sample, first = sample + line, first or number
-            if len(sample) >= _SAMPLE_BYTES:
-                break
-    guesses = chardet.detect_all(
-        sample, ignore_threshold=True, include_encodings=_ENCODINGS, compat_names=False
+class Encoding(NamedTuple):
+    name: str
+    certain: bool  # whether bytes that it lacks are damage, and not the sign of a wrong guess
+
+
+def choose_encoding(file: IO[bytes], name: str, given: str | None) -> Encoding:
+    (start, *_) = _START.findall(file.read(4096))
+    found = chardet.detect(
+        start,
+        prefer_superset=True,
+        compat_names=False,
+        # Hardly in use, and ASCII with a `+` or `~`, or a short text from Windows, passes for them.
+        exclude_encodings=("utf-7", "hz", "cp437"),
     )
-    best = max(guesses, key=lambda g: g["confidence"] * _WEIGHTS.get(g["encoding"] or "", 1))
-    encoding = best["encoding"] or "utf-8"
-    if given and encoding not in _MARKED:
+    guess = found["encoding"] or "utf-8"
+    if given and guess not in _MARKED:
         try:
-            return io.TextIOWrapper(io.BytesIO(), given).encoding
+            return Encoding(io.TextIOWrapper(io.BytesIO(), given).encoding, certain=True)
         except LookupError:
             raise SetupError(f"--encoding {given!r} is unknown; try cp1252 or utf-8") from None
-    if not encoding.startswith("utf"):
+    text = start.decode(guess, "replace")
+    if start.isascii() and text.encode() == start:  # which shows nothing yet
+        return Encoding("utf-8", certain=False)
+    if not guess.startswith("utf"):
+        lines = enumerate(text.splitlines(), 1)
+        number, line = next(((n, line) for n, line in lines if not line.isascii()), (1, text))
         log.warning(
             "%s is not UTF-8 (line %d); in %s that line reads %r. If it is wrong, give --encoding",
-            *(name, first, encoding, sample.splitlines()[0].decode(encoding, "replace")[:200]),
+            *(name, number, guess, line[:200]),
         )
-    return encoding
+    return Encoding(guess, certain=guess.startswith("utf"))

@@ -1,7 +1,8 @@
 """Which line of a CSV file, or row of a sheet, names the columns."""
 
+import csv
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from blockq.errors import SetupError, shown
@@ -13,11 +14,12 @@ from blockq.request import FIELDS, PROMPT_FIELDS, closest_field
 
 HEADER_LINES = 50  # the header is one of the first so many
 _NAME = re.compile(r"[\w#%()/. -]{1,30}(?<!\.)")  # what a column is usually called
+_HEADLESS = "If it has no header, name its columns with --header A,B"
 
 
 @dataclass(frozen=True, slots=True)
 class Header:
-    line: int
+    line: int  # the rows start below it
     cells: list[str]
     delimiter: str = ""
     quoted: bool = False  # whether the line starts with a quote
@@ -30,6 +32,21 @@ class Header:
     @property
     def names(self) -> set[str]:
         return {plain_name(cell.strip(' "')) for cell in self.cells}
+
+
+def split_names(text: str | None) -> list[str]:
+    """Of an option such as `--header A,B`."""
+    (cells,) = csv.reader([(text or "").replace("\n", ",")], skipinitialspace=True)
+    return [name.strip() for name in cells if name.strip()]
+
+
+def repeats(cells: Sequence[object], names: Sequence[str]) -> bool:
+    """Whether a first row is a header after all, with the names that `--header` gives."""
+    return [plain_name(str(cell)) for cell in cells] == list(map(plain_name, names))
+
+
+def misfit(name: str, names: Sequence[str], place: str, width: int) -> SetupError:
+    return SetupError(f"--header names {listed(names)}, but {place} of {name} has {width} cells")
 
 
 def find_header(candidates: Iterable[Header], needed: Needed) -> Header | None:
@@ -54,14 +71,16 @@ def no_header(
     found = f"{unit} {header.line} has {listed(header.cells)}"
     if needed:
         wanted = listed([choices[0] for choices in needed])
-        return SetupError(f"{name} lacks a column of --template, which needs {wanted}: {found}")
+        return SetupError(
+            f"{name} lacks a column of --template, which needs {wanted}: {found}. {_HEADLESS}"
+        )
     for cell in header.cells:
         if (meant := closest_field(cell)) in PROMPT_FIELDS:
             return SetupError(f"{name}: {found}; did you mean {meant!r} for {shown(cell)}?")
     whole = ", or take whole lines with --input-format text" if unit == "line" else ""
     return SetupError(
-        f"{name} has no 'prompt' column: {found}. Add a header, or name a column with "
-        f"--template '{{COLUMN}}'{whole}"
+        f"{name} has no 'prompt' column: {found}. Name a column with "
+        f"--template '{{COLUMN}}'{whole}. {_HEADLESS}"
     )
 
 

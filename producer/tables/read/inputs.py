@@ -10,8 +10,8 @@ from typing import NamedTuple, Self
 
 from blockq.codec import digest
 from blockq.producer.tables.read import remote, shards
-from blockq.producer.tables.read.formats import choose_reader
-from blockq.producer.tables.read.records import Needed, Record
+from blockq.producer.tables.read.formats import Reader, choose_reader
+from blockq.producer.tables.read.records import Needed, Record, blanks_failed
 from blockq.producer.tables.read.source import Source
 from blockq.settings.commands import InputSettings
 
@@ -74,19 +74,26 @@ class Input:
             return digest(os.fsencode(" ".join(map(remote.shown_url, self._urls)))).encode()
         return os.fsencode(self.path) if self.path else self.parts[0].source.identity()
 
-    def reader(self, needed: Needed) -> Callable[[], Iterator[Record]]:
-        """Each call of what it returns gives the records from the start."""
-        readers = []
+    def reader(self, needed: Needed, keep_blank: bool = False) -> Callable[[], Iterator[Record]]:
+        """Each call of what it returns gives the records from the start.
+
+        `keep_blank` is for an output in which only its place tells which row an answer is for.
+        """
+        readers: list[Reader] = []
         for source, partition in self.parts:
             own = [choices for choices in needed if partition.keys().isdisjoint(choices)]
             empty = len(self.parts) > 1 and source.is_empty
             readers.append(tuple if empty else choose_reader(source, self._settings, own or needed))
+
+        def rows(read: Reader) -> Iterator[Record]:
+            return blanks_failed(read()) if keep_blank else (r for r in read() if not r.blank)
+
         if len(self.parts) == 1 and not self.parts[0].partition:
-            return lambda: iter(readers[0]())
+            return lambda: rows(readers[0])
 
         def records() -> Iterator[Record]:
             for (source, partition), read in zip(self.parts, readers, strict=True):
-                for record in read():
+                for record in rows(read):
                     more = {
                         name: partition[name] for name in partition if name not in record.values
                     }

@@ -20,30 +20,34 @@ class _Outline:
     keys: list[str] = field(default_factory=list)
     objects: dict[str, set[str]] = field(default_factory=dict)  # with the keys of the first item
     texts: list[str] = field(default_factory=list)
+    lists: list[str] = field(default_factory=list)
     numbered: set[str] = field(default_factory=set)  # objects whose first key is "0"
 
 
-def find_key(file: IO[str], name: str, given: str | None, needed: Needed) -> str | None:
-    """None for a file whose objects are its rows."""
+def find_key(
+    file: IO[str], name: str, given: str | None, needed: Needed, of_lists: bool
+) -> str | None:
+    """None for a file whose objects are its rows. `of_lists` says that rows are lists."""
     try:
         outline = _outline(file, name)
     except SetupError:
         if given is not None:
             raise
         return None  # the reader of rows will say where it is broken
-    lists = [*outline.objects, *outline.texts] if outline else []
+    lists = [*outline.objects, *outline.texts, *outline.lists] if outline else []
     if given is not None and given not in lists:
         raise SetupError(f"{name} has no rows under {shown(given)}" + _others(lists))
     if given is not None or outline is None:
         return given
     if outline.keys and outline.numbered.issuperset(outline.keys):
         raise SetupError(f"{name} is saved by columns; in pandas, use to_json(orient='records')")
-    if _suffice(set(outline.keys), needed):
+    found = outline.lists if of_lists else []
+    if not found and _suffice(set(outline.keys), needed):
         return None
-    found = [key for key, names in outline.objects.items() if _suffice(names, needed)]
+    found = found or [key for key, names in outline.objects.items() if _suffice(names, needed)]
     # A list of texts beside other keys is more likely a part of one row.
     lone = [key for key in outline.texts if outline.keys == [key] or plain_name(key) == "prompts"]
-    found = found or list(outline.objects) or (lone if len(needed) <= 1 else [])
+    found = found or list(outline.objects) or (lone if len(needed) <= 1 else []) or outline.lists
     if len(found) > 1:
         raise SetupError(f"{name} has rows under {listed(found)}; choose with --rows-key")
     if found:
@@ -75,6 +79,8 @@ def _outline(file: IO[str], name: str) -> _Outline | None:
                     outline.objects[".".join(path)] = set()
                 elif event == "string":
                     outline.texts.append(".".join(path))
+                elif event == "start_array":
+                    outline.lists.append(".".join(path))
             elif (inside, item, event) == (2, 1, "map_key"):
                 outline.objects.get(".".join(path), set()).add(value)
             inside += event.startswith("start") - event.startswith("end")
@@ -94,4 +100,4 @@ def _outline(file: IO[str], name: str) -> _Outline | None:
 
 
 def _has_room(outline: _Outline) -> bool:
-    return len(outline.keys) + len(outline.objects) + len(outline.texts) < COLUMNS
+    return sum(map(len, (outline.keys, outline.objects, outline.texts, outline.lists))) < COLUMNS

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from decimal import Decimal
 from typing import IO, Any
 
@@ -10,6 +10,7 @@ import ijson
 import msgspec
 
 from blockq.errors import Code, InvalidRequest, SetupError
+from blockq.producer.tables.read.headers import repeats
 from blockq.producer.tables.read.records import FENCE, RECORD_CHARACTERS, Record, lines, undecodable
 from blockq.request import shown
 
@@ -32,22 +33,28 @@ _LINE = re.compile(r".*\n|.+")
 _ODD, _WRAPPED = re.compile(r"[\x00-\x1f\udc80-\udcff]|\\u(?:[dD][89a-fA-F]|0000)"), "\0"
 
 
+class Unnamed(InvalidRequest):
+    """A row is a list, and nothing says what its items are."""
+
+
 def opening(sample: str) -> str:
     """From the first character that counts."""
     return sample[_matched(_GAP, sample) :]
 
 
-def read_jsonl(file: IO[str], column: str) -> Iterator[Record]:
-    """A row that is a string is the value of `column`."""
+def read_jsonl(file: IO[str], column: str, names: Sequence[str] = ()) -> Iterator[Record]:
+    """A row that is a string is the value of `column`, and a list has a value for each name."""
     for number, text, problem in lines(file):
         text = text.strip().removesuffix(",")
         if problem:
             yield Record(number, {}, problem)
         elif text and not text.startswith(("//", FENCE)):
-            yield _decode_line(number, text, column)
+            yield _decode_line(number, text, column, names)
 
 
-def read_json(file: IO[str], column: str, name: str, key: str | None = None) -> Iterator[Record]:
+def read_json(
+    file: IO[str], column: str, name: str, key: str | None = None, names: Sequence[str] = ()
+) -> Iterator[Record]:
     """An array, objects that follow each other, or the array under `key`.
 
     A syntax error hides where the next row starts, so it ends the reading.
@@ -68,8 +75,18 @@ def read_json(file: IO[str], column: str, name: str, key: str | None = None) -> 
         depth += event.startswith("start") - event.startswith("end")
         if min(before, depth) >= outside:
             row.event(event, float(value) if isinstance(value, Decimal) else value)
-            if depth == outside:
-                yield Record(start, {}, problem) if problem else _record(start, row.value, column)
+            if depth == outside and problem:
+                yield Record(start, {}, problem)
+            elif depth == outside:
+                yield _record(start, row.value, column, names)
+
+
+def without_header(records: Iterator[Record], names: Sequence[str]) -> Iterator[Record]:
+    """Lists that were saved from a sheet may begin with one that holds the names."""
+    first = next(records, None)
+    if first and not repeats(list(first.values.values()), names):
+        yield first
+    yield from records
 
 
 def events(file: IO[str], name: str) -> Iterator[Event]:
@@ -134,23 +151,31 @@ def _matched(pattern: re.Pattern[str], text: str) -> int:
     return found.end() if found else 0
 
 
-def _decode_line(number: int, text: str, column: str) -> Record:
+def _decode_line(number: int, text: str, column: str, names: Sequence[str]) -> Record:
     try:
-        return _record(number, msgspec.json.decode(text), column)
+        return _record(number, msgspec.json.decode(text), column, names)
     except (msgspec.DecodeError, RecursionError):
         try:
-            return _record(number, _LENIENT.decode(text), column)
+            return _record(number, _LENIENT.decode(text), column, names)
         except (ValueError, RecursionError) as error:
             return Record(number, {}, InvalidRequest(_explain(error), Code.MALFORMED))
 
 
-def _record(line: int, value: object, column: str) -> Record:
+def _record(line: int, value: object, column: str, names: Sequence[str]) -> Record:
     if isinstance(value, dict):
         return Record(line, value)
     if isinstance(value, str):
         return Record(line, {column: value})
-    problem = InvalidRequest(f"a row must be a JSON object, not {shown(value)}", Code.MALFORMED)
-    return Record(line, {}, problem)
+    if not isinstance(value, list):
+        message = f"a row must be a JSON object, not {shown(value)}"
+    elif not names:
+        message = f"the row is a list, {shown(value)}; name its items with --header A,B"
+        return Record(line, {}, Unnamed(message, Code.MALFORMED))
+    elif len(value) == len(names):
+        return Record(line, dict(zip(names, value, strict=True)))
+    else:
+        message = f"the row has {len(value)} items, and --header names {len(names)}"
+    return Record(line, {}, InvalidRequest(message, Code.MALFORMED))
 
 
 def _explain(error: Exception) -> str:

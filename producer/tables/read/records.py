@@ -1,7 +1,7 @@
 """What every reader gives: records, each with the line on which it starts."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, Any, NamedTuple
 
 from blockq import limits
@@ -22,6 +22,7 @@ class Record(NamedTuple):
     cells: bool = False  # whether text has yet to get its type, and an empty cell is empty text
     typed: bool = False  # whether a gap may be NaN, and each object has the keys of all the others
     unit: str = "line"  # what `line` counts; among several files, it also names the file
+    blank: bool = False  # it only holds a place among the rows
 
     @property
     def place(self) -> str:
@@ -39,8 +40,8 @@ def lines(file: IO[str]) -> Iterator[TextLine]:
     number = 0
     while text := file.readline(RECORD_CHARACTERS):
         number += 1
-        if len(text) == RECORD_CHARACTERS and text[-1] != "\n":
-            while text and text[-1] != "\n":
+        if len(text) == RECORD_CHARACTERS and text[-1] not in "\r\n":
+            while text and text[-1] not in "\r\n":
                 text = file.readline(RECORD_CHARACTERS)
             message = f"the line is over the limit of {RECORD_CHARACTERS} characters"
             yield TextLine(number, "\n", InvalidRequest(message, Code.TOO_LARGE))
@@ -62,3 +63,19 @@ def read_text(file: IO[str], column: str) -> Iterator[Record]:
     for number, text, problem in lines(file):
         if problem or text.strip():
             yield Record(number, {} if problem else {column: text.rstrip(" \t\n")}, problem)
+        else:
+            yield Record(number, {}, blank=True)
+
+
+def blanks_failed(records: Iterable[Record]) -> Iterator[Record]:
+    """With an error row for each blank one that has a row after it."""
+    first = count = 0
+    for record in records:
+        if record.blank:
+            first, count = first or record.line, count + 1
+            continue
+        for line in range(first, first + count):
+            problem = InvalidRequest("the row is blank", Code.EMPTY_PROMPT)
+            yield Record(line, {}, problem, unit=record.unit)
+        first = count = 0
+        yield record

@@ -2,6 +2,7 @@
 
 import glob
 import logging
+import mimetypes
 import os
 import re
 from collections.abc import Iterator
@@ -17,7 +18,14 @@ from blockq.producer.tables.read.source import suffix_of
 
 log = logging.getLogger(__name__)
 
-_NOTES = ("json", "text")  # beside files of another format, these describe them
+_DESCRIPTION = re.compile(
+    r"_?(readme|licen[cs]e|copying|notice|citation|changelog)([-_.].*)?"
+    r"|_?(notes|(dataset[-_])?(infos?|meta(data)?)|schema|manifest|config|\w+sums)"
+)
+_NO_TABLES = frozenset(
+    {".md", ".rst", ".pdf", ".html", ".cff", ".webp", ".yaml", ".yml", ".toml"}
+    | {".py", ".pyc", ".sh", ".ipynb", ".crc", ".md5", ".sha256", ".lock"}
+)
 
 
 class _Shard(msgspec.Struct):
@@ -37,13 +45,21 @@ class _Splits(msgspec.Struct):
 def find_files(origin: str, skipped: Path | None) -> list[str]:
     """`skipped` is the run's own output, which may lie among them."""
     if os.path.isdir(origin):
-        return _in_dataset(Path(origin)) or _in_folder(origin, skipped)
+        if not (files := _in_dataset(Path(origin)) or _in_folder(origin, skipped)):
+            raise _no_format(origin)
+        return files
     if os.path.exists(origin) or not glob.has_magic(origin):
         return [origin]
     matches = sorted(glob.glob(os.path.expanduser(origin), recursive=True), key=_natural)
-    matches = [name for name in matches if Path(name).resolve() != skipped and _is_data(name)]
-    files = [name for name in matches if os.path.isfile(name)]
-    if not (files := files or [file for name in matches for file in find_files(name, skipped)]):
+    matches = [name for name in matches if Path(name).resolve() != skipped and not _is_hidden(name)]
+    entered = {folder for name in matches for folder in Path(name).parents}  # as by `**`
+    files = []
+    for name in matches:
+        if not os.path.isdir(name):
+            files.append(name)
+        elif Path(name) not in entered:
+            files += _in_dataset(Path(name)) or _in_folder(name, skipped)
+    if not files:
         raise SetupError(f"no file matches {origin}")
     return files
 
@@ -75,36 +91,72 @@ def _in_dataset(folder: Path) -> list[str]:
 
 
 def _in_folder(folder: str, skipped: Path | None) -> list[str]:
-    by_format: dict[str | None, list[str]] = {}
-    for name in sorted(_walk(folder), key=_natural):
-        if Path(name).resolve() != skipped:
-            by_format.setdefault(FORMAT_BY_SUFFIX.get(suffix_of(name)), []).append(name)
-    formats = [kind for kind in by_format if kind and kind not in _NOTES]
-    formats = formats or [kind for kind in _NOTES if kind in by_format][:1]
-    if not formats:
-        raise SetupError(f"{folder} holds no file of a known format; name the files with a glob")
-    if len(formats) > 1:
-        example = os.path.join(folder, "*" + Path(by_format[formats[0]][0]).suffix)
+    """Raises SetupError rather than leave out a file that may hold rows."""
+    found = sorted(_walk(folder, set()), key=_natural)
+    found = [name for name in found if Path(name).resolve() != skipped]
+    data = [name for name in found if not _is_companion(name)]
+    examples = {kind: name for name in data or found if (kind := _format(name))}
+    if not examples and not data:
+        return []
+    if not examples:
+        raise _no_format(folder)
+    kind, example = next(iter(examples.items()))
+    ending = suffix_of(example) + ".gz" * example.endswith(".gz")
+    way_out = f"choose with a glob, as in '{os.path.join(folder, '*' + ending)}'"
+    inside = {name: os.path.relpath(name, folder) for name in found}
+    # Spark and Delta Lake keep unfinished shards and their logs under such names.
+    private = [inside[name] for name in data if any(map(_is_private, Path(inside[name]).parts))]
+    if len(examples) > 1:
+        names = listed([inside[name] for name in examples.values()])
         raise SetupError(
-            f"{folder} holds files of several formats ({', '.join(formats)}); "
-            f"choose with a glob, as in '{example}'"
+            f"{folder} holds files of several formats ({', '.join(examples)}), such as {names}; "
+            + way_out
         )
-    files = by_format.pop(formats[0])
-    if others := [os.path.relpath(name, folder) for names in by_format.values() for name in names]:
+    if unread := private or [inside[name] for name in data if not _format(name)]:
+        cause = "a name that starts with _" if private else "no known format"
+        raise SetupError(
+            f"{folder} holds {listed(unread, 5)}, with {cause}, which would not be read; " + way_out
+        )
+    if others := [inside[name] for name in found if _format(name) != kind]:
         log.info("in %s, leaving out %s", folder, listed(others, 5))
-    return files
+    return [name for name in found if _format(name) == kind]
 
 
-def _walk(folder: str) -> Iterator[str]:
-    for entry in os.scandir(folder):
-        if _is_data(entry.name):
-            yield from _walk(entry.path) if entry.is_dir(follow_symlinks=False) else [entry.path]
+def _no_format(folder: str) -> SetupError:
+    return SetupError(f"{folder} holds no file of a known format; name the files with a glob")
 
 
-def _is_data(path: str) -> bool:
-    """Not hidden, Spark's `_SUCCESS`, or the `~$` lock of an open workbook."""
+def _walk(folder: str, seen: set[str]) -> Iterator[str]:
+    """Also into linked folders, but into each only once."""
+    seen.add(os.path.realpath(folder))
+    for entry in sorted(os.scandir(folder), key=os.DirEntry.is_symlink):
+        if not entry.is_dir():
+            yield from () if _is_hidden(entry.path) else [entry.path]
+        elif not entry.name.startswith(".") and os.path.realpath(entry) not in seen:
+            yield from _walk(entry.path, seen)
+
+
+def _format(path: str) -> str | None:
+    return FORMAT_BY_SUFFIX.get(suffix_of(path))
+
+
+def _is_hidden(path: str) -> bool:
+    """Or the `~$` lock of an open workbook, or a marker such as Spark's `_SUCCESS`."""
     name = os.path.basename(path)
-    return not name.startswith((".", "~$")) and (not name.startswith("_") or "=" in name)
+    return name.startswith((".", "~$")) or (_is_private(name) and "." not in name)
+
+
+def _is_private(name: str) -> bool:
+    return name.startswith("_") and "=" not in name
+
+
+def _is_companion(path: str) -> bool:
+    """Whether it is known to be something that lies beside tables, and holds no rows."""
+    name, suffix = os.path.basename(path).lower(), suffix_of(path)
+    if suffix in ("", ".txt", ".json"):
+        return bool(_DESCRIPTION.fullmatch(name.removesuffix(suffix)))
+    media = (mimetypes.guess_type(name)[0] or "").startswith(("image/", "audio/", "video/"))
+    return media or suffix in _NO_TABLES or name in ("thumbs.db", "desktop.ini")
 
 
 def _natural(name: str) -> list[str | int]:

@@ -14,11 +14,11 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import IO, Self
+from typing import IO, Any, Self
 
 from blockq import limits
 from blockq.errors import SetupError, shown
-from blockq.producer.tables.read.encoding import choose_encoding
+from blockq.producer.tables.read.encoding import Encoding, choose_encoding
 
 # By their first bytes: the format that reads each, if there is one, and what to call it.
 _NOT_TEXT = {
@@ -44,7 +44,7 @@ class Source:
         self.suffix = suffix_of(self.name)
         self._origin, self._given_encoding = origin, encoding
         self._copy = self._copy_unless_regular(origin)
-        self._stamp = self._current_stamp()
+        self._saved = None if self._copy else os.stat(origin)
         with self.binary() as file:
             start = file.read(8)
         self.is_empty = not start
@@ -59,22 +59,26 @@ class Source:
             self._copy.close()
 
     @cached_property
-    def encoding(self) -> str:
+    def _encoding(self) -> Encoding:
         if self._described:
             raise SetupError(f"{self.name} is {self._described}: save it as CSV, JSONL or text")
         with self.binary() as file:
             return choose_encoding(file, self.name, self._given_encoding)
 
     @contextmanager
-    def open(self) -> Iterator[IO[str]]:
-        """From the start. Bytes that the encoding lacks become lone surrogates."""
-        encoding = self.encoding
+    def open(self, keep_line_ends: bool = False) -> Iterator[IO[str]]:
+        """From the start. Damaged bytes in a known encoding become lone surrogates."""
+        encoding, certain = self._encoding
         with self.binary() as file:
-            text = io.TextIOWrapper(file, encoding, "surrogateescape")
+            errors = "surrogateescape" if certain else "strict"
+            text = io.TextIOWrapper(file, encoding, errors, "" if keep_line_ends else None)
             try:
                 yield text
             except UnicodeError as error:
-                raise SetupError(f"{self.name} is not valid {encoding}: {error}") from None
+                raise SetupError(
+                    f"{self.name} is not valid {encoding}{_around(error)}. Save it as UTF-8, or "
+                    "give --encoding, such as cp1252 for Western text from Windows"
+                ) from None
             finally:
                 if not file.closed:
                     text.detach()
@@ -82,10 +86,8 @@ class Source:
     @contextmanager
     def binary(self) -> Iterator[IO[bytes]]:
         """From the start. A regular file is open only meanwhile, since there may be thousands."""
-        if self._current_stamp() != self._stamp:
-            raise SetupError(f"{self.name} has changed during the run; the same command goes on")
         with ExitStack() as cleanup:
-            file = self._copy or cleanup.enter_context(open(self._origin, "rb"))
+            file = self._copy or cleanup.enter_context(self._open_unchanged())
             file.seek(0)
             zipped = file.read(2) == b"\x1f\x8b"
             file.seek(0)
@@ -116,11 +118,56 @@ class Source:
             shutil.copyfileobj(file, copy)
             return copy
 
-    def _current_stamp(self) -> tuple[int, int] | None:
-        if self._copy:
-            return None
-        found = os.stat(self._origin)
-        return found.st_size, found.st_mtime_ns
+    def _open_unchanged(self) -> IO[bytes]:
+        assert self._saved
+        try:
+            file = io.FileIO(self._origin)
+        except FileNotFoundError:
+            raise _changed(self.name) from None
+        return io.BufferedReader(_Unchanged(file, self._saved, self.name), 1 << 16)
+
+
+class _Unchanged(io.RawIOBase):
+    """Looks at the file after each read, so that no byte of a later version gets through."""
+
+    def __init__(self, file: io.FileIO, saved: os.stat_result, name: str) -> None:
+        self._file, self._saved, self._name = file, saved, name
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        return self._file.seek(offset, whence)
+
+    def close(self) -> None:
+        self._file.close()
+        super().close()
+
+    def readinto(self, buffer: Any) -> int:
+        count = self._file.readinto(buffer)
+        now, saved = os.fstat(self._file.fileno()), self._saved
+        same = (now.st_size, now.st_mtime_ns) == (saved.st_size, saved.st_mtime_ns)
+        # A copy can keep those two, but not ctime. A file that has lost its name is as it was.
+        if not same or (now.st_nlink and now.st_ctime_ns != saved.st_ctime_ns):
+            raise _changed(self._name)
+        return count
+
+
+def _changed(name: str) -> SetupError:
+    return SetupError(
+        f"{name} has changed during the run. Give the same command again: it reads the new "
+        "version, and keeps the answers to the rows that are the same"
+    )
+
+
+def _around(error: UnicodeError) -> str:
+    if not isinstance(error, UnicodeDecodeError):
+        return f" ({error})"
+    near = error.object[max(0, error.start - 30) : error.end + 30]
+    return f" where it reads {near.decode(error.encoding, 'replace')!r}"
 
 
 def suffix_of(name: str) -> str:

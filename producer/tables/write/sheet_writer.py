@@ -1,12 +1,14 @@
 """An xlsx workbook. Text stays text: it never becomes a formula, a link or a number."""
 
+import codecs
 import datetime
-import logging
 import math
+import pickle
 import tempfile
 from collections.abc import Iterable
 from decimal import Decimal
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import xlsxwriter
@@ -14,11 +16,10 @@ import xlsxwriter
 from blockq.errors import SetupError
 from blockq.producer.tables.cells import cell_text
 from blockq.producer.tables.prompts.rows import Finished
+from blockq.producer.tables.spreadsheets import continuation
 from blockq.producer.tables.write.layout import Layout
 
-log = logging.getLogger(__name__)
-
-_ROWS, _CELL_CHARACTERS = 1_048_575, 32_767  # Excel's limits
+_ROWS, _COLUMNS, _CELL_CHARACTERS = 1_048_575, 16_384, 32_767  # Excel's limits
 _DIGITS = 15  # it would round a longer number, such as an id
 _FIRST_DAY = datetime.date(1900, 3, 1)  # its calendar is wrong before that
 _DATE_FORMATS = {
@@ -29,66 +30,87 @@ _DATE_FORMATS = {
 }
 
 
+class _Exact(float):
+    """XlsxWriter would write 16 digits, and a float may need 17."""
+
+    def __format__(self, spec: str) -> str:
+        return float.__repr__(self)
+
+
 class SheetWriter:
+    """The columns that long texts need are known after the last row, so the rows wait on disk."""
+
     def __init__(self, layout: Layout, count: int) -> None:
         if count > _ROWS:
             raise SetupError(f"a sheet holds {_ROWS:,} rows, not {count:,}; write Parquet or CSV")
-        self._layout, self._names = layout, layout.header()
-        self._folder = tempfile.TemporaryDirectory(prefix="blockq-")
-        options = {"constant_memory": True, "tmpdir": self._folder.name, "use_zip64": True}
-        self._book = xlsxwriter.Workbook(f"{self._folder.name}/book.xlsx", options)
-        self._sheet = self._book.add_worksheet("Results")
-        self._formats = {
-            kind: self._book.add_format({"num_format": text})
-            for kind, text in _DATE_FORMATS.items()
-        }
-        self._sheet.freeze_panes(1, 0)
-        self._sheet.set_column(0, len(self._names) - 1, 19)  # a narrower one hides a date
-        self._row = 0
-        self._cut: list[int] = []  # the row of each cell that was too long
-        self._append(self._names)
+        self._layout = layout
+        self._widths = dict.fromkeys(layout.header(), 1)  # in columns of the sheet
+        self._waiting = tempfile.TemporaryFile()  # noqa: SIM115
+        self._count = 0
 
     def add(self, finished: Finished, model: str) -> bytes:
         for row, result in finished:
             values = self._layout.typed_values(row, result)
-            self._append(map(values.get, self._names))
+            cells = {name: _cells(values.get(name)) for name in self._widths}
+            self._widths |= {n: len(cells[n]) for n in cells if len(cells[n]) > self._widths[n]}
+            pickle.dump(list(cells.values()), self._waiting)
+            self._count += 1
+        if sum(self._widths.values()) > _COLUMNS:
+            raise SetupError(f"a sheet holds only {_COLUMNS:,} columns; write Parquet or CSV")
         return b""
 
     def end(self) -> Iterable[bytes]:
-        if self._cut:
-            log.warning(
-                "a cell holds %d characters, so %d longer ones are cut, the first in row %d; "
-                "JSONL and Parquet hold any length",
-                *(_CELL_CHARACTERS, len(self._cut), self._cut[0]),
-            )
-        with self._folder:
-            self._book.close()
-            with open(self._book.filename, "rb") as file:
+        with self._waiting, tempfile.TemporaryDirectory(prefix="blockq-") as folder:
+            options = {"constant_memory": True, "tmpdir": folder, "use_zip64": True}
+            with xlsxwriter.Workbook(f"{folder}/book.xlsx", options) as book:
+                self._fill(book)
+            with open(book.filename, "rb") as file:
                 yield from iter(partial(file.read, 1 << 20), b"")
 
-    def _append(self, values: Iterable[Any]) -> None:
-        for column, value in enumerate(values):
-            at = self._row, column
-            if isinstance(value, bool):
-                self._sheet.write_boolean(*at, value)
-            elif _is_number(value):
-                self._sheet.write_number(*at, value)
-            elif kind := _date_kind(value):
-                self._sheet.write_datetime(*at, value, self._formats[kind])
-            elif text := cell_text(value):
-                self._write_text(column, text)
-        self._row += 1
+    def _fill(self, book: xlsxwriter.Workbook) -> None:
+        sheet = book.add_worksheet("Results")
+        formats = {kind: book.add_format({"num_format": s}) for kind, s in _DATE_FORMATS.items()}
+        *starts, width = accumulate(self._widths.values(), initial=0)
+        sheet.freeze_panes(1, 0)
+        sheet.set_column(0, width - 1, 19)  # a narrower one hides a date
+        header = [
+            [name, *(continuation(name, number) for number in range(2, count + 1))]
+            for name, count in self._widths.items()
+        ]
+        self._waiting.seek(0)
+        for row in range(self._count + 1):
+            values = pickle.load(self._waiting) if row else header
+            for start, cells in zip(starts, values, strict=True):
+                for column, cell in enumerate(cells, start):
+                    _write(sheet, (row, column), cell, formats)
 
-    def _write_text(self, column: int, text: str) -> None:
-        units = text.encode("utf-16-le", "replace")  # which are what Excel counts
-        if len(units) > 2 * _CELL_CHARACTERS:
-            self._cut.append(self._row + 1)
-        text = units[: 2 * _CELL_CHARACTERS].decode("utf-16-le", "ignore")
-        if text.startswith("<r>") and text.endswith("</r>"):
-            # `write_string` would copy this into the file as XML, unescaped.
-            self._sheet.write_rich_string(self._row, column, text[0], text[1], text[2:])
-        else:
-            self._sheet.write_string(self._row, column, text)
+
+def _cells(value: Any) -> list[Any]:
+    """No cell for a gap, and several for a long text."""
+    if isinstance(value, bool) or _is_number(value) or _date_kind(value):
+        return [value]
+    units = cell_text(value).encode("utf-16-le", "replace")  # which are what Excel counts
+    decoder = codecs.getincrementaldecoder("utf-16-le")()  # it keeps half a pair for the next cell
+    texts, start = [], 0
+    while start < len(units):
+        end = start + 2 * _CELL_CHARACTERS - len(decoder.getstate()[0])
+        texts.append(decoder.decode(units[start:end]))
+        start = end
+    return texts
+
+
+def _write(sheet: Any, at: tuple[int, int], cell: Any, formats: dict[type, Any]) -> None:
+    if isinstance(cell, bool):
+        sheet.write_boolean(*at, cell)
+    elif kind := _date_kind(cell):
+        sheet.write_datetime(*at, cell, formats[kind])
+    elif not isinstance(cell, str):
+        sheet.write_number(*at, _Exact(cell) if isinstance(cell, float) else cell)
+    elif cell.startswith("<r>") and cell.endswith("</r>"):
+        # `write_string` would copy this into the file as XML, unescaped.
+        sheet.write_rich_string(*at, cell[0], cell[1], cell[2:])
+    else:
+        sheet.write_string(*at, cell)
 
 
 def _is_number(value: object) -> bool:
@@ -100,8 +122,9 @@ def _is_number(value: object) -> bool:
 
 
 def _date_kind(value: Any) -> type | None:
-    """None too for what a sheet's dates cannot hold, such as a time zone."""
+    """None too for what a sheet's dates cannot hold, such as a time zone or a microsecond."""
     kind = next((kind for kind in _DATE_FORMATS if isinstance(value, kind)), None)
     if isinstance(value, datetime.date) and value.toordinal() < _FIRST_DAY.toordinal():
         return None
-    return None if getattr(value, "tzinfo", None) else kind
+    too_fine = getattr(value, "microsecond", 0) % 1000 or getattr(value, "nanosecond", 0)
+    return None if too_fine or getattr(value, "tzinfo", None) else kind

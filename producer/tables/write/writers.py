@@ -2,10 +2,9 @@
 
 import csv
 import io
-import re
 import sys
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 import msgspec
@@ -18,14 +17,13 @@ from blockq.producer.tables.extra import require_extra
 from blockq.producer.tables.prompts.rows import Finished, Row, Rows
 from blockq.producer.tables.read.inputs import Input
 from blockq.producer.tables.read.source import suffix_of
+from blockq.producer.tables.spreadsheets import guard, guard_if_runnable
 from blockq.producer.tables.write.layout import Layout, row_error
 from blockq.producer.tables.write.npy_writer import NpyWriter
 from blockq.producer.tables.write.outputs import begun_as_lines
 from blockq.result import Result
 from blockq.settings.commands import OutputSettings
 
-_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
-_NUMBER = re.compile(r"-\d+([.,]\d+)?")
 _BY_SUFFIX = ("json", "csv", "tsv", "parquet", "xlsx", "npy")
 _NOT_WRITTEN = frozenset({".xls", ".ods", ".arrow", ".feather", ".zip", ".zst", ".xz", ".bz2"})
 
@@ -150,25 +148,27 @@ class CsvWriter:
     def __init__(self, layout: Layout, delimiter: str, marked: bool) -> None:
         self._layout, self._delimiter = layout, delimiter
         self._names = layout.header(prompt_first=True)
-        self._opening = ("\ufeff".encode() if marked else b"") + self._encode([self._names])
+        own = {*layout.inputs.values(), *layout.merged}
+        self._guards = {name: guard_if_runnable if name in own else guard for name in self._names}
+        header = self._encode([map(guard_if_runnable, self._names)])
+        self._opening = ("\ufeff".encode() if marked else b"") + header
 
     def add(self, finished: Finished, model: str) -> bytes:
         opening, self._opening = self._opening, b""
         rows = (self._layout.values(row, result) for row, result in finished)
-        return opening + self._encode([row.get(name) for name in self._names] for row in rows)
+        return opening + self._encode(map(self._cells, rows))
 
     def end(self) -> Iterable[bytes]:
         return ()
 
-    def _encode(self, rows: Iterable[Sequence[Any]]) -> bytes:
+    def _cells(self, row: dict[str, Any]) -> Iterator[str]:
+        for name, guarded in self._guards.items():
+            value = row.get(name)
+            yield guarded(value) if isinstance(value, str) else cell_text(value)
+
+    def _encode(self, rows: Iterable[Iterable[str]]) -> bytes:
         text = io.StringIO()
         # All in quotes: a spreadsheet that splits at another delimiter could find a formula inside.
         writer = csv.writer(text, delimiter=self._delimiter, quoting=csv.QUOTE_ALL)
-        writer.writerows(map(_cell, row) for row in rows)
+        writer.writerows(rows)
         return text.getvalue().encode(errors="replace")
-
-
-def _cell(value: object) -> str:
-    if not isinstance(value, str):
-        return cell_text(value)
-    return "'" + value if _FORMULA.match(value) and not _NUMBER.fullmatch(value) else value
