@@ -12,6 +12,7 @@ from blockq.aggregator.measure import Ruler, Size
 from blockq.catalog import Catalog
 from blockq.errors import InvalidRequest
 from blockq.request import Priority, Request
+from blockq.store import webhook_hosts
 from blockq.store.keys import entry_id
 from blockq.store.link import Link
 from blockq.store.model_link import link_at
@@ -77,6 +78,7 @@ class Inbox:
                 rejections.append(routed)
             else:
                 entries.append(routed)
+        entries = self._deliverable(entries, rejections)
         return self._measure(entries, rejections) if entries else [], rejections
 
     def wait(self, milliseconds: int) -> None:
@@ -88,6 +90,13 @@ class Inbox:
             packed = published_tokenizer(link_at(self._link, place))
             if digest == (codec.digest(packed) if packed else ""):
                 self._rulers[place] = Ruler(digest, packed)
+
+    def _deliverable(self, entries: Sequence[Entry], rejections: list[Rejection]) -> list[Entry]:
+        refused = webhook_hosts.refusals(self._link, [entry.request for entry in entries])
+        for at, error in refused.items():
+            request = msgspec.structs.replace(entries[at].request, webhook=None)  # nor is its error
+            rejections.append(Rejection(entries[at]._replace(request=request), error))
+        return [entry for at, entry in enumerate(entries) if at not in refused]
 
     def _measure(self, entries: Sequence[Entry], rejections: list[Rejection]) -> list[Arrival]:
         names = {entry.request.prefix for entry in entries if entry.request.prefix}

@@ -1,6 +1,5 @@
 """The models behind one address, and the rules by which a request finds its own."""
 
-import logging
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
@@ -10,11 +9,9 @@ import msgspec
 from blockq.errors import Code, InvalidRequest, bad_field, shown
 from blockq.kinds import Kind, wrong_model
 from blockq.request import Request
+from blockq.settings.engine import ANY_NAME
 
-log = logging.getLogger(__name__)
-
-_LISTED, _TOLD = 20, 100
-_told: set[str] = set()  # the strange names that this process has logged
+_LISTED = 20
 
 
 class Model(msgspec.Struct, frozen=True):
@@ -59,6 +56,12 @@ class Catalog:
         return list(dict.fromkeys(route.name for route in self._routes))
 
     @property
+    def aliases(self) -> list[str]:
+        """Those that are names, and no model's or adapter's own."""
+        given = dict.fromkeys(alias for model in self.models.values() for alias in model.aliases)
+        return [alias for alias in given if alias not in (ANY_NAME, *self.names)]
+
+    @property
     def first(self) -> str:
         return self.models[""].name if "" in self.models else ""
 
@@ -77,19 +80,25 @@ class Catalog:
         short = [route for route in self._routes if _short(route.name) == name.lower()]
         return whole[0] if whole else short[0] if len(short) == 1 else None
 
+    def serves(self, name: str) -> bool:
+        return bool(self._named(name))
+
+    def check_name(self, name: str) -> None:
+        """Raises InvalidRequest unless it is served."""
+        if self.serves(name):
+            return
+        names = [*self.names, *self.aliases]
+        served = f"the served names are {_listed(names)}" if names else "no worker has come yet"
+        raise bad_field(
+            "model",
+            f"is {shown(name)}, which is not served; {served}. To have a model answer to that "
+            "name, start its worker with --alias, or with --lora if it is an adapter",
+            Code.MODEL_NOT_FOUND,
+        )
+
     def route(self, request: Request) -> Route:
         """Raises InvalidRequest."""
         return self._choose(request.model, request.kind, min(request.inputs, default="model"))
-
-    def routed(self, request: Request) -> tuple[Route, Request]:
-        """With `model` as the route has it. It says so once if the name was not a model's."""
-        route, name = self.route(request), request.model
-        if name == route.asked:
-            return route, request
-        if name is not None and name not in _told and len(_told) < _TOLD and not self.find(name):
-            _told.add(name)
-            log.warning("no model is named %s, so %r answers in its place", shown(name), route.name)
-        return route, msgspec.structs.replace(request, model=route.asked)
 
     def answering(self, request: Request | None) -> str:
         """The name to put into a reply."""
@@ -99,28 +108,39 @@ class Catalog:
             name = ""
         return name if name in self.names else self.first
 
+    def _named(self, name: str) -> list[Route]:
+        """A whole name counts first, then an alias, which models may share, then a last part."""
+        found = self.find(name)
+        if found and found.name == name:
+            return [found]
+        return self._aliased(name) or ([found] if found else self._aliased(ANY_NAME))
+
+    def _aliased(self, alias: str) -> list[Route]:
+        own = (route for route in self._routes if route.asked is None)
+        return [route for route in own if alias in self.models[route.place].aliases]
+
     def _route(self, name: str | None, kind: Kind, field: str) -> Route:
-        able = [route for route in self._routes if kind in self.models[route.place].kinds]
+        own = [route for route in self._routes if route.asked is None]
+        named = own if name is None else self._named(name)
+        able = [route for route in named if kind in self.models[route.place].kinds]
         # A model that is still loading may turn out to be the one.
-        possible = able or [route for route in self._routes if not self.models[route.place].kinds]
-        if name is not None and (named := self.find(name)):
-            if self.models[named.place].kinds and named not in able:
-                raise self._wrong_kind(named, kind, "model" if able else field, able)
-            return named
-        if not self.first and (name is not None or kind == "generate" or not able):
+        possible = able or [route for route in named if not self.models[route.place].kinds]
+        if name is None:
+            is_clear = bool(able) and kind != "generate"
+        else:
+            is_clear = bool(self.find(name) or (possible and name in self.aliases))
+        if not (self.first or is_clear):
             return Route("", name or "", name)  # the first model's worker has yet to say its names
         if name is not None:
-            generating = [r for r in self._routes if "generate" in self.models[r.place].kinds]
-            if len(possible) > 1 or len(generating) > 1:
-                problem = f"is {shown(name)}, which is not served; the models are"
-                raise bad_field("model", f"{problem} {_listed(self.names)}", Code.MODEL_NOT_FOUND)
+            self.check_name(name)
         if not possible:
-            raise self._wrong_kind(self._routes[0], kind, field, [])
+            others = [route for route in self._routes if kind in self.models[route.place].kinds]
+            raise self._wrong_kind(named[0], kind, "model" if others else field, others)
         # Some engines take every kind, and a model that is made for this one is the better guess.
-        special = [r for r in able if "generate" not in self.models[r.place].kinds]
-        choices = [r for r in special or possible if r.name == self.models[r.place].name]
+        choices = [r for r in able if "generate" not in self.models[r.place].kinds] or possible
         if choices[0].place and choices[1:]:
-            raise bad_field("model", f"is needed, to choose among {_listed(_names(choices))}")
+            problem = "is needed, to" if name is None else f"is {shown(name)}, which does not"
+            raise bad_field("model", f"{problem} choose among {_listed(_names(choices))}")
         return choices[0]
 
     def _wrong_kind(

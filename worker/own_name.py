@@ -15,24 +15,27 @@ _FRESH_SECONDS = 1.0
 
 
 class OwnName:
-    """A request has the name that its sender gave, which may be short, or nobody's."""
+    """A request has the name that its sender gave, which may be short, an alias, or nobody's."""
 
     def __init__(self, link: Link, info: EngineInfo) -> None:
         self._link, self._info = link, info
-        self._catalog, self._read_at = Catalog({}), -_FRESH_SECONDS
+        self._catalog, self._read_at = Catalog({}), float("-inf")
 
-    def settled(self, request: Request) -> Request:
+    def settled(self, request: Request, accepted_at: float) -> Request:
         """With an adapter's name in `model`, or None. Raises InvalidRequest."""
         info = self._info
         if request.model is None or request.model in info.adapters:
             return request
-        if request.model != info.model:
-            if time.monotonic() - self._read_at >= _FRESH_SECONDS:
-                self._catalog, self._read_at = read_catalog(self._link), time.monotonic()
-            route, routed = self._catalog.routed(request)
-            if route.name in info.adapters:
-                return routed
-            if route.place != self._link.keys.place or route.asked:
-                problem = f"is {shown(request.model)}, which the worker that got it does not have"
-                raise bad_field("model", f"{problem}; send it again", Code.MODEL_NOT_FOUND)
-        return msgspec.structs.replace(request, model=None)
+        if request.model == info.model:
+            return msgspec.structs.replace(request, model=None)
+        # A name that another worker brought before the request came must be known here.
+        if self._read_at <= max(accepted_at + 0.001, (now := time.monotonic()) - _FRESH_SECONDS):
+            self._catalog, self._read_at = read_catalog(self._link), now
+        route = self._catalog.route(request)
+        if route.place != self._link.keys.place or route.asked not in (None, *info.adapters):
+            cure = (
+                "give all of a model's workers the same --lora" if route.asked else "send it again"
+            )
+            problem = f"is {shown(request.model)}, which the worker that got it does not have"
+            raise bad_field("model", f"{problem}; {cure}", Code.MODEL_NOT_FOUND)
+        return msgspec.structs.replace(request, model=route.asked)

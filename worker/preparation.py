@@ -171,7 +171,7 @@ class Preparation:
 
     def _task(self, held: Held, sealed: codec.Sealed) -> Task:
         tokenized = sealed.tokens and sealed.tokenizer_digest == self._tokenizer_digest
-        request = self._own_name.settled(held.request)
+        request = self._own_name.settled(held.request, held.accepted_at)
         held.identity = self._engine.info.identity_of(request.model)
         return Task(
             held.key,

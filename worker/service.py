@@ -48,7 +48,8 @@ def run_worker(
         link.patiently(link.touch, stop=stop)
         cores = SharedCores(sharing.cores_file) if sharing and sharing.cores_file else None
         if sharing and sharing.extra_model:
-            place = link.patiently(partial(add_model, link, engine_settings.model), stop=stop)
+            names = engine_settings.model, [*engine_settings.adapters], engine_settings.aliases
+            place = link.patiently(partial(add_model, link, *names), stop=stop)
             link = link_at(link, place)
         gc.disable()  # loading makes a million objects that stay, which it would search in vain
         with closing(build_engine(engine_settings)) as engine:

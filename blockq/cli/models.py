@@ -31,6 +31,7 @@ def _model(arguments: Arguments) -> int:
         workers = workers_by_place(link, catalog)
         for place, model in catalog.models.items():
             about = {"model": model.name, "kinds": model.kinds}
+            about |= {"adapters": model.adapters, "aliases": model.aliases}
             print_json(about | {"queue": link.keys.queue_at(place), "workers": len(workers[place])})
     elif not arguments.name:
         raise SetupError("give the name of the model to remove")

@@ -15,14 +15,14 @@ FIXED = (
     *("blocks", "lanes", "suspects", "holders", "signals", "starts", "warm"),
     *("workers", "loads", "roster", "counted", "aggregators", "meta", "tokenizer"),
     *("prompts", "prompt_texts", "prompt_uses", "prompt_changes"),
-    *("backlog", "stats", "history", "recent", "unsent", "models", "model_requests"),
+    *("backlog", "stats", "history", "recent", "unsent", "models", "model_requests", "offers"),
 )
 # Each extra model has these for itself. It shares the rest, so that producers see one queue.
 _OF_EACH_MODEL = frozenset(
     {"shares:interactive", "shares:normal", "shares:bulk", "deadlines"}
     | {"blocks", "lanes", "suspects", "holders", "signals", "starts", "warm"}
     | {"workers", "loads", "roster", "counted", "meta", "tokenizer"}
-    | {"backlog", "stats", "history", "recent"}
+    | {"backlog", "stats", "history", "recent", "offers"}
 )
 _PLACE = r"[A-Za-z0-9_./+-]{1,100}"
 

@@ -14,10 +14,11 @@ from typing import Self
 
 from redis import RedisError
 
-from blockq.errors import BlockqError, SetupError, Unavailable
+from blockq.errors import BlockqError, QueueFull, SetupError, Unavailable
 from blockq.places import socket_url
 from blockq.settings.http import GatewaySettings
 from blockq.settings.variables import as_variables
+from blockq.store import webhook_hosts
 from blockq.store.durability import risks, server_info
 from blockq.store.keys import check_queue_name, place_of
 from blockq.store.link import Link
@@ -99,6 +100,11 @@ class Pipeline:
         else:
             self.link.insist(lambda: self.link.call("PING"))
 
+        jobs = plan.jobs if plan.jobs and self._can_run_jobs() else None
+        if server or jobs:  # nobody else sends the webhooks of a Redis of its own
+            hosts = webhook_hosts.AllowedHosts(jobs.webhook_hosts if jobs else None)
+            with suppress(QueueFull):  # the job runner does it again
+                self.link.insist(lambda: webhook_hosts.publish(self.link, hosts))
         if plan.data_dir and server:
             self._retire_other_models()
         environments = plan.worker_environments(self._cores_file(server, cleanup))
@@ -109,8 +115,8 @@ class Pipeline:
         self._add("aggregator", "aggregator", as_variables(plan.aggregator))
         if gateway:
             self._add("gateway", "serve", as_variables(gateway))
-        if plan.jobs and self._can_run_jobs():
-            self._add("jobs", "jobs", as_variables(plan.jobs))
+        if jobs:
+            self._add("jobs", "jobs", as_variables(jobs))
 
         self._await("the model to download or load", self._roles_are_registered)
         self._await("the aggregator", self._tokenizers_are_loaded)

@@ -47,7 +47,7 @@ def test_batch_gateway_and_status_go_on_after_the_master_dies(request, kind, sha
         services.jobs(rq_redis=shared_redis.url if kind == "cluster" else None)
         batch = start_batch(api, rows)
         await_batch(api, batch, lambda found: found.status == "in_progress")
-        stop_worker = roles.worker()
+        stop_worker = roles.worker(alias="any")
         with closing(Link(url)) as link, link.replicated(1):
             link.insist(link.touch)  # so the replica has the batch
         servers.fail_over()

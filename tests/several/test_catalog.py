@@ -1,6 +1,7 @@
 """Which model a request gets."""
 
 import pytest
+from msgspec.structs import replace
 
 from blockq.catalog import Catalog, Model
 from blockq.errors import InvalidRequest, SetupError
@@ -11,6 +12,10 @@ CHAT, OTHER = Model("x/chat", ("generate",)), Model("x/other", ("generate",))
 TUNED = Model("x/tuned", ("generate",), ("legal",))
 EMBEDDER, LARGER = Model("x/embedder", ("embed",)), Model("y/embedder", ("embed",))
 LOADING = Model("x/loading")
+
+
+def aliased(model, *aliases):
+    return replace(model, aliases=aliases)
 
 
 def route(models, **fields):
@@ -26,9 +31,22 @@ def route(models, **fields):
         ([CHAT, OTHER], {"model": "x/other"}, "x/other", None),
         ([CHAT, OTHER], {"model": "Other"}, "x/other", None),
         ([CHAT, TUNED], {"model": "legal"}, "x/tuned", "legal"),
-        ([CHAT, EMBEDDER], {"model": "gpt-4"}, "", None),
+        ([aliased(CHAT, "*"), aliased(EMBEDDER, "*")], {"model": "gpt-4"}, "", None),
+        ([aliased(CHAT, "*"), aliased(OTHER, "*")], {"model": "gpt-4"}, "", None),
+        ([aliased(CHAT, "*"), aliased(OTHER, "gpt-4")], {"model": "gpt-4"}, "x/other", None),
+        ([aliased(CHAT, "*"), OTHER], {"model": "other"}, "x/other", None),
+        ([aliased(CHAT, "other"), OTHER], {"model": "other"}, "", None),
+        ([aliased(CHAT, "legal"), TUNED], {"model": "legal"}, "x/tuned", "legal"),
+        ([aliased(TUNED, "*")], {"model": "gpt-4"}, "", None),
+        ([None, aliased(OTHER, "gpt-4")], {"model": "gpt-4"}, "x/other", None),
+        ([None, aliased(OTHER, "*")], {"model": "x/chat"}, "", "x/chat"),
         ([CHAT, EMBEDDER], {"embed": "-"}, "x/embedder", None),
-        ([CHAT, EMBEDDER], {"embed": "-", "model": "ada"}, "x/embedder", None),
+        (
+            [aliased(CHAT, "ada"), aliased(EMBEDDER, "ada")],
+            {"embed": "-", "model": "ada"},
+            "x/embedder",
+            None,
+        ),
         ([EMBEDDER, CHAT], {}, "x/chat", None),
         ([EMBEDDER, LARGER], {"embed": "-"}, "", None),
         ([CHAT, LOADING], {"model": "x/loading"}, "x/loading", None),
@@ -46,6 +64,16 @@ def test_request_finds_its_model(models, fields, place, asked):
     ("models", "fields", "code", "words"),
     [
         ([CHAT, OTHER], {"model": "gpt-4"}, "model_not_found", "'x/chat', 'x/other'"),
+        ([CHAT], {"model": "legal"}, "model_not_found", "--alias"),
+        ([aliased(CHAT, "gpt-4")], {"model": "gpt-5"}, "model_not_found", "'x/chat', 'gpt-4'"),
+        ([CHAT, EMBEDDER], {"embed": "-", "model": "ada"}, "model_not_found", "'x/embedder'"),
+        ([aliased(CHAT, "*"), EMBEDDER], {"embed": "-", "model": "a"}, "unsupported", "x/embedder"),
+        (
+            [CHAT, aliased(EMBEDDER, "ada"), aliased(LARGER, "ada")],
+            {"embed": "-", "model": "ada"},
+            "invalid_request",
+            "does not choose among",
+        ),
         ([TUNED], {"model": "legl"}, "model_not_found", "'x/tuned', 'legal'"),
         (
             [EMBEDDER, LARGER],

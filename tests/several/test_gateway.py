@@ -1,8 +1,11 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import openai
 import pytest
 
 from tests.cli.shell import json_lines
 from tests.http.services import await_batch, row, start_batch
+from tests.support.servers import eventually
 
 SECOND = "acme/second"
 HI = [{"role": "user", "content": "hi"}]
@@ -12,7 +15,7 @@ def test_each_route_reaches_the_model_and_names_it(served, services):
     gateway = services.gateway()
     api = gateway.api()
     listed = [model.id for model in api.models.list()]
-    assert listed == ["blockq:echo", "acme/embedder", "acme/reranker", SECOND]
+    assert listed == ["blockq:echo", "acme/embedder", "acme/reranker", SECOND, "any"]
     assert api.models.retrieve(SECOND).id == SECOND
     stored = api.responses.create(model=SECOND, input="hi")
     replies = [
@@ -43,13 +46,43 @@ def test_unknown_name_is_a_404_and_the_wrong_kind_a_400(served, services):
         api.embeddings.create(model=SECOND, input="hi")
 
 
-def test_with_one_generating_model_any_name_works(echo_pipeline, roles, services, caplog):
+def test_lone_model_answers_to_its_own_names_only(roles, services):
+    roles.aggregator()
+    roles.worker(alias="gpt-4")
+    gateway = services.gateway()
+    api = gateway.api()
+    assert [model.id for model in api.models.list()] == ["blockq:echo", "gpt-4"]
+    assert api.models.retrieve("gpt-4").id == "gpt-4"
+    assert api.chat.completions.create(model="gpt-4", messages=HI).model == "blockq:echo"
+    bodies = {
+        "chat/completions": {"messages": HI, "stream": True},
+        "completions": {"prompt": "hi"},
+        "responses": {"input": "hi", "background": True},
+        "embeddings": {"input": "hi"},
+        "rerank": {"query": "a", "documents": ["a"]},
+    }
+    replies = [gateway.http.get("/v1/models/gpt-5")]
+    for path, body in bodies.items():
+        replies.append(gateway.http.post(f"/v1/{path}", json=body | {"model": "gpt-5"}))
+    for reply in replies:
+        error = reply.json()["error"]
+        assert (reply.status_code, error["code"]) == (404, "model_not_found")
+        assert "'blockq:echo', 'gpt-4'" in error["message"] and "--alias" in error["message"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_call_for_a_model_that_left_is_not_answered_by_the_next(roles, services, link, stream):
+    roles.worker(model="blockq:echo/old")()
     api = services.gateway().api()
-    assert api.chat.completions.create(model="alone-1", messages=HI).model == "blockq:echo"
-    roles.extra_worker("embedder", ("embed",))
-    for name in ("alone-1", "alone-2", "alone-2"):
-        assert api.chat.completions.create(model=name, messages=HI).model == "blockq:echo"
-    assert [caplog.text.count(f"is named 'alone-{n}'") for n in (1, 2)] == [1, 1]
+    with ThreadPoolExecutor() as pool:
+        call = pool.submit(
+            api.chat.completions.create, model="blockq:echo/old", messages=HI, stream=stream
+        )
+        eventually(lambda: link.call("XLEN", link.keys["in:interactive"]))
+        roles.worker(replace_model=True)
+        roles.aggregator()
+        with pytest.raises(openai.NotFoundError, match="'blockq:echo'"):
+            call.result()
 
 
 def test_model_with_no_worker_is_a_503_for_its_own_calls(served, services):

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from blockq import AsyncClient, InvalidRequest, RequestFailed
+from blockq.catalog import Route
 from blockq.monitor.metrics import render_metrics
 from blockq.monitor.status import read_status
 from blockq.store.queue import dead, results
@@ -132,7 +133,7 @@ def test_model_is_removed_only_when_nothing_needs_it(served, client, link, block
     handle.cancel()
     assert blockq("model", "rm", SECOND).status == 0
     assert SECOND not in [row["model"] for row in blockq("model", "list").rows]
-    assert client.generate("hi", model=SECOND).text == "hi"  # now one model generates
+    assert client.submit("hi", model=SECOND).result(60).error_code == "model_not_found"
 
 
 def test_rows_of_a_file_choose_their_models(served, blockq, tmp_path):
@@ -158,3 +159,4 @@ def test_catalog_of_format_1_opens(link):
     catalog = read_catalog(link)
     assert catalog.names == ["acme/chat", "legal", "acme/embedder"]
     assert catalog.models["acme/embedder"].kinds == ("embed",)
+    assert catalog.find("legal") == Route("", "legal", "legal", identity="", chat=None)

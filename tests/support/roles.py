@@ -29,13 +29,13 @@ class Roles:
         link = Link(self.url, self.queue)
         return self._start(live_aggregators, run_aggregator, link, AggregatorSettings(**settings))
 
-    def worker(self, engine=None, lease_seconds=60.0, **engine_settings):
+    def worker(self, engine=None, lease_seconds=60.0, replace_model=False, **engine_settings):
         """With the echo engine, unless an engine or a model is given."""
         settings = EngineSettings(**{"model": ECHO_MODEL, **engine_settings})
         worker = Worker(
             Link(self.url, self.queue),
             engine or build_engine(settings),
-            WorkerSettings(lease_seconds=lease_seconds),
+            WorkerSettings(lease_seconds=lease_seconds, replace_model=replace_model),
             static=settings.batching == "static",
         )
         return self._start(live_workers, worker.run)

@@ -18,9 +18,9 @@ def build_engine(settings: EngineSettings) -> Engine[Any]:
     if settings.upstream or is_echo(settings.model):
         return engine
     if model := expected_model(settings):  # loading may have fetched its files
-        if before and before != model and os.path.exists(os.path.expanduser(settings.model)):
+        if before and _has_changed(before, model):
             engine.close()
-            raise SetupError(f"the files of {settings.model!r} changed as it loaded: start again")
+            raise SetupError(f"the files of {model.name!r} changed as it loaded: start again")
         engine.info = replace(engine.info, identities=model.identities, chat=model.chat)
     return engine
 
@@ -39,6 +39,14 @@ def expected_model(settings: EngineSettings) -> Model | None:
     except ModuleNotFoundError:  # building the engine says what to install
         return None
     return read_model(settings)
+
+
+def _has_changed(before: Model, after: Model) -> bool:
+    """Then nobody knows which weights were loaded. The hub's cache only gains files."""
+    if os.path.exists(os.path.expanduser(after.name)):
+        return before != after
+    old, new = ([each.partition("+")[2] for each in m.identities.values()] for m in (before, after))
+    return old != new
 
 
 def _choose_engine(settings: EngineSettings) -> Engine[Any]:

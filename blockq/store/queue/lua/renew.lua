@@ -12,17 +12,13 @@ if meta[1] ~= served.identity then
   end
   call('HSET', K.meta, 'identity', served.identity, 'model', served.model)
   call('HDEL', K.meta, 'tokenizer')
-  call('DEL', K.tokenizer)
+  call('DEL', K.tokenizer, K.offers)
 end
 if served.tokenizer ~= '' and call('HSETNX', K.meta, 'tokenizer', served.tokenizer_digest) == 1 then
   call('SET', K.tokenizer, served.tokenizer)
 end
 reply.has_tokenizer = call('HEXISTS', K.meta, 'tokenizer') == 1
 
--- The worker that came last says what the queue serves.
-if served.offer ~= '' then
-  call(call('HEXISTS', K.roster, worker) == 0 and 'HSET' or 'HSETNX', K.models, PLACE, served.offer)
-end
 renew_lease(worker, lease_ms)
 call('HSET', K.roster, worker, report)
 -- The worker gives its totals, so a repeat adds nothing. `counted` has what was added before.
@@ -33,6 +29,26 @@ for _, total in ipairs(totals) do
 end
 save_counted(worker, totals)
 reclaim()
+
+-- The catalog has what the present workers offer. It keeps that when the last of them leaves.
+local function publish_offers()
+  local present, offers, seen = {}, {}, {}
+  for _, name in ipairs(call('HKEYS', K.offers)) do
+    if call('ZSCORE', K.workers, name) then table.insert(present, load_offer(name)) else call('HDEL', K.offers, name) end
+  end
+  table.sort(present, function(one, other) return one.since_us > other.since_us end)
+  for _, each in ipairs(present) do
+    if not seen[each.offer] then table.insert(offers, each.offer) end
+    seen[each.offer] = true
+  end
+  save_model(offers)
+  call('HSET', K.meta, 'model', served.model)  -- the same weights may have come under another name
+end
+if served.offer ~= '' then
+  local new = (load_offer(worker) or {}).offer ~= served.offer
+  if new then save_offer(worker, now_us(), served.offer) end
+  if new or call('HLEN', K.offers) ~= call('ZCARD', K.workers) or call('HEXISTS', K.models, PLACE) == 0 then publish_offers() end
+end
 
 local held = claims_of(worker)
 for position, own in ipairs(holds) do

@@ -19,6 +19,19 @@ end
 -- `holders`: a claim is its worker's name, a slash, and a number.
 local function worker_of(claim) return string.match(claim, '^(.*)/') end
 
+-- `offers`: what each worker serves, as JSON, after the time since when it has.
+local function save_offer(worker, since_us, offer) call('HSET', K.offers, worker, whole(since_us) .. ' ' .. offer) end
+local function load_offer(worker)
+  local since_us, offer = string.match(call('HGET', K.offers, worker) or '', '^(%d+) (.*)$')
+  return offer and {since_us = tonumber(since_us), offer = offer}
+end
+
+-- `models`: the first of a queue's offers, with the rest of them as its field `others`.
+local function save_model(offers)
+  local others = offers[2] and ',"others":[' .. table.concat(offers, ',', 2) .. ']' or ''
+  call('HSET', K.models, PLACE, string.sub(offers[1], 1, -2) .. others .. '}')
+end
+
 -- `arrivals`: a request that the SDK has sent and no aggregator has sealed.
 local function save_arrival(id, fingerprint, priority, entry)
   call('HSET', K.arrivals, id, fingerprint .. ' ' .. whole(priority) .. ' ' .. entry)
