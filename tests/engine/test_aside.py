@@ -45,4 +45,5 @@ def test_child_publishes_pieces_and_results_and_ends_claims(roles, client, link,
     assert [result.text for result in client.map(prompts)] == prompts
     assert "".join(client.submit("one two three", stream=True).stream()) == "one two three"
     assert client.generate("a", metadata={"kept": 1}).metadata == {"kept": 1}
+    assert client.generate("a").identity == ECHO_MODEL
     eventually(lambda: not link.call("HLEN", link.keys["holders"]))

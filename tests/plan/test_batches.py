@@ -117,7 +117,9 @@ def test_batch_whose_plan_is_lost_fails(core, link):
     assert advance(core).errors[0]["code"] == "file_lost"
 
 
-def test_stored_planned_batch_goes_on(core, link, echo_pipeline):
+def test_stored_planned_batch_goes_on(core, link, roles):
+    roles.aggregator()
+    roles.worker(alias="any")  # the model that its rows name
     load(link, SAMPLE.read_text("utf-8"))
     batch = advance(core)
     words = [text(line).split()[1] for line in written(link, batch.output)]
