@@ -52,7 +52,7 @@ class PoolingEngine:
         with self._lock:
             for reading in block:
                 task = reading.task
-                self._line.add(task.key, reading, task.request, len(reading.text.ids))
+                self._line.add(task.key, reading, task.request, reading.tokens)
             self._lock.notify_all()
 
     def abort(self, key: int) -> None:
@@ -127,7 +127,7 @@ class PoolingEngine:
                 reading = self._line.pop()
                 assert reading
                 taken.append(reading)
-                tokens += len(reading.text.ids)
+                tokens += reading.tokens
             self._running.update(reading.task.key for reading in taken)
             alone = not self._busy_lanes and not self._line
             self._busy_lanes += 1
@@ -136,7 +136,7 @@ class PoolingEngine:
     def _deliver(self, readings: list[Reading], events: list[Event]) -> None:
         with self._lock:
             self._busy_lanes -= 1
-            self._computed += sum(len(reading.text.ids) for reading in readings)
+            self._computed += sum(reading.tokens for reading in readings)
             self._events.update((each.key, each) for each in events if each.key in self._running)
             self._running.difference_update(event.key for event in events)
             urgent = any(reading.task.request.priority == PRIORITIES[0] for reading in readings)

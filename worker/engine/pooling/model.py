@@ -24,6 +24,11 @@ class Reading(NamedTuple):
     task: Task
     text: Text
     truncated: bool
+    chunks: Sequence[Text]  # the query with each further part of a long document
+
+    @property
+    def tokens(self) -> int:
+        return len(self.text.ids) + sum(len(chunk.ids) for chunk in self.chunks)
 
 
 class Model:
@@ -44,6 +49,11 @@ class Model:
         started_at = time.monotonic()
         try:
             outputs = self._outputs([reading.text for reading in readings])
+            for at, reading in enumerate(readings):
+                for chunk in reading.chunks:  # one at a time, to keep a step within its memory
+                    own = self._outputs([chunk])[0]
+                    if own[-1] > outputs[at, -1] or own.isnan().any():
+                        outputs[at] = own
         except Exception as error:
             if len(readings) > 1:  # so that only the one at fault fails
                 return [event for each in readings for event in self.run([each], threads)]
@@ -64,14 +74,19 @@ class Model:
 
     def _outputs(self, texts: Sequence[Text]) -> Tensor:
         with torch.no_grad():
-            return self._loaded.head(self._runner.run(texts)).cpu()
+            raw = self._runner.run(texts)
+            # A sigmoid or a tanh would make a plausible number of an infinite one.
+            broken = ~raw.isfinite().all(1, keepdim=True)
+            return self._loaded.head(raw).masked_fill(broken, math.nan).cpu()
 
     def _outcome(self, reading: Reading, output: vectors.Vector, started_at: float) -> Event:
         task, labels = reading.task, self._loaded.labels
-        common = task.key, len(reading.text.ids), reading.truncated, started_at
+        common = task.key, reading.tokens, reading.truncated, started_at
         if not labels:
-            if (dimensions := task.request.dimensions or self._dimensions) < len(output):
+            if dimensions := task.request.dimensions:
                 output = vectors.shortened(output, dimensions)
+            elif self._dimensions < len(output):  # sentence-transformers does not scale it again
+                output = output[: self._dimensions]
             return Embedded(*common, output)
         if len(labels) == 1:
             return Scored(*common, output[0])

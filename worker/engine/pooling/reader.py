@@ -1,24 +1,33 @@
 """Turns a request into the tokens that a model reads, cut to fit."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tokenizers import Tokenizer, normalizers
 
 from blockq.errors import Code, InvalidRequest, bad_field, shown
 from blockq.request import Request
+from blockq.worker.engine.pooling.frames import ChatFrame, Frame, Part, Prompt, TokenFrame
 from blockq.worker.model.pooling.files import Setup
 from blockq.worker.model.pooling.runner import Text
 
 _CHARACTERS = 8  # for each token that is wanted of a long text, at the first try
 _MARGIN = 64  # tokens beyond those wanted: the last few may change with what follows
+_TASKS = ("query", "document")
 
 
-class _Slot(NamedTuple):
-    """A part of the tokenizer's template: one special token, or one of the texts."""
+class Tokens(NamedTuple):
+    text: Text
+    truncated: bool
+    chunks: Sequence[Text] = ()  # the query with each further part of a long document
 
-    text: int | None
-    token: int
-    type: int
+
+class _Limits(NamedTuple):
+    longest: int
+    keeps_end: bool
+    own: Sequence[int | None] = (None, None)  # of the query, and of the document
+    chunks: int = 1
+    strict: bool = False  # what does not fit is an error
 
 
 class Reader:
@@ -29,87 +38,105 @@ class Reader:
         if setup.lower_case:
             others = [own.normalizer] if own.normalizer else []
             own.normalizer = normalizers.Sequence([normalizers.Lowercase(), *others])
-        self._setup, self._longest, self._vocabulary = setup, longest, vocabulary
-        self._keeps_end = tokenizer.truncation_side == "left"
+        self._setup, self._vocabulary = setup, vocabulary
+        self._limits = _Limits(longest, tokenizer.truncation_side == "left")
         self._special = frozenset(tokenizer.all_special_ids)
         typed = "token_type_ids" in tokenizer.model_input_names
-        self._templates = {count: self._template(count, typed) for count in (1, 2)}
+        self._frames: Mapping[int, Frame] = {
+            count: ChatFrame(own, count, setup.templates[count])
+            if count in setup.templates
+            else TokenFrame(own, count, typed, setup.end_token)
+            for count in (1, 2)
+        }
         self._skips = {text: self._skip(text) for text in ("", *setup.prompts.values())}
 
-    def read(self, request: Request) -> tuple[Text, bool]:
-        """With whether it was cut. Raises InvalidRequest."""
-        field, given = next(iter(request.inputs)), list(request.inputs.values())
+    def read(self, request: Request) -> Tokens:
+        """Raises InvalidRequest."""
+        prompt, inputs = self._prompt(request.prompt_name), request.inputs
+        limits = self._limits_of(request, prompt)
         if isinstance(request.embed, list):
-            text, cut = self._as_they_are(request.embed)
+            tokens = self._as_they_are(request.embed, limits)
         else:
-            text, cut = self.tokenize(given, self._prompt(request.prompt_name))
-        if not text.ids:
-            raise bad_field(field, "has no tokens", Code.EMPTY_PROMPT)
-        if max(text.ids) >= self._vocabulary:
-            raise bad_field(field, "holds a token outside the vocabulary", Code.INVALID_TOKEN)
-        return text, cut
+            tokens = self._fit(list(inputs.values()), prompt, limits)
+        if not tokens.text.ids:
+            raise bad_field(next(iter(inputs)), "has no tokens", Code.EMPTY_PROMPT)
+        if any(max(text.ids) >= self._vocabulary for text in (tokens.text, *tokens.chunks)):
+            problem = "holds a token outside the vocabulary"
+            raise bad_field(next(iter(inputs)), problem, Code.INVALID_TOKEN)
+        return tokens
 
-    def tokenize(self, texts: list[str], prompt: str = "") -> tuple[Text, bool]:
-        """One text or a pair. Of a pair, the longer one is cut first."""
-        template = self._templates[len(texts)]
-        room = max(self._longest - (len(template) - len(texts)), 0)
-        parts = [self._enough(text, room) for text in (prompt + texts[0], *texts[1:])]
-        shares = _shares([len(part) for part in parts], room)
-        ids, types = [], []
-        for slot in template:
-            own = (
-                [slot.token]
-                if slot.text is None
-                else self._cut(parts[slot.text], shares[slot.text])
-            )
-            ids += own
-            types += [slot.type] * len(own)
-        skip = min(self._skips[prompt] if prompt else 0, max(len(ids) - 1, 0))
-        return Text(ids, types, skip), sum(map(len, parts)) > room
+    def tokenize(self, texts: list[str]) -> tuple[Text, bool]:
+        """One text or a pair, with no prompt, and whether it was cut."""
+        return self._fit(texts, Prompt(), self._limits)[:2]
 
-    def _as_they_are(self, ids: list[int]) -> tuple[Text, bool]:
-        """Token ids get no special tokens. If they are cut, a closing one stays."""
-        cut = len(ids) > self._longest
-        if cut:
-            closing = ids[-1] == self._templates[1][-1].token
-            ids = ids[: self._longest - closing] + ids[-1:] * closing
-        return Text(ids, [0] * len(ids)), cut
+    def _limits_of(self, request: Request, prompt: Prompt) -> _Limits:
+        longest, keeps_end = self._limits[:2]
+        longest = self._setup.inputs.lengths.get(prompt.task or "", longest)
+        return _Limits(
+            longest=min(longest, request.truncate_prompt_tokens or longest),
+            keeps_end=request.truncate == "start" if request.truncate else keeps_end,
+            own=(request.max_tokens_per_query, request.max_tokens_per_doc),
+            chunks=request.max_chunks_per_doc,
+            strict=request.truncate == "none",
+        )
 
-    def _prompt(self, name: str | None) -> str:
+    def _fit(self, texts: list[str], prompt: Prompt, limits: _Limits) -> Tokens:
+        """Of a pair, the longer text is cut first. The frame and the prompt are never cut."""
+        frame = self._frames[len(texts)]
+        room, lead = limits.longest - frame.size(prompt), frame.lead(prompt)
+        led = len(frame.split(lead.rstrip())) if lead else 0
+        if room < led + len(texts):
+            raise _no_room(limits.longest, limits.longest - room + led)
+        parts, cut = [], False
+        for at, text in enumerate(texts):
+            own, wanted = limits.own[at], room * limits.chunks if at else room
+            start, extra = ("", 0) if at else (lead, led)
+            if own is None:
+                parts.append(_enough(frame, start, text, wanted, limits.keeps_end))
+            else:  # as in vLLM and Cohere, this limit always keeps the start
+                wanted = own + extra if limits.keeps_end else min(own + extra, wanted)
+                part = _enough(frame, start, text, wanted, keeps_end=False)
+                parts.append(part[: own + extra])
+                cut |= len(part) > own + extra
+        pairs, shortened = _shared(parts, room, led, limits)
+        # As in sentence-transformers, a template loses its end, unless that is all of a document.
+        plain = frame.cuts and not limits.keeps_end and len(pairs) == 1
+        if plain and (len(parts) == 1 or len(parts[0]) < room):
+            pairs, shortened = [parts], False
+        joined = [frame.join(each, prompt, limits.longest) for each in pairs]
+        shortened |= any(was_cut for _, was_cut in joined)
+        if shortened and limits.strict:
+            raise _too_long(limits.longest)
+        first, *chunks = (text for text, _ in joined)
+        if skip := self._skips[lead]:
+            first = first._replace(skip=min(skip, len(first.ids) - 1))
+        return Tokens(first, cut or shortened, chunks)
+
+    def _as_they_are(self, ids: list[int], limits: _Limits) -> Tokens:
+        """Token ids get no special tokens. If they are cut, those that they came with stay."""
+        longest = limits.longest
+        if cut := len(ids) > longest:
+            if limits.strict:
+                raise _too_long(longest)
+            opening, ending = self._frames[1].around(Prompt())
+            if limits.keeps_end:
+                head = len(opening) if ids[: len(opening)] == opening else 0
+            else:
+                head = longest - (len(ending) if ids[len(ids) - len(ending) :] == ending else 0)
+            head = min(max(head, 0), longest)
+            ids = ids[:head] + ids[len(ids) - longest + head :]
+        return Tokens(Text(ids, [0] * len(ids)), cut)
+
+    def _prompt(self, name: str | None) -> Prompt:
         prompts = self._setup.prompts
         if name is None:
-            return prompts.get(self._setup.default_prompt or "", "")
-        if name not in prompts and name not in ("", "query", "document"):
+            return Prompt(prompts.get(self._setup.default_prompt or "", ""))
+        if name not in prompts and name not in ("", *_TASKS):
             raise _no_such_prompt(name, prompts)
         # As `encode_query` and `encode_document` do, so that callers need not know the model.
         names = ("document", "passage", "corpus") if name == "document" else (name,)
-        return next((prompts[each] for each in names if prompts.get(each)), "")
-
-    def _enough(self, text: str, wanted: int) -> list[int]:
-        """Of a long text, only a little more than can be used."""
-        size = _CHARACTERS * (wanted + _MARGIN)
-        while True:
-            part = text[-size:] if self._keeps_end else text[:size]
-            # Unlike `encode`, this lets go of the GIL.
-            ids: list[int] = self._tokenizer.encode_batch_fast([part], add_special_tokens=False)[
-                0
-            ].ids
-            if size >= len(text) or len(ids) > wanted + _MARGIN:
-                return ids
-            size *= 4
-
-    def _cut(self, ids: list[int], count: int) -> list[int]:
-        return ids[len(ids) - count :] if self._keeps_end else ids[:count]
-
-    def _template(self, texts: int, typed: bool) -> list[_Slot]:
-        encoding = self._tokenizer.encode("a", "a" if texts == 2 else None)
-        slots: list[_Slot] = []
-        for text, token, kind in zip(
-            encoding.sequence_ids, encoding.ids, encoding.type_ids, strict=True
-        ):
-            if text is None or not slots or slots[-1].text != text:
-                slots.append(_Slot(text, token if text is None else -1, kind if typed else 0))
-        return slots
+        text = next((prompts[each] for each in names if prompts.get(each)), "")
+        return Prompt(text, name if name in _TASKS else None)
 
     def _skip(self, prompt: str) -> int:
         if self._setup.pools_prompt or not prompt:
@@ -118,13 +145,50 @@ class Reader:
         return len(ids) - (ids[-1] in self._special)
 
 
-def _shares(lengths: list[int], room: int) -> list[int]:
-    if sum(lengths) <= room or len(lengths) == 1:
-        return [min(length, room) for length in lengths]
-    shorter = min(*lengths, room // 2)
-    return [shorter, room - shorter] if lengths[0] <= lengths[1] else [room - shorter, shorter]
+def _enough(frame: Frame, lead: str, text: str, wanted: int, keeps_end: bool) -> Part:
+    """Of a long text, only a little more than can be used."""
+    size = _CHARACTERS * (wanted + _MARGIN)
+    while True:
+        part = frame.split(lead + (text[-size:] if keeps_end else text[:size]))
+        if size >= len(text) or len(part) > wanted + _MARGIN:
+            return part
+        size *= 4
+
+
+def _shared(
+    parts: list[Part], room: int, led: int, limits: _Limits
+) -> tuple[list[list[Part]], bool]:
+    """The parts within the room, once for each chunk, and whether any of them was lost."""
+    lengths = [len(part) for part in parts]
+    if sum(lengths) <= room:
+        return [parts], False
+    share = room
+    if len(parts) == 2:
+        shorter = min(*lengths, room // 2)
+        share = max(shorter if lengths[0] <= lengths[1] else room - shorter, led + 1)
+    first = parts[0][:share]
+    if limits.keeps_end and lengths[0] > share:
+        first = parts[0][:led] + parts[0][led - share :]
+    if len(parts) == 1:
+        return [[first]], True
+    size = room - share
+    kept = (
+        parts[1][-size * limits.chunks :] if limits.keeps_end else parts[1][: size * limits.chunks]
+    )
+    chunks = [kept[at : at + size] for at in range(0, len(kept), size)] if kept else [[]]
+    return [[first, chunk] for chunk in chunks], len(first) + len(kept) < sum(lengths)
+
+
+def _no_room(longest: int, added: int) -> InvalidRequest:
+    problem = f": a limit of {longest} tokens leaves no room beside the {added} that the model adds"
+    return bad_field("truncate_prompt_tokens", problem)
+
+
+def _too_long(longest: int) -> InvalidRequest:
+    problem = f"forbids cutting, and the input is longer than {longest} tokens"
+    return bad_field("truncate", problem, Code.CONTEXT_LENGTH)
 
 
 def _no_such_prompt(name: str, prompts: dict[str, str]) -> InvalidRequest:
-    known = ", ".join(map(repr, dict.fromkeys(["query", "document", *prompts])))
+    known = ", ".join(map(repr, dict.fromkeys([*_TASKS, *prompts])))
     return bad_field("prompt_name", f"is {shown(name)}; the model has {known}")

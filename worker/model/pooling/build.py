@@ -93,7 +93,7 @@ def _paths(
 
 def _check(model: PoolingModel, actual: Tensor, expected: Tensor, tolerance: float) -> None:
     # A logit may happen to be near zero, and its error is then no larger for that.
-    size = max(float(expected.norm()), expected.numel() ** 0.5 if model.labels else 0.0)
+    size = max(float(expected.norm()), expected.numel() ** 0.5 if model.has_head else 0.0)
     difference = float((actual - expected).norm()) / size
     if not difference <= tolerance:
         raise CannotPack(f"its outputs differ from those of plain transformers by {difference:.1%}")

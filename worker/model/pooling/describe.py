@@ -87,7 +87,7 @@ def _require(activation: str, expected: str) -> None:
 
 def _output(model: PoolingModel, mode: str, layers: Callable[[Any], list[Any]]) -> dict[str, Any]:
     """`mode` and `layers` are those of the family's classifier."""
-    if not model.labels:
+    if not model.has_head:
         return {"modes": model.setup.modes}
     return {
         "modes": (mode,),
@@ -242,7 +242,7 @@ def _llama(model: PoolingModel, body: Any, config: Any) -> Encoder:
         head_size=head_size,
         causal=getattr(config, "is_causal", True),
         activation="swiglu",
-        **_output(model, "lasttoken", lambda m: [m.score]),
+        **_output(model, "lasttoken", lambda m: [m.lm_head if model.setup.answers else m.score]),
     )
 
 

@@ -14,6 +14,10 @@ from blockq.worker.model.pooling.files import Stage
 Head = Callable[[Tensor], Tensor]
 
 _ACTIVATIONS = ("Identity", "Tanh", "Sigmoid", "ReLU", "GELU", "SiLU")
+_TENSORS = {
+    "Dense": {"linear.weight", "linear.bias", "residual.weight"},
+    "LayerNorm": {"norm.weight", "norm.bias"},
+}
 
 
 def activation(path: str) -> nn.Module:
@@ -62,19 +66,20 @@ def load_stage(files: Files, stage: Stage, device: torch.device) -> Head:
     """Raises ValueError."""
     if stage.kind == "Normalize":
         return partial(functional.normalize, dim=1)
-    if stage.kind not in ("Dense", "LayerNorm"):
-        raise ValueError(f"its module {stage.kind} is not supported")
     if path := files.find(stage.path, "model.safetensors"):
         stored = load_file(path)
     elif path := files.find(stage.path, "pytorch_model.bin"):
         stored = torch.load(path, "cpu", weights_only=True)
     else:
         raise ValueError(f"it lacks the weights of {stage.path}")
+    if unused := stored.keys() - _TENSORS[stage.kind]:
+        raise ValueError(f"the tensor {min(unused)} of {stage.path} is not supported")
     weights = {name: tensor.to(device, torch.float32) for name, tensor in stored.items()}
     if stage.kind == "LayerNorm":
         weight, bias = weights["norm.weight"], weights["norm.bias"]
         return lambda rows: functional.layer_norm(rows, weight.shape, weight, bias)
-    config = files.read(stage.path, "config.json")
+    if not (config := stage.config):
+        raise ValueError(f"it lacks {stage.path}/config.json, which names its activation")
     activate = activation(config.get("activation_function", "torch.nn.Tanh") or "torch.nn.Identity")
 
     def dense(rows: Tensor) -> Tensor:

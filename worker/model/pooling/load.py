@@ -1,7 +1,7 @@
 """Loads a model that pools, with all that its files say about it."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +15,21 @@ from blockq.kinds import Kind
 from blockq.worker.model import checkpoint
 from blockq.worker.model.hub import Files
 from blockq.worker.model.load import cached_folder
+from blockq.worker.model.pooling.chat import ChatTemplate
 from blockq.worker.model.pooling.files import Setup, classifies, read_setup
 from blockq.worker.model.pooling.heads import Head, activation, chain, load_stage
 from blockq.worker.model.refusals import no_reports, read_config
+from blockq.worker.model.unused import check_tensors
 
 _UNSTATED_LENGTH = 512
 _NO_LIMIT = 1_000_000  # tokenizers that have none state a larger one
+# Tensors that come after the states of the tokens, and so do not change them.
+_PRETRAINING_HEADS = (
+    r"cls|lm_head|lm_predictions|mask_predictions|predictions|sop_classifier|vocab_\w+|head|"
+    r"decoder\.(weight|bias|block|embed_tokens|final_layer_norm)|"
+    r"(generator|discriminator)_\w+|pred_layer|lm_loss|final_logits_bias"
+)
+_TASK_HEADS = r"(pre_)?classifier|classification_head|score|qa_outputs"
 
 
 @dataclass
@@ -28,7 +37,8 @@ class PoolingModel:
     module: Any  # the transformers model as its files have it: mapped, so not yet in memory
     tokenizer: Any
     setup: Setup
-    head: Head  # for an embedder, what follows the pooling; for a classifier, makes its scores
+    has_head: bool  # the module gives logits itself, and not states to pool
+    head: Head  # from the pooled state or the logits to the vector or the scores
     labels: list[str]  # empty for an embedder
     longest: int  # tokens
     vocabulary: int
@@ -36,7 +46,11 @@ class PoolingModel:
 
     @property
     def kinds(self) -> tuple[Kind, ...]:
-        return ("rerank", "classify") if self.labels else ("embed",)
+        if not self.labels:
+            return ("embed",)
+        setup = self.setup
+        only_pairs = setup.answers or (setup.inputs.message_format and 1 not in setup.templates)
+        return ("rerank",) if only_pairs else ("rerank", "classify")
 
 
 def load_pooling_model(name: str, device: torch.device) -> PoolingModel:
@@ -59,37 +73,30 @@ def _open(
     files: Files, setup: Setup, source: str, subfolder: str, device: torch.device
 ) -> PoolingModel:
     options: dict[str, Any] = {"trust_remote_code": False, "subfolder": subfolder}
+    if files.has(setup.subfolder, "adapter_config.json"):
+        raise ValueError("its adapter_config.json is not supported; merge the adapter into it")
     config = read_config(source, subfolder)
     tokenizer = AutoTokenizer.from_pretrained(source, **options)
     if len(tokenizer) <= len(tokenizer.all_special_ids) or not tokenizer.is_fast:
         raise ValueError("it has no tokenizer files that the `tokenizers` library can read")
-    classifier = classifies(config.to_dict()) and not setup.pools
-    kind: Any = AutoModelForSequenceClassification if classifier else AutoModel
-    if type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING and not classifier:
-        kind = transformers.AutoModelForTextEncoding  # of T5, only the encoder
-    dtype = checkpoint.stored_dtype(Path(source)) or "auto"
-    with no_reports():  # they would list the heads that are not needed
-        module, report = kind.from_pretrained(
-            source, dtype=dtype, output_loading_info=True, **options
-        )
+    tokenizer.truncation_side = setup.inputs.tokenizer.get(
+        "truncation_side", tokenizer.truncation_side
+    )
+    has_head = not setup.pools and (setup.scores or classifies(config.to_dict()))
+    setup = replace(setup, scores=setup.scores or has_head)
+    setup = _with_frames(files, setup, tokenizer, config.model_type)
+    module = _load_module(config, setup, has_head, source, options)
     if not Path(source).is_dir():  # open the weights as every later start will
         return _open(files, setup, str(cached_folder(source) / subfolder), "", device)
-    if not classifier and getattr(module, "pooler", None) is not None:
-        module.pooler = None  # often missing from the files, and then random
-    missing = sorted(key for key in report["missing_keys"] if classifier or "pooler" not in key)
-    if missing:
-        raise ValueError(f"it lacks {len(missing)} weights, as {missing[0]}")
-    module.eval().requires_grad_(False)
-    if classifier and setup.stages:
-        raise ValueError(f"its module {setup.stages[0].kind} is not supported after a classifier")
     stages = [load_stage(files, stage, device) for stage in setup.stages]
-    labels = [str(config.id2label[at]) for at in range(config.num_labels)] if classifier else []
+    labels = _labels(config, setup)
     weights = f"{config.model_type}-{checkpoint.fingerprint(module)}"
     return PoolingModel(
         module=module,
         tokenizer=tokenizer,
         setup=setup,
-        head=_scoring(config, setup) if classifier else chain(stages),
+        has_head=has_head,
+        head=chain([*stages, *_scoring(config, setup, len(labels))]),
         labels=labels,
         longest=_longest(module, tokenizer, setup),
         vocabulary=module.get_input_embeddings().weight.shape[0],
@@ -97,22 +104,94 @@ def _open(
     )
 
 
-def _scoring(config: Any, setup: Setup) -> Head:
+def _load_module(
+    config: Any, setup: Setup, has_head: bool, source: str, options: dict[str, Any]
+) -> Any:
+    kind: Any = AutoModelForSequenceClassification if has_head else AutoModel
+    if setup.answers:
+        sees = setup.inputs.task == "any-to-any"
+        kind = transformers.AutoModelForMultimodalLM if sees else transformers.AutoModelForCausalLM
+    elif type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING and not has_head:
+        kind = transformers.AutoModelForTextEncoding  # of T5, only the encoder
+    dtype = checkpoint.stored_dtype(Path(source)) or "auto"
+    with no_reports():  # they would list the heads that are not needed
+        module, report = kind.from_pretrained(
+            source, config=config, dtype=dtype, output_loading_info=True, **options
+        )
+    if not has_head and getattr(module, "pooler", None) is not None:
+        module.pooler = None  # often missing from the files, and then random
+    missing = sorted(key for key in report["missing_keys"] if has_head or "pooler" not in key)
+    if missing:
+        raise ValueError(f"it lacks {len(missing)} weights, as {missing[0]}")
+    spare = _PRETRAINING_HEADS if has_head else f"{_PRETRAINING_HEADS}|{_TASK_HEADS}"
+    check_tensors(module, report["unexpected_keys"], spare=rf"^(model\.)?({spare})(\.|$)")
+    if setup.answers:
+        _keep_logits(module, setup.answers)
+    return module.eval().requires_grad_(False)
+
+
+def _keep_logits(module: Any, tokens: tuple[int, ...]) -> None:
+    """Makes the model compute only these logits. What it does to them afterwards stays."""
+    whole = module.get_output_embeddings()
+    if not all(0 <= token < len(whole.weight) for token in tokens):
+        raise ValueError("its module LogitScore names a token outside the vocabulary")
+    few = torch.nn.Linear(whole.in_features, len(tokens), whole.bias is not None, device="meta")
+    rows = {name: values[list(tokens)] for name, values in whole.state_dict().items()}
+    few.load_state_dict(rows, assign=True)
+    module.set_output_embeddings(few)
+
+
+def _with_frames(files: Files, setup: Setup, tokenizer: Any, model_type: str) -> Setup:
+    """With what surrounds a text: the chat template, or else an end token that would be lost."""
+    inputs, own = setup.inputs, 2 if setup.scores else 1
+    # Without modules.json, sentence-transformers takes the template of any tokenizer that has one.
+    if inputs.message_format or (inputs.task is None and tokenizer.chat_template):
+        template = ChatTemplate(files, setup.subfolder, inputs, tokenizer, model_type)
+        prompts = [setup.prompts.get(setup.default_prompt or "", "")]
+        prompts += [] if setup.scores else setup.prompts.values()
+        if fault := template.fault(own, prompts):
+            if inputs.message_format:
+                raise ValueError(fault)
+            return setup
+        also_alone = inputs.message_format and not template.fault(1, prompts)
+        return replace(setup, templates=dict.fromkeys([own, 1] if also_alone else [own], template))
+    # Transformers 5 ignores this key beside a tokenizer.json. But e5-mistral and its kin were
+    # trained with transformers 4, and to pool that very token.
+    ends = inputs.tokenizer.get("add_eos_token")
+    if ends is None and "lasttoken" in setup.modes:
+        ends = files.read(setup.subfolder, "tokenizer_config.json").get("add_eos_token")
+    return replace(setup, end_token=tokenizer.eos_token_id) if ends else setup
+
+
+def _labels(config: Any, setup: Setup) -> list[str]:
+    if not setup.scores:
+        return []
+    count = setup.stages[-1].config["out_features"] if setup.pools else config.num_labels
+    if setup.answers:
+        count = 1
+    names = config.id2label if count == config.num_labels else {}
+    return [str(names.get(at, f"LABEL_{at}")) for at in range(count)]
+
+
+def _scoring(config: Any, setup: Setup, labels: int) -> list[Head]:
     """One label gives a score, and several give log-probabilities."""
-    if config.num_labels > 1:
+    if labels > 1:
         independent = config.problem_type == "multi_label_classification"
-        return torch.nn.LogSigmoid() if independent else torch.nn.LogSoftmax(1)
-    return activation(
+        return [torch.nn.LogSigmoid() if independent else torch.nn.LogSoftmax(1)]
+    if not labels:
+        return []
+    activate = activation(
         setup.activation
         or getattr(config, "sentence_transformers", {}).get("activation_fn")
         or getattr(config, "sbert_ce_default_activation_function", None)
         or "torch.nn.Sigmoid"
     )
+    return [torch.diff, torch.neg, activate] if len(setup.answers) == 2 else [activate]
 
 
 def _longest(module: Any, tokenizer: Any, setup: Setup) -> int:
     limits = [setup.max_length or tokenizer.model_max_length]
-    if (positions := getattr(module.config, "max_position_embeddings", -1)) > 0:
+    if (positions := getattr(module.config.get_text_config(), "max_position_embeddings", -1)) > 0:
         table = getattr(getattr(module.base_model, "embeddings", None), "position_embeddings", None)
         reserved = getattr(table, "padding_idx", None)  # RoBERTa counts on from its padding
         limits.append(positions - (0 if reserved is None else reserved + 1))

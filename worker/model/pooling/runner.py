@@ -65,8 +65,10 @@ class GeneralRunner:
         if any(any(text.types) for text in texts):
             inputs["token_type_ids"] = padded([text.types for text in texts], 0)
         output = module(**inputs)
-        if self._model.labels:
+        if self._model.has_head:
             logits: Tensor = output.logits.float()
+            if self._model.setup.answers:  # a language model has logits after each token
+                return logits[torch.arange(len(texts)), mask.sum(1) - 1]
             return logits
         counts, skips = [len(text.ids) for text in texts], [text.skip for text in texts]
         return pool(output.last_hidden_state[mask.bool()], counts, skips, self._model.setup.modes)

@@ -1,0 +1,139 @@
+"""What surrounds a request's texts: the tokenizer's special tokens, or a chat template."""
+
+from collections.abc import Sequence
+from itertools import pairwise, takewhile
+from typing import Any, NamedTuple, Protocol
+
+from tokenizers import Tokenizer
+
+from blockq.worker.model.pooling.chat import ChatTemplate
+from blockq.worker.model.pooling.runner import Text
+
+Part = list[Any]  # a text, with an item for each of its tokens
+
+
+class Prompt(NamedTuple):
+    text: str = ""
+    task: str | None = None  # `query` or `document`, if the request says which its text is
+
+
+class Frame(Protocol):
+    """For one text, or for a pair."""
+
+    cuts: bool  # whether `join` itself cuts the end of parts that are too long
+
+    def lead(self, prompt: Prompt) -> str:
+        """What becomes the start of the first text."""
+
+    def split(self, text: str) -> Part: ...
+
+    def around(self, prompt: Prompt) -> tuple[list[int], list[int]]:
+        """The tokens before the first text, and those after the last."""
+
+    def size(self, prompt: Prompt) -> int:
+        """The tokens that it adds."""
+
+    def join(self, parts: Sequence[Part], prompt: Prompt, longest: int) -> tuple[Text, bool]:
+        """With whether it cut them."""
+
+
+class _Slot(NamedTuple):
+    """A part of the tokenizer's template: one special token, or one of the texts."""
+
+    text: int | None
+    token: int
+    type: int
+
+
+class TokenFrame:
+    """Its parts are token ids."""
+
+    cuts = False
+
+    def __init__(self, tokenizer: Tokenizer, texts: int, typed: bool, end: int | None) -> None:
+        """`end` is a token to close with, whether or not the tokenizer adds it."""
+        self._tokenizer, self._texts, self._slots = tokenizer, texts, list[_Slot]()
+        slots, encoding = self._slots, tokenizer.encode("a", "a" if texts == 2 else None)
+        for text, token, kind in zip(
+            encoding.sequence_ids, encoding.ids, encoding.type_ids, strict=True
+        ):
+            if text is None or not slots or slots[-1].text != text:
+                slots.append(_Slot(text, token if text is None else -1, kind if typed else 0))
+        if end is not None and slots[-1].token != end:
+            slots.append(_Slot(None, end, slots[-1].type))
+
+    def lead(self, prompt: Prompt) -> str:
+        return prompt.text
+
+    def split(self, text: str) -> Part:
+        return _ids(self._tokenizer, text)
+
+    def around(self, prompt: Prompt) -> tuple[list[int], list[int]]:
+        tokens = [slot.token for slot in self._slots]
+        return tokens[: tokens.index(-1)], tokens[len(tokens) - tokens[::-1].index(-1) :]
+
+    def size(self, prompt: Prompt) -> int:
+        return len(self._slots) - self._texts
+
+    def join(self, parts: Sequence[Part], prompt: Prompt, longest: int) -> tuple[Text, bool]:
+        ids, types = [], []
+        for slot in self._slots:
+            own = [slot.token] if slot.text is None else parts[slot.text]
+            ids += own
+            types += [slot.type] * len(own)
+        return Text(ids, types), False
+
+
+class ChatFrame:
+    """Its parts are stretches of text, since a template may change a text before it is read."""
+
+    cuts = True
+
+    def __init__(self, tokenizer: Tokenizer, texts: int, template: ChatTemplate) -> None:
+        self._tokenizer, self._texts, self._template = tokenizer, texts, template
+        self._known: dict[Prompt, tuple[list[int], list[int], int]] = {}
+
+    def lead(self, prompt: Prompt) -> str:
+        return ""  # the prompt is a system message
+
+    def split(self, text: str) -> Part:
+        offsets = self._tokenizer.encode_batch([text], add_special_tokens=False)[0].offsets
+        bounds = [0, *(start for start, _ in offsets[1:]), len(text)]
+        return [text[start:end] for start, end in pairwise(bounds)] if text else []
+
+    def around(self, prompt: Prompt) -> tuple[list[int], list[int]]:
+        return self._measure(prompt)[:2]
+
+    def size(self, prompt: Prompt) -> int:
+        return self._measure(prompt)[2]
+
+    def join(self, parts: Sequence[Part], prompt: Prompt, longest: int) -> tuple[Text, bool]:
+        ids = self._render(["".join(part) for part in parts], prompt)
+        if cut := len(ids) > longest:  # the ending stays: it holds the token that is pooled
+            ending = self.around(prompt)[1] if self._template.keeps_ending else []
+            ids = ids[: longest - len(ending)] + ending
+        return Text(ids, [0] * len(ids)), cut
+
+    def _render(self, texts: Sequence[str], prompt: Prompt) -> list[int]:
+        text = self._template.render(texts, *prompt)
+        return _ids(self._tokenizer, text, self._template.wants_special_tokens(text))
+
+    def _measure(self, prompt: Prompt) -> tuple[list[int], list[int], int]:
+        """What two texts with no token in common leave the same is the template's."""
+        if prompt not in self._known:
+            one, two = (self._render([text] * self._texts, prompt) for text in ("0", "1 2 3 4"))
+            opening, ending = _common(one, two), _common(one[::-1], two[::-1])[::-1]
+            self._known[prompt] = opening, ending, len(one) - self._texts
+        return self._known[prompt]
+
+
+def _common(one: list[int], two: list[int]) -> list[int]:
+    """The start that they share."""
+    same = takewhile(lambda pair: pair[0] == pair[1], zip(one, two, strict=False))
+    return [token for token, _ in same]
+
+
+def _ids(tokenizer: Tokenizer, text: str, special: bool = False) -> list[int]:
+    # Unlike `encode`, this lets go of the GIL.
+    ids: list[int] = tokenizer.encode_batch_fast([text], add_special_tokens=special)[0].ids
+    return ids
