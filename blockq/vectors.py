@@ -41,10 +41,14 @@ def decode(content: bytes, encoding: str) -> Vector:
     return from_bytes(base64.b64decode(content) if encoding == "base64" else content)
 
 
+def unit(vector: Vector) -> Vector:
+    """Scaled to length 1, unless it is all zeros."""
+    length = math.hypot(*vector) or 1
+    return array("f", [value / length for value in vector])
+
+
 def shortened(vector: Vector, dimensions: int) -> Vector:
     """Its first numbers, scaled to length 1 again if that was its length."""
     start = vector[:dimensions]
-    whole, part = math.hypot(*vector), math.hypot(*start)
-    if len(start) < len(vector) and part and abs(whole - 1) < 0.01:
-        return array("f", [value / part for value in start])
-    return start
+    was_unit = abs(math.hypot(*vector) - 1) < 0.01
+    return unit(start) if was_unit and len(start) < len(vector) else start

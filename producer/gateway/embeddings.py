@@ -11,11 +11,12 @@ from starlette.responses import Response
 from blockq.producer.gateway.backend import Backend
 from blockq.producer.gateway.exchange import Exchange, identify, requests_of, send_all
 from blockq.producer.gateway.guard import key_tenant
-from blockq.producer.openai.calls import Json, parse_json
+from blockq.producer.openai.calls import RERANK, Json, parse_json
 from blockq.producer.openai.embeddings import PARSERS, pooled_reply
 from blockq.result import Result
 
 _INTERACTIVE_TEXTS = 128  # a larger call is a corpus, which a user's query should overtake
+_OTHER_PATHS = {RERANK: ("/v2/rerank", "/rerank")}  # of Cohere's newer client, and of vLLM's
 
 
 def router(backend: Backend) -> APIRouter:
@@ -26,7 +27,8 @@ def router(backend: Backend) -> APIRouter:
             content, tenant = await request.body(), key_tenant(request)
             return await asyncio.to_thread(_submit, backend, endpoint, content, tenant)
 
-        routes.add_route(endpoint, answer, ["POST"])
+        for path in (endpoint, *_OTHER_PATHS.get(endpoint, ())):
+            routes.add_route(path, answer, ["POST"])
     return routes
 
 

@@ -1,5 +1,6 @@
 """The calls of /v1/embeddings, in OpenAI's format, and of /v1/rerank, in Cohere's and Jina's."""
 
+import json
 from collections.abc import Sequence
 
 from blockq import vectors
@@ -12,39 +13,56 @@ from blockq.producer.openai.calls import (
     given_fields,
     request_fields,
 )
+from blockq.producer.openai.pooling_options import EMBEDDING_OPTIONS, RERANK_OPTIONS, respell
 from blockq.result import Result, relevance
+from blockq.values import PlainValues
 
 MOST_INPUTS = 2048  # in one call
+_MOST_RANK_FIELDS = 256
+_FOREIGN_IDS = (
+    "holds token ids, which most clients make with OpenAI's tokenizer and which would mean other "
+    "words to this model. Send text: LangChain's OpenAIEmbeddings does so with "
+    "check_embedding_ctx_length=False. If they are this model's own ids, add "
+    '"model_token_ids": true to the body'
+)
 
 
 def parse_embeddings_call(body: object) -> Call:
     """Raises InvalidRequest."""
     given = given_fields(body)
+    takes_ids = _flag(given, "model_token_ids")
+    if takes_ids and given.get("add_special_tokens") is False:
+        del given["add_special_tokens"]  # ids get none
+    given = respell(given, EMBEDDING_OPTIONS)
     encoding, texts = given.pop("encoding_format", "float"), _required(given, "input")
     if encoding not in ("float", "base64"):
         raise bad_field("encoding_format", f"must be 'float' or 'base64', not {shown(encoding)}")
+    settings = {"encoding_format": encoding, "normalize": _flag(given, "normalize")}
     alone = not isinstance(texts, list) or (texts and type(texts[0]) is int)
     fields, requests = _shared_fields(given, "embed", "input"), []
     for path, text in [("input", texts)] if alone else _items("input", texts):
-        ids = isinstance(text, list) and all(type(token) is int for token in text)
-        requests.append(fields | {"embed": text if ids and text else _text(path, text)})
-    return Call(EMBEDDINGS, requests, settings={"encoding_format": encoding})
+        ids = isinstance(text, list) and text and all(type(token) is int for token in text)
+        if ids and not takes_ids:
+            raise bad_field("input", _FOREIGN_IDS)
+        requests.append(fields | {"embed": text if ids else _filled(path, text)})
+    return Call(EMBEDDINGS, requests, settings=settings)
 
 
 def parse_rerank_call(body: object) -> Call:
     """Raises InvalidRequest."""
-    given = given_fields(body)
-    query, documents = _text("query", _required(given, "query")), _required(given, "documents")
-    top_n, echo = given.pop("top_n", 0), given.pop("return_documents", False)
+    given = respell(given_fields(body), RERANK_OPTIONS)
+    query = _filled("query", _required(given, "query"))
+    documents = _items("documents", _required(given, "documents"))
+    top_n, ranked = given.pop("top_n", 0), _rank_fields(given.pop("rank_fields", []), documents)
     if type(top_n) is not int or top_n < 0:
         raise bad_field("top_n", f"must be a whole number, not {shown(top_n)}")
-    if not isinstance(echo, bool):
-        raise bad_field("return_documents", f"must be true or false, not {shown(echo)}")
-    fields, requests = _shared_fields(given, "document", "documents") | {"query": query}, []
-    for path, document in _items("documents", documents):
-        text = document.get("text", document) if isinstance(document, dict) else document
-        requests.append(fields | {"document": _text(path, text)})
-    return Call(RERANK, requests, settings={"top_n": top_n, "return_documents": echo})
+    settings: Json = {"top_n": top_n}
+    if _flag(given, "return_documents"):
+        objects = [_as_object(document) for _, document in documents]
+        settings["documents"] = PlainValues().of("documents", objects)
+    fields = _shared_fields(given, "document", "documents") | {"query": query}
+    requests = [fields | {"document": _document(*item, ranked)} for item in documents]
+    return Call(RERANK, requests, settings=settings)
 
 
 PARSERS = {EMBEDDINGS: parse_embeddings_call, RERANK: parse_rerank_call}
@@ -55,8 +73,8 @@ def pooled_reply(call: Call, results: Sequence[Result], model: str, reply_id: st
     items: list[Json] = []
     for index, result in enumerate(results):
         item = _embedding(call, result) if call.endpoint == EMBEDDINGS else _ranked(result)
-        if call.settings.get("return_documents"):
-            item["document"] = {"text": call.requests[index]["document"]}
+        if documents := call.settings.get("documents"):
+            item["document"] = documents[index]
         items.append({"index": index, **item, **({"truncated": True} if result.truncated else {})})
     if call.endpoint == EMBEDDINGS:
         body: Json = {"object": "list", "data": items}
@@ -70,9 +88,10 @@ def pooled_reply(call: Call, results: Sequence[Result], model: str, reply_id: st
 
 def _embedding(call: Call, result: Result) -> Json:
     assert result.embedding is not None
+    vector = vectors.unit(result.embedding) if call.settings["normalize"] else result.embedding
     if call.settings["encoding_format"] == "float":
-        return {"object": "embedding", "embedding": result.embedding.tolist()}
-    return {"object": "embedding", "embedding": vectors.encode(result.embedding, "base64").decode()}
+        return {"object": "embedding", "embedding": vector.tolist()}
+    return {"object": "embedding", "embedding": vectors.encode(vector, "base64").decode()}
 
 
 def _ranked(result: Result) -> Json:
@@ -83,6 +102,12 @@ def _required(given: Json, name: str) -> object:
     if name not in given:
         raise bad_field(name, "is missing")
     return given.pop(name)
+
+
+def _flag(given: Json, name: str) -> bool:
+    if not isinstance(value := given.pop(name, False), bool):
+        raise bad_field(name, f"must be true or false, not {shown(value)}")
+    return value
 
 
 def _shared_fields(given: Json, field: str, in_its_place: str) -> Json:
@@ -102,9 +127,41 @@ def _items(name: str, listed: object) -> list[tuple[str, object]]:
     return [(f"{name}[{index}]", item) for index, item in enumerate(listed)]
 
 
-def _text(path: str, text: object) -> str:
+def _as_object(document: object) -> Json:
+    return document if isinstance(document, dict) else {"text": document}
+
+
+def _rank_fields(names: object, documents: list[tuple[str, object]]) -> list[str]:
+    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+        raise bad_field("rank_fields", f"must be a list of names, not {shown(names)}")
+    if len(names) > _MOST_RANK_FIELDS:
+        raise bad_field("rank_fields", f"holds over {_MOST_RANK_FIELDS} names", Code.TOO_LARGE)
+    present = {name for _, document in documents for name in _as_object(document)}
+    for name in names:
+        if name not in present:
+            raise bad_field("rank_fields", f"names {shown(name)}, which no document has")
+    return list(dict.fromkeys(names))
+
+
+def _document(path: str, document: object, ranked: list[str]) -> str:
+    """What is scored of it: its text, or the `ranked` fields in their order, a line each."""
+    if not isinstance(document, dict):
+        document = {"text": _text(path, document)}
+    if not ranked and "text" not in document:
+        raise bad_field(path, "has no 'text'; name the fields to score in 'rank_fields'")
+    if not ranked:
+        return _text(f"{path}.text", document["text"])
+    values = (document[name] for name in ranked if document.get(name) is not None)
+    return "\n".join(v if isinstance(v, str) else json.dumps(v, ensure_ascii=False) for v in values)
+
+
+def _filled(path: str, text: object) -> str:
     if text in ("", []):
         raise bad_field(path, "is empty", Code.EMPTY_PROMPT)
+    return _text(path, text)
+
+
+def _text(path: str, text: object) -> str:
     if not isinstance(text, str):
         raise bad_field(path, f"must be text, not {shown(text)}")
     return text
