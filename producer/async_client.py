@@ -87,8 +87,9 @@ class AsyncClient:
         rows: Any,
         template: str | None = None,
         *,
+        image: str | None = None,
         column: str = "answer",
-        chat: bool = False,
+        chat: bool | None = None,
         system: str | None = None,
         spread: bool = False,
         details: bool = False,
@@ -102,6 +103,7 @@ class AsyncClient:
 
         options = TableOptions(
             template=template,
+            image=image,
             column=column,
             chat=chat,
             system=system,

@@ -93,8 +93,9 @@ class Client:
         rows: Any,
         template: str | None = None,
         *,
+        image: str | None = None,
         column: str = "answer",
-        chat: bool = False,
+        chat: bool | None = None,
         system: str | None = None,
         spread: bool = False,
         details: bool = False,
@@ -114,6 +115,7 @@ class Client:
 
         options = TableOptions(
             template=template,
+            image=image,
             column=column,
             chat=chat,
             system=system,

@@ -4,13 +4,14 @@ import logging
 from contextlib import ExitStack
 from functools import cached_property
 
-from blockq.catalog import Catalog, Model
+from blockq.catalog import Catalog
 from blockq.producer.client import Client
 from blockq.producer.core import Core
 from blockq.producer.tables.run.backend import QueueBackend
 from blockq.supervisor.local import PipelineClient
 from blockq.supervisor.pipeline import Pipeline
 from blockq.supervisor.plan import Plan
+from blockq.worker.engine.factory import expected_model
 
 log = logging.getLogger(__name__)
 
@@ -18,9 +19,20 @@ log = logging.getLogger(__name__)
 class Private:
     """Started at first need, so that a file with nothing left to do loads no model."""
 
+    outlives_run = False
+
     def __init__(self, plan: Plan, cleanup: ExitStack) -> None:
         self._plan, self._cleanup = plan, cleanup
         self._queue: QueueBackend | None = None  # once it has started
+        engine = plan.engine
+        self._changes = [x for x in (engine.dtype, engine.quantize) if x not in ("auto", "none")]
+        self.precision = "".join(f" {change}" for change in self._changes)
+
+    @cached_property
+    def _catalog(self) -> Catalog:
+        """As the model's files have it, until its worker has said."""
+        model = expected_model(self._plan.engine)
+        return Catalog({"": model} if model else {})
 
     @cached_property
     def _pipeline(self) -> Pipeline:
@@ -45,16 +57,16 @@ class Private:
     def model(self) -> str:
         """With the settings that change its answers."""
         engine = self._plan.engine
-        changes = [each for each in (engine.dtype, engine.quantize) if each not in ("auto", "none")]
-        words = [*changes, *map("=".join, engine.adapters.items())]
+        words = [*self._changes, *map("=".join, engine.adapters.items())]
         return f"{engine.model} ({', '.join(words)})" if words else engine.model
 
-    def catalog(self) -> Catalog:
-        if self._queue:
-            return self._queue.catalog()
-        engine = self._plan.engine
-        adapted = Model(engine.model, ("generate",), tuple(engine.adapters))
-        return Catalog({"": adapted} if adapted.adapters else {})
+    def names(self) -> list[str]:
+        return [self._plan.engine.model, *self._plan.engine.adapters]
+
+    def catalog(self, fresh: bool = False) -> Catalog:
+        if fresh and self._queue:
+            self._catalog = self._queue.catalog(fresh)
+        return self._catalog
 
     def prefix_digest(self, name: str) -> str:
         return ""  # a private queue has no named prompts

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
@@ -10,6 +11,7 @@ from pathlib import Path
 
 from blockq.bench.peers import find_drivers
 from blockq.bench.workloads import DEFAULT_SHAPES, SHAPES
+from blockq.cli.backends import Private
 from blockq.cli.output import print_text
 from blockq.cli.parser import Arguments, Command, Parser
 from blockq.cli.requests import request_fields
@@ -67,7 +69,8 @@ def _bench(arguments: Arguments) -> int:
     from blockq.bench.compare import compare
     from blockq.bench.report import markdown
 
-    open_table = partial(open_rows, arguments=arguments, defaults=defaults)
+    backend = Private(plan, ExitStack())  # it is only asked about the model, and never started
+    open_table = partial(open_rows, arguments=arguments, defaults=defaults, backend=backend)
     report = compare(plan, settings, arguments.sources, drivers, open_table)
     print_text(markdown(report))
     (folder / "bench.json").write_text(json.dumps(report, indent=1) + "\n")

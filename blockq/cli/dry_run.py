@@ -39,6 +39,9 @@ def dry_run(
         model = catalog.models[route.place].name if route else engine.model
         counter = choose_counter(model, core.list_prompts())
     else:
+        if rows.template and not backend.catalog().first:  # only its worker knows if it can chat
+            backend.connect()
+            backend.catalog(fresh=True)
         counter = choose_counter(engine.model, {})
 
     with closing(counter), closing(Order()) as order:

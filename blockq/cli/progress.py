@@ -32,12 +32,6 @@ def progress(total: int, bar: bool) -> Iterator[Callable[[Tally], None]]:
 def summarise(tally: Tally) -> None:
     if tally.failed:
         log.warning("the first failure: %s", tally.first_failure)
-    if tally.broken_json:
-        log.warning(
-            "max_tokens cut off the JSON of %s, so it is not valid. Raise --max-tokens and give "
-            "the same output: only the answers that were cut off run again",
-            f"{tally.broken_json:,} answer{'s' * (tally.broken_json != 1)}",
-        )
     text = f"{tally.finished:,} request{'s' * (tally.finished != 1)}, {tally.failed:,} failed"
     if tally.cut_off:
         text += f", {tally.cut_off:,} cut off by max_tokens"

@@ -1,19 +1,21 @@
 """From a command's arguments to the rows of its input."""
 
-import csv
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
+from blockq.cli.backends import Private
 from blockq.cli.parser import Arguments
 from blockq.cli.requests import chat_settings
-from blockq.producer.tables.prompts.fillers import ImageTemplate
 from blockq.producer.tables.prompts.rows import Recipe, Rows
-from blockq.producer.tables.prompts.template import Template
+from blockq.producer.tables.read.headers import split_names
 from blockq.producer.tables.read.inputs import Input, Origin
 from blockq.producer.tables.read.source import text_or_file
+from blockq.producer.tables.run.backend import Backend, can_chat
 from blockq.producer.tables.write.writers import choose_format
 from blockq.settings.commands import InputSettings, OutputSettings
+from blockq.settings.engine import EngineSettings
 
 
 @contextmanager
@@ -22,41 +24,36 @@ def open_rows(
     arguments: Arguments,
     defaults: Mapping[str, Any],
     template: str | None = None,
+    backend: Backend | None = None,
 ) -> Iterator[Rows]:
-    """`origin` is as for `Input`. `template` takes the place of `--template`."""
+    """`origin` is as for `Input`."""
     with Input(origin, arguments.read(InputSettings)) as table:
-        yield read_rows(table, arguments, defaults, template)
+        yield read_rows(table, arguments, defaults, backend, template)
 
 
 def read_rows(
     table: Input,
     arguments: Arguments,
     defaults: Mapping[str, Any],
+    backend: Backend | None,
     template: str | None = None,
-    models: Collection[str] = (),
+    limit: int | None = None,
 ) -> Rows:
-    """One input can be read many times, even if it is a pipe."""
+    """`template` and `limit` take the place of the flags. Even a pipe can be read many times."""
     settings = arguments.read(InputSettings)
-    text = template or text_or_file("--template", settings.template)
-    image = None
-    if settings.image and text is not None and "{" not in text:
-        image, text = ImageTemplate(Template(settings.image), question=text), None
-    elif settings.image:
-        image = ImageTemplate(Template(settings.image))
+    by_position = choose_format(arguments.read(OutputSettings)).kind == "npy"
     recipe = Recipe(
-        template=None if text is None else Template(text),
-        image=image,
+        template=template or text_or_file("--template", settings.template),
+        image=settings.image,
         chat=chat_settings(arguments),
         defaults=defaults,
-        data=_names(settings.data),
-        fields=_names(settings.fields),
-        limit=settings.limit,
-        embeds_prompts=choose_format(arguments.read(OutputSettings)).kind == "npy",
-        models=models,
+        data=split_names(settings.data),
+        fields=split_names(settings.fields),
+        limit=limit or settings.limit,
+        embeds_prompts=by_position,
+        models=backend.names() if backend else (),
+        can_chat=partial(can_chat, backend) if backend else Recipe.can_chat,
+        own_model=isinstance(backend, Private) and "model" in arguments.given(EngineSettings),
     )
-    return Rows(table.name, table.reader(recipe.fillers().needed()), recipe)
-
-
-def _names(listed: str | None) -> list[str]:
-    (cells,) = csv.reader([(listed or "").replace("\n", ",")], skipinitialspace=True)
-    return [name.strip() for name in cells if name.strip()]
+    read = table.reader(recipe.fillers().needed(), keep_blank=by_position)
+    return Rows(table.name, read, recipe)

@@ -3,6 +3,7 @@
 import json
 import logging
 import sys
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
@@ -23,7 +24,8 @@ from blockq.producer.core import succeeded
 from blockq.producer.tables.prompts.fields import with_chat
 from blockq.producer.tables.prompts.rows import Finished, Rows
 from blockq.producer.tables.read.inputs import Input
-from blockq.producer.tables.run.file_run import FileRun, Tally
+from blockq.producer.tables.run.file_run import FileRun
+from blockq.producer.tables.run.unusable import judged
 from blockq.producer.tables.write.outputs import earlier_output, open_output
 from blockq.producer.tables.write.writers import choose_format, choose_writer
 from blockq.request import PROMPT_FIELDS, parse_request
@@ -42,6 +44,7 @@ from blockq.supervisor.plan import GROUPS
 log = logging.getLogger(__name__)
 
 _OF_ONE_ROW = (*PROMPT_FIELDS, "id")
+_CHOOSE_THE_WEIGHTS = ("lora", "upstream", "quantize", "dtype")
 
 
 def _configure(parser: Parser) -> None:
@@ -85,11 +88,11 @@ def _run(arguments: Arguments) -> int:
         output = earlier_output(arguments.read(OutputSettings).output)
         source = cleanup.enter_context(Input(origin, settings, output))
         backend = _backend(arguments, fields, cleanup)
-        read = partial(read_rows, source, arguments, fields, models=backend.catalog().names)
+        read = partial(read_rows, source, arguments, fields, backend)
         if arguments.read(OutputSettings).dry_run:
             _say_model(arguments)
             return dry_run(read, backend, read_plan(arguments).engine)
-        return _answer_file(arguments, source, read(), backend)
+        return _answer_file(arguments, source, read, backend)
 
 
 def _answer(arguments: Arguments, fields: dict[str, Any], cleanup: ExitStack) -> int:
@@ -108,12 +111,11 @@ def _answer(arguments: Arguments, fields: dict[str, Any], cleanup: ExitStack) ->
     handle = client.submit(**fields)
     client.flush()
     try:
-        if live:
-            print_stream(handle)
-        elif as_json:
-            print_json(succeeded(handle.result()).to_dict())
-        else:
-            for variant in variants(succeeded(handle.result())):
+        result = succeeded(judged(request, print_stream(handle) if live else handle.result()))
+        if as_json:
+            print_json(result.to_dict())
+        elif not live:
+            for variant in variants(result):
                 print_text(variant["text"])
     except (KeyboardInterrupt, BrokenPipeError):
         with suppress(BlockqError):
@@ -122,39 +124,44 @@ def _answer(arguments: Arguments, fields: dict[str, Any], cleanup: ExitStack) ->
     return 0
 
 
-def _answer_file(arguments: Arguments, source: Input, rows: Rows, backend: Private | Shared) -> int:
+def _answer_file(
+    arguments: Arguments, source: Input, read: Callable[..., Rows], backend: Private | Shared
+) -> int:
     settings, logging_settings = arguments.read(OutputSettings), arguments.read(LogSettings)
-    form = choose_format(settings)
+    form, rows, refusal = choose_format(settings), read(), None
     writer = choose_writer(form, settings, rows, source)
     _say_model(arguments)
     # Lines that go to the terminal would tear the bar, and show the progress by themselves.
     bar = sys.stderr.isatty() and (bool(settings.output) or not sys.stdout.isatty())
-    tally = Tally()
-    try:
-        with (
-            open_output(settings, source, form.whole, state_dir() / "runs") as output,
-            progress(rows.count, bar and logging_settings.log_format == "text") as report,
-        ):
+    with open_output(settings, source, form.whole, state_dir() / "runs") as output:
+        finished_rows, limit = output.journal.finished_rows, arguments.read(InputSettings).limit
+        if limit and limit <= rows.count < finished_rows and not settings.overwrite:
+            # A finished output is never shortened. It can stay only if it is this command's own.
+            kept = f"{settings.output} is finished, with {finished_rows:,} rows"
+            log.info("%s, which --limit leaves in place", kept)
+            refusal = SetupError(f"{kept}; for a trial of fewer, give another name, or --overwrite")
+            rows = read(limit=finished_rows)
+            writer = choose_writer(form, settings, rows, source)
+        output.rows = rows.count
 
-            def deliver(finished: Finished, model: str) -> None:
-                output.write(writer.add(finished, model))
+        def deliver(finished: Finished, model: str) -> None:
+            output.write(writer.add(finished, model))
 
-            run = FileRun(rows, deliver, output.journal, backend)
-            tally = run.tally
-            try:
+        run = FileRun(rows, deliver, output.journal, backend, refusal)
+        try:
+            with progress(rows.count, bar and logging_settings.log_format == "text") as report:
                 run.run(report)
-            except BrokenPipeError:
-                run.abandon()
-                raise
-            for data in writer.end():
-                output.write(data)
-    except KeyboardInterrupt:
-        log.warning(
-            "stopped at %d of %d rows; the same command goes on", tally.finished, rows.count
-        )
-        raise
-    summarise(tally)
-    return 1 if tally.failed else 0
+        except BrokenPipeError:
+            run.abandon()
+            raise
+        except KeyboardInterrupt:
+            stopped = "stopped at %d of %d rows; the same command goes on"
+            log.warning(stopped, run.tally.finished, rows.count)
+            raise
+        for data in writer.end():
+            output.write(data)
+    summarise(run.tally)
+    return 1 if run.tally.failed else 0
 
 
 def _say_model(arguments: Arguments) -> None:
@@ -165,6 +172,8 @@ def _say_model(arguments: Arguments) -> None:
 def _backend(arguments: Arguments, fields: dict[str, Any], cleanup: ExitStack) -> Private | Shared:
     plan = read_plan(arguments)
     if plan.queue.redis:
+        for name in filter(arguments.typed, _CHOOSE_THE_WEIGHTS):
+            raise SetupError(f"with --redis, the running workers answer: give them {flag(name)}")
         given = (name for group in GROUPS.values() for name in arguments.given(group))
         if unused := [flag(name) for name in given if name != "model"]:
             log.warning("with --redis, the running workers decide; ignoring %s", ", ".join(unused))

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from blockq.errors import SetupError
 from blockq.settings.declare import Settings, setting
 
 
@@ -42,7 +43,7 @@ class InputSettings(EncodingSettings):
         None, "builds prompts from columns: `Summarise: {text}`; `@FILE` reads it from a file"
     )
     data: str | None = setting(None, "columns that are data whatever their names, as `A,B`")
-    fields: str | None = setting(None, "columns that are request fields whatever their values")
+    fields: str | None = setting(None, "columns that set request fields, as `A,B`")
     limit: int | None = setting(None, "take only this many rows, from the start", minimum=1)
     input_format: Literal[
         "auto", "jsonl", "json", "csv", "tsv", "text", "parquet", "arrow", "xlsx"
@@ -72,8 +73,15 @@ class OutputSettings(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class ChatSettings(Settings):
-    chat: bool = setting(False, "send each prompt as a user's message, through the chat template")
+    chat: bool | None = setting(
+        None, "send a prompt as a user's message; a `--template` is, if the model can chat"
+    )
     system: str | None = setting(None, "system message, or `@FILE`; implies `--chat`")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.chat is False and self.system is not None:
+            raise SetupError("a system message needs a chat, and cannot go with a raw prompt")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,6 +121,13 @@ class RequestSettings(Settings):
     classify: str | None = setting(None, "text for a classifier; with a file, a template")
     dimensions: int | None = setting(None, "keep only this many numbers of an embedding")
     prompt_name: str | None = setting(None, "which of an embedder's prompts to use, as `query`")
+    truncate: str | None = setting(
+        None, "what a long text to embed or score loses: `end`, `start`, or `none` to fail"
+    )
+    truncate_prompt_tokens: int | None = setting(None, "cut what is embedded or scored to this")
+    max_tokens_per_query: int | None = setting(None, "cut a reranker's query to this many tokens")
+    max_tokens_per_doc: int | None = setting(None, "the same for its document")
+    max_chunks_per_doc: int | None = setting(None, "score a document by its best of so many parts")
     id: str | None = setting(None, "the same id and content again is the same request")
     prefix: str | None = setting(None, "named prompt to put first")
     max_tokens: int | None = setting(

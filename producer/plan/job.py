@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Generic, NamedTuple, TypeVar
 
 from blockq.producer.core import Core
-from blockq.producer.plan.planned import Planned
+from blockq.producer.plan.planned import OnSend, Planned
 from blockq.producer.plan.scratch import Scratch
 from blockq.producer.sender import BATCH_REQUESTS, Outgoing
 from blockq.result import Result
@@ -32,17 +32,24 @@ class Item(NamedTuple, Generic[Note]):
 class Job(Generic[Note]):
     """Call `read`, `advance` and `ready` in turn until it is `done`. The rows wait on disk."""
 
-    def __init__(self, items: Iterable[Item[Note]], total: int, connect: Callable[[], Core]):
+    def __init__(
+        self,
+        items: Iterable[Item[Note]],
+        total: int,
+        connect: Callable[[], Core],
+        on_send: OnSend | None = None,
+    ) -> None:
         """`connect` is called at the first row that needs a model."""
         self.planned: Planned | None = None
         self._items, self._total, self._connect = iter(items), total, connect
+        self._on_send = on_send
         self._spool = Scratch(_SCHEMA)
         self._read = self._given = 0
-        self._exhausted = self._more_ready = False
+        self.all_read = self._more_ready = False
 
     @property
     def done(self) -> bool:
-        return self._exhausted and self._given == self._read
+        return self.all_read and self._given == self._read
 
     def read(self) -> None:
         """Take in some more rows. After the last, make the plan."""
@@ -53,14 +60,14 @@ class Job(Generic[Note]):
                 results.append((self._read, work))
             else:
                 if self.planned is None:
-                    self.planned = Planned(self._connect(), self._total)
+                    self.planned = Planned(self._connect(), self._total, self._on_send)
                 self.planned.add(self._read, work, named)
             self._read += 1
             size += len(pickled)
             if len(notes) == BATCH_REQUESTS or size >= _BYTES:
                 break
         else:
-            self._exhausted = True
+            self.all_read = True
             if self.planned is not None:
                 self.planned.close_input()
         self._spool.run_for_each("INSERT INTO notes VALUES (?, ?)", notes)

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -29,6 +29,9 @@ _IN_FLIGHT_EARLY = 64  # few, as the planned rows will wait behind them
 # Asking for results takes time from a model on the same cores: about 1 µs a request, each time.
 _PAUSE_FOR_EACH, _USUAL_PAUSE, _LONGEST_PAUSE = 100e-6, 0.03, 0.25
 
+# Is told of all requests in flight, each time before new ones among them are sent.
+OnSend = Callable[[Iterable[Request]], None]
+
 
 class _Sent(NamedTuple):
     number: int
@@ -43,9 +46,9 @@ class Planned:
     can be made again.
     """
 
-    def __init__(self, core: Core, total: int) -> None:
+    def __init__(self, core: Core, total: int, on_send: OnSend | None = None) -> None:
         """`total` is the number of rows in the job, for the queue's status."""
-        self._core, self._flight = core, Flight(core)
+        self._core, self._flight, self._on_send = core, Flight(core), on_send
         self._order = Order()
         self._names = Scratch("CREATE TABLE names (id TEXT PRIMARY KEY) WITHOUT ROWID;")
         self._any_named = False
@@ -93,6 +96,7 @@ class Planned:
     def advance(self) -> list[tuple[int, Result]]:
         """Send what there is room for. Returns the rows that have finished, by their numbers."""
         self._core.watcher.guard()
+        before = len(self._sent)
         if self._head_start:
             room = _IN_FLIGHT_EARLY - len(self._sent)
             for number in self._head_start.pick(room, time.monotonic()):
@@ -103,6 +107,8 @@ class Planned:
                 self._board(step.number, step.content)
                 self._place += 1
             unsent = self._order.length - self._place
+        if self._on_send and len(self._sent) > before:
+            self._on_send(ticket.outgoing.request for ticket in self._sent if ticket.outgoing)
         tickets = self._flight.advance(more_to_come=self._has_room()) if self._sent else []
         self._flight.announce(unsent)
         finished = list(map(self._land, tickets))

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +16,12 @@ from blockq.producer.tables.frames.kinds import Added, Frame, as_frame
 from blockq.producer.tables.prompts.columns import Wording
 from blockq.producer.tables.prompts.fields import PROMPT_COLUMNS, plain_name
 from blockq.producer.tables.prompts.rows import Finished, Recipe, Rows
-from blockq.producer.tables.prompts.template import Template
 from blockq.producer.tables.read.records import Record
 from blockq.producer.tables.read.source import text_or_file
-from blockq.producer.tables.run.backend import QueueBackend
+from blockq.producer.tables.run.backend import Backend, QueueBackend, can_chat
 from blockq.producer.tables.run.file_run import FileRun, Tally
 from blockq.producer.tables.run.journal import Journal
+from blockq.producer.tables.run.unusable import UNUSABLE
 from blockq.producer.tables.write.layout import (
     ANSWERS,
     asked_for,
@@ -42,8 +43,9 @@ _READ = FIELDS | OPENAI_FIELDS | {*PROMPT_COLUMNS, "system", "custom_id", "metho
 @dataclass(frozen=True, kw_only=True)
 class TableOptions:
     template: str | None
+    image: str | None
     column: str
-    chat: bool
+    chat: bool | None
     system: str | None
     spread: bool
     details: bool
@@ -58,22 +60,23 @@ def run_table(
     core: Core, table: object, options: TableOptions, stop: threading.Event | None = None
 ) -> Any:
     """Once `stop` is set, it cancels its requests and raises."""
-    frame = as_frame(table)
-    has_models = "model" in map(plain_name, frame.names)
-    models = QueueBackend(core).catalog().names if has_models else []
-    try:
-        _check(frame, options)
-        if next(frame.rows(frame.names[:1]), None) is None or options.limit == 0:
-            return frame.extended(0, {options.column: []})
-        rows = _rows(frame, options, models)
-        spread = schema_fields(rows) if options.spread else []
-    except SetupError as error:
-        raise InvalidRequest(str(error)) from None
 
     def check() -> None:
         core.watcher.guard()
         if stop and stop.is_set():
             raise BlockqError("the call was cancelled")
+
+    frame, backend = as_frame(table), QueueBackend(core, check)
+    has_models = "model" in map(plain_name, frame.names)
+    models = backend.names() if has_models else []
+    try:
+        _check(frame, options)
+        if next(frame.rows(frame.names[:1]), None) is None or options.limit == 0:
+            return frame.extended(0, {options.column: []})
+        rows = _rows(frame, options, backend, models)
+        spread = schema_fields(rows) if options.spread else []
+    except SetupError as error:
+        raise InvalidRequest(str(error)) from None
 
     results: list[Result] = []
 
@@ -82,7 +85,7 @@ def run_table(
 
     path = None if options.resume is None else Path(options.resume)
     with closing(Journal(path)) as journal, journal.explained():
-        run = FileRun(rows, deliver, journal, QueueBackend(core, check))
+        run = FileRun(rows, deliver, journal, backend)
         try:
             _warn(run.run(lambda _: check()))
         except BaseException:
@@ -100,15 +103,27 @@ def _check(frame: Frame, options: TableOptions) -> None:
         raise SetupError(
             f"the table has a column {shown(options.column)}; give the answer another with column="
         )
+    if not isinstance(options.image, str | None):
+        raise SetupError("image= must be a template that names a column, as in '{photo}'")
     if options.limit is not None and options.limit < 0:
         raise SetupError(f"limit= must be at least 0, not {options.limit}")
 
 
-def _rows(frame: Frame, options: TableOptions, models: Collection[str]) -> Rows:
-    text = text_or_file("template=", options.template)
-    template = None if text is None else Template(text)
-    needed = Recipe(template=template, defaults=options.defaults).fillers().needed()
-    used = {plain_name(name) for names in needed for name in names}
+def _rows(frame: Frame, options: TableOptions, backend: Backend, models: Collection[str]) -> Rows:
+    recipe = Recipe(
+        template=text_or_file("template=", options.template),
+        image=options.image,
+        chat=ChatSettings(chat=options.chat, system=text_or_file("system=", options.system)),
+        defaults=options.defaults,
+        data=[options.data] if isinstance(options.data, str) else list(options.data),
+        fields=[options.fields] if isinstance(options.fields, str) else list(options.fields),
+        limit=options.limit,
+        wording=Wording(flags=False),
+        keep_columns=False,
+        models=models,
+        can_chat=partial(can_chat, backend),
+    )
+    used = {plain_name(name) for names in recipe.fillers().needed() for name in names}
     # The others may hold anything, and be large. Only their names matter.
     wanted = [name for name in frame.names if plain_name(name) in _READ | used] or frame.names[:1]
     for name in wanted:
@@ -120,17 +135,6 @@ def _rows(frame: Frame, options: TableOptions, models: Collection[str]) -> Rows:
             unread = {} if at else dict.fromkeys(frame.names)
             yield Record(at, {**unread, **values}, typed=True, unit="row")
 
-    recipe = Recipe(
-        template=template,
-        chat=ChatSettings(chat=options.chat, system=text_or_file("system=", options.system)),
-        defaults=options.defaults,
-        data=[options.data] if isinstance(options.data, str) else list(options.data),
-        fields=[options.fields] if isinstance(options.fields, str) else list(options.fields),
-        limit=options.limit,
-        wording=Wording(flags=False),
-        keep_columns=False,
-        models=models,
-    )
     return Rows("the table", records, recipe)
 
 
@@ -152,9 +156,14 @@ def _columns(
     names += [name for name in asked_for(rows) if name != "metadata"]
     names += ["reasoning"] * any(result.reasoning for result in results)
     names += _DETAILS * options.details
+    unusable = [each.text if each.error_code in UNUSABLE else None for each in results]
+    any_unusable = any(text is not None for text in unusable)
+    names += ["error_code"] * (options.details or any_unusable)
     names += ["error"] * (options.details or any(result.error for result in results))
     for name in dict.fromkeys(names):
         add(f"{column}_{name}", [getattr(result, name) for result in results])
+    if any_unusable:
+        add(f"{column}_partial_text", unusable)
     return added
 
 
@@ -166,5 +175,4 @@ def _warn(tally: Tally) -> None:
     if tally.truncated:
         log.warning("%d of %d texts were cut to fit the model", tally.truncated, tally.finished)
     if tally.cut_off:
-        broken = f", which broke the JSON of {tally.broken_json}" if tally.broken_json else ""
-        log.warning("max_tokens cut off %d of %d answers%s", tally.cut_off, tally.finished, broken)
+        log.warning("max_tokens cut off %d of %d answers", tally.cut_off, tally.finished)

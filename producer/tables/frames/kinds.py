@@ -8,6 +8,8 @@ from array import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
+from blockq.producer.tables.cells import plain_value, plain_values
+
 Added = Mapping[str, Sequence[Any]]
 
 _CHUNK = 1024
@@ -61,7 +63,7 @@ class _Dicts:
     def rows(self, wanted: Sequence[str]) -> Iterator[Mapping[str, Any]]:
         names = set(wanted)
         for row in self._rows:
-            yield {str(name): _plain(row[name]) for name in row if str(name) in names}
+            yield {str(name): plain_value(row[name]) for name in row if str(name) in names}
 
     def extended(self, count: int, added: Added) -> Any:
         return [
@@ -77,10 +79,7 @@ class _Pandas:
     def rows(self, wanted: Sequence[str]) -> Iterator[Mapping[str, Any]]:
         for start in range(0, len(self._frame), _CHUNK):
             part = self._frame.iloc[start : start + _CHUNK]
-            columns = {name: part.iloc[:, self.names.index(name)].tolist() for name in wanted}
-            yield from (
-                {name: _plain(columns[name][at]) for name in wanted} for at in range(len(part))
-            )
+            yield from _rows({name: part.iloc[:, self.names.index(name)] for name in wanted})
 
     def extended(self, count: int, added: Added) -> Any:
         series, frame = sys.modules["pandas"].Series, self._frame.iloc[:count].copy()
@@ -105,9 +104,8 @@ class _Polars:
         self.names = self._frame.columns
 
     def rows(self, wanted: Sequence[str]) -> Iterator[Mapping[str, Any]]:
-        places = [self.names.index(name) for name in wanted]  # a name could read as a pattern
-        rows: Iterator[Mapping[str, Any]] = self._frame[:, places].iter_rows(named=True)
-        return rows
+        for part in self._frame.iter_slices(_CHUNK):
+            yield from _rows({name: part.get_column(name) for name in wanted})
 
     def extended(self, count: int, added: Added) -> Any:
         polars = sys.modules["polars"]
@@ -148,10 +146,10 @@ class _Dataset:
         self._dataset, self.names = dataset, dataset.column_names
 
     def rows(self, wanted: Sequence[str]) -> Iterator[Mapping[str, Any]]:
-        for part in self._dataset.with_format(None).select_columns(wanted).iter(_CHUNK):
-            yield from (
-                dict(zip(part, row, strict=True)) for row in zip(*part.values(), strict=True)
-            )
+        from blockq.producer.tables.read.arrow_reader import python_rows
+
+        for part in self._dataset.select_columns(wanted).with_format("arrow").iter(_CHUNK):
+            yield from python_rows(part)
 
     def extended(self, count: int, added: Added) -> Any:
         from blockq.producer.tables.write.arrow_types import to_array
@@ -164,16 +162,9 @@ class _Dataset:
         return dataset
 
 
-def _plain(value: Any) -> Any:
-    if isinstance(value, str | type):
-        return value
-    if type(value).__name__ in ("NAType", "NaTType"):
-        return None
-    if hasattr(value, "tolist"):  # NumPy's
-        value = value.tolist()
-    if isinstance(value, list | tuple):
-        return list(map(_plain, value))
-    return {key: _plain(value[key]) for key in value} if isinstance(value, Mapping) else value
+def _rows(columns: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    for row in zip(*map(plain_values, columns.values()), strict=True):
+        yield dict(zip(columns, row, strict=True))
 
 
 _KINDS: list[tuple[str, str, Callable[[Any], Frame]]] = [

@@ -1,7 +1,8 @@
 """Which of a table's columns act as request fields, and which are only data."""
 
+import difflib
 import logging
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -17,9 +18,8 @@ from blockq.producer.tables.prompts.fields import (
     probe,
 )
 from blockq.producer.tables.read.records import Record
-from blockq.request import FIELDS, closest_field
-from blockq.result import Result
-from blockq.spellings import OPENAI_FIELDS, respelled
+from blockq.request import FIELDS
+from blockq.spellings import OPENAI_FIELDS
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,10 @@ _NAMES = FIELDS | OPENAI_FIELDS
 # As names of columns these are far more often data, so only `--fields` makes them fields.
 _EVERYDAY = frozenset(
     {"audio", "modalities", "model", "moderation", "prediction", "store", "user", "verbosity"}
+    | {"truncate"}
 )
+# A column that is nearly one of these is a slip. Near a short name it is just a word, as `title`.
+_DISTINCTIVE = sorted({name for name in FIELDS if "_" in name} | {"temperature", "logprobs"})
 _FOR_TOOLS = ("tools", "functions")  # fields only where they hold a list of objects
 _WILD_TEMPERATURE = 5  # above this a model writes noise, so it is the weather's or a patient's
 _COUNTING = 5  # an `n` that counts up for this many rows is the row's number
@@ -60,14 +63,14 @@ class _Evidence:
     counting: int = 0  # for how many rows in a row the value has gone up by one
     last: Any = None
     first_odd: str = ""
-    verdict: str = ""  # a reason that is enough by itself
+    counts_rows: bool = False
 
 
 class Columns:
     """Show it every record with `note`, and then call `settle`.
 
-    `used` are the template's columns, `data` and `fields` the user's own word, and `defaults`
-    the fields that are given for the whole table. `kind` is None where each row says its own.
+    `used` are the template's columns, and `data` and `fields` the user's own word. `kind` is None
+    where each row says its own.
     """
 
     def __init__(
@@ -75,14 +78,13 @@ class Columns:
         used: Collection[str],
         data: Collection[str],
         fields: Collection[str],
-        defaults: Mapping[str, Any],
         wording: Wording,
         kind: Kind | None = None,
     ) -> None:
         self.kinds: list[Kind] = []  # that the rows ask for
         self._kind = kind
         self.names: dict[str, None] = {}  # all columns, in the order in which they first appear
-        self._templated, self._defaults, self._wording = bool(used), defaults, wording
+        self._used, self._wording = set(map(plain_name, used)), wording
         self._declared = {"data": data, "fields": fields}
         said_data, self._forced = set(map(plain_name, data)), set(map(plain_name, fields))
         for name in fields:
@@ -92,10 +94,9 @@ class Columns:
                 raise SetupError(f"{wording.option('fields', name)}: there is no such field")
             if used and plain_name(name) in INPUT_FIELDS:
                 raise SetupError(f"{wording.option('fields', name)}: the template is the prompt")
-        # A column that goes into the template is data, even if it is named like a field.
-        implied = {*map(plain_name, used), *INPUT_FIELDS, "suffix"} - {"id"} if used else set()
-        self._data = said_data | implied
-        self._fields = set(_NAMES - _EVERYDAY - self._data) | self._forced
+        self._data = said_data
+        implied = {"id"} if used else _NAMES - _EVERYDAY
+        self._fields = set(implied - said_data) | self._forced
         self._evidence: dict[str, _Evidence] = {}
         self._rows = 0
 
@@ -173,51 +174,24 @@ class Columns:
 
     def _weigh(self, column: str, name: str, raw: Any, record: Record) -> None:
         evidence = self._evidence.setdefault(column, _Evidence())
-        judged = evidence.good + evidence.odd < _JUDGED
-        if evidence.verdict or not (judged or (self._templated and self._overrides(name))):
+        if evidence.good + evidence.odd >= _JUDGED:
             return
         if name == "add_generation_prompt":  # it means nothing without the rest of its row
             return
         try:
             if (value := field_value(name, raw, record)) is None:
                 return
-            oddity = self._oddity(name, value) if judged else ""
-            if self._templated and (flag := self._contradicted(name, value)):
-                evidence.verdict = f"{record.place} contradicts {self._wording.option(flag)}"
+            oddity = self._oddity(name, value)
         except InvalidRequest as error:
             value, oddity = None, f"a value that the field cannot take ({error})"
-        if not judged:
-            return
         evidence.odd += bool(oddity)
         evidence.good += not oddity
         if oddity:
             evidence.first_odd = evidence.first_odd or f"{record.place} holds {oddity}"
-        if self._templated and name == "labels" and _is_one_label(value):
-            evidence.verdict = evidence.verdict or f"{record.place} holds {oddity}"
         if name == "n" and type(value) is int:
             evidence.counting = evidence.counting + 1 if evidence.last == value - 1 else 1
             evidence.last = value
-            if evidence.counting == self._rows >= _COUNTING:
-                evidence.verdict = "it counts the rows"
-
-    def _overrides(self, name: str) -> bool:
-        return name in self._defaults or name not in FIELDS
-
-    def _contradicted(self, name: str, value: Any) -> str | None:
-        """The default that this value would override, or cannot be combined with."""
-        alone = probe({name: value})
-        given = {"logprobs": value} if name == "top_logprobs" else respelled({name: value})
-        for field in given.keys() & self._defaults.keys():
-            default = probe({field: self._defaults[field]})
-            if getattr(alone, field) != getattr(default, field):
-                return field
-        for field in ("labels", "n", "json_schema"):
-            if field in self._defaults:
-                try:
-                    probe({field: self._defaults[field]} | given)
-                except InvalidRequest:
-                    return field
-        return None
+            evidence.counts_rows |= evidence.counting == self._rows >= _COUNTING
 
     def _oddity(self, name: str, value: Any) -> str:
         """Raises InvalidRequest."""
@@ -229,44 +203,44 @@ class Columns:
         try:
             probe({name: value})
         except InvalidRequest as error:
-            if error.error_code != Code.UNSUPPORTED or self._templated:
+            if error.error_code != Code.UNSUPPORTED:
                 raise
-        if name == "labels" and _is_one_label(value):
+        if name == "labels" and isinstance(value, list) and len(value) == 1:
             return f"the single label {shown(value[0])}, which would be the answer"
         if name == "temperature" and value > _WILD_TEMPERATURE:
             return f"{value}, far above what a model is run at"
         return ""
 
     def _doubt(self, evidence: _Evidence) -> str:
-        """A few wrong values are only error rows. A template makes other columns likelier data."""
+        """A few wrong values are only error rows."""
+        if evidence.counts_rows:
+            return "it counts the rows"
         most = 2 * evidence.odd > min(self._rows, _JUDGED)
-        if self._templated:
-            is_data = evidence.odd >= evidence.good and (most or evidence.odd >= 3)
-        else:
-            is_data = most and evidence.odd >= 2 and not evidence.good
-        return evidence.verdict or (evidence.first_odd if is_data else "")
+        return evidence.first_odd if most and evidence.odd >= 2 and not evidence.good else ""
 
     def _tell(self) -> None:
-        acting = [name for name in self.names if self.field(name) not in (None, *INPUT_FIELDS)]
-        if acting := [name for name in acting if plain_name(name) != "id"]:
-            log.log(
-                logging.WARNING
-                if self._templated and not self._all_forced(acting)
-                else logging.INFO,
+        settled = {"id", *INPUT_FIELDS, *self._used, *self._data, *self._forced}
+        names = [name for name in self.names if plain_name(name) not in settled]
+        if self._used:
+            could = [name for name in names if plain_name(name) in _DISTINCTIVE]
+            if could := [name for name in could if self._fits(plain_name(name))]:
+                log.info(
+                    "under a template these columns are data: %s. To have one set its request "
+                    "field, give %s",
+                    *(listed(could), self._wording.option("fields", could[0])),
+                )
+            return
+        if acting := list(filter(self.field, names)):
+            log.info(
                 "these columns act as request fields: %s. To keep one as data, give %s",
                 *(listed(acting), self._wording.option("data", acting[0])),
             )
-        known = _NAMES | self._data | set(Result.__struct_fields__)  # an output may be run again
-        others = (name for name in self.names if plain_name(name) not in known)
-        near = (name for name in others if self._fits(closest_field(plain_name(name))))
-        for name in islice(near, _WARNINGS):
+        slips = ((name, _meant(plain_name(name))) for name in names)
+        for name, meant in islice((slip for slip in slips if self._fits(slip[1])), _WARNINGS):
             log.warning(
                 "column %s is no request field, and is only passed on; did you mean %r?",
-                *(shown(name), closest_field(plain_name(name))),
+                *(shown(name), meant),
             )
-
-    def _all_forced(self, columns: Iterable[str]) -> bool:
-        return self._forced.issuperset(map(plain_name, columns))
 
 
 def listed(names: Collection[str], most: int = 20) -> str:
@@ -275,5 +249,7 @@ def listed(names: Collection[str], most: int = 20) -> str:
     return ", ".join(map(shown, islice(names, most))) + more or "no columns"
 
 
-def _is_one_label(value: Any) -> bool:
-    return isinstance(value, list) and len(value) == 1
+def _meant(name: str) -> str | None:
+    """The field that a column's name misspells."""
+    close = difflib.get_close_matches(name[:64], _DISTINCTIVE, n=1, cutoff=0.9)
+    return close[0] if close and name not in _NAMES else None

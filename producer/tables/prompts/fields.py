@@ -13,8 +13,8 @@ import msgspec
 from blockq import limits
 from blockq.chat import TOOL_CHOICES
 from blockq.errors import bad_field
-from blockq.kinds import INPUTS, POOLED_FIELDS, Kind, applies, owner
-from blockq.producer.tables.cells import cell_text, is_gap
+from blockq.kinds import INPUTS, POOLED_FIELDS, Kind, owner
+from blockq.producer.tables.cells import cell_text, is_gap, prompt_text
 from blockq.producer.tables.read.records import Record
 from blockq.request import FIELDS, PROMPT_FIELDS, Request, parse_request, shown, typed_fields
 from blockq.settings.commands import ChatSettings
@@ -25,6 +25,7 @@ PROMPT_COLUMNS = (*PROMPT_FIELDS, "conversations", "conversation")  # the last a
 _WHOLE = frozenset(
     {"max_tokens", "top_k", "seed", "n", "logprobs", "max_completion_tokens", "top_logprobs"}
     | {"min_tokens", "max_reasoning_tokens", "prompt_logprobs", "dimensions"}
+    | {"truncate_prompt_tokens", "max_tokens_per_query", "max_tokens_per_doc", "max_chunks_per_doc"}
 )
 _DECIMAL = frozenset(
     {"temperature", "top_p", "min_p", "timeout", "ttl"}
@@ -52,6 +53,8 @@ def field_value(field: str, value: Any, record: Record) -> Any:
         value = without_gaps(value)
     if record.cells and field in ("prompt", "stop", "tenant", "prefix", *POOLED_FIELDS):
         value = cell_text(value)  # a sheet makes a number of `42`
+    if isinstance(value, bytes) and field in ("prompt", *POOLED_FIELDS):
+        return prompt_text(value)
     if not isinstance(value, str) or field in ("prompt", *POOLED_FIELDS):
         return value
     if field in ("id", "stop", "metadata") and not record.cells:
@@ -98,10 +101,11 @@ def cell_value(field: str, text: str) -> Any:
 
 def probe(fields: Mapping[str, Any]) -> Request:
     """Check some fields without their row, which may give what they need. Raises InvalidRequest."""
-    if of_vectors := {name: fields[name] for name in fields if owner(name) == "embed"}:
-        request = parse_request({"embed": "-"} | of_vectors)
-        if not (fields := {name: fields[name] for name in fields if applies(name, "generate")}):
-            return request
+    for kind in ("embed", "rerank"):
+        if own := {name: fields[name] for name in fields if owner(name) == kind}:
+            request = parse_request(dict.fromkeys(INPUTS[kind], "-") | own)
+            if not (fields := {name: fields[name] for name in fields if name not in own}):
+                return request
     last = "assistant" if fields.get("continue_final_message") else "user"
     rest: dict[str, Any] = {"messages": [{"role": last, "content": "-"}]}
     if "top_logprobs" in fields:
@@ -119,6 +123,19 @@ def probe(fields: Mapping[str, Any]) -> Request:
             case _:
                 rest["tools"] = [{"function": {"name": "-"}}]
     return parse_request(rest | dict(fields))
+
+
+def without_recorded_answer(fields: dict[str, Any]) -> dict[str, Any]:
+    """A data set's conversation holds the answer to its last turn, which the model is to give."""
+    turns = fields.get("messages")
+    goes_on = fields.get("continue_final_message")
+    scored = fields.get("prompt_logprobs") is not None and fields["prompt_logprobs"] is not False
+    if not isinstance(turns, list) or goes_on or scored:
+        return fields
+    turns = list(turns)
+    while len(turns) > 1 and isinstance(turns[-1], dict) and turns[-1].get("role") == "assistant":
+        turns.pop()
+    return fields | {"messages": turns}
 
 
 def with_chat(fields: dict[str, Any], settings: ChatSettings) -> dict[str, Any]:

@@ -1,32 +1,30 @@
 """The templates that fill the inputs of a table's requests."""
 
+import re
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote, urlsplit
 
 from blockq.errors import SetupError
 from blockq.kinds import POOLED_FIELDS, Kind, kind_of
 from blockq.producer.tables.prompts.template import Template
 
-
-class ImageTemplate(NamedTuple):
-    source: Template  # gives a path or a data URL
-    question: str | None = None  # the prompt of all rows, in place of a template
+_URL = re.compile(r"data:|[a-z][a-z0-9+.-]{1,30}://", re.IGNORECASE)
 
 
 class Fillers:
     """For a table, `embed`, `classify`, `query` and `document` are templates.
 
-    A query may also be the same text for all rows.
+    A query, and the question about an image, may also be the same text for all rows.
     """
 
     def __init__(
-        self,
-        template: Template | None,
-        defaults: Mapping[str, Any],
-        field: str,
-        image: ImageTemplate | None = None,
+        self, text: str | None, defaults: Mapping[str, Any], field: str, image: str | None = None
     ) -> None:
-        """`template` fills `field`, unless the defaults show that it is meant for a document."""
+        """The template `text` fills `field`, unless the defaults show that it is for a document."""
+        question = text if image and text is not None and "{" not in text else None
+        self.template = template = None if text is None or question is not None else Template(text)
         given = {name: defaults[name] for name in POOLED_FIELDS if defaults.get(name) is not None}
         self.templates: dict[str, Template] = {}
         self._fixed: dict[str, Any] = {}
@@ -36,33 +34,48 @@ class Fillers:
             self.templates["document" if given else field] = template
         elif given.keys() & {"query", "document"}:
             given = {"query": "{query}", "document": "{document}"} | given
-        for name, text in given.items():
-            if not isinstance(text, str):
+        for name, own in given.items():
+            if not isinstance(own, str):
                 raise SetupError(f"{name!r} must be a template, as in '{{text}}'")
             try:
-                self.templates[name] = Template(text)
+                self.templates[name] = Template(own)
             except SetupError:
                 if name != "query":
                     raise
-                self._fixed[name] = text
+                self._fixed[name] = own
         self.kind: Kind | None = kind_of(self.templates) if self.templates else None
+        self._image = Template(image) if image else None
         if image:
             if given or field != "prompt":
-                raise SetupError("--image goes with prompts, not with embeddings or scores")
-            if image.question is not None:
-                self._fixed["prompt"] = image.question
+                raise SetupError("an image goes with prompts, not with embeddings or scores")
+            if question is not None:
+                self._fixed["prompt"] = question
             elif not template:
                 self.templates["prompt"] = Template("{prompt}")
-            self.templates["image"], self.kind = image.source, "generate"
+            self.kind = "generate"
 
     def needed(self) -> list[list[str]]:
         """For each place in a template, the names of the columns that could fill it."""
-        return [choices for each in self.templates.values() for choices in each.choices()]
+        templates = filter(None, [*self.templates.values(), self._image])
+        return [choices for each in templates for choices in each.choices()]
 
     def fill(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        fields = self._fixed | {name: each.fill(values) for name, each in self.templates.items()}
-        if "image" not in fields:
+        fields = dict(self._fixed)
+        for name, template in self.templates.items():
+            fields[name] = template.fill(values, may_be_empty=name == "document")
+        if not self._image:
             return fields
-        image = {"type": "image_url", "image_url": {"url": fields["image"]}}
+        image = {"type": "image_url", "image_url": {"url": _image(self._image.value(values))}}
         question = {"type": "text", "text": fields["prompt"]}
         return {"messages": [{"role": "user", "content": [image, question]}]}
+
+
+def _image(cell: Any) -> Any:
+    """The user has named this column as the images, so here a text may name a file."""
+    if isinstance(cell, Mapping):  # as Hugging Face's datasets store an image
+        cell = cell.get("bytes") or cell.get("path") or cell
+    if isinstance(cell, str) and cell.lower().startswith("file:///"):
+        return Path(unquote(urlsplit(cell).path))
+    if isinstance(cell, int) or (isinstance(cell, str) and not _URL.match(cell)):
+        return Path(str(cell))
+    return cell

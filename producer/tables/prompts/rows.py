@@ -16,6 +16,7 @@ from blockq.producer.openai.calls import EMBEDDINGS, Call
 from blockq.producer.tables.cells import cell_text, to_json
 from blockq.producer.tables.prompts import sharegpt
 from blockq.producer.tables.prompts.columns import COLUMNS, Columns, Wording, listed
+from blockq.producer.tables.prompts.failed_rows import without_failed_answers
 from blockq.producer.tables.prompts.fields import (
     PROMPT_COLUMNS,
     field_value,
@@ -24,9 +25,9 @@ from blockq.producer.tables.prompts.fields import (
     probe,
     with_chat,
     without_gaps,
+    without_recorded_answer,
 )
-from blockq.producer.tables.prompts.fillers import Fillers, ImageTemplate
-from blockq.producer.tables.prompts.template import Template
+from blockq.producer.tables.prompts.fillers import Fillers
 from blockq.producer.tables.read.records import Record
 from blockq.request import FIELDS, PROMPT_FIELDS, Request, closest_field, parse_request
 from blockq.result import Result, refusal_result
@@ -50,6 +51,7 @@ class Row:
     call: Call | None = None  # in an OpenAI Batch file
     continued: bool = False  # the next row is another text of the same call; the last has `call`
     model: str = ""  # that has answered its `call`
+    overruled_model: str | None = None  # the one that its `call` names, if the run's own wins
 
 
 Finished = Sequence[tuple[Row, Result]]
@@ -59,8 +61,8 @@ Finished = Sequence[tuple[Row, Result]]
 class Recipe:
     """How rows become requests."""
 
-    template: Template | None = None
-    image: ImageTemplate | None = None
+    template: str | None = None
+    image: str | None = None  # a template too
     chat: ChatSettings = field(default_factory=ChatSettings)
     defaults: Mapping[str, Any] = field(default_factory=dict)
     data: Collection[str] = ()
@@ -70,6 +72,8 @@ class Recipe:
     keep_columns: bool = True  # a caller who holds the table has no need of them
     embeds_prompts: bool = False  # for an output that can hold no text
     models: Collection[str] = ()  # the names that are served
+    can_chat: Callable[[str | None], bool] = lambda model: False
+    own_model: bool = False  # whether the user has chosen the one model that the run loads
 
     def fillers(self) -> Fillers:
         filled = "embed" if self.embeds_prompts else "prompt"
@@ -80,9 +84,9 @@ class Rows:
     """Reads the table through once, so that what is ambiguous shows before any work starts."""
 
     def __init__(self, name: str, read: Callable[[], Iterator[Record]], recipe: Recipe) -> None:
-        self.name, self.template = name, recipe.template
         self._read, self._recipe = read, recipe
         self._fillers = recipe.fillers()
+        self.name, self.template = name, self._fillers.template
         self.defaults = respelled(
             {k: v for k, v in recipe.defaults.items() if k not in POOLED_FIELDS}
         )
@@ -90,9 +94,7 @@ class Rows:
         self._defaults = {"priority": "bulk", **self.defaults}
         needed = self._fillers.needed()
         used = [name for choices in needed for name in choices]
-        self.columns = Columns(
-            used, recipe.data, recipe.fields, self.defaults, recipe.wording, self._fillers.kind
-        )
+        self.columns = Columns(used, recipe.data, recipe.fields, recipe.wording, self._fillers.kind)
 
         self.count = batch_rows = 0
         in_bodies: set[str] = set()
@@ -160,11 +162,35 @@ class Rows:
 
     def _asking(self, row: Row, fields: dict[str, Any]) -> Row:
         try:
+            if self.batch:
+                fields = self._overrule_model(row, fields)
             merged = over_defaults(respelled(fields | {"id": None}), self._defaults)
-            row.request = parse_request(with_image_data(with_chat(merged, self._recipe.chat)))
+            if not self.batch:
+                merged = without_recorded_answer(merged)
+            row.request = parse_request(with_image_data(with_chat(merged, self._chat(merged))))
         except InvalidRequest as error:
             return self._refused(row, fields, error)
         return row
+
+    def _overrule_model(self, row: Row, fields: dict[str, Any]) -> dict[str, Any]:
+        """A Batch file was written for another service. It can still name a loaded adapter."""
+        name, recipe = fields.get("model"), self._recipe
+        if not isinstance(name, str) or name == self.defaults.get("model"):
+            return fields
+        if "model" in self.defaults or (recipe.own_model and name not in recipe.models):
+            row.overruled_model = name
+            return {key: value for key, value in fields.items() if key != "model"}
+        return fields
+
+    def _chat(self, fields: Mapping[str, Any]) -> ChatSettings:
+        """A template makes a chat, unless the user says otherwise or the model cannot chat."""
+        settings = self._recipe.chat
+        if settings.chat is not None or not self.template or "prompt" not in fields:
+            return settings
+        model = fields.get("model")
+        if not self._recipe.can_chat(model if isinstance(model, str) else None):
+            return settings
+        return ChatSettings(chat=True, system=settings.system)
 
     def _refused(self, row: Row, fields: dict[str, Any], error: InvalidRequest) -> Row:
         row.result = refusal_result(row.id, error, codec.salvage(self._defaults | fields).metadata)
@@ -216,6 +242,7 @@ class Rows:
             values = record.values
             if record.cells:
                 values = {name: "" if cell is None else cell for name, cell in values.items()}
+                values = without_failed_answers(values)
             fields |= self._fillers.fill(values)
         elif self._embeds_prompts:
             fields["embed"] = fields.pop("prompt", "")

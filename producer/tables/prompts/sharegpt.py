@@ -16,13 +16,10 @@ def is_sharegpt(turns: Any) -> bool:
 
 
 def as_messages(turns: Any) -> Any:
-    """Up to the user's last turn, which the model is to answer. Raises InvalidRequest."""
+    """Raises InvalidRequest."""
     if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
         return turns  # `parse_request` says what is wrong with it
-    messages = [_message(at, turn) if "from" in turn else turn for at, turn in enumerate(turns)]
-    while len(messages) > 1 and messages[-1].get("role") == "assistant":
-        messages.pop()
-    return messages
+    return [_message(at, turn) if "from" in turn else turn for at, turn in enumerate(turns)]
 
 
 def _message(at: int, turn: dict[str, Any]) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from blockq.errors import Code, InvalidRequest, SetupError, shown
-from blockq.producer.tables.cells import is_gap, json_value
+from blockq.producer.tables.cells import is_gap, prompt_text
 from blockq.producer.tables.prompts.columns import listed
 from blockq.producer.tables.prompts.fields import plain_name
 
@@ -35,11 +35,19 @@ class Template:
         """For each place in the template, the names of the columns that could fill it."""
         return [[column for column, _ in readings] for readings in self._readings.values()]
 
-    def fill(self, values: Mapping[str, Any]) -> str:
-        texts = {place: _text(self._value(place, values)) for place in self.columns}
-        if not any(text.strip() for text in texts.values()):
+    def fill(self, values: Mapping[str, Any], may_be_empty: bool = False) -> str:
+        texts = {place: prompt_text(self._value(place, values)) for place in self.columns}
+        if not (may_be_empty or any(text.strip() for text in texts.values())):
             raise InvalidRequest(f"column {shown(self.columns[0])} is empty", Code.EMPTY_PROMPT)
         return self._pattern.sub(lambda found: texts.get(found[1], found[0][0]), self.text)
+
+    def value(self, values: Mapping[str, Any]) -> Any:
+        """As `fill`, but a template that is only a column gives the cell, of whatever type."""
+        if self.text == f"{{{self.columns[0]}}}":
+            cell = self._value(self.columns[0], values)
+            if not isinstance(cell, str):
+                return cell
+        return self.fill(values)
 
     def _value(self, place: str, values: Mapping[str, Any]) -> Any:
         if not is_gap(value := values.get(place)):
@@ -85,11 +93,3 @@ def _inside(value: Any, step: str, place: str) -> Any:
 
 def _lacks(place: str, detail: str) -> InvalidRequest:
     return InvalidRequest(f"the template needs {shown(place)}, which this row lacks: {detail}")
-
-
-def _text(value: Any) -> str:
-    if not isinstance(value, str | int | float | list | dict):
-        value = json_value(value)
-    if isinstance(value, str):
-        return value
-    return json.dumps(value, ensure_ascii=False, default=json_value)

@@ -1,20 +1,47 @@
-"""A running queue, as what answers the rows of a run."""
+"""What answers the rows of a run, and a running queue as such."""
 
 from collections.abc import Callable
 from functools import cached_property
+from typing import Protocol
 
 from blockq import codec
-from blockq.catalog import Catalog
+from blockq.catalog import Catalog, Route
+from blockq.errors import InvalidRequest
 from blockq.producer.core import Core
+from blockq.request import Request
 from blockq.store.queue.models import read_catalog
+
+
+class Backend(Protocol):
+    outlives_run: bool  # whether rows go on when the run has gone
+    precision: str  # the settings that change the answers of the same weights
+
+    def connect(self) -> Core:
+        """The same each time. A private pipeline starts at the first call."""
+
+    def check(self) -> None:
+        """Raises if waiting has become pointless."""
+
+    def model(self) -> str:
+        """Empty while it is not known."""
+
+    def names(self) -> list[str]:
+        """Of the models and adapters that are served."""
+
+    def catalog(self, fresh: bool = False) -> Catalog:
+        """Empty while it is not known. It changes only when it is read `fresh`."""
+
+    def prefix_digest(self, name: str) -> str: ...
 
 
 class QueueBackend:
     """`check` raises if waiting has become pointless. By default, workers may come at any time."""
 
+    outlives_run, precision = True, ""
+
     def __init__(self, core: Core, check: Callable[[], None] = lambda: None) -> None:
         self._core, self._check = core, check
-        self._catalog = Catalog({})
+        self._catalog: Catalog | None = None
 
     def connect(self) -> Core:
         return self._core
@@ -25,8 +52,11 @@ class QueueBackend:
     def model(self) -> str:
         return self.catalog().first
 
-    def catalog(self) -> Catalog:
-        if not self._catalog.first:
+    def names(self) -> list[str]:
+        return self.catalog().names
+
+    def catalog(self, fresh: bool = False) -> Catalog:
+        if fresh or self._catalog is None:
             link = self._core.link
             self._catalog = link.insist(lambda: read_catalog(link))
         return self._catalog
@@ -38,3 +68,16 @@ class QueueBackend:
     def _prefix_digests(self) -> dict[str, str]:
         texts = self._core.list_prompts()
         return {name: codec.digest(text.encode()) for name, text in texts.items()}
+
+
+def route_of(backend: Backend, request: Request) -> Route:
+    """Where there is none, it says nothing, and the queue gives the row its error."""
+    try:
+        return backend.catalog().route(request)
+    except InvalidRequest:
+        return Route("", "", None)
+
+
+def can_chat(backend: Backend, model: str | None) -> bool:
+    """Most models can, so that is the guess until a worker has said."""
+    return route_of(backend, Request(prompt="", model=model)).chat is not False

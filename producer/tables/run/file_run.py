@@ -4,39 +4,26 @@ import time
 from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, TypeVar
 
 import msgspec
 
 from blockq import codec
 from blockq.catalog import Catalog
-from blockq.errors import InvalidRequest, Unavailable
+from blockq.errors import InvalidRequest, SetupError, Unavailable
 from blockq.producer.core import Core
 from blockq.producer.plan.job import Item, Job
 from blockq.producer.sender import Outgoing
 from blockq.producer.tables.prompts.rows import Finished, Row, Rows
-from blockq.producer.tables.run.journal import Journal
+from blockq.producer.tables.run.backend import Backend, route_of
+from blockq.producer.tables.run.in_flight import InFlight
+from blockq.producer.tables.run.journal import Journal, Stored
 from blockq.producer.tables.run.resume import is_cut_off, look_up
+from blockq.producer.tables.run.unusable import judged
 from blockq.request import DEFAULT_TTL, Request
 from blockq.result import Result, refusal_result
 
 T = TypeVar("T")
-
-
-class Backend(Protocol):
-    def connect(self) -> Core:
-        """The same each time. First called at the first row that needs a model."""
-
-    def check(self) -> None:
-        """Raises if waiting has become pointless."""
-
-    def model(self) -> str:
-        """Empty while it is not known."""
-
-    def catalog(self) -> Catalog:
-        """Empty while it is not known."""
-
-    def prefix_digest(self, name: str) -> str: ...
 
 
 @dataclass(slots=True)
@@ -44,8 +31,7 @@ class Tally:
     finished: int = 0
     failed: int = 0
     resumed: int = 0  # of the finished, those that an earlier run had answered
-    cut_off: int = 0  # by `max_tokens`
-    broken_json: int = 0  # of those, the answers that were to follow a schema
+    cut_off: int = 0  # plain text, by `max_tokens`
     truncated: int = 0  # texts that were cut to fit a model that pools
     prompt_tokens: int = 0  # in this run
     completion_tokens: int = 0
@@ -59,7 +45,12 @@ class _Note(NamedTuple):
 
 
 class FileRun:
-    """`deliver` gets the finished rows in input order, with the name of the model."""
+    """`deliver` gets the finished rows in input order, with the name of the model.
+
+    What a template sends, and which earlier results hold, depend on the model. Its worker may not
+    have come yet, so the run goes by what the catalog says, and delivers nothing until a first
+    answer bears that out. With a `refusal`, it raises that rather than ask a model anything.
+    """
 
     def __init__(
         self,
@@ -67,35 +58,66 @@ class FileRun:
         deliver: Callable[[Finished, str], None],
         journal: Journal,
         backend: Backend,
+        refusal: SetupError | None = None,
     ) -> None:
         self.tally = Tally()
-        self._deliver, self._journal, self._backend = deliver, journal, backend
-        self._catalog = backend.catalog()  # one for all rows
-        self._job = Job(map(self._item, rows), rows.count, self._connect)
+        self._rows, self._deliver, self._journal, self._backend = rows, deliver, journal, backend
+        self._refusal = refusal
+        self._job: Job[_Note] | None = None
+        self._in_flight: InFlight | None = None
+        self._answering: dict[str, str] = {}  # the identity behind each model's name
 
     def run(self, report: Callable[[Tally], None]) -> Tally:
-        self._journal.resume(self._backend.model())
-        with closing(self._job) as job:
-            while not job.done:
-                job.read()
-                if job.planned:
-                    self._store(self._persist(job.advance))
-                    self._persist(job.planned.stored)
-                if ready := [(note.row, result) for note, result in job.ready()]:
-                    catalog = self._backend.catalog()
-                    for row, _ in ready:
-                        row.model = catalog.answering(row.request) if row.call else ""
-                    self._deliver(ready, self._backend.model())
-                report(self.tally)
-                time.sleep(job.pause())
+        if not (self._journal.is_empty() or _identities(self._backend.catalog())):
+            self._backend.connect()  # only its worker can tell which earlier results hold
+            self._backend.catalog(fresh=True)
+        while not self._attempt(report):
+            self.tally = Tally()
+        if self._in_flight:
+            self._journal.set_in_flight({})
         return self.tally
 
     def abandon(self) -> None:
         """Cancel what is under way, for a run that nobody will resume."""
-        if self._job.planned:
+        if self._job and self._job.planned:
             self._job.planned.cancel()
 
+    def _attempt(self, report: Callable[[Tally], None]) -> bool:
+        """False if the catalog turns out to have been wrong. Its rows then stay in the queue."""
+        assumed, confirmed = self._backend.catalog(), False
+        resuming = not self._journal.is_empty() or bool(self._journal.in_flight())
+        self._resume(assumed)
+        on_send = self._in_flight.note if self._in_flight else None
+        self._job = Job(map(self._item, self._rows), self._rows.count, self._connect, on_send)
+        with closing(self._job) as job:
+            while not job.done:
+                job.read()
+                if self._in_flight and job.all_read:
+                    self._persist(self._in_flight.cancel_unwanted)
+                if job.planned:
+                    finished = self._persist(job.advance)
+                    if finished and not confirmed:
+                        served = self._persist(lambda: self._backend.catalog(fresh=True))
+                        if _contradicts(served, assumed, resuming):
+                            return False
+                        confirmed = any(result.status == "done" for _, result in finished)
+                    self._store(job, finished)
+                if confirmed or (job.all_read and not job.planned):
+                    self._deliver_ready(job)
+                report(self.tally)
+                time.sleep(job.pause())
+        return True
+
+    def _resume(self, catalog: Catalog) -> None:
+        identities = _identities(catalog)
+        self._journal.resume(self._backend.model(), list(map(self._with_precision, identities)))
+        if self._backend.outlives_run:
+            self._in_flight = in_flight = InFlight(self._journal, self._backend.connect())
+            self._persist(lambda: in_flight.drop_answers_of_others(identities))
+
     def _connect(self) -> Core:
+        if self._refusal:
+            raise self._refusal
         core = self._backend.connect()
         self.tally.started_at = time.monotonic()
         return core
@@ -105,17 +127,24 @@ class FileRun:
         assert work
         if isinstance(work, Result):
             self._count(row, work)
+        elif self._in_flight:
+            self._in_flight.want(work.id)
         return Item(_Note(row, key), work)
 
     def _work(self, row: Row, request: Request) -> tuple[str, Outgoing | Result]:
         """The row's key, and what to send for it, unless it has a result without that."""
         prefix = self._backend.prefix_digest(request.prefix) if request.prefix else ""
-        name = row.id if row.named else ""
-        if self._catalog.several:  # so that no other model's answer is taken for this one's
-            with suppress(InvalidRequest):  # the queue gives the row its error
-                if (route := self._catalog.route(request)).place:
-                    request = msgspec.structs.replace(request, model=route.name)
-        key, request_id, earlier = look_up(self._journal, request, name, prefix)
+        route = route_of(self._backend, request)
+        if route.place:
+            request = msgspec.structs.replace(request, model=route.name)
+        key, request_id, earlier = look_up(
+            self._journal,
+            request,
+            name=row.id if row.named else "",
+            prefix_digest=prefix,
+            identity=self._with_precision(route.identity),
+            overruled_model=None if route.place else row.overruled_model,
+        )
         if earlier:
             self.tally.resumed += 1
             return key, earlier
@@ -126,19 +155,46 @@ class FileRun:
         except InvalidRequest as error:
             return key, refusal_result(request_id, error)
 
-    def _store(self, finished: list[tuple[int, Result]]) -> None:
-        kept = []
-        for number, result in finished:
-            row, key = self._job.note(number)
+    def _store(self, job: Job[_Note], finished: list[tuple[int, Result]]) -> None:
+        kept, swapped = [], False
+        for number, made in finished:
+            row, key = job.note(number)
             assert row.request
+            result = judged(row.request, made)
             self._count(row, result)
             self.tally.prompt_tokens += result.prompt_tokens
             self.tally.completion_tokens += result.completion_tokens
+            swapped |= self._is_of_another_model(row.request, result)
             # The next run tries a failed row again: under a new id, if the queue keeps this result.
             if result.status == "done" or row.request.webhook:
-                kept.append((key, result, row.request.output_limit))
+                identity = self._with_precision(result.identity or "") or None
+                kept.append((key, Stored(result, row.request.output_limit, identity)))
         if kept:
             self._journal.add_results(kept, self._backend.model())
+        assert job.planned is not None
+        self._persist(job.planned.stored)
+        if swapped:
+            raise SetupError(
+                "the queue's model has changed during the run, and one table must not mix two "
+                "models' answers; run it again to have the new model answer every row"
+            )
+
+    def _is_of_another_model(self, request: Request, result: Result) -> bool:
+        if not result.identity:
+            return False
+        route = route_of(self._backend, request)
+        expected = route.identity or self._answering.setdefault(route.name, result.identity)
+        return result.identity != expected
+
+    def _with_precision(self, identity: str) -> str:
+        return identity and identity + self._backend.precision
+
+    def _deliver_ready(self, job: Job[_Note]) -> None:
+        if ready := [(note.row, judged(note.row.request, result)) for note, result in job.ready()]:
+            catalog = self._backend.catalog()
+            for row, _ in ready:
+                row.model = catalog.answering(row.request) if row.call else ""
+            self._deliver(ready, self._backend.model())
 
     def _persist(self, action: Callable[[], T]) -> T:
         """A run of a whole night outlasts an outage of any length."""
@@ -154,18 +210,21 @@ class FileRun:
             self.tally.failed += 1
             failure = f"{row.place}: {result.error}"
             self.tally.first_failure = self.tally.first_failure or failure
-        elif is_cut_off(result) and not (row.request and row.request.output_limit == 0):
+        elif is_cut_off(result) and not (row.request and row.request.max_tokens == 0):
             self.tally.cut_off += 1
-            request = row.request
-            self.tally.broken_json += bool(request and _breaks_json(request, result))
 
 
-def _breaks_json(request: Request, result: Result) -> bool:
-    if request.json_schema is None:
-        return False
-    try:
-        for text in [choice["text"] for choice in result.choices or ()] or [result.text]:
-            msgspec.json.decode(text)
-    except (msgspec.DecodeError, RecursionError):
-        return True
-    return False
+def _identities(catalog: Catalog) -> list[str]:
+    """Of all models and adapters. Empty unless every model's worker has said its own."""
+    each = [model.identities for model in catalog.models.values()]
+    return [identity for named in each for identity in named.values()] if all(each) else []
+
+
+def _contradicts(served: Catalog, assumed: Catalog, resuming: bool) -> bool:
+    """Whether rows that were made for the `assumed` models would be wrong for the `served`."""
+
+    def without_chat(catalog: Catalog) -> list[str]:
+        return [place for place, model in catalog.models.items() if model.chat is False]
+
+    swapped = resuming and _identities(served) != _identities(assumed)
+    return swapped or without_chat(served) != without_chat(assumed)

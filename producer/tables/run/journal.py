@@ -3,9 +3,10 @@
 import hashlib
 import os
 import sqlite3
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
@@ -13,7 +14,7 @@ from blockq import vectors
 from blockq.errors import SetupError
 from blockq.result import Result, present_fields
 
-FORMAT = 2
+FORMAT = 3
 _APPLICATION_ID = 0x626C6B71  # "blkq"
 
 # These tables only grow at their end, which keeps a commit small. Their indexes are temporary.
@@ -21,18 +22,25 @@ _SCHEMA = f"""
 BEGIN;
 PRAGMA application_id = {_APPLICATION_ID};
 PRAGMA user_version = {FORMAT};
-CREATE TABLE run (nonce TEXT, source BLOB, opening BLOB, complete INTEGER);
-CREATE TABLE results (key TEXT, model TEXT, result BLOB, max_tokens INTEGER);
+CREATE TABLE run (nonce TEXT, source BLOB, opening BLOB, complete INTEGER, rows INTEGER);
+CREATE TABLE results (key TEXT, model TEXT, result BLOB, max_tokens INTEGER, identity TEXT);
 CREATE TABLE lines (digest INTEGER);
-INSERT INTO run VALUES (lower(hex(randomblob(12))), NULL, x'', 0);
+CREATE TABLE in_flight (requests BLOB);
+INSERT INTO run VALUES (lower(hex(randomblob(12))), NULL, x'', 0, 0);
+INSERT INTO in_flight VALUES ('{{}}');
 COMMIT;
 """
-_FROM_FORMAT_1 = """
-BEGIN EXCLUSIVE;
-ALTER TABLE results ADD COLUMN max_tokens INTEGER;
-PRAGMA user_version = 2;
-COMMIT;
-"""
+# From each format to the next.
+_MIGRATIONS = {
+    1: "ALTER TABLE results ADD COLUMN max_tokens INTEGER;",
+    2: """
+    ALTER TABLE results ADD COLUMN identity TEXT;
+    ALTER TABLE run ADD COLUMN rows INTEGER;
+    UPDATE run SET rows = complete * (SELECT count(DISTINCT key) FROM results);
+    CREATE TABLE in_flight (requests BLOB);
+    INSERT INTO in_flight VALUES ('{}');
+    """,
+}
 _INDEXES = """
 PRAGMA temp.journal_mode = OFF;
 CREATE TEMP TABLE finished (key TEXT, place INTEGER, PRIMARY KEY (key, place)) WITHOUT ROWID;
@@ -46,12 +54,21 @@ class InUse(SetupError):
     """Another run has this journal open."""
 
 
+class Stored(NamedTuple):
+    result: Result
+    max_tokens: int | None  # None in format 1
+    # Of the weights that made it. One from before format 3 has none, until it takes those of all
+    # the models that it first resumes under, a line each: its key tells which of them it is for.
+    identity: str | None
+
+
 class Journal:
     """With no path, it lasts only as long as the process."""
 
     def __init__(self, path: Path | None) -> None:
         self.path = path
         self.has_format_1 = False  # whether some results lack their `max_tokens`
+        self.has_one_model = False  # whether the same weights made all results
         self._resuming = False
         if path:
             path.touch(0o600)  # it holds answers
@@ -83,28 +100,57 @@ class Journal:
     def restart(self, source: bytes) -> None:
         """Forget everything. With the new nonce, no request in a queue is this run's either."""
         self.nonce, self.source, self._opening = os.urandom(12).hex(), source, b""
+        self.finished_rows = 0
         self._db.execute("DELETE FROM results")
         self._db.execute("DELETE FROM lines")
         self._db.execute(
-            "UPDATE run SET nonce = ?, source = ?, opening = x''", (self.nonce, source)
+            "UPDATE run SET nonce = ?, source = ?, opening = x'', rows = 0", (self.nonce, source)
         )
         self._db.commit()
 
-    def mark(self, complete: bool) -> None:
-        self._db.execute("UPDATE run SET complete = ?", (complete,))
+    def mark_begun(self) -> None:
+        self._db.execute("UPDATE run SET complete = 0")
+        self._db.commit()
+
+    def mark_complete(self, rows: int) -> None:
+        self._db.execute("UPDATE run SET complete = 1, rows = ?", (rows,))
+        self._db.commit()
+
+    def in_flight(self) -> dict[str, str | None]:
+        """The ids of the rows that may be in the queue, each with its webhook."""
+        (stored,) = self._db.execute("SELECT requests FROM in_flight").fetchone()
+        return msgspec.json.decode(stored, type=dict[str, str | None])
+
+    def set_in_flight(self, requests: Mapping[str, str | None]) -> None:
+        self._db.execute("UPDATE in_flight SET requests = ?", (msgspec.json.encode(requests),))
         self._db.commit()
 
     def is_empty(self) -> bool:
         return not self._db.execute("SELECT 1 FROM results").fetchone()
 
-    def resume(self, model: str) -> None:
-        """Make this model's results ready for `earlier`. An empty name stands for any model."""
+    def resume(self, model: str, identities: Sequence[str]) -> None:
+        """Make the results ready for `earlier`, given what is known of the models that answer now.
+
+        One that has no identity is known only by its model's name, and an empty name fits any.
+        """
+        same_name = "(:model IN ('', model) OR model = '')"
+        if identities:
+            self._db.execute(
+                f"UPDATE results SET identity = :all WHERE identity IS NULL AND {same_name}",
+                {"model": model, "all": "\n".join(identities)},
+            )
+        self._db.execute("DELETE FROM seen")
+        self._db.execute("DELETE FROM finished")
         indexed = self._db.execute(
-            "INSERT OR IGNORE INTO finished SELECT key, rowid FROM results "
-            "WHERE :model IN ('', model) OR model = '' ORDER BY key, rowid",
+            "INSERT INTO finished SELECT key, rowid FROM results "
+            f"WHERE identity IS NOT NULL OR {same_name} ORDER BY key, rowid",
             {"model": model},
         )
         self._resuming = indexed.rowcount > 0
+        self._db.commit()
+        if not identities:
+            others = "SELECT DISTINCT identity FROM results WHERE identity IS NOT NULL LIMIT 2"
+            self.has_one_model = len(self._db.execute(others).fetchall()) < 2
         oldest = self._db.execute("SELECT max_tokens FROM results ORDER BY rowid").fetchone()
         self.has_format_1 = oldest == (None,)
 
@@ -117,20 +163,21 @@ class Journal:
         (times,) = self._db.execute("SELECT times FROM seen WHERE content = ?", name).fetchone()
         return f"{content}.{times}"
 
-    def earlier(self, key: str) -> list[tuple[Result, int | None]]:
-        """The results under this key, oldest first, each with the `max_tokens` that it had."""
+    def earlier(self, key: str) -> list[Stored]:
+        """The results under this key, oldest first."""
         if not self._resuming:
             return []
         query = (
-            "SELECT result, max_tokens FROM finished JOIN results ON results.rowid = place "
-            "WHERE finished.key = ? ORDER BY place"
+            "SELECT result, max_tokens, identity FROM finished "
+            "JOIN results ON results.rowid = place WHERE finished.key = ? ORDER BY place"
         )
-        return [(_decode_result(found), limit) for found, limit in self._db.execute(query, (key,))]
+        found = self._db.execute(query, (key,))
+        return [Stored(_decode_result(result), *rest) for result, *rest in found]
 
-    def add_results(self, results: Sequence[tuple[str, Result, int]], model: str) -> None:
-        """Each with its key and its `max_tokens`."""
-        values = ((key, model, _encode_result(result), limit) for key, result, limit in results)
-        self._db.executemany("INSERT INTO results VALUES (?, ?, ?, ?)", values)
+    def add_results(self, results: Sequence[tuple[str, Stored]], model: str) -> None:
+        """Each with its key."""
+        values = ((key, model, _encode_result(result), *rest) for key, (result, *rest) in results)
+        self._db.executemany("INSERT INTO results VALUES (?, ?, ?, ?, ?)", values)
         self._db.commit()
 
     def add_lines(self, data: bytes, at_start: bool) -> None:
@@ -173,10 +220,11 @@ class Journal:
                 f"{self.path} has format {version}, newer than {FORMAT}: upgrade blockq"
             )
         self._db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;")
-        opening = _FROM_FORMAT_1 if version == 1 else "BEGIN EXCLUSIVE; COMMIT;"
+        steps = "".join(step for old, step in _MIGRATIONS.items() if old >= version)
+        opening = f"BEGIN EXCLUSIVE; {steps} PRAGMA user_version = {FORMAT}; COMMIT;"
         self._db.executescript((_SCHEMA if fresh else opening) + _INDEXES)
-        run = self._db.execute("SELECT nonce, source, opening, complete FROM run").fetchone()
-        self.nonce, self.source, self._opening, self.was_complete = run
+        run = self._db.execute("SELECT nonce, source, opening, complete, rows FROM run").fetchone()
+        self.nonce, self.source, self._opening, self.was_complete, self.finished_rows = run
 
 
 def _encode_result(result: Result) -> bytes:

@@ -7,14 +7,14 @@ import msgspec
 from msgspec.structs import replace
 
 from blockq import codec
-from blockq.producer.tables.run.journal import Journal
-from blockq.request import Request
+from blockq.producer.tables.run.journal import Journal, Stored
+from blockq.producer.tables.run.unusable import judged
+from blockq.request import PROMPT_MAX_TOKENS, Request
 from blockq.result import Result
 
 # These say how a request travels, not what it asks, so changing them repeats no row.
 _DELIVERY = ("priority", "tenant", "timeout", "ttl", "stream")
 _PLAIN_DELIVERY = {name: getattr(Request(), name) for name in _DELIVERY}
-_USUAL_LIMIT = Request().output_limit
 
 
 class Standing(NamedTuple):
@@ -23,34 +23,57 @@ class Standing(NamedTuple):
     earlier: Result | None
 
 
-def look_up(journal: Journal, request: Request, name: str, prefix_digest: str) -> Standing:
-    """Call once for each row, in the file's order. `name` is the row's own id, if it has one."""
+def look_up(
+    journal: Journal,
+    request: Request,
+    *,
+    name: str,
+    prefix_digest: str,
+    identity: str,
+    overruled_model: str | None,
+) -> Standing:
+    """Call once for each row, in the file's order.
+
+    `name` is the row's own id, if it has one, and `identity` that of the weights that would answer
+    it, if they are known.
+    """
 
     def content(fingerprint: str) -> str:
         return codec.digest(msgspec.json.encode((fingerprint, prefix_digest, name)))
 
-    plain = replace(request, **_PLAIN_DELIVERY)
+    def same_weights(stored: Stored) -> bool:
+        if stored.identity is None:
+            return True
+        return identity in stored.identity.split("\n") if identity else journal.has_one_model
+
+    plain = replace(request, model=overruled_model or request.model, **_PLAIN_DELIVERY)
     # The key leaves out `max_tokens`, so that an answer which ended by itself outlasts a change.
-    unlimited = codec.fingerprint(replace(plain, max_tokens=_USUAL_LIMIT))
-    key = journal.key(content(unlimited))
-    stored = journal.earlier(key)
-    usable = [result for result, limit in stored if _holds(result, limit, request.output_limit)]
-    identity: list[object] = [key, request.output_limit]
+    key = journal.key(content(codec.fingerprint(replace(plain, max_tokens=None))))
+    stored, limit = journal.earlier(key), request.output_limit
+    usable = [each for each in stored if _holds(each.result, each.max_tokens, limit)]
+    asked: list[object] = [key, limit]
 
     if journal.has_format_1:  # whose keys cover `max_tokens`, and not the order of a schema's keys
         unordered, _, order = codec.fingerprint(replace(plain, model=None)).partition(".")
         old_key = journal.key(content(unordered), counted_apart=True)
-        old = [result for result, limit in journal.earlier(old_key) if limit is None]
-        usable += [result for result in old if _keeps_order(result, request.json_schema)]
-        if not order:
-            identity = [old_key]
+        old = [each for each in journal.earlier(old_key) if each.max_tokens is None]
+        if request.open_ended:  # then as now without `max_tokens`, but then that meant 256
+            old = [each for each in old if not is_cut_off(each.result)]
+        usable += [each for each in old if _keeps_order(each.result, request.json_schema)]
+        if not order and not request.open_ended:
+            asked = [old_key]
 
     # The same again after a kill, so that a queue that still has the request runs it once.
-    delivery = [journal.nonce, *identity, *(getattr(request, field) for field in _DELIVERY)]
-    if failures := sum(result.status != "done" for result, _ in stored):
-        delivery.append(failures)  # the queue keeps a failure for its webhook, under the last id
+    delivery = [journal.nonce, *asked, *(getattr(request, field) for field in _DELIVERY)]
+    if overruled_model:
+        delivery.append(request.model)
+    # The queue keeps a result for its webhook, under the last id.
+    spent = sum(each.result.status != "done" or not same_weights(each) for each in stored)
+    if spent and request.webhook:
+        delivery.append(spent)
     request_id = f"row-{codec.digest(msgspec.json.encode(delivery))}"
-    return Standing(key, request_id, usable[-1] if usable else None)
+    results = (judged(request, each.result) for each in reversed(usable) if same_weights(each))
+    return Standing(key, request_id, next((r for r in results if r.status == "done"), None))
 
 
 def is_cut_off(result: Result) -> bool:
@@ -60,7 +83,7 @@ def is_cut_off(result: Result) -> bool:
 
 def _holds(result: Result, limit: int | None, new_limit: int) -> bool:
     """Whether an answer made under one `max_tokens` is also the answer under another."""
-    limit = _USUAL_LIMIT if limit is None else limit
+    limit = PROMPT_MAX_TOKENS if limit is None else limit
     if result.status != "done" or limit == new_limit:
         return result.status == "done"
     lengths = [choice["completion_tokens"] for choice in result.choices or ()]

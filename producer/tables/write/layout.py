@@ -1,6 +1,5 @@
 """The columns of an output: the input's own, the result's, and the fields of a schema."""
 
-import logging
 from collections.abc import Container
 from typing import Any
 
@@ -8,11 +7,11 @@ import msgspec
 
 from blockq.errors import SetupError, shown
 from blockq.kinds import Kind
+from blockq.producer.tables.cells import is_gap
 from blockq.producer.tables.prompts.columns import COLUMNS
 from blockq.producer.tables.prompts.rows import Row, Rows
+from blockq.producer.tables.run.unusable import UNUSABLE
 from blockq.result import Result, present_fields
-
-log = logging.getLogger(__name__)
 
 # The fields of a result that hold each kind's answer. The first is the answer itself.
 ANSWERS: dict[Kind, tuple[str, ...]] = {
@@ -23,6 +22,7 @@ ANSWERS: dict[Kind, tuple[str, ...]] = {
 }
 _OF_POOLING = ("embedding", "score", "truncated")
 _OF_GENERATING = ("finish_reason", "cached_tokens", "completion_tokens", "first_token_ms")
+_UNASKED = ("reasoning", "partial_text")  # any model may think, and any answer may be unusable
 # The fields of a result that only some requests get, with the request fields that ask for them.
 _ON_REQUEST = {
     "choices": {"n"},
@@ -34,7 +34,8 @@ _ON_REQUEST = {
     "prompt_logprobs": {"prompt_logprobs"},
 }
 # A column of the input keeps such a name, and the result's field becomes `answer_reasoning`.
-_YIELDING = ("reasoning", "reasoning_tokens", "tool_calls", "prompt_logprobs")
+_YIELDING = ("reasoning", "reasoning_tokens", "tool_calls", "prompt_logprobs", "partial_text")
+_FIELDS = (*(name for name in Result.__struct_fields__ if name != "identity"), "partial_text")
 _COUNTS = ("prompt_tokens", "cached_tokens", "completion_tokens")
 _TIMES = ("queue_ms", "first_token_ms", "total_ms")
 
@@ -47,7 +48,7 @@ class Layout:
     """
 
     def __init__(self, rows: Rows, answer: str | None = None, spread: bool = False) -> None:
-        self._rows, self._drops_reasoning = rows, False
+        self._rows = rows
         names = rows.columns.names
         if answer is not None and (answer in names or not answer.strip()):
             cause = f"{rows.name} has a column of that name" if answer.strip() else "it is empty"
@@ -57,13 +58,17 @@ class Layout:
         self._answers = list(dict.fromkeys(name for kind in rows.kinds for name in ANSWERS[kind]))
         generates = "generate" in rows.kinds
         unused = {*_OF_POOLING, *(() if generates else _OF_GENERATING)} - {*self._answers}
-        self._results = {name: name for name in Result.__struct_fields__ if name not in unused}
+        self._unasked = _UNASKED if generates else ()
+        self._results = {name: name for name in _FIELDS if name not in unused}
         yielding = _YIELDING if generates else (*_YIELDING, "text", "scores", "choices", "logprobs")
+        if "metadata" not in self.merged:
+            yielding += ("metadata",)
         self._results |= {name: free_name(name, "answer", names) for name in yielding}
         if answer is not None:
             taken = {*names, answer} - self.merged
             self._results = {name: free_name(name, answer, taken) for name in self._results}
             self._results[self._answers[0]] = answer
+            self._results["partial_text"] = free_name(f"{answer}_partial_text", answer, taken)
         self._taken = set(self._results.values())
         self.inputs = {name: self._input(name) for name in names if name not in self.merged}
         taken = {*self._taken, *self.inputs.values()}
@@ -82,9 +87,9 @@ class Layout:
         """For the formats in which all rows have the same columns."""
         if len(self._rows.columns.names) >= COLUMNS:
             raise SetupError(f"the rows have over {COLUMNS} columns in all; write JSONL instead")
-        self._drops_reasoning = "reasoning" not in asked_for(self._rows)
         before = ("status", *self._answers)
         after = ("finish_reason", *asked_for(self._rows), *_COUNTS, *_TIMES, "error_code", "error")
+        after += tuple(name for name in self._unasked if name not in after)
         return [
             self.name("id"),
             *sorted(self.inputs.values(), key=lambda name: not (prompt_first and name == "prompt")),
@@ -94,17 +99,16 @@ class Layout:
         ]
 
     def values(self, row: Row, result: Result) -> dict[str, Any]:
-        if self._drops_reasoning and result.reasoning:
-            self._drops_reasoning = False
-            log.warning(
-                "the model's reasoning has a column only with --reasoning-effort, or in JSON"
-            )
         found = present_fields(result)
         if not result.text and "text" not in self._answers:
             found.pop("text", None)
         found["id"] = row.id
-        if result.error:
-            found["error"] = row_error(row, result)
+        if result.status != "done":
+            found |= {self._answers[0]: None, "error": row_error(row, result)}
+            if "text" in self._answers:
+                found["text"] = None
+            if result.error_code in UNUSABLE:
+                found["partial_text"] = result.text
         values = {self._results[name]: value for name, value in found.items() if self.has(name)}
         if self.spread:
             answer = parsed_answer(result)
@@ -112,10 +116,12 @@ class Layout:
         for name, value in row.columns.items():
             if name not in self.merged:
                 values[self.inputs.get(name) or self._input(name)] = value
+            elif name == "id" or not (is_gap(value) or value == ""):
+                values[name] = value
         return values
 
     def typed_values(self, row: Row, result: Result) -> dict[str, Any]:
-        """For the formats that have types. An `id` that was a number stays one."""
+        """For the formats whose columns have one type: no row's number stands in for an `id`."""
         return self.values(row, result) | {name: row.columns.get(name) for name in self.merged}
 
     def _input(self, name: str) -> str:
@@ -135,7 +141,9 @@ def row_error(row: Row, result: Result) -> str:
 
 
 def parsed_answer(result: Result) -> dict[str, Any]:
-    """Empty for a failure, and for JSON that was cut off."""
+    """Empty for a failure."""
+    if result.status != "done":
+        return {}
     try:
         return msgspec.json.decode(result.text, type=dict[str, Any])
     except (msgspec.DecodeError, RecursionError):

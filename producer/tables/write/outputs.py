@@ -30,6 +30,7 @@ class Output:
 
     def __init__(self, file: IO[bytes], journal: Journal) -> None:
         self.journal = journal
+        self.rows = 0  # that it will hold in the end
         self._file = file
 
     def write(self, data: bytes) -> None:
@@ -63,12 +64,12 @@ def open_output(
 
     A `whole` file gets its name only once it is complete.
     """
-    path = Path(settings.output or "-")
+    path = Path(name := settings.output or "-")
     with ExitStack() as cleanup:
         if str(path) in ("-", "/dev/stdout"):
             opened = _to_stream(sys.stdout.buffer, source, runs_dir)
-        elif path.is_dir():
-            raise SetupError(f"{path} is a folder; give the name of a file for the output")
+        elif path.is_dir() or os.path.basename(name) in ("", "."):
+            raise SetupError(f"{name} is a folder; give the name of a file for the output")
         elif path.exists() and not path.is_file():  # a pipe or a device
             opened = _to_stream(cleanup.enter_context(path.open("wb")), source, runs_dir)
         else:
@@ -117,7 +118,7 @@ def _to_file(name: Path, source: Input, whole: bool, overwrite: bool) -> Iterato
             if occupied:
                 os.truncate(path, 0)
             journal.restart(origin)
-        journal.mark(complete=False)
+        journal.mark_begun()
         try:
             with (_whole if whole else _by_lines)(path, journal) as output:
                 yield output
@@ -127,7 +128,7 @@ def _to_file(name: Path, source: Input, whole: bool, overwrite: bool) -> Iterato
                 path.unlink(missing_ok=True)
                 journal.discard()
             raise
-        journal.mark(complete=True)
+        journal.mark_complete(output.rows)
 
 
 @contextmanager
