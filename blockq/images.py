@@ -33,7 +33,8 @@ class Image(NamedTuple):
         if not (start := _DATA_URL.match(self.url)):
             problem = (
                 f"must be a data URL, as in 'data:image/png;base64,...', not {shown(self.url)}: "
-                "blockq fetches no URL, and only the SDK and `blockq run` read local files"
+                "blockq fetches no URL, and opens no file that a text names. For a local image, "
+                "give the SDK a pathlib.Path, bytes or a Pillow image, or give `blockq run` --image"
             )
             raise bad_field(self.field, problem, Code.UNSUPPORTED)
         digits = self.url[start.end() :]

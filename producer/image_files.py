@@ -1,20 +1,19 @@
-"""Turns the local files that a caller's messages name into data URLs.
+"""Turns the paths, bytes and Pillow images in a caller's messages into data URLs.
 
-This is for the caller's own process. The gateway and the job runner must never use it.
+A text never opens a file, since messages are often other people's and JSON can carry any text.
 """
 
+import io
 import os
-import re
 import stat
+import sys
 from collections.abc import Mapping
 from typing import Any
-from urllib.parse import unquote
 
 from blockq import images, limits
-from blockq.errors import bad_field, shown
+from blockq.errors import Code, bad_field, shown
 
-_FILE_URL = re.compile(r"file://(localhost)?(?=/)", re.IGNORECASE)
-_OTHER_URL = re.compile(r"data:|[a-z][a-z0-9+.-]{1,30}://", re.IGNORECASE)
+_PNG_MODES = ("1", "L", "LA", "I;16", "P", "RGB", "RGBA")
 
 
 def with_image_data(fields: Mapping[Any, Any]) -> Mapping[Any, Any]:
@@ -38,16 +37,17 @@ def _part(field: str, part: dict[str, Any]) -> dict[str, Any]:
     given = part.get("image_url")
     image = given if isinstance(given, dict) else {"url": given}
     source = image.get("url")
-    if isinstance(source, bytes):
-        content = source
+    pillow = sys.modules.get("PIL.Image")  # the plain install lacks it
+    if isinstance(source, bytes | bytearray | memoryview):
+        content = bytes(source)
     elif isinstance(source, os.PathLike):
         content = _read(field, os.fsdecode(source))
-    elif isinstance(source, str) and (start := _FILE_URL.match(source)):
-        content = _read(field, unquote(source[start.end() :]))
-    elif isinstance(source, str) and not _OTHER_URL.match(source):
-        content = _read(field, source)
+    elif pillow and isinstance(source, pillow.Image):
+        content = _encoded(field, source)
     else:
         return part
+    if len(content) > limits.IMAGE_BYTES:
+        raise images.too_many_bytes(field, len(content))
     return part | {"image_url": image | {"url": images.data_url(field, content)}}
 
 
@@ -63,3 +63,24 @@ def _read(field: str, name: str) -> bytes:
     if stat.S_ISREG(found.st_mode):
         raise images.too_many_bytes(field, found.st_size)
     raise bad_field(field, f"names {shown(name)}, which is not a file")
+
+
+def _encoded(field: str, picture: Any) -> bytes:
+    """Without loss if that fits, which a camera's photo does not."""
+    if picture.width * picture.height > limits.IMAGE_PIXELS:
+        problem = f"has {picture.width} x {picture.height} pixels; the limit is "
+        raise bad_field(field, f"{problem}{limits.IMAGE_PIXELS} pixels", Code.TOO_LARGE)
+    try:
+        picture.load()
+        exif = picture.getexif()  # by which the worker turns it upright
+        if picture.mode.startswith("I") and picture.mode not in _PNG_MODES:
+            picture = picture.convert("I").convert("I;16")
+        elif picture.mode not in _PNG_MODES:
+            picture = picture.convert("RGBA" if picture.has_transparency_data else "RGB")
+        picture.save(file := io.BytesIO(), "PNG", exif=exif, compress_level=1)
+        if file.tell() > limits.IMAGE_BYTES and picture.mode in ("L", "RGB"):
+            picture.save(file := io.BytesIO(), "JPEG", exif=exif, quality=95)
+    except Exception as error:  # each format's reader has errors of its own
+        problem = f"is an image that cannot be read: {str(error)[:200]}"
+        raise bad_field(field, problem, Code.MALFORMED) from None
+    return file.getvalue()

@@ -74,7 +74,7 @@ def deploy(tmp_path_factory):
 def deployment(deploy, request):
     """The default model neither embeds, reranks nor sees."""
     echoes = any(page in request.node.name for page in ("embeddings.md", "images.md"))
-    return deploy("--model", ECHO_MODEL) if echoes else deploy()
+    return deploy("--model", ECHO_MODEL, "--alias", "*") if echoes else deploy()
 
 
 @pytest.fixture

@@ -1,17 +1,22 @@
 """The ways in which images come: the SDK, files and HTTP, and how they go on to a server."""
 
 import base64
+import io
 import os
+from pathlib import Path
 
 import openai
 import pytest
+from PIL import Image
 
 from blockq import limits
 from blockq.aggregator.measure import Ruler
 from blockq.errors import InvalidRequest
 from blockq.images import images_of
+from blockq.producer.image_files import with_image_data
 from blockq.producer.plan.likeness import shared_bytes, start_of
 from blockq.request import parse_request
+from blockq.worker.engine.images.pixels import decode
 from tests.cli.conftest import blockq, command, on_queue, own_surroundings  # noqa: F401
 from tests.cli.shell import json_lines
 from tests.engine.driving import build, one
@@ -77,7 +82,7 @@ def test_the_limit_on_bytes_is_exact(client, path):
 
 def test_the_sdk_sends_the_content_of_a_file(engine, client, path):
     wrapped = "data:;base64," + base64.encodebytes(PNG).decode()
-    sources = [path, str(path), path.name, path.as_uri(), PNG, URL, wrapped]
+    sources = [path, Path(path.name), PNG, bytearray(PNG), URL, wrapped]
     for source in sources:
         messages = asking({"type": "image_url", "image_url": source}, "What?")
         assert client.generate(messages=messages).text == "[image]\nWhat?"
@@ -85,17 +90,51 @@ def test_the_sdk_sends_the_content_of_a_file(engine, client, path):
     assert contents(engine) == [PNG] * len(sources)
 
 
+def test_a_text_opens_no_file(engine, client, path, monkeypatch):
+    monkeypatch.setenv("HOME", str(path.parent))
+    texts = [str(path), path.name, path.as_uri(), f"~/{path.name}"]
+    for text in texts:
+        with pytest.raises(InvalidRequest, match=r"pathlib\.Path"):
+            client.submit(messages=asking(image_part(text)))
+    rows = [{"messages": asking({"type": "image_url", "image_url": text})} for text in texts]
+    assert ["pathlib.Path" in result.error for result in client.map(rows)] == [True] * 4
+    assert not engine.seen
+
+
+def seen_of(image):
+    messages = asking({"type": "image_url", "image_url": image})
+    (sent,) = images_of(parse_request(with_image_data({"messages": messages})).messages)
+    return decode(sent)
+
+
+@pytest.mark.parametrize("mode", ["RGB", "RGBA", "L", "P", "CMYK"])
+def test_a_pillow_image_arrives_with_its_pixels(mode):
+    image = picture(1).convert(mode)
+    assert seen_of(image).tobytes() == image.convert("RGB").tobytes()
+
+
+def test_a_pillow_photo_is_upright_and_may_be_too_large_for_png(monkeypatch):
+    exif = Image.Exif()
+    exif[0x0112] = 6  # the camera was held on its side
+    photo = Image.open(io.BytesIO(saved(picture(1, (80, 56)), "jpeg", exif=exif)))
+    assert seen_of(photo).size == (56, 80)
+    monkeypatch.setattr(limits, "IMAGE_BYTES", 8000)
+    assert seen_of(photo).size == (56, 80)
+    with pytest.raises(InvalidRequest, match="cannot be read"):
+        seen_of(Image.open(io.BytesIO(PNG[:900])))
+
+
 def test_a_file_that_cannot_be_read_fails_its_own_row(engine, client, path, tmp_path):
     os.mkfifo(tmp_path / "pipe")
     (tmp_path / "text").write_text("secret")
-    names = ["missing", "pipe", "text", "a\0", path]
+    names = map(Path, ["missing", "pipe", "text", "a\0", path])
     results = list(client.map([{"messages": asking(image_part(name))} for name in names]))
     wanted = ["No such file", "not a file", "not a PNG", "cannot be read"]
     assert all(words in result.error for words, result in zip(wanted, results, strict=False))
     assert results[-1].status == "done"
 
 
-def test_run_reads_the_files_that_rows_name(engine, blockq, path, tmp_path):
+def test_run_reads_only_the_files_that_its_flag_names(engine, blockq, path, tmp_path):
     (tmp_path / "scans.csv").write_text("name,prompt\na ü,Why?\nmissing,How?\n")
     for more, text in [
         ([], "Why?"),
@@ -107,8 +146,9 @@ def test_run_reads_the_files_that_rows_name(engine, blockq, path, tmp_path):
     body = {"model": "any", "messages": asking(image_part(path.name))}
     for row in ({"messages": body["messages"]}, {"custom_id": "a", "url": CHAT, "body": body}):
         (tmp_path / "rows.jsonl").write_bytes(jsonl([row | {"method": "POST"}]))
-        assert blockq("run", "rows.jsonl").status == 0
-    assert contents(engine) == [PNG] * 5
+        refused = blockq("run", "rows.jsonl")
+        assert refused.status != 0 and "--image" in refused.out + refused.err
+    assert contents(engine) == [PNG] * 3
 
 
 def test_http_takes_data_urls_and_opens_no_path(engine, services, api, path):
@@ -167,13 +207,14 @@ def test_a_worker_answers_through_redis_as_its_engine_does(roles, client, models
 def test_an_upstream_server_gets_the_images(server, connect):
     messages = asking("See ", image_part(URL, detail="low"), "Hi")
     engine = connect(server.url)
-    assert one(engine, messages=messages).text
-    assert one(engine, messages=messages, tools=[{"function": {"name": "f"}}]).text
+    assert one(engine, messages=messages, max_tokens=8).text
+    assert one(engine, messages=messages, max_tokens=8, tools=[{"function": {"name": "f"}}]).text
     assert [body["messages"][-1] for body in server.bodies] == messages * 2
     failed = one(connect(server.url, upstream_kind="vllm"), messages=messages, labels=["a"]).end
     assert failed.field == "labels" and "images" in failed.error
 
     server.script = lambda call: call.reply(200, {"message": {"content": "Hi"}, "done": True})
-    assert one(connect(server.url, upstream_kind="ollama"), messages=messages).text == "Hi"
+    ollama = connect(server.url, upstream_kind="ollama")
+    assert one(ollama, messages=messages, max_tokens=8).text == "Hi"
     (sent,) = server.bodies[-1]["messages"]
     assert (sent["content"], sent["images"]) == ("See \nHi", [base64.b64encode(PNG).decode()])
