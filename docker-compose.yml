@@ -78,7 +78,9 @@ services:
 
   gateway:
     <<: *role
-    command: [serve]
+    # In its container it must listen on every address. Only the `127.0.0.1` in `ports` keeps other
+    # machines out, so set BLOCKQ_API_KEYS before you change that. Keys hold despite --no-auth.
+    command: [serve, --no-auth]
     environment:
       <<: *environment
       BLOCKQ_HOST: 0.0.0.0

@@ -40,9 +40,11 @@ def _configure(parser: Parser) -> None:
 
 def _up(arguments: Arguments) -> int:
     interrupt_on_sigterm()
+    gateway = arguments.read(GatewaySettings)
+    gateway.check_exposure()  # the gateway would too, but only once the workers have started
     plan = replace(
         read_plan(arguments),
-        gateway=arguments.read(GatewaySettings),
+        gateway=gateway,
         jobs=arguments.read(JobsSettings),
         data_dir=arguments.read(StorageSettings).data_dir or str(default_data_dir()),
     )

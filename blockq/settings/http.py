@@ -1,6 +1,8 @@
 """Settings of the HTTP gateway and of the job runner."""
 
+import socket
 from dataclasses import dataclass
+from ipaddress import ip_address
 
 from blockq.errors import SetupError
 from blockq.settings.declare import Settings, setting
@@ -12,6 +14,9 @@ class GatewaySettings(Settings):
     port: int = setting(8000, "port of the HTTP gateway; 0 picks a free one", minimum=0)
     api_keys: str | None = setting(
         None, "`TENANT:KEY` or `KEY`, with commas between; they guard all but /health", secret=True
+    )
+    auth: bool = setting(
+        True, "refuse a `--host` other than loopback without keys; `--no-auth` allows it"
     )
     operators: str | None = setting(
         None, "tenants whose keys see all tenants in the dashboard and /metrics, with commas"
@@ -53,6 +58,15 @@ class GatewaySettings(Settings):
         if self.port > 65535:
             raise SetupError(f"--port must be at most 65535, not {self.port}")
 
+    def check_exposure(self) -> None:
+        """Raises SetupError if other machines could use the queue, and nobody has said they may."""
+        if self.auth and not listed(self.api_keys) and not _is_loopback(self.host):
+            raise SetupError(
+                f"--host {self.host!r} is not a loopback address, so anybody who can reach it "
+                "could use the queue and read its files: set BLOCKQ_API_KEYS, or give --no-auth "
+                "if something else guards the port"
+            )
+
 
 @dataclass(frozen=True, kw_only=True)
 class JobsSettings(Settings):
@@ -70,6 +84,15 @@ class JobsSettings(Settings):
         super().__post_init__()
         if self.webhook_hosts and not self.webhook_secret:
             raise SetupError("--webhook-hosts needs --webhook-secret, the key that signs webhooks")
+
+
+def _is_loopback(host: str) -> bool:
+    """A name is, if all its addresses are. An empty host, which means every address, is not."""
+    try:
+        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        return False
+    return all(ip_address(address[0]).is_loopback for *_, address in found)
 
 
 def listed(text: str | None) -> list[str]:

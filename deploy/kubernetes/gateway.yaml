@@ -21,6 +21,7 @@ spec:
       containers:
         - name: gateway
           image: blockq
+          # It starts only if the Secret blockq-gateway holds BLOCKQ_API_KEYS.
           args: [serve, --host, 0.0.0.0, --port, "8000"]
           securityContext:
             allowPrivilegeEscalation: false

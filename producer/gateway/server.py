@@ -5,7 +5,6 @@ import socket
 import threading
 from contextlib import AbstractContextManager, closing, nullcontext
 from functools import partial
-from ipaddress import ip_address
 
 from blockq.errors import SetupError
 from blockq.producer.core import Core
@@ -20,6 +19,7 @@ _KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep theirs, so that
 
 def run_gateway(queue: QueueSettings, settings: GatewaySettings, stop: threading.Event) -> None:
     """Return when `stop` is set. It answers 503 for as long as Redis is not there."""
+    settings.check_exposure()
     try:
         import uvicorn
 
@@ -69,6 +69,4 @@ def _listen(settings: GatewaySettings) -> socket.socket:
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
     host, port = listener.getsockname()[:2]
     log.info("serving on http://%s:%d", f"[{host}]" if ":" in host else host, port)
-    if not settings.api_keys and not ip_address(host).is_loopback:
-        log.warning("anybody who can reach this port can use the queue: set --api-keys")
     return listener

@@ -9,6 +9,7 @@ import httpx
 import pytest
 
 from blockq.cli import load
+from blockq.settings.http import GatewaySettings
 from blockq.store.durability import risks, server_info
 from blockq.store.link import Link
 from tests.support.programs import require
@@ -32,6 +33,15 @@ def test_every_service_has_a_health_check_and_only_loopback_ports(services):
     ports = [port for service in services.values() for port in service.get("ports", ())]
     assert [port["host_ip"] for port in ports] == ["127.0.0.1"] * 3
     assert not {"ports", "container_name"} & services["worker"].keys()  # either prevents --scale
+
+
+def test_gateway_starts_without_keys_on_its_containers_address(services, monkeypatch):
+    for name, value in services["gateway"]["environment"].items():
+        monkeypatch.setenv(name, value)
+    name, *words = services["gateway"]["command"]
+    settings = load(name)[1].parse(words).read(GatewaySettings)
+    assert (settings.host, settings.api_keys) == ("0.0.0.0", None)
+    settings.check_exposure()
 
 
 def test_services_of_every_profile_call_real_commands_in_real_stages(services):

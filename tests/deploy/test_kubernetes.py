@@ -11,7 +11,9 @@ import pytest
 import yaml
 
 from blockq import cli
+from blockq.errors import SetupError
 from blockq.settings.engine import ECHO_MODEL
+from blockq.settings.http import GatewaySettings
 from blockq.settings.variables import variable
 from blockq.store.keys import Keys
 from blockq.store.queue.roster import live_workers
@@ -61,6 +63,19 @@ def test_command_line_accepts_the_arguments_variables_and_probe(role, monkeypatc
     if probe := container["readinessProbe"].get("exec"):
         assert probe["command"] == ["blockq", "health", container["args"][0]]
         parse(probe["command"][1:])
+
+
+def test_gateway_starts_with_the_keys_of_its_secret_and_not_without(monkeypatch):
+    container = ROLES["gateway"]
+    assert {"secretRef": {"name": "blockq-gateway"}} in container["envFrom"]
+    for name, text in (CONFIG | {each["name"]: each["value"] for each in container["env"]}).items():
+        monkeypatch.setenv(name, text)
+    arguments = cli.load("serve")[1].parse(container["args"][1:])
+    monkeypatch.setenv("BLOCKQ_API_KEYS", "")
+    with pytest.raises(SetupError, match="BLOCKQ_API_KEYS"):
+        arguments.read(GatewaySettings).check_exposure()
+    monkeypatch.setenv("BLOCKQ_API_KEYS", "key")
+    arguments.read(GatewaySettings).check_exposure()
 
 
 def test_services_and_the_scaler_point_at_what_there_is():

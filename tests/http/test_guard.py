@@ -9,6 +9,7 @@ from blockq.producer.gateway.guard import Guard, parse_keys
 from blockq.producer.gateway.server import run_gateway
 from blockq.settings.http import GatewaySettings
 from blockq.settings.queue import QueueSettings
+from tests.cli.conftest import command  # noqa: F401
 from tests.http.services import CHAT, await_batch, row, start_batch, user
 
 KEYS = "ann:key-a, bob:key-b"
@@ -121,3 +122,28 @@ def test_taken_port_is_a_setup_error(redis_url):
         settings = GatewaySettings(port=taken.getsockname()[1])
         with pytest.raises(SetupError, match=r"cannot listen on 127\.0\.0\.1"):
             run_gateway(QueueSettings(redis=redis_url), settings, threading.Event())
+
+
+@pytest.mark.parametrize("host", ["", "0", "0.0.0.0", "::", "192.0.2.1"])
+def test_other_address_than_loopback_needs_keys_or_no_auth(host):
+    for keys in (None, "", " , "):
+        with pytest.raises(SetupError, match="--no-auth"):
+            GatewaySettings(host=host, api_keys=keys).check_exposure()
+    GatewaySettings(host=host, api_keys="key").check_exposure()
+    GatewaySettings(host=host, auth=False).check_exposure()
+
+
+def test_loopback_needs_no_keys_by_address_or_by_name():
+    for host in ("127.0.0.1", "127.1.2.3", "::1", "localhost"):
+        GatewaySettings(host=host).check_exposure()
+
+
+def test_serve_and_up_refuse_before_they_start_anything(command, tmp_path):  # noqa: F811
+    for words in (["serve"], ["up", "--data-dir", tmp_path / "data", "--model", tmp_path / "none"]):
+        refused = command(*words, "--host", "0.0.0.0", "--port", "0")
+        assert refused.status == 2 and "--no-auth" in refused.err
+    assert not (tmp_path / "data").exists()
+
+
+def test_keys_hold_despite_no_auth(services):
+    assert services.gateway(auth=False, api_keys="key").http.get("/v1/models").status_code == 401
