@@ -13,6 +13,7 @@ from blockq import codec
 from blockq.errors import BlockqError, Code, InvalidRequest, QueueFull, id_conflict
 from blockq.request import Request, parse_request
 from blockq.result import Result
+from blockq.store import webhook_hosts
 from blockq.store.link import Link
 from blockq.store.model_link import link_at
 from blockq.store.queue import claims, inbox, results
@@ -63,7 +64,7 @@ class Sender:
         refusals: list[BlockqError | None] = []
         for batch in _batches(requests):
             try:
-                refusals += map(_refusal, batch, self.link.insist(partial(self._submit, batch)))
+                refusals += self.link.insist(partial(self._submit, batch))
             except QueueFull as error:
                 refusals += [error] * len(batch)
         return refusals
@@ -112,10 +113,13 @@ class Sender:
             self._warn_at = time.monotonic() + _WARN_SECONDS
             log.warning("%s", message)
 
-    def _submit(self, batch: Sequence[Outgoing]) -> list[inbox.Verdict]:
-        submissions = [inbox.Submission.of(one.request, one.packed, one.caller) for one in batch]
+    def _submit(self, batch: Sequence[Outgoing]) -> list[BlockqError | None]:
+        refused = webhook_hosts.refusals(self.link, [one.request for one in batch])
+        sent = [one for at, one in enumerate(batch) if at not in refused]
+        submissions = [inbox.Submission.of(one.request, one.packed, one.caller) for one in sent]
         with self.link.replicated(self._replicas):
-            return inbox.submit(self.link, submissions)
+            verdicts = map(_refusal, sent, inbox.submit(self.link, submissions))
+        return [refused.get(at) or next(verdicts) for at in range(len(batch))]
 
     def _cancel(self, request_id: str) -> bool:
         found = results.find(self.link, request_id)

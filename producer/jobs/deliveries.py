@@ -13,7 +13,7 @@ from rq import Queue, Retry
 from rq.exceptions import DuplicateJobError
 
 from blockq import codec
-from blockq.errors import BlockqError, Code
+from blockq.errors import BlockqError, Code, InvalidRequest
 from blockq.producer.core import Core
 from blockq.producer.jobs.rq_parts import ThreadWorker, open_queue
 from blockq.producer.jobs.webhooks import NotDelivered, Webhooks
@@ -50,7 +50,7 @@ class Deliveries:
 
     def deliver(self, message_id: str, url: str, body: str) -> None:
         """The job."""
-        link, host = self._core.link, self._webhooks.host(url)
+        link, host = self._core.link, self._webhooks.hosts.check(url)
         try:
             self._webhooks.deliver(message_id, url, body)
         except NotDelivered as error:
@@ -107,8 +107,8 @@ class Deliveries:
     def _enqueue(self, common: Queue, due: DueWebhook) -> None:
         link, request_id = self._core.link, due.request_id
         try:
-            name = f"{common.name}:{self._webhooks.host(due.url)}"
-        except NotDelivered as error:
+            name = f"{common.name}:{self._webhooks.hosts.check(due.url)}"
+        except InvalidRequest as error:  # it was accepted before the queue knew these hosts
             log.warning("the webhook of request %r is dropped: %s", request_id, error)
             webhook_hosts.note_drop(link)
             return

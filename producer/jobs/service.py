@@ -20,6 +20,7 @@ from blockq.producer.jobs.rq_parts import ThreadWorker, enqueue_due_retries, job
 from blockq.producer.jobs.webhooks import Webhooks
 from blockq.settings.http import JobsSettings
 from blockq.settings.queue import QueueSettings
+from blockq.store import webhook_hosts
 from blockq.store.batch_api.batches import Batches
 from blockq.store.batch_api.catalog import DAY
 from blockq.store.durability import server_info
@@ -68,6 +69,7 @@ class _JobService:
     ) -> None:
         self._link, self._rq_link, self._stop = core.link, rq_link, stop
         self._core, self._batches = core, Batches(core.link)
+        self._webhook_hosts = webhooks.hosts
         self._deliveries = Deliveries(core, webhooks, self._attempt, stop)
         self._jobs = job_class(
             {RUN_BATCH: self._run_batch, DELIVER_WEBHOOK: self._deliveries.deliver}
@@ -97,6 +99,8 @@ class _JobService:
         """Until `stop` is set."""
         name = process_name()
         while not self._stop.is_set():
+            with suppress(BlockqError, RedisError):  # again and again, since Redis may lose it
+                webhook_hosts.publish(self._link, self._webhook_hosts)
             with suppress(BlockqError, RedisError):
                 presence.runner_is_here(self._link, name)
             self._stop.wait(1)

@@ -10,15 +10,16 @@ import pytest
 from rq import Callback, Queue
 from rq.serializers import JSONSerializer
 
-from blockq.errors import SetupError
+from blockq.errors import InvalidRequest, SetupError
 from blockq.producer.jobs import rq_parts
 from blockq.producer.jobs.deliveries import DELIVER_WEBHOOK
 from blockq.producer.jobs.service import rq_queue_name, run_jobs
 from blockq.producer.jobs.webhooks import NotDelivered, Webhooks
 from blockq.settings.http import JobsSettings
 from blockq.settings.queue import QueueSettings
-from blockq.store.webhook_hosts import failing_hosts
-from tests.http.services import Services, await_batch, row, start_batch
+from blockq.store.queue.results import read_results
+from blockq.store.webhook_hosts import AllowedHosts, failing_hosts
+from tests.http.services import Services, await_batch, lines, row, start_batch
 from tests.support.programs import require
 from tests.support.roles import Roles
 from tests.support.servers import RedisServer, eventually, free_port
@@ -173,14 +174,49 @@ def test_no_webhook_goes_out_by_default(services, client, echo_pipeline, receive
     client.generate("a", webhook=receiver.url)
     services.jobs()
     eventually(lambda: not link.call("XLEN", link.keys["webhooks"]))
-    assert "is not in --webhook-hosts" in caplog.text
+    assert "sends no webhooks" in caplog.text
+    eventually(lambda: link.call("EXISTS", link.keys["webhooks:allowed"]))
+    with pytest.raises(InvalidRequest, match="--webhook-hosts"):
+        client.submit("a", webhook=receiver.url)
     assert not receiver.calls
 
 
+def test_webhook_for_another_host_is_refused_however_it_comes(
+    api, services, client, echo_pipeline, receiver, link
+):
+    services.jobs(**receiver.settings)
+    eventually(lambda: link.call("EXISTS", link.keys["webhooks:allowed"]))
+    hook, words = {"webhook": "http://127.0.0.1:1/private"}, "not in --webhook-hosts"
+    with pytest.raises(InvalidRequest, match=words):
+        client.submit("a", **hook)
+    bad, good = client.map([{"prompt": "a", **hook}, {"prompt": "b", "webhook": receiver.url}])
+    assert (bad.error_field, good.status) == ("webhook", "done")
+    assert "private" not in bad.error
+    for more in ({}, {"background": True}):
+        with pytest.raises(openai.BadRequestError, match=words):
+            api.responses.create(model="any", input="a", extra_body=hook, **more)
+    with pytest.raises(openai.BadRequestError, match=words):
+        api.completions.create(model="any", prompt=["a", "b"], extra_body=hook)
+    batch = await_batch(api, start_batch(api, [row("1", "a", **hook), row("2", "a")]))
+    (line,) = lines(api, batch.error_file_id)
+    assert (line["custom_id"], words in line["error"]["message"]) == ("1", True)
+    link.call("XADD", link.keys["in"], "*", "id", "x", "prompt", "a", "webhook", hook["webhook"])
+    added = eventually(lambda: read_results(link, ["x"]).get("x"))
+    assert (added.error_code, added.error_field) == ("unsupported", "webhook")
+    eventually(lambda: receiver.calls)
+    assert not link.call("HGET", link.keys["stats"], "webhooks_dropped")
+
+
+def test_webhook_with_no_address_is_refused_before_any_runner_has_come(client):
+    for url in ("http://", "http:///a", "http://a b/", "http://a:0", "http://a:99999", "http://["):
+        with pytest.raises(InvalidRequest, match="'webhook' is not a URL"):
+            client.submit("a", webhook=url)
+
+
 def test_only_listed_hosts_are_targets():
-    webhooks = Webhooks(JobsSettings(webhook_hosts="Hooks.test, [::1]:81", webhook_secret="s"))
+    hosts = AllowedHosts("Hooks.test, [::1]:81")
     for url in ("https://hooks.test/a", "http://HOOKS.test:9/", "http://[::1]:81"):
-        assert webhooks.target(url).host in ("hooks.test", "::1")
+        assert hosts.check(url) in ("hooks.test:443", "hooks.test:9", "::1:81")
     for url in (
         "http://hooks.test@other.test/",
         "http://hooks.test.other.test/",
@@ -188,8 +224,8 @@ def test_only_listed_hosts_are_targets():
         "http://[::1]/",
         "http://[",
     ):
-        with pytest.raises(NotDelivered):
-            webhooks.target(url)
+        with pytest.raises(InvalidRequest):
+            hosts.check(url)
     with pytest.raises(SetupError, match="HOST:PORT"):
         Webhooks(JobsSettings(webhook_hosts="http://hooks.test/", webhook_secret="s"))
 
@@ -215,7 +251,7 @@ def test_queue_on_a_cluster_needs_another_redis_for_rq(tmp_path, redis_url, queu
         services.callback(roles.close)
         eventually(lambda: cluster.admin.cluster("info")["cluster_state"] == "ok")
         roles.aggregator()
-        roles.worker()
+        roles.worker(alias="any")
         services.jobs(rq_redis=redis_url)
         api = services.gateway().api()
         assert await_batch(api, start_batch(api, [row("1", "a")])).request_counts.completed == 1
