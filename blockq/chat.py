@@ -71,6 +71,30 @@ def plain_tool(path: str, given: object) -> Tool:
     return {"type": "function", "function": function}
 
 
+def with_allowed_tools(tools: Sequence[Tool] | None, choice: Json) -> Json:
+    """The fields that a choice of `allowed_tools` stands for. Empty for any other choice.
+
+    The model is told only of the allowed tools, since it would call any that it knows.
+    """
+    if choice.get("type") != "allowed_tools" or not isinstance(tools, list):
+        return {}
+    path = "tool_choice.allowed_tools"
+    given = an_object(path, choice.get("allowed_tools"))
+    if (mode := given.get("mode")) not in ("auto", "required"):
+        raise bad_field(f"{path}.mode", f"must be 'auto' or 'required', not {shown(mode)}")
+    if not isinstance(listed := given.get("tools"), list):
+        raise bad_field(f"{path}.tools", f"must be a list, not {shown(listed)}")
+    if not listed and mode == "required":
+        raise bad_field(f"{path}.tools", "is empty, though a call is required")
+    offered, allowed = {tool["function"]["name"] for tool in tools}, set()
+    for at, entry in enumerate(listed):
+        field = f"{path}.tools[{at}]"
+        if (name := plain_tool(field, entry)["function"]["name"]) not in offered:
+            raise bad_field(field, f"names {shown(name)}, which is not in 'tools'")
+        allowed.add(name)
+    return {"tools": [t for t in tools if t["function"]["name"] in allowed], "tool_choice": mode}
+
+
 def check_tools(tools: Sequence[Tool], choice: str | Json | None) -> None:
     names: set[str] = set()
     for at, tool in enumerate(tools):
@@ -78,14 +102,15 @@ def check_tools(tools: Sequence[Tool], choice: str | Json | None) -> None:
             raise bad_field(f"tools[{at}].function.name", f"is {shown(name)}, like an earlier one")
         names.add(name)
     match choice:
-        case None | "none" | "required":
+        case None | "none" | "required" | {"type": "allowed_tools"}:
             pass
         case {"type": "function", "function": {"name": str(name)}}:
             if names and name not in names:
                 raise bad_field("tool_choice", f"names {shown(name)}, which is not in 'tools'")
         case _:
             named = '{"type": "function", "function": {"name": ...}}'
-            problem = f"must be {', '.join(TOOL_CHOICES)} or {named}, not {shown(choice)}"
+            kinds = f"{', '.join(TOOL_CHOICES)}, {named} or of the type 'allowed_tools'"
+            problem = f"must be {kinds}, not {shown(choice)}"
             raise bad_field("tool_choice", problem)
 
 

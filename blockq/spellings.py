@@ -12,9 +12,9 @@ SPELLINGS = frozenset(
     {"max_completion_tokens", "response_format", "top_logprobs", "add_generation_prompt"}
 )
 
-# These change nothing in the answer.
+# An answer is as right without these: they are about cost, speed, accounting or style.
 _HINTS = frozenset(
-    {"user", "safety_identifier", "service_tier"}
+    {"user", "safety_identifier", "service_tier", "prediction", "verbosity"}
     | {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
 )
 # What blockq cannot do, with the values that ask for none of it.
@@ -25,10 +25,8 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "functions": ([],),
     "modalities": (["text"],),
     "moderation": (),
-    "prediction": (),
     "store": (False,),
     "suffix": ("",),
-    "verbosity": ("medium",),
     "web_search_options": (),
 }
 OPENAI_FIELDS = SPELLINGS | _HINTS | frozenset(_UNSUPPORTED)
@@ -58,6 +56,8 @@ def respelled(given: Mapping[Any, Any]) -> Json:
         fields["logprobs"] = top
     if (schema := _schema(fields.pop("response_format", {"type": "text"}))) is not None:
         fields["json_schema"] = schema
+    if isinstance(caching := fields.get("prompt_cache_options"), dict) and caching.get("prewarm"):
+        raise unsupported("prompt_cache_options.prewarm")  # no hint: it asks for no answer
     for name in [name for name in fields if name in OPENAI_FIELDS]:
         value = fields.pop(name)
         if name in _UNSUPPORTED and value not in _UNSUPPORTED[name]:
@@ -69,14 +69,17 @@ def plain_message(path: str, message: Json) -> Json:
     """With a role that chat templates know, and its content as one text unless it has images."""
     if message.get("role") == "developer":
         message = message | {"role": "system"}
-    if message.get("content") is None and message.get("tool_calls"):
+    for name in ("function_call", "audio"):
+        if message.get(name):
+            raise unsupported(f"{path}.{name}")
+    if message.get("content") is None and (message.get("tool_calls") or message.get("refusal")):
         message = message | {"content": ""}
     if isinstance(content := message.get("content"), list):
         role = message.get("role")
         parts = [_part(f"{path}.content[{at}]", part, role) for at, part in enumerate(content)]
         texts = [part["text"] for part in parts if "text" in part]
         message = message | {"content": "\n".join(texts) if len(texts) == len(parts) else parts}
-    return message
+    return _with_refusal(path, message) if message.get("refusal") else message
 
 
 def an_object(path: str, value: object) -> Json:
@@ -104,12 +107,32 @@ def _schema(response_format: object) -> object:
     return an_object("response_format.json_schema.schema", wrapper.get("schema"))
 
 
+def _with_refusal(path: str, message: Json) -> Json:
+    """Chat templates know no refusal. To the model it is what it said earlier."""
+    rest = dict(message)
+    refusal = _refusal(path, rest.pop("refusal"), rest.get("role"))
+    if isinstance(content := rest["content"], str):  # else `check_message` refuses it
+        rest["content"] = f"{content}\n{refusal}" if content not in ("", refusal) else refusal
+    return rest
+
+
+def _refusal(path: str, text: object, role: object) -> str:
+    if role != "assistant":
+        raise unsupported(f"{path}.refusal", " but in a message from the assistant")
+    if not isinstance(text, str):
+        raise bad_field(f"{path}.refusal", f"must be text, not {shown(text)}")
+    return text
+
+
 def _part(path: str, part: object, role: object) -> Json:
     given = an_object(path, part)
     if (kind := given.get("type")) == "image_url":
-        if role != "user":
-            raise unsupported(f"{path}.type", " as 'image_url' but in a message from the user")
+        if role not in ("user", "tool"):
+            problem = " as 'image_url' but in a message from the user or a tool"
+            raise unsupported(f"{path}.type", problem)
         return {"type": kind, kind: _image(f"{path}.image_url", given.get(kind))}
+    if kind == "refusal":
+        return {"type": "text", "text": _refusal(path, given.get(kind), role)}
     if kind != "text":
         raise unsupported(f"{path}.type", f" as {shown(kind)}; only 'text' and 'image_url' are")
     if not isinstance(text := given.get("text"), str):

@@ -61,10 +61,8 @@ def routers(backend: Backend) -> list[APIRouter]:
 def _about(backend: Backend) -> APIRouter:
     routes, started = APIRouter(), int(time.time())
 
-    async def served() -> list[Json]:
-        await backend.call(backend.refresh)
-        model = {"object": "model", "created": started, "owned_by": "blockq"}
-        return [{"id": name, **model} for name in backend.catalog.names]
+    def described(name: str) -> Json:
+        return {"id": name, "object": "model", "created": started, "owned_by": "blockq"}
 
     @routes.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
@@ -78,13 +76,14 @@ def _about(backend: Backend) -> APIRouter:
 
     @routes.get("/v1/models")
     async def list_models() -> Response:
-        return json_response({"object": "list", "data": await served()})
+        await backend.call(backend.refresh)
+        names = [*backend.catalog.names, *backend.catalog.aliases]
+        return json_response({"object": "list", "data": list(map(described, names))})
 
     @routes.get("/v1/models/{name:path}")
     async def retrieve_model(name: str) -> Response:
-        for model in await served():
-            if model["id"] == name:
-                return json_response(model)
-        raise Refusal(404, Code.MODEL_NOT_FOUND, f"this queue does not serve {shown(name)}")
+        await backend.call(backend.refresh)
+        backend.catalog.check_name(name)
+        return json_response(described(name))
 
     return routes

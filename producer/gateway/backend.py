@@ -108,23 +108,19 @@ class Backend:
         limit = self.settings.default_max_tokens
         return {"priority": priority} | ({"max_tokens": limit} if limit else {})
 
-    def check_model(self, fields: Mapping[str, Any]) -> str | None:
-        """What to send as the `model` of these fields. Raises InvalidRequest."""
+    def check_model(self, fields: Mapping[str, Any]) -> None:
+        """Raises InvalidRequest if no model answers these fields."""
         kind = kind_of(fields)
         # Only its kind matters here, and a long prompt should not be checked twice.
         inputs = dict.fromkeys(INPUTS[kind] if kind != "generate" else ["prompt"], "-")
         request = parse_request({"model": fields["model"], **inputs})
         name = request.model
-        if name is not None and not self.catalog.find(name):  # it may have come just now
+        if name is not None and not self.catalog.serves(name):  # it may have come just now
             self.catalog = self.insist(lambda: read_catalog(self.link))
         if self.catalog.several:  # the aggregator chooses, but a call should fail at once
             self.catalog.route(request)
-            return name
-        if name in (None, self.catalog.first):
-            return None
-        # With no worker, the next one may have other names.
-        able = self.workers and self.catalog.first and kind in self.catalog.models[""].kinds
-        return self.catalog.routed(request)[1].model if able else name
+        elif name is not None and self.workers:  # with no worker, the next may have other names
+            self.catalog.check_name(name)
 
     async def model_name(self, request: Request | None = None) -> str:
         """For the reply to that request."""

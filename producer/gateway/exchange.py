@@ -51,12 +51,11 @@ def requests_of(
     defaults = backend.request_defaults("interactive") | defaults
     base = f"{tenant}/{reply_id}" if tenant else reply_id
     requests: list[Outgoing] = []
-    model = None
     for index, given in enumerate(call.requests):
         fields = over_defaults(given, defaults) | {"id": f"{base}-{index}" if several else base}
         if index == 0 and "model" in fields:
-            model = backend.check_model(fields)
-        requests.append(Outgoing.of(within_tenant(fields | {"model": model}, tenant), caller))
+            backend.check_model(fields)
+        requests.append(Outgoing.of(within_tenant(fields, tenant), caller))
         if index == 0 and (several or call.echo):
             check_expansion(call, requests[0].request, int(settings.max_body_mb * 2**20))
     return requests

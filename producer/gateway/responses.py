@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from functools import cache
 from itertools import dropwhile
 
 import msgspec
@@ -17,7 +18,7 @@ from blockq.producer.gateway.exchange import DELIVERED_TTL, Exchange, requests_o
 from blockq.producer.gateway.guard import key_tenant, owner
 from blockq.producer.gateway.response_stream import ResponseStream
 from blockq.producer.gateway.wire import Refusal, json_response, not_found, page, whole_number
-from blockq.producer.openai.calls import RESPONSES, Json, given_fields, parse_json
+from blockq.producer.openai.calls import RESPONSES, Call, Json, given_fields, parse_json
 from blockq.producer.openai.responses import (
     finished_response,
     parse_response_call,
@@ -41,11 +42,16 @@ def router(backend: Backend) -> APIRouter:
 
     def route(method: str, path: str, action: Callable[["_Desk"], Response]) -> None:
         async def handle(request: Request) -> Response:
-            return await asyncio.to_thread(action, _Desk(backend, request, await request.body()))
+            desk = _Desk(backend, request, await request.body())
+            try:
+                return await asyncio.to_thread(action, desk)
+            except InvalidRequest as error:
+                raise with_own_name(error) from None
 
         routes.add_api_route(path, handle, methods=[method])
 
     route("POST", RESPONSES, _Desk.create)
+    route("POST", f"{RESPONSES}/input_tokens", _Desk.count_input_tokens)
     route("GET", one, _Desk.retrieve)
     route("DELETE", one, _Desk.delete)
     route("POST", f"{one}/cancel", _Desk.cancel)
@@ -61,10 +67,7 @@ class _Desk:
         self._store = Responses(backend.link, owner(request))
 
     def create(self) -> Response:
-        try:
-            stored, outgoing = self._parse()
-        except InvalidRequest as error:
-            raise with_own_name(error) from None
+        stored, outgoing = self._new_response()
         if stored.background:
             return self._start_in_background(stored, outgoing)
 
@@ -80,6 +83,20 @@ class _Desk:
 
         answer = self._stream(stored, finish) if outgoing.request.stream else whole
         return Exchange(self._backend, send_all(self._backend, [outgoing]), answer)
+
+    def count_input_tokens(self) -> Response:
+        """Only a worker knows what its template and its images make of a chat, so it runs it."""
+        call = self._parse(request_id := new_id("count_"))
+        if "webhook" in call.requests[0]:
+            raise unsupported("webhook", " when tokens are counted")
+        call.requests[0] |= {"max_tokens": 1, "min_tokens": 0, "stream": False}
+        tenant, defaults = key_tenant(self._request), {"ttl": DELIVERED_TTL}
+        requests = requests_of(self._backend, call, request_id, tenant, defaults)
+
+        async def whole(results: Sequence[Result]) -> Json:
+            return {"object": "response.input_tokens", "input_tokens": results[0].prompt_tokens}
+
+        return Exchange(self._backend, send_all(self._backend, requests), whole)
 
     def retrieve(self) -> Response:
         stored, query = self._find(), self._request.query_params
@@ -116,12 +133,15 @@ class _Desk:
             items = list(dropwhile(lambda item: item["id"] != after, items))[1:]
         return json_response(page(self._request, items, 20, 100))
 
-    def _parse(self) -> tuple[StoredResponse, Outgoing]:
-        body, response_id = given_fields(parse_json(self._content)), new_id("resp_")
+    def _parse(self, response_id: str) -> Call:
+        body = given_fields(parse_json(self._content))
         if "id" in body:
             raise unsupported("id", f" by {RESPONSES}")
-        call = parse_response_call(body, response_id, self._conversation(body))
-        defaults: Json = {} if "webhook" in body else {"ttl": DELIVERED_TTL}
+        return parse_response_call(body, response_id, self._conversation(body), cache(self._items))
+
+    def _new_response(self) -> tuple[StoredResponse, Outgoing]:
+        call = self._parse(response_id := new_id("resp_"))
+        defaults: Json = {} if "webhook" in call.requests[0] else {"ttl": DELIVERED_TTL}
         if call.settings["background"]:
             if not call.settings["store"]:
                 raise bad_field("background", "needs 'store' to be true")
@@ -152,6 +172,10 @@ class _Desk:
         if described["status"] not in ("completed", "incomplete"):
             raise bad_field(field, f"names a response that is {described['status']}")
         return [*previous.items, *described["output"]]
+
+    def _items(self, response_id: str) -> list[Json]:
+        stored = self._backend.insist(lambda: self._store.get(response_id))
+        return [*stored.items, *self._described(stored)["output"]] if stored else []
 
     def _start_in_background(self, stored: StoredResponse, outgoing: Outgoing) -> Response:
         if not self._keep(stored):

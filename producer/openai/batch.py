@@ -77,6 +77,8 @@ def batch_line(
     else:
         status, body = failure(result.error_code or "", result.error or "", result.error_field)
         error = {"code": result.error_code, "message": result.error}
+        if result.text:
+            error["partial_text"] = result.text
     response = {"status_code": status, "request_id": result.id, "body": body}
     line_id = f"batch_req_{result.id}"
     return {"id": line_id, "custom_id": custom_id, "response": response, "error": error}

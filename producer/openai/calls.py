@@ -17,8 +17,11 @@ MOST_PROMPTS, MOST_CHOICES, MOST_LOGPROBS = 1024, 4096, 1_000_000  # in one call
 Json = dict[str, Any]
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
-# Clients send a reply back with all its keys. These are the ones that a chat template can use.
-_MESSAGE_KEYS = ("name", "tool_calls", "tool_call_id", "reasoning", "reasoning_content", "thinking")
+# Clients send a reply back with all its keys. These are the ones that say something.
+_MESSAGE_KEYS = (
+    *("name", "tool_calls", "tool_call_id", "reasoning", "reasoning_content", "thinking"),
+    *("refusal", "function_call", "audio"),
+)
 
 
 class Call(msgspec.Struct, frozen=True):
@@ -142,9 +145,6 @@ def _messages(messages: object) -> list[Json]:
         given = an_object(path, message)
         if given.get("role") not in _ROLES:
             raise unsupported(f"{path}.role", f" as {shown(given.get('role'))}")
-        for name in ("function_call", "audio"):
-            if given.get(name):
-                raise unsupported(f"{path}.{name}")
         turn = {"role": given["role"], "content": given.get("content")}
         if turn == {"role": "assistant", "content": None}:
             turn["content"] = ""

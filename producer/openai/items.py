@@ -1,9 +1,12 @@
 """The items of the Responses API: those of an input as chat messages, and those of an output."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+import msgspec
+
+from blockq import limits
 from blockq.chat import ToolCall, tool_call
-from blockq.errors import bad_field, shown
+from blockq.errors import Code, bad_field, shown
 from blockq.images import Image
 from blockq.producer.openai.calls import CHAT, Json
 from blockq.producer.openai.replies import finish_reason, logprobs
@@ -13,17 +16,29 @@ from blockq.spellings import an_object, unsupported
 _ROLES = ("system", "developer", "user", "assistant")
 _TEXT_PARTS = ("input_text", "output_text", "reasoning_text", "summary_text", "text")
 
+# All the items of the stored response of that id, if there is one.
+StoredItems = Callable[[str], Sequence[Json]]
 
-def input_items(given: object, response_id: str) -> list[Json]:
+
+def input_items(given: object, response_id: str, stored: StoredItems | None) -> list[Json]:
     """Checked, each with an id, and in the one form in which they are stored and listed."""
     if isinstance(given, str):
         given = [{"role": "user", "content": given}]
     if not isinstance(given, list):
         raise bad_field("input", f"must be text or a list, not {shown(given)}")
-    return [
-        _input_item(f"input[{at}]", item) | {"id": _item_id("in", response_id, at)}
-        for at, item in enumerate(given)
-    ]
+    items, referenced_bytes = [], 0
+    for at, entry in enumerate(given):
+        item = an_object(path := f"input[{at}]", entry)
+        if _type_of(item) == "item_reference":
+            item = _referenced(path, item, stored)
+            referenced_bytes += len(msgspec.json.encode(item))
+            if referenced_bytes > limits.REQUEST_BYTES:
+                problem = f"refers to more than the limit of {limits.REQUEST_BYTES} bytes"
+                raise bad_field("input", problem, Code.TOO_LARGE)
+        else:
+            item = _input_item(path, item)
+        items.append(item | {"id": _item_id("in", response_id, at)})
+    return items
 
 
 def messages_of(items: Sequence[Json]) -> list[Json]:
@@ -31,14 +46,15 @@ def messages_of(items: Sequence[Json]) -> list[Json]:
     messages: list[Json] = []
     for item in items:
         kind, role = item["type"], item.get("role", "assistant")
-        if any(part["type"] == "input_image" for part in item.get("content", ())):
+        if kind == "function_call_output":
+            output = item["output"]
+            content = output if isinstance(output, str) else list(map(_chat_part, output))
+            messages.append({"role": "tool", "tool_call_id": item["call_id"], "content": content})
+            continue
+        if _has_images(item.get("content")):
             messages.append({"role": role, "content": list(map(_chat_part, item["content"]))})
             continue
         text = "\n".join(part["text"] for part in item.get("content", ()))
-        if kind == "function_call_output":
-            answer = {"tool_call_id": item["call_id"], "content": item["output"]}
-            messages.append({"role": "tool", **answer})
-            continue
         last: Json = messages[-1] if messages else {"role": None}
         fits = kind == "function_call" or (kind == "message" and not last.get("content"))
         if not (fits and role == last["role"] == "assistant"):
@@ -84,31 +100,53 @@ def _item_id(prefix: str, response_id: str, number: int = 0) -> str:
     return f"{prefix}_{response_id.removeprefix('resp_')}_{number}"
 
 
-def _input_item(path: str, given: object) -> Json:
-    item = an_object(path, given)
+def _type_of(item: Json) -> object:
+    """Both a message and a reference may leave it out."""
+    bare = "id" in item and item.keys().isdisjoint(("role", "content"))
+    return item.get("type") or ("item_reference" if bare else "message")
 
+
+def _referenced(path: str, reference: Json, stored: StoredItems | None) -> Json:
+    if stored is None:
+        raise unsupported(f"{path}.type", " as 'item_reference' in a batch: give the item itself")
+    if not isinstance(item_id := reference.get("id"), str):
+        raise bad_field(f"{path}.id", f"must be text, not {shown(item_id)}")
+    response_id = "resp_" + item_id.partition("_")[2].rpartition("_")[0]  # see `_item_id`
+    for item in stored(response_id):
+        if item["id"] == item_id:
+            return item
+    problem = f"is {shown(item_id)}, which is in no stored response: give the item itself"
+    raise bad_field(f"{path}.id", problem, "item_not_found")
+
+
+def _input_item(path: str, item: Json) -> Json:
     def text(key: str) -> str:
         return _text(f"{path}.{key}", item.get(key))
 
-    match kind := item.get("type") or "message":
+    def parts_of(key: str) -> list[Json]:
+        return [_input_part(f"{path}.{key}[{at}]", part) for at, part in enumerate(item[key])]
+
+    match kind := _type_of(item):
         case "message":
             if (role := item.get("role")) not in _ROLES:
                 raise unsupported(f"{path}.role", f" as {shown(role)}")
             parts = item.get("content")
-            if role == "user" and isinstance(parts, list) and any(map(_is_image, parts)):
-                own = [_user_part(f"{path}.content[{at}]", part) for at, part in enumerate(parts)]
-                return _message(role, "") | {"content": own}
-            return _message(role, text("content"))
+            if role == "user" and _has_images(parts):
+                return _message(role, "") | {"content": parts_of("content")}
+            if role == "assistant" and isinstance(parts, list):
+                parts = list(map(_refusal_as_text, parts))
+            return _message(role, _text(f"{path}.content", parts))
         case "reasoning":
             keys = [key for key in ("content", "summary") if item.get(key)]
             return _reasoning(text(keys[0]) if keys else "")
         case "function_call":
-            keys = ["call_id", "name", "arguments"]
+            own: Json = {key: text(key) for key in ("call_id", "name", "arguments")}
         case "function_call_output":
-            keys = ["call_id", "output"]
+            read = parts_of if _has_images(item.get("output")) else text
+            own = {"call_id": text("call_id"), "output": read("output")}
         case _:
             raise unsupported(f"{path}.type", f" as {shown(kind)}")
-    return {"type": kind, **{key: text(key) for key in keys}, "status": "completed"}
+    return {"type": kind, **own, "status": "completed"}
 
 
 def _message(role: str, text: str) -> Json:
@@ -118,11 +156,22 @@ def _message(role: str, text: str) -> Json:
     return {"type": "message", "role": role, "content": [part], "status": "completed"}
 
 
+def _refusal_as_text(part: object) -> object:
+    match part:
+        case {"type": "refusal"}:
+            return {"type": "output_text", "text": part.get("refusal")}
+    return part
+
+
 def _is_image(part: object) -> bool:
     return isinstance(part, dict) and part.get("type") == "input_image"
 
 
-def _user_part(path: str, given: object) -> Json:
+def _has_images(content: object) -> bool:
+    return isinstance(content, list) and any(map(_is_image, content))
+
+
+def _input_part(path: str, given: object) -> Json:
     part = an_object(path, given)
     if not _is_image(part):
         return {"type": "input_text", "text": _part_text(path, part)}
@@ -158,7 +207,8 @@ def _text(path: str, content: object) -> str:
 def _part_text(path: str, given: object) -> str:
     part = an_object(path, given)
     if (kind := part.get("type")) not in _TEXT_PARTS:
-        raise unsupported(f"{path}.type", f" as {shown(kind)}; only text and a user's images are")
+        supported = "only text is, and the images of a user or a tool"
+        raise unsupported(f"{path}.type", f" as {shown(kind)}; {supported}")
     if not isinstance(text := part.get("text"), str):
         raise bad_field(f"{path}.text", f"must be text, not {shown(text)}")
     return text

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from blockq.errors import InvalidRequest, bad_field, shown
 from blockq.producer.openai.calls import RESPONSES, Call, Json, given_fields, request_fields
-from blockq.producer.openai.items import input_items, messages_of, output_items
+from blockq.producer.openai.items import StoredItems, input_items, messages_of, output_items
 from blockq.producer.openai.replies import failure, finish_reason
 from blockq.result import Result
 from blockq.spellings import an_object, unsupported
@@ -35,9 +35,12 @@ _KINDS = {
     **dict.fromkeys(("reasoning", "text"), (dict, "an object")),
 }
 # A long input is refused whatever `truncation` says. `max_tool_calls` is about hosted tools.
-_HINTS = ("max_tool_calls", "storage_routing", "stream_options", "truncation")
+_HINTS = (
+    *("access_programs", "background_options", "image", "max_tool_calls", "personality"),
+    *("storage_routing", "stream_options", "truncation"),
+)
 _UNSUPPORTED = (
-    *("access_programs", "background_options", "context_management", "conversation", "image"),
+    *("context_management", "conversation"),
     *("messages", "n", "prompt", "prompt_logprobs", "prompt_token_ids"),
 )
 _OWN_NAMES = {
@@ -47,9 +50,13 @@ _OWN_NAMES = {
     "logprobs": "top_logprobs",
     "reasoning_effort": "reasoning.effort",
 }
+# Chat nests what this API keeps flat.
+_WRAPPERS = re.compile(r"(?<=\d\])\.function\b|(?<=^tool_choice)\.allowed_tools")
 
 
-def parse_response_call(body: object, response_id: str, earlier: Sequence[Json] = ()) -> Call:
+def parse_response_call(
+    body: object, response_id: str, earlier: Sequence[Json] = (), stored: StoredItems | None = None
+) -> Call:
     """`earlier` holds the items of the conversation so far. Raises InvalidRequest."""
     plain = PlainValues()  # the settings go back to the caller, so they are checked as they came
     fields = {name: plain.of(name, value) for name, value in given_fields(body).items()}
@@ -62,7 +69,7 @@ def parse_response_call(body: object, response_id: str, earlier: Sequence[Json] 
     if "input" not in fields and not earlier:
         raise bad_field("input", "is missing")
     settings = {name: fields.get(name, default) for name, default in _SETTINGS.items()}
-    items = [*earlier, *input_items(fields.pop("input", []), response_id)]
+    items = [*earlier, *input_items(fields.pop("input", []), response_id, stored)]
     for name in (*_HINTS, *_UNSUPPORTED, "background", "previous_response_id", "store"):
         fields.pop(name, None)
     instructions = fields.pop("instructions", "")
@@ -74,7 +81,7 @@ def parse_response_call(body: object, response_id: str, earlier: Sequence[Json] 
 def with_own_name(error: InvalidRequest) -> InvalidRequest:
     """An error of the chat request, with the field as a call of this API spells it."""
     field = error.field or ""
-    own = _OWN_NAMES.get(field) or re.sub(r"^(tools\[\d+\])\.function", r"\1", field)
+    own = _OWN_NAMES.get(field) or _WRAPPERS.sub("", field)
     message = str(error).replace(f"field {field!r}", f"field {own!r}", 1)
     return InvalidRequest(message, error.error_code, own or None)
 
@@ -135,24 +142,36 @@ def _in_chat_spelling(given: Json) -> Json:
     if "message.output_text.logprobs" in fields.pop("include", ()) or fields.get("top_logprobs"):
         fields["logprobs"] = True
     text = fields.pop("text", {})
-    fields["verbosity"] = text.get("verbosity")
     if (schema := _schema(text.get("format") or {"type": "text"})) is not None:
         fields["json_schema"] = schema
     if "tools" in fields:
-        tools = (an_object(f"tools[{at}]", tool) for at, tool in enumerate(fields["tools"]))
-        fields["tools"] = [
-            {"type": tool.get("type"), "function": _function(tool)} for tool in tools
-        ]
+        fields["tools"] = _tools("tools", fields["tools"])
+        fields.setdefault("prefer_strict", True)  # in this API, unlike in chat, it is the default
     if isinstance(choice := fields.get("tool_choice"), dict):
-        if choice.get("type") != "function" or not isinstance(choice.get("name"), str):
-            named = '{"type": "function", "name": ...}'
-            raise bad_field("tool_choice", f"must be auto, none, required or {named}")
-        fields["tool_choice"] = {"type": "function", "function": {"name": choice["name"]}}
+        fields["tool_choice"] = _tool_choice(choice)
     return fields
+
+
+def _tools(path: str, given: object) -> list[Json]:
+    if not isinstance(given, list):
+        raise bad_field(path, f"must be a list, not {shown(given)}")
+    tools = (an_object(f"{path}[{at}]", tool) for at, tool in enumerate(given))
+    return [{"type": tool.get("type"), "function": _function(tool)} for tool in tools]
 
 
 def _function(tool: Json) -> Json:
     return {key: value for key, value in tool.items() if key not in ("type", "output_schema")}
+
+
+def _tool_choice(choice: Json) -> Json:
+    kind = choice.get("type")
+    if kind == "allowed_tools":
+        tools = _tools("tool_choice.tools", choice.get("tools"))
+        return {"type": kind, kind: {"mode": choice.get("mode"), "tools": tools}}
+    if kind != "function" or not isinstance(choice.get("name"), str):
+        kinds = """auto, none, required, {"type": "function", "name": ...} or 'allowed_tools'"""
+        raise bad_field("tool_choice", f"has the type {shown(kind)}, and must be {kinds}")
+    return {"type": kind, kind: {"name": choice["name"]}}
 
 
 def _schema(text_format: object) -> Json | None:

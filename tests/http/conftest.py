@@ -23,6 +23,13 @@ def api(gateway):
 
 
 @pytest.fixture
+def echo_pipeline(roles):
+    """It answers to the made-up name that these tests send."""
+    roles.aggregator()
+    roles.worker(alias="any")
+
+
+@pytest.fixture
 def gate(roles):
     """A pipeline whose engine holds back every request whose prompt has `hold` in it."""
     engine = CallingEngine()

@@ -86,6 +86,7 @@ class GatedEngine(EchoEngine):
 
     def __init__(self):
         super().__init__(EngineSettings(model=ECHO_MODEL, max_sequences=10_000))
+        self.info = replace(self.info, aliases=("any",))
         self.open = threading.Event()
         self.seen = []
         self._aside = 0

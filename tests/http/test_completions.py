@@ -216,7 +216,7 @@ def test_call_waits_for_a_worker_that_is_starting(services, roles, link):
         reply = pool.submit(api.completions.create, model="any", prompt="a")
         eventually(lambda: link.call("XLEN", link.keys["in:interactive"]))
         roles.aggregator()
-        roles.worker()
+        roles.worker(alias="any")
         assert (reply.result().choices[0].text, reply.result().model) == ("a", "blockq:echo")
 
 
@@ -246,5 +246,5 @@ def test_full_redis_is_a_429_and_a_restart_is_ridden_out(own_redis):
             gateway.api().files.create(file=b"{}", purpose="batch")
         own_redis.restart()
         roles.aggregator()
-        roles.worker()
+        roles.worker(alias="any")
         assert gateway.api().completions.create(model="any", prompt="a").choices[0].text == "a"

@@ -21,7 +21,8 @@ def api(shared_redis, tmp_path_factory):
     with Services(shared_redis.url, QUEUE) as services:
         services.callback(roles.close)
         roles.aggregator()
-        roles.worker(model=tiny_model("llama", tmp_path_factory.mktemp("model")), kv_memory_mb=16)
+        model = tiny_model("llama", tmp_path_factory.mktemp("model"))
+        roles.worker(model=model, kv_memory_mb=16, alias="any")
         yield services.gateway().api()
 
 
@@ -59,6 +60,7 @@ def test_response_format_constrains_the_answer(api):
     reply = api.chat.completions.create(
         model="any",
         messages=user("Hi"),
+        max_tokens=64,
         response_format={"type": "json_schema", "json_schema": wrapper},
     )
     assert json.loads(reply.choices[0].message.content) in ({"ok": True}, {"ok": False})
@@ -75,3 +77,36 @@ def test_prompt_past_the_context_has_openai_code(api):
     with pytest.raises(openai.BadRequestError) as caught:
         api.completions.create(model="any", prompt="x" * 5000)
     assert caught.value.code == "context_length_exceeded"
+
+
+def test_counted_input_tokens_are_those_of_the_real_call(api):
+    earlier = api.responses.create(model="any", input="Hello", max_output_tokens=2)
+    tools = [{"type": "function", "name": "f", "parameters": {"type": "object"}}]
+    counts = []
+    for body in (
+        {},
+        {"instructions": "Be brief."},
+        {"previous_response_id": earlier.id},
+        {"tools": tools, "tool_choice": "required"},
+    ):
+        body |= {"model": "any", "input": "Hi"}
+        counted = api.responses.input_tokens.count(**body)
+        usage = api.responses.create(**body, max_output_tokens=3).usage
+        assert counted.object == "response.input_tokens"
+        assert counted.input_tokens == usage.input_tokens
+        assert usage.total_tokens == usage.input_tokens + usage.output_tokens
+        counts.append(counted.input_tokens)
+    assert min(counts[1:]) > counts[0]
+    with pytest.raises(openai.BadRequestError) as caught:
+        api.responses.input_tokens.count(model="any", input="x" * 5000)
+    assert caught.value.code == "context_length_exceeded"
+
+
+def test_variants_count_their_prompt_once(api):
+    fields = {"model": "any", "messages": user("Count me. " * 8), "max_tokens": 2}
+    one, three = (
+        api.chat.completions.create(**fields, n=n, extra_body={"ignore_eos": True}).usage
+        for n in (1, 3)
+    )
+    assert (three.prompt_tokens, three.completion_tokens) == (one.prompt_tokens, 6)
+    assert three.prompt_tokens_details.cached_tokens <= three.prompt_tokens

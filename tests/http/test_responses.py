@@ -107,7 +107,7 @@ def test_background_response_outlives_its_gateway(services, roles):
     with pytest.raises(openai.BadRequestError, match="a response that is queued"):
         api.responses.create(model="any", input="c", previous_response_id=queued.id)
     roles.aggregator()
-    roles.worker()
+    roles.worker(alias="any")
     assert ended(api, queued).output_text == "a b"
     assert api.responses.cancel(queued.id).status == "completed"
     failed = Response.model_validate(ended(api, bad).to_dict(), strict=True)
@@ -171,7 +171,7 @@ def test_bad_calls_name_the_field_as_the_caller_spells_it(gateway):
     for field, body in {
         "input": {"input": None},
         "input[0].content[0].type": {"input": user([{"type": "input_file"}])},
-        "input[0].type": {"input": [{"type": "item_reference", "id": "x"}]},
+        "input[0].type": {"input": [{"type": "web_search_call", "id": "x"}]},
         "input[0].call_id": {"input": [{"type": "function_call_output", "output": "x"}]},
         "instructions": {"instructions": "\ud83d"},
         "max_output_tokens": {"max_output_tokens": -1},
