@@ -18,6 +18,7 @@ import zlib
 from bisect import insort
 from contextlib import suppress
 from pathlib import Path
+from stat import S_ISVTX
 from typing import Any
 
 import numpy as np
@@ -38,6 +39,7 @@ _KEY_TENSORS = {"1": ("tokens", "<i4"), "2": ("keys", "<i8"), "3": ("keys", "<i8
 _CHECKSUMS = {"pages": "crc32", "state": "state_crc32"}
 
 _OURS = re.compile(r"[0-9a-f]{16}-[0-9a-f]{32}\.safetensors(\.\w+\.tmp)?")
+_FILE_MODE, _FOLDER_MODE = 0o600, 0o700  # a file holds the very tokens of somebody's prompt
 _ABANDONED_SECONDS = 3600  # a temporary file this old was left by a killed worker
 _RESCAN_SECONDS = 1.0  # a folder's time of change may be too coarse to show a new file
 _UNREADABLE = (
@@ -72,13 +74,14 @@ class PromptFolder:
             logger.warning("the prompt cache %s is not a folder; there is nothing to read", path)
         elif not read_only:
             try:
-                path.mkdir(parents=True, exist_ok=True)
+                path.mkdir(_FOLDER_MODE, parents=True, exist_ok=True)
                 tempfile.TemporaryFile(dir=path).close()
             except OSError as error:
                 raise SetupError(
                     f"--prompt-cache-dir {path} cannot be written ({error.strerror}); "
                     "choose another, or add --prompt-cache-ro"
                 ) from None
+            self._make_private()
             self._trim(0)
         self._scan()
         if not self._seen and any(_OURS.fullmatch(name) for name in self._names()):
@@ -153,11 +156,12 @@ class PromptFolder:
         try:
             if size > self._limit:
                 raise OSError(f"its {size / 2**20:.1f} MiB are more than --prompt-cache-mb")
-            self._path.mkdir(parents=True, exist_ok=True)
+            self._path.mkdir(_FOLDER_MODE, parents=True, exist_ok=True)
             self._trim(size)
+            temporary.touch(_FILE_MODE)
             # No fsync: what a power cut leaves incomplete fails its checksum.
             save_file(tensors, temporary, metadata)
-            temporary.chmod(self._path.stat().st_mode & 0o644)
+            temporary.chmod(_FILE_MODE)  # some releases of safetensors make the file anew
             temporary.replace(self._path / name)
         except (OSError, SafetensorError) as error:
             logger.warning("a prompt cannot be kept in %s: %s", self._path, error)
@@ -168,6 +172,18 @@ class PromptFolder:
             return
         self._forget({name})
         self._list(name, keys, named)
+
+    def _make_private(self) -> None:
+        """A folder that holds other files too, such as /tmp, is not ours to close."""
+        names = self._names()
+        ours = list(filter(_OURS.fullmatch, names))
+        for path in (self._path / name for name in ours):
+            with suppress(OSError):  # it is gone, or another user's
+                if not path.is_symlink():
+                    path.chmod(_FILE_MODE)
+        with suppress(OSError):
+            if len(ours) == len(names) and not self._path.stat().st_mode & S_ISVTX:
+                self._path.chmod(_FOLDER_MODE)
 
     def _name(self, keys: Keys, version: str) -> str:
         digest = hashlib.sha256(np.array(keys, _KEY_TENSORS[version][1]).tobytes()).hexdigest()
@@ -219,8 +235,10 @@ class PromptFolder:
 
     def _reject(self, name: str, error: Exception) -> None:
         self._forget({name})
-        if not isinstance(error, FileNotFoundError):
-            logger.warning("%s is damaged, so it is not used: %s", self._path / name, error)
+        path = self._path / name
+        if os.path.exists(path):
+            problem = f"is damaged ({error})" if os.access(path, os.R_OK) else "is another user's"
+            logger.warning("%s %s, so it is not used", path, problem)
             self._seen.add(name)
 
     def _touch(self, name: str) -> None:
