@@ -20,6 +20,7 @@ from blockq.worker.engine.schemas.unique import check_unique_items
 from tests.engine.driving import one
 
 END = 2
+DRAFT_7 = "http://json-schema.org/draft-07/schema#"
 
 
 class Cat(pydantic.BaseModel):
@@ -123,6 +124,9 @@ def test_what_a_pydantic_schema_allows_its_type_accepts(values, kind):
         {"type": "number", "minimum": -1.7e308, "maximum": 1.7e308},
         {"oneOf": [record(a={"type": "null"}), record(b={"type": "boolean"}), {"type": "null"}]},
         {"oneOf": [{"properties": {"t": {"const": n}}, "type": "object"} for n in (1, 2)]},
+        {"type": "object", "patternProperties": {"": {"type": "null"}}, "maxProperties": 2},
+        {"$schema": DRAFT_7, "$ref": "#b", "definitions": {"b": {"$id": "#b", "type": "boolean"}}},
+        {"$schema": DRAFT_7} | record(a={"$id": "#/properties/a", "type": "boolean"}),
         record(format={"const": {"format": "x"}}, uniqueItems={"type": "boolean"}),
     ],
 )
@@ -142,6 +146,14 @@ def test_other_ordinary_schemas_give_values_that_fit(values, schema):
         ({"type": "array", "contains": {"const": 1}}, "contains"),
         ({"$ref": "#/gone"}, r"\$ref"),
         ({"$ref": "#"}, r"\$ref"),
+        ({"patternProperties": {"^(?!a)": True}}, "'patternProperties' cannot"),
+        ({"patternProperties": {"^a": True, "b": True}}, "'patternProperties' cannot"),
+        ({"propertyNames": {"pattern": "^(?!a)"}}, "'propertyNames' cannot"),
+        ({"properties": {"a": True, "b": True}, "maxProperties": 1}, "'maxProperties' cannot"),
+        ({"type": "number", "multipleOf": 0}, "multipleOf"),
+        ({"enum": []}, "'enum' cannot"),
+        ({"uniqueItems": "yes"}, "uniqueItems"),
+        ({"$schema": DRAFT_7, "dependentRequired": {"a": ["b"]}}, "dependentRequired"),
         (chain(3000), r"\$ref"),
         ({"type": "integer", "multipleOf": 999983}, "seconds to compile"),
     ],
@@ -174,11 +186,33 @@ def test_repeat_in_a_set_is_an_error_and_never_an_answer(engine):
     pair = {"type": "array", "items": {"type": "null"}, "minItems": 2, "maxItems": 2}
     end = one(engine, prompt="Hi", json_schema=pair | {"uniqueItems": True}).end
     assert (end.error_code, "uniqueItems" in end.error) == ("invalid_schema", True)
+    assert (engine.load().running, engine.load().waiting) == (0, 0)
     kind = dict[str, tuple[list[int], set[int]]]
     nested = Request(json_schema=pydantic.TypeAdapter(kind).json_schema())
     check_unique_items(nested, '{"a": [[1, 1], [1, 2]]}', [])
     with pytest.raises(InvalidRequest):
         check_unique_items(nested, '{"a": [[1, 2], [1, 1]]}', [])
+
+
+def test_keyword_counts_under_a_draft_that_is_older_than_it(values):
+    schema = {"$schema": "http://json-schema.org/draft-04/schema#", "const": 1}
+    assert set(values(schema)) == {"1"}
+
+
+def test_dead_end_among_the_keys_is_blamed_on_their_pattern(engine):
+    schema = {"type": "object", "patternProperties": {"^a$": {"$ref": "#/$defs/a"}}}
+    schema |= {"required": ["a"], "additionalProperties": False, "$defs": {"a": {"type": "null"}}}
+    comma = {14: 100}
+    error = one(engine, prompt="Hi", json_schema=schema, logit_bias=comma).end.error
+    assert "'patternProperties' cannot be enforced" in error
+    assert "$ref" not in error
+
+
+def test_repeated_key_does_not_count_towards_min_properties():
+    request = Request(json_schema={"type": "object", "minProperties": 2})
+    check_unique_items(request, '{"a": 1, "b": 2, "a": 3}', [])
+    with pytest.raises(InvalidRequest, match="minProperties"):
+        check_unique_items(request, '{"a": 1, "a": 2}', [])
 
 
 def random_schema(rng, depth):

@@ -1,5 +1,6 @@
 """Compiles schemas, and says which tokens may come next."""
 
+import json
 import threading
 from collections.abc import Callable
 from functools import lru_cache, partial
@@ -14,6 +15,7 @@ from numpy.typing import NDArray
 from blockq.errors import Code, InvalidRequest, bad_field
 from blockq.request import Request
 from blockq.worker.engine.schemas import trial
+from blockq.worker.engine.schemas.errors import explained
 from blockq.worker.engine.schemas.tree import Schema
 from blockq.worker.engine.schemas.unique import schemas_of
 from blockq.worker.engine.text.parsing.asking import call_schema
@@ -26,12 +28,14 @@ _REMEMBERED = 32  # schemas
 class Grammar:
     """One variant's place in its schema."""
 
-    def __init__(self, matcher: LLMatcher, field: str) -> None:
+    def __init__(self, matcher: LLMatcher, field: str, schema: Schema) -> None:
+        """The `field` and its `schema` are for the message of an error."""
         self._matcher = matcher
+        self._schema = schema
         self._field = field
 
     def copy(self) -> "Grammar":
-        return Grammar(self._matcher.deep_copy(), self._field)
+        return Grammar(self._matcher.deep_copy(), self._field, self._schema)
 
     def allowed(self) -> NDArray[np.uint8]:
         """A bit for each token, the lowest first. It may not be changed."""
@@ -41,7 +45,7 @@ class Grammar:
         """Whether the value is complete with this token."""
         self._matcher.consume_token(token)
         if self._matcher.is_error():
-            raise _invalid(self._field, trial.explained(self._matcher.get_error()))
+            raise _invalid(self._field, explained(self._matcher.get_error(), self._schema))
         return self._matcher.is_stopped()
 
 
@@ -99,14 +103,15 @@ class GrammarCompiler:
         except ValueError as error:
             message = f"does not work with this model's tokenizer: {error}"
             raise bad_field(field, message[:300], Code.UNSUPPORTED) from None
-        return Grammar(self._matchers(tokens, source).get(field), field)
+        return Grammar(self._matchers(tokens, source).get(field), field, schema)
 
 
 def _matcher(tokens: LLTokenizer, source: str) -> LLMatcher:
     compile = partial(LLMatcher, tokens, source, log_level=0, limits=trial.LIMITS)
     matcher = trial.on_stack(4 * trial.STACK_BYTES, compile)
     if matcher.is_error():
-        raise trial.BadSchema(trial.explained(matcher.get_error()))
+        (grammar,) = json.loads(source)["grammars"]
+        raise trial.BadSchema(explained(matcher.get_error(), grammar.get("json_schema", {})))
     return matcher
 
 

@@ -13,6 +13,7 @@ from blockq.worker.engine.schemas.tree import (
     as_map,
     resolved,
     subschemas,
+    target,
     values_of,
 )
 
@@ -45,7 +46,12 @@ def rewrite(root: Schema) -> None:
     """In place."""
     nodes = subschemas(root)
     may_rename = not any("/oneOf/" in str(node.get("$ref")) for node in nodes)
+    # Under an old draft, llguidance passes over newer keywords such as `prefixItems`. So the draft
+    # stays only where a reference goes by ids, whose rules differ between the drafts.
+    by_ids = any("$ref" in node and target(root, node) is None for node in nodes)
     for node in nodes:
+        for key in () if by_ids else ("$schema", "$id"):
+            node.pop(key, None)
         _remarks(node)
         _lookaheads(node)
         _format(node)
@@ -136,7 +142,9 @@ def _property_names(root: Schema, node: Schema) -> None:
 
 
 def _unique_items(root: Schema, node: Schema) -> None:
-    if node.pop("uniqueItems", False) is not True or {"prefixItems", "enum"} & node.keys():
+    if not isinstance(node.get("uniqueItems"), bool):
+        return
+    if not node.pop("uniqueItems") or {"prefixItems", "enum"} & node.keys():
         return
     values = values_of(root, node.get("items"))
     if values and len(values) <= _PERMUTED and node.get("type") == "array":

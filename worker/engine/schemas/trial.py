@@ -18,6 +18,7 @@ from typing import TypeVar
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
+from blockq.worker.engine.schemas.errors import explained
 from blockq.worker.engine.schemas.rewrite import rewrite
 from blockq.worker.engine.schemas.tree import as_map
 
@@ -33,22 +34,13 @@ _PATIENCE_SECONDS = 0.3  # for a busy child, which is about what starting anothe
 
 # Given free whitespace, small models spend all their tokens on it.
 _OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+# A key that is spelled with `\u` would get past the pattern that it matches.
+_PLAIN_KEYS = {"json_allowed_escapes": 'nrbtf"\\'}
 _TOO_DEEP = "it is too large, or its '$ref's or a 'pattern' nest too deeply"
 _DEATHS = {
     -signal.SIGPROF: f"it takes over {CPU_SECONDS} seconds to compile; "
     "make it smaller, as with a shorter 'enum' or fewer 'properties'",
     **dict.fromkeys([-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGABRT], _TOO_DEEP),
-}
-_KEYWORDS = {  # by words of llguidance's messages that name none
-    "regex parse error": "'pattern'",
-    "lookarounds": "'pattern'",
-    "regex for integer range": "'minimum' or 'maximum'",
-    "regex for float range": "'minimum' or 'maximum'",
-    "Resource '": "'$ref'",
-    "Pointer '": "'$ref'",
-    "lexer ": "an 'enum' or a 'pattern'",
-    "Current row has": "so many optional 'properties' or branches",
-    "NoExtension": "a '$ref' that leads to no value",
 }
 
 _stack_lock = threading.Lock()
@@ -128,20 +120,12 @@ def on_stack(size: int, work: Callable[[], Result]) -> Result:
         return future.result()
 
 
-def explained(error: str) -> str:
-    if "coerce_one_of" in error:
-        return "the branches of a 'oneOf' may overlap; give each a 'const' property, or use 'anyOf'"
-    lines = error.strip().splitlines() or [""]
-    reason = (lines[-1] if error.startswith("regex parse") else lines[0]).removeprefix("error: ")
-    keyword = next((name for words, name in _KEYWORDS.items() if words in error), None)
-    return f"{keyword} cannot be enforced: {reason[:250]}" if keyword else reason[:300]
-
-
 def _answer(line: bytes, tokens: LLTokenizer) -> str:
     try:
         schema = json.loads(line)
         rewrite(schema)
-        schema["x-guidance"] = _OPTIONS | as_map(schema.get("x-guidance"))
+        options = _OPTIONS | (_PLAIN_KEYS if b'"patternProperties"' in line else {})
+        schema["x-guidance"] = options | as_map(schema.get("x-guidance"))
         text = json.dumps(schema)
         matcher = LLMatcher(
             tokens, LLMatcher.grammar_from_json_schema(text), log_level=0, limits=LIMITS
@@ -149,7 +133,9 @@ def _answer(line: bytes, tokens: LLTokenizer) -> str:
     except (MemoryError, RecursionError):
         return json.dumps(_TOO_DEEP)
     matcher.compute_bitmask()
-    return json.dumps(explained(matcher.get_error())) if matcher.is_error() else text
+    if matcher.is_error():
+        return json.dumps(explained(matcher.get_error(), json.loads(line)))
+    return text
 
 
 def _serve() -> None:

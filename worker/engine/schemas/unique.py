@@ -1,4 +1,4 @@
-"""`uniqueItems`, which no grammar can hold, is checked in the finished value."""
+"""No grammar can forbid a repeat, so the finished value is checked where one breaks its schema."""
 
 import json
 from contextlib import suppress
@@ -33,29 +33,38 @@ def check_unique_items(request: Request, text: str, calls: list[ToolCall]) -> No
     ]
     for name, value in values or [(None, text)]:
         field, schema = schemas.get(name, ("", {}))
-        if b'"uniqueItems":true' in msgspec.json.encode(schema):
+        written = msgspec.json.encode(schema)
+        if b'"uniqueItems":true' in written or b'"minProperties":' in written:
             with suppress(json.JSONDecodeError):  # a stop string may have cut it
-                if has_repeat(schema, json.loads(value)):
-                    problem = ": the model repeated an item, and 'uniqueItems' can only be checked"
+                if keyword := _broken_keyword(schema, json.loads(value, object_pairs_hook=_Object)):
+                    problem = f": the model repeated itself, and {keyword!r} can only be checked"
                     raise bad_field(field, f"{problem} afterwards", Code.INVALID_SCHEMA)
 
 
-def has_repeat(root: Schema, whole: Any) -> bool:
-    """Whether a list in `whole` holds an item twice, although its schema forbids that."""
+class _Object(dict[str, Any]):
+    def __init__(self, pairs: list[tuple[str, Any]]) -> None:
+        super().__init__(pairs)
+        self.written = len(pairs)  # a key that came twice counts twice, as it does to the grammar
+
+
+def _broken_keyword(root: Schema, whole: Any) -> str | None:
     waiting: list[tuple[Any, list[Any]]] = [(whole, [root])]
     while waiting:
         value, given = waiting.pop()
-        if not isinstance(value, list | dict):
+        if not isinstance(value, list | _Object):
             continue
         nodes = list(applying(root, given))
-        if isinstance(value, dict):
+        if isinstance(value, _Object):
+            least = (node.get("minProperties") for node in nodes)
+            if any(isinstance(n, int) and len(value) < n <= value.written for n in least):
+                return "minProperties"
             waiting += [(item, _of_property(nodes, name)) for name, item in value.items()]
             continue
         unique = any(node.get("uniqueItems") is True for node in nodes)
         if unique and len({json.dumps(item, sort_keys=True) for item in value}) < len(value):
-            return True
+            return "uniqueItems"
         waiting += [(item, _of_item(nodes, at)) for at, item in enumerate(value)]
-    return False
+    return None
 
 
 def _of_property(nodes: list[Schema], name: str) -> list[Any]:
