@@ -137,6 +137,9 @@ class TorchKV(PagedKV):
         options: AttentionOptions,
     ) -> Tensor:
         keys, values = (store.flatten(0, 1) for store in self.stores[2 * layer : 2 * layer + 2])
+        # A hidden value is still multiplied, by a weight of zero, so its NaN would reach earlier
+        # tokens, which others may share. In the key, it reaches only those who see this token.
+        key, value = key + (0 * value).sum(2, keepdim=True), value.nan_to_num(0, 0, 0)
         keys.index_copy_(0, plan.written, key.to(keys.dtype))
         values.index_copy_(0, plan.written, value.to(values.dtype))
         outputs = [

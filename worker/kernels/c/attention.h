@@ -70,15 +70,17 @@ static void write_kv(const struct attention *at, const struct token *token, cons
     int slot = token->position % PAGE, width = key_width(at);
     for (int head = 0; head < at->kv_heads; head++) {
         char *page = page_of(at, head, token->pages[token->position / PAGE]);
+        const float *value = values + head * at->value_size;
+        // A hidden value is still multiplied, by a weight of zero, so its NaN would reach earlier
+        // tokens and the page's next user. In the key, it reaches only those who see this token.
+        int finite = all_finite(value, at->value_size), size = finite ? at->value_size : 0;
         operand key[width];
-        convert(key, keys + head * at->key_size, at->key_size, width, 1);
+        convert(key, keys + head * at->key_size, at->key_size, width, finite ? 1 : NAN);
         for (int k = 0; k < width / PAIR; k++)
             memcpy(page + k * KEY_STEP + slot * 4, key + k * PAIR, 4);
         operand *lanes = (operand *)(page + keys_bytes(at)) + slot / PAIR * value_width(at) * PAIR;
-        const float *value = values + head * at->value_size;
         for (int i = 0; i < value_width(at); i += LANES)
-            store_in_lanes(lanes + i * PAIR, slot % PAIR,
-                           load_first(value + i, at->value_size - i));
+            store_in_lanes(lanes + i * PAIR, slot % PAIR, load_first(value + i, size - i));
     }
 }
 

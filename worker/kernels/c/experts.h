@@ -73,6 +73,7 @@ static void route(const struct experts *experts, const float *scores, struct cho
         total = 0;
         for (int e = 0; e < experts->count; e++) total += expf(scores[e] - top);
     }
+    if (!all_finite(scores, experts->count)) total = NAN;  // even that of an expert left out
     for (int i = 0; i < chosen; i++)
         best[i].weight *= (experts->scales ? experts->scales[best[i].expert] : 1) / total;
 }

@@ -1,5 +1,7 @@
 // Rounds rows of activations to bytes, for products with quantized weights.
 #pragma once
+#include <math.h>
+
 #include "matmul.h"
 
 static struct activations take_quanta(struct arena *arena, int rows, int width) {
@@ -83,10 +85,14 @@ static void quantize(const struct activations *out, int row, const operand *from
     for (int v = 0; v < width / LANES; v++) x[v] = load_operands(from + v * LANES);
     if (matrix->balance) spread(matrix, x);
     uint8_t *to = (uint8_t *)out->data + row * out->stride;
-    if (matrix->format == GROUPED)
+    // No byte can be NaN, so a scale has to carry it on to the logits.
+    int finite = all_finite((const float *)x, width);
+    if (matrix->format == GROUPED) {
         round_spans(to, x, matrix);
-    else
-        out->scales[row] = round_row(to, x, width);
+        if (!finite) ((struct span *)(to + width))->scale = NAN;
+    } else {
+        out->scales[row] = finite ? round_row(to, x, width) : NAN;
+    }
 }
 
 // One output's weights as floats: a token's embedding. Not for INT8, nor with an order.

@@ -88,6 +88,13 @@ INLINE vf load_first(const float *from, int count) {
     return x;
 }
 
+INLINE int all_finite(const float *x, int count) {
+    vi flags = {0};  // has its sign set by an exponent of all ones
+    for (int i = 0; i < count; i += LANES)
+        flags |= (vi)(((vu)load_first(x + i, count - i) & 0x7f800000) + 0x800000);
+    return !any_above((vf)((flags < 0) & (vi)splat(1)), 0);
+}
+
 INLINE const char *prefetch_lines(const char *ahead, int lines) {
     for (int i = 0; i < lines; i++, ahead += LINE) __builtin_prefetch(ahead, 0, 2);
     return ahead;
@@ -100,7 +107,7 @@ INLINE vf broadcast(const void *from) {
     return splat(x);
 }
 
-// 2^x for x < 127, exactly 0 far below 1. The error is 1e-7, or 1e-4 when `rough`.
+// 2^x for x < 127, exactly 0 far below 1, and NaN for NaN. The error is 1e-7, or 1e-4 when `rough`.
 INLINE vf power_of_two(vf x, int rough) {
     vf f = fraction(x), p;
     if (rough) {

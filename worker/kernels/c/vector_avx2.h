@@ -28,7 +28,7 @@ INLINE vf load_halves(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128
 INLINE vi nearest(vf x) { return (vi)_mm256_cvtps_epi32(x); }
 INLINE vf fraction(vf x) { return x - _mm256_floor_ps(x); }
 INLINE vf scale_by_floor(vf p, vf x, float least) {
-    return (vf)(((vu)p + ((vu)nearest(_mm256_floor_ps(x)) << 23)) & (vu)(x >= least));
+    return (vf)(((vu)p + ((vu)nearest(_mm256_floor_ps(x)) << 23)) & ~(vu)(x < least));
 }
 
 INLINE void store_bytes(uint8_t *to, vi x) {

@@ -30,7 +30,7 @@ INLINE vf floored(vf x) { return rounded(x) - choose(rounded(x) > x, splat(1), s
 INLINE vi nearest(vf x) { return __builtin_convertvector(rounded(x), vi); }
 INLINE vf fraction(vf x) { return x - floored(x); }
 INLINE vf scale_by_floor(vf p, vf x, float least) {
-    return (vf)(((vu)p + ((vu)nearest(floored(x)) << 23)) & (vu)(x >= least));
+    return (vf)(((vu)p + ((vu)nearest(floored(x)) << 23)) & ~(vu)(x < least));
 }
 
 INLINE void store_bytes(uint8_t *to, vi x) {

@@ -76,7 +76,9 @@ def _attend(
             v = tl.load(values + places, wanted, 0.0).to(q.dtype)
             scores = tl.dot(q, tl.trans(k), input_precision="ieee")
             if SOFTCAP > 0:
-                grown = tl.exp(tl.minimum(scores * (2.0 * scale / SOFTCAP), 80.0))
+                grown = tl.exp(
+                    tl.minimum(scores * (2.0 * scale / SOFTCAP), 80.0, tl.PropagateNan.ALL)
+                )
                 scores = (1.0 - 2.0 / (grown + 1.0)) * (SOFTCAP * _LOG2_E)  # by tanh
             else:
                 scores *= scale * _LOG2_E

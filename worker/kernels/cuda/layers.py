@@ -97,8 +97,17 @@ def gate(gate_up: Tensor, kind: str, slope: float = 0.0, limit: float = 0.0) -> 
 def _keep(places, values, wanted):
     """Stores K or V, in the type that the pages have."""
     if places.dtype.element_ty == tl.float8e4nv:
-        values = tl.clamp(values.to(tl.float32), -_FP8_LARGEST, _FP8_LARGEST)
+        values = tl.clamp(values, -_FP8_LARGEST, _FP8_LARGEST, tl.PropagateNan.ALL)
     tl.store(places, values.to(places.dtype.element_ty), wanted)
+
+
+@triton.jit
+def _keep_both(keys, values, places, key, value, wanted):
+    """NaN moves from the value to the key, where it reaches only those who see this token."""
+    key, value = key.to(tl.float32), value.to(tl.float32)
+    finite = tl.abs(value) < float("inf")
+    _keep(keys + places, tl.where(finite, key, value - value), wanted)
+    _keep(values + places, tl.where(finite, value, 0.0), wanted)
 
 
 @triton.jit
@@ -113,8 +122,7 @@ def _write(
     places = (slot * KV_HEADS + head) * SIZE + columns
     k = tl.load(key + token * key_token + head * key_head + columns, wanted)
     v = tl.load(value + token * value_token + head * value_head + columns, wanted)
-    _keep(keys + places, k, wanted)
-    _keep(values + places, v, wanted)
+    _keep_both(keys, values, places, k, v, wanted)
 
 
 def write(key: Tensor, value: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> None:
@@ -171,10 +179,9 @@ def _rotate_write(
         places = (slot * KV_HEADS + kv_head) * SIZE + columns
         head = own + KV_HEADS * GROUP * QUERY_STRIDE + kv_head * SIZE
         key = _turned(head, columns, kept, angles, key_norm, epsilon, KEY_NORM, PAIRS, SIZE)
-        _keep(keys + places, key, kept)
         head += TO_VALUES
         value = _turned(head, columns, kept, angles, value_norm, epsilon, VALUE_NORM, 0, SIZE)
-        _keep(values + places, value, kept)
+        _keep_both(keys, values, places, key, value, kept)
 
 
 class HeadNorms(NamedTuple):
