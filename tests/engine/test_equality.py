@@ -126,7 +126,7 @@ def test_rounding_in_bfloat16_is_not_taken_for_a_fault_of_padding():
     indirect=["model"],
 )
 def test_label_scores_equal_a_plain_forward_pass(model, settings):
-    labels = [" a storm came over the water", "!", " he slept", " he slept badly", " no"]
+    labels = [" a storm came over the water", "!", " he slept", " he sat badly", " no"]
     rows = [{"prompt": prompt, "labels": labels} for prompt in PROMPTS[:2]]
     module, tokenizer = load(model)
     for row, outcome in zip(rows, run(build(model, **settings), *rows), strict=True):

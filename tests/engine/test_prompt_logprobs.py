@@ -49,7 +49,7 @@ def test_scores_equal_a_plain_forward_pass_a_few_rows_at_a_time(
     engine = build(model, batching=batching)
     rows = [
         {"prompt": CONTEXT + "One", "prompt_logprobs": 2, "max_tokens": 0},
-        {"prompt": CONTEXT + "Why", "prompt_logprobs": 2, "max_tokens": 3, "n": 2},
+        {"prompt": CONTEXT + "Why", "prompt_logprobs": 2, "max_tokens": 3, "n": 2, "seed": 1},
         {"prompt": CONTEXT, "prompt_logprobs": 0, "max_tokens": 1},
         {"prompt": "a", "prompt_logprobs": 1, "max_tokens": 0},
         {"prompt": "ab", "prompt_logprobs": 1, "max_tokens": 0},

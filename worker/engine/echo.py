@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from blockq.errors import bad_field
+from blockq.errors import Code, bad_field
 from blockq.images import text_of
 from blockq.request import Priority
 from blockq.result import Choice, FinishReason, Piece
@@ -27,6 +27,7 @@ from blockq.worker.engine.contract import (
     Task,
     refuse,
 )
+from blockq.worker.engine.loops import LoopDetector, ends_at_loops
 from blockq.worker.engine.text.stops import StopMatcher
 from blockq.worker.scheduling.line import Line
 
@@ -34,7 +35,7 @@ _DIMENSIONS = 384
 _WORD = re.compile(r"\s*\S+|\s+")
 _NEED_A_MODEL = ["labels", "logprobs", "prompt_logprobs", "json_schema", "logit_bias", "min_tokens"]
 _NEED_A_MODEL += ["tools", "chat_template_kwargs", "max_reasoning_tokens", "continue_final_message"]
-_NEED_A_MODEL += ["prompt_name"]
+_PROMPT_NAMES = (None, "", "query", "document")  # which every model takes
 
 
 @dataclass(slots=True)
@@ -67,26 +68,26 @@ class EchoEngine:
         request = task.request
         refuse(request, _NEED_A_MODEL, "needs a real model")
         if request.kind != "generate":
-            if (request.dimensions or 0) > _DIMENSIONS:
-                raise bad_field("dimensions", f"is more than the model's {_DIMENSIONS}")
-            read = request.embed or request.document or ""
-            words = read.split() if isinstance(read, str) else list(map(str, read))
-            return Echo(task, words, len(words), "stop", [0])
+            return _pooled(task)
         if request.messages:
             prompt = text_of(request.messages[-1])
         else:
             prompt = request.prompt or " ".join(map(str, request.prompt_token_ids or ()))
         words = _WORD.findall((task.prefix_text or "") + prompt)
-        prompt_tokens, stopped = len(words), len(words) <= request.output_limit
+        prompt_tokens = len(words)
+        reason: FinishReason = "stop" if prompt_tokens <= request.output_limit else "length"
         del words[request.output_limit :]
+        if ends_at_loops(request) and (loop := LoopDetector()).found(words):
+            del words[loop.due :]
+            reason = "repetition"
         if request.stop:
             matcher = StopMatcher(request.stop)
             words = _WORD.findall(matcher.feed("".join(words)) + matcher.flush())
-            stopped |= matcher.stopped
+            reason = "stop" if matcher.stopped else reason
         sent = [0] * request.n
         for index, piece in task.published.items():
             sent[index] = len(piece.token_ids)
-        return Echo(task, words, prompt_tokens, "stop" if stopped else "length", sent)
+        return Echo(task, words, prompt_tokens, reason, sent)
 
     def add(self, block: Sequence[Echo]) -> None:
         for echo in block:
@@ -128,11 +129,11 @@ class EchoEngine:
 
     def _finish(self, echo: Echo) -> Event:
         request = echo.task.request
-        common = echo.task.key, echo.prompt_tokens, False, echo.started_at
+        common = echo.task.key, echo.prompt_tokens, echo.finish_reason == "length", echo.started_at
         if request.kind == "embed":
             return Embedded(*common, _counted(echo.words, request.dimensions or _DIMENSIONS))
         if request.query is not None:
-            asked = set(request.query.split())
+            asked = set(request.query.split()[: request.max_tokens_per_query])
             return Scored(*common, len(asked.intersection(echo.words)) / max(len(asked), 1))
         text, count = "".join(echo.words), len(echo.words)
         choices = [
@@ -145,6 +146,23 @@ class EchoEngine:
         return Finished(
             echo.task.key, choices, echo.prompt_tokens, 0, echo.started_at, echo.started_at
         )
+
+
+def _pooled(task: Task) -> Echo:
+    request = task.request
+    if request.prompt_name not in _PROMPT_NAMES:
+        refuse(request, ["prompt_name"], "needs a real model")
+    if (request.dimensions or 0) > _DIMENSIONS:
+        raise bad_field("dimensions", f"is more than the model's {_DIMENSIONS}")
+    read = request.embed or request.document or ""
+    words = read.split() if isinstance(read, str) else list(map(str, read))
+    kept = words[: request.max_tokens_per_doc]
+    if len(kept) > (most := request.truncate_prompt_tokens or len(kept)):
+        if request.truncate == "none":
+            problem = f"is 'none', and the input is over {most} tokens"
+            raise bad_field("truncate", problem, Code.CONTEXT_LENGTH)
+        kept = kept[-most:] if request.truncate == "start" else kept[:most]
+    return Echo(task, kept, len(kept), "length" if len(kept) < len(words) else "stop", [0])
 
 
 def _counted(words: list[str], dimensions: int) -> Vector:

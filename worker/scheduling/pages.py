@@ -105,6 +105,10 @@ class PagePool:
         self.index.add(parent, tuple(keys[first * size : end]), pages[first:last])
         return pages[first:last]
 
+    def hide(self, pages: Sequence[int]) -> None:
+        """No sequence will find these, or any page after them."""
+        self.index.hide(pages)
+
     def pin(self, name: Hashable, pages: Sequence[int]) -> None:
         """Keep a sequence's first pages from eviction, in place of the pins used longest ago."""
         pages = list(pages[: self.pin_limit])

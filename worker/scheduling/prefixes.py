@@ -9,6 +9,7 @@ Keys = tuple[int, ...]
 Value = TypeVar("Value")
 
 ROOT = -1  # the parent of a sequence's first page
+_NOWHERE = -2  # a parent that no match reaches
 
 
 def common_length(left: Keys, right: Keys) -> int:
@@ -68,6 +69,12 @@ class PrefixIndex:
             else:
                 children[parent] = [(own, page)]
             parent, at = page, at + size
+
+    def hide(self, pages: Sequence[int]) -> None:
+        """They stay listed, so that none is used again while a child still names it."""
+        for page in pages:
+            if page in self._places:
+                self.add(_NOWHERE, self._places[page][1], [page])
 
     def discard(self, page: int) -> None:
         self.discard_all((page,))

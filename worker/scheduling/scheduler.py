@@ -67,6 +67,11 @@ class Scheduler(Generic[S]):
             self._census[sequence.request.priority].count(sequence.request, -1)
             self._release(sequence)
 
+    def distrust(self, sequence: S) -> None:
+        """Just before it is removed: nobody else is to start from what it has computed or read."""
+        self.pool.hide(sequence.pages)
+        sequence.computed = 0
+
     def fork(self, leader: S, followers: list[S], shared: int) -> None:
         """Start `followers` on the KV of the leader's first `shared` tokens."""
         size = self.pool.page_size

@@ -67,6 +67,11 @@ class StatePool(PagePool):
     def allocate_many(self, count: int) -> list[int]:
         return [self.allocate() for _ in range(count)]
 
+    def hide(self, pages: Sequence[int]) -> None:
+        super().hide(pages)
+        for page in pages:
+            self.drop_snapshots(page)
+
     def allocate_state(self) -> int:
         self.states_available -= 1
         return self._free_states.pop()

@@ -43,8 +43,8 @@ class Step(Generic[S]):
         return left > 0 and self.work < self.work_limit
 
     def decode(self, sequence: S) -> None:
-        if sequence.request.output_limit < self.shortest_answer:
-            self.shortest_answer = sequence.request.output_limit
+        if sequence.max_tokens < self.shortest_answer:
+            self.shortest_answer = sequence.max_tokens
             share = max(self.shortest_answer / _SHORT_ANSWER, _LEAST_PREFILL_SHARE)
             most = max(int(self.tokens_left * share), _LEAST_PREFILL)
             self.prefill_left = min(self.prefill_left, most)

@@ -19,6 +19,11 @@ from blockq.worker.model.load import default_threads
 
 logger = logging.getLogger(__name__)
 
+_NOT_FINITE = (
+    "the model's logits are not finite (NaN or infinity): its weights or its adapter are damaged, "
+    "or its numbers overflow, as they can in float16; try the worker with --dtype float32"
+)
+
 
 def is_out_of_memory(error: Exception) -> bool:
     # Torch's CPU allocator raises a plain RuntimeError.
@@ -92,6 +97,9 @@ class LocalEngine(ABC):
     ) -> list[TaskSequence]:
         """Advance each sequence by its row of logits. Returns those that are done with it."""
         picks = pick(logits, takers, self._sampler, meanwhile)
+        for sequence in picks.not_finite:
+            if not sequence.done:
+                self._fail_not_finite(sequence.task)
         done: list[TaskSequence] = []
         for place, variant in enumerate(takers.variants):
             token = picks.tokens[place]
@@ -108,6 +116,7 @@ class LocalEngine(ABC):
                     variant.logprobs.append({**chosen, "top": top})
                 piece = variant.accept(token)
             except Exception as error:
+                variant.done = False  # or it would never be dropped
                 self._fail(variant.task, error)
                 continue
             if piece:
@@ -115,6 +124,8 @@ class LocalEngine(ABC):
             if variant.done:
                 done.append(variant)
         for (_, label), score in zip(takers.labels, picks.scores, strict=True):
+            if label.done:  # its task has failed
+                continue
             label.accept(score)
             if label.done:
                 done.append(label)
@@ -128,7 +139,7 @@ class LocalEngine(ABC):
             task.unfinished -= 1
             if task.unfinished or task.key not in self._tasks:
                 continue
-            if task.later_labels:
+            if task.awaits_labels:
                 task.start_labels()
                 self._enqueue([task])
             else:
@@ -151,6 +162,11 @@ class LocalEngine(ABC):
             logger.error("a request failed in the engine", exc_info=error)
             message = f"{type(error).__name__}: {str(error)[:300]}"
             self._events.append(Failed(task.key, Code.ENGINE_ERROR, message))
+        self._forget(task)
+
+    def _fail_not_finite(self, task: LocalTask) -> None:
+        logger.error("a request failed, since %s", _NOT_FINITE)
+        self._events.append(Failed(task.key, Code.ENGINE_ERROR, _NOT_FINITE))
         self._forget(task)
 
     def _forget(self, task: LocalTask) -> None:

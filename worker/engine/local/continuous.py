@@ -137,6 +137,11 @@ class ContinuousEngine(LocalEngine):
     def _drop(self, sequence: TaskSequence) -> None:
         self._scheduler.remove(sequence)
 
+    def _fail_not_finite(self, task: LocalTask) -> None:
+        for sequence in task.sequences:
+            self._scheduler.distrust(sequence)
+        super()._fail_not_finite(task)
+
     def _run_step(self) -> None:
         self._runner.interrupt.value = False
         began, launched = time.monotonic(), self._lookahead.take()
@@ -214,8 +219,10 @@ class ContinuousEngine(LocalEngine):
                 for own in range(row, row + count):
                     takers.add(own, sequence)
             elif not sequence.done:
-                sequence.scores.record(sequence.wanted, logits[row : row + count])
-                readings.append((sequence, count))
+                if sequence.scores.record(sequence.wanted, logits[row : row + count]):
+                    readings.append((sequence, count))
+                else:
+                    self._fail_not_finite(sequence.task)
             row += count
         ahead = self._lookahead.may_launch()
         launch = partial(self._launch_ahead, takers.variants) if ahead else None

@@ -1,12 +1,12 @@
 """Turns a request's labels into the tokens whose log-probabilities make their scores."""
 
-import unicodedata
 from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
 from blockq.request import Request
+from blockq.worker.engine.labels import ends_label, scores_to_the_end
 from blockq.worker.engine.local.sequences import LabelTokens
 from blockq.worker.engine.text.detokenizer import Vocabulary
 from blockq.worker.engine.text.encoder import PromptEncoder
@@ -22,9 +22,11 @@ class LabelEncoder:
     def encode(self, request: Request, before: int) -> list[LabelTokens]:
         """They follow `before` tokens."""
         texts = request.labels or []
-        encoded = [self._encoder.encode_label(t, before + request.whole_labels) for t in texts]
-        if not request.whole_labels:
+        encoded = [self._encoder.encode_label(text, before) for text in texts]
+        if not scores_to_the_end(request, encoded):
             return [LabelTokens(*each) for each in zip(texts, encoded, strict=True)]
+        longest = max(range(len(texts)), key=lambda at: len(encoded[at]))
+        self._encoder.encode_label(texts[longest], before + 1)  # its end must fit too
         # The point after "3" is no end where "3.5" is a label too.
         going_on: dict[tuple[int, ...], list[int]] = {}
         open_starts: list[tuple[int, ...]] = []
@@ -44,11 +46,6 @@ class LabelEncoder:
     @cached_property
     def _endings(self) -> NDArray[np.int64]:
         """The model's end tokens, and those that start with a line break or punctuation."""
-        starts = (self._vocabulary.name(token).lstrip(" ")[:1] for token in range(self._size))
-        found = {
-            token
-            for token, start in enumerate(starts)
-            if start and (start in "\r\n" or unicodedata.category(start).startswith("P"))
-        }
+        found = {token for token in range(self._size) if ends_label(self._vocabulary.name(token))}
         ends = {token for token in self._end_tokens if token < self._size}
         return np.array(sorted((found - self._vocabulary.special) | ends), np.int64)

@@ -24,6 +24,7 @@ logger = logging.getLogger(__name__)
 
 _MEMORY_SHARE = 0.3  # of what is free, when no limit is set: activations need the rest
 _MAX_SEQUENCES = 256
+_OPEN_ENDED_TOKENS = 256  # set aside for an answer of unknown length; few fill the context
 _INTERACTIVE_BATCHES = 4  # that take turns, so that a long answer holds up no other chat
 
 
@@ -33,7 +34,7 @@ class _Batch:
 
     waiting: list[TaskSequence]
     most: int  # sequences that may run together
-    tokens: int = 0  # of KV memory, that the running ones may come to need
+    tokens: int = 0  # of KV memory, that the running ones need or are expected to
     running: list[tuple[int, TaskSequence]] = field(default_factory=list)  # each with its row
     padded: PaddedBatch | None = None
 
@@ -145,7 +146,9 @@ class PaddedEngine(LocalEngine):
         task.started_at = time.monotonic()
         try:
             for logits in self._model.read(reading.tokens, task.adapter):
-                reading.scores.record(reading.wanted, logits)
+                if not reading.scores.record(reading.wanted, logits):
+                    self._fail_not_finite(task)
+                    return
                 reading.advance(len(logits))
         except Exception as error:
             self._blame(task, error)
@@ -173,8 +176,7 @@ class PaddedEngine(LocalEngine):
 
     def _fitting(self, batch: _Batch, sequences: list[TaskSequence]) -> list[TaskSequence]:
         """At least one, and as many as fit beside the other batches of their priority."""
-        beside = self._active[sequences[0].request.priority]
-        capacity = self._capacity - sum(other.tokens for other in beside)
+        capacity = self._unclaimed(sequences[0].request.priority)
         if self._has_encoder:  # decoders take no padding, so resumed ones run apart
             sequences = [
                 sequence for sequence in sequences if sequence.wanted == sequences[0].wanted
@@ -184,15 +186,25 @@ class PaddedEngine(LocalEngine):
             widest = max(
                 widest, len(sequence.task.prompt.tokens) + sequence.position, sequence.wanted
             )
-            longest = max(
-                longest, 1 if sequence.task.labels else sequence.task.max_tokens - sequence.position
-            )
+            longest = max(longest, _expected_tokens(sequence))
             if count and (count + 1) * (widest + longest) > capacity:
                 return sequences[:count]
             batch.tokens = (count + 1) * (widest + longest)
         return sequences
 
+    def _unclaimed(self, priority: Priority) -> int:
+        return self._capacity - sum(batch.tokens for batch in self._active[priority])
+
+    def _grow(self, batch: _Batch, width: int) -> None:
+        """Where answers outgrow the memory, the last ones give way and go on later."""
+        capacity = batch.tokens + max(self._unclaimed(batch.running[0][1].request.priority), 0)
+        staying = max(capacity // width, 1)
+        batch.waiting[:0] = [sequence for _, sequence in batch.running[staying:]]
+        del batch.running[staying:]
+        batch.tokens = max(batch.tokens, len(batch.running) * width)
+
     def _decode(self, batch: _Batch, padded: PaddedBatch) -> torch.Tensor:
+        self._grow(batch, padded.width + 1)
         sources, sequences = (
             [row for row, _ in batch.running],
             [sequence for _, sequence in batch.running],
@@ -218,6 +230,14 @@ class PaddedEngine(LocalEngine):
     def _blame(self, task: LocalTask, error: Exception) -> None:
         self._model.start([[0]], [[0]])[1].cpu()  # a broken device must end the worker
         self._fail(task, error)
+
+
+def _expected_tokens(sequence: TaskSequence) -> int:
+    """That it has yet to add."""
+    if sequence.task.labels:
+        return 1
+    left = sequence.task.max_tokens - sequence.position
+    return min(left, _OPEN_ENDED_TOKENS) if sequence.request.open_ended else left
 
 
 def _token_capacity(loaded: LoadedModel, settings: EngineSettings) -> int:

@@ -31,6 +31,11 @@ class PaddedBatch:
     encoded: Tensor | None = None
     encoded_mask: Tensor | None = None
 
+    @property
+    def width(self) -> int:
+        """The tokens of each row that have KV."""
+        return self.tokens.shape[1] + (0 if self.encoded is None else self.encoded.shape[1])
+
 
 class PaddedModel:
     def __init__(self, module: Any, *, exact: bool) -> None:

@@ -1,10 +1,13 @@
 """Reads from a step's logits all that its sequences need, with one transfer to the host."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import compress
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from blockq.worker.engine.local.sequences import Label, TaskSequence, Variant
@@ -42,6 +45,7 @@ class Picks:
     # By the place of each variant that asked: its token, then the likeliest, with their logprobs.
     ranked: dict[int, list[tuple[int, float]]]
     scores: list[float]  # for each row of a label
+    not_finite: list[TaskSequence]  # those whose logits hold NaN or overflow
 
 
 def pick(logits: Tensor, takers: Takers, sampler: Sampler, meanwhile: Meanwhile | None) -> Picks:
@@ -70,8 +74,12 @@ def pick(logits: Tensor, takers: Takers, sampler: Sampler, meanwhile: Meanwhile 
     # Each call into torch counts here: the forward pass has emptied the processor's caches.
     changed = biases or bans or penalties or masks
     if sampler.on_host and draws is None and not (asking or changed or labels or meanwhile):
-        return Picks(logits.numpy().argmax(axis=1).tolist(), {}, [])
+        table = logits.numpy()
+        best = table.argmax(axis=1)
+        return Picks(best.tolist(), {}, [], _not_finite(variants, table[range(len(best)), best]))
 
+    # A row's peak is NaN if any logit is. A greedy token lies at the peak, which spares a pass.
+    peaks = logits.amax(dim=1) if changed or draws is not None else None
     if asking:  # the model's own probabilities, before anything changes them
         places = to_device(list(asking), logits)
         logprobs = logits.index_select(0, places).log_softmax(dim=1)
@@ -86,8 +94,11 @@ def pick(logits: Tensor, takers: Takers, sampler: Sampler, meanwhile: Meanwhile 
     if masks:
         sampler.restrict(logits, masks)
     tokens = sampler.sample(logits, draws)
+    if peaks is None:
+        peaks = logits.gather(1, tokens[:, None])
     if not (asking or labels):
-        return Picks(_to_host(tokens, tokens, meanwhile).tolist(), {}, [])
+        tokens, peaks = _to_host([tokens, peaks], tokens, meanwhile)
+        return Picks(tokens.tolist(), {}, [], _not_finite(variants, peaks.numpy()))
 
     ids = values = logits.new_empty(0)
     scores = ids if scored is None else scored
@@ -96,8 +107,7 @@ def pick(logits: Tensor, takers: Takers, sampler: Sampler, meanwhile: Meanwhile 
         ids = torch.cat([tokens[places, None], logprobs.topk(width, dim=1).indices], dim=1)
         values = logprobs.gather(1, ids)
     parts = [part.flatten().double() for part in (tokens, ids, values, scores)]
-    joined = torch.cat(parts).nan_to_num(LEAST_LOGPROB).clamp(min=LEAST_LOGPROB)
-    host = _to_host(joined, tokens, meanwhile)
+    host, peaks = _to_host([torch.cat(parts).clamp(min=LEAST_LOGPROB), peaks], tokens, meanwhile)
     tokens, ids, values, scores = host.split([len(part) for part in parts])
     columns = (part.view(-1, width + 1).tolist() for part in (ids.long(), values))
     tables = zip(*columns, strict=True)
@@ -105,13 +115,21 @@ def pick(logits: Tensor, takers: Takers, sampler: Sampler, meanwhile: Meanwhile 
         place: list(zip(row_ids, row_values, strict=True))[: count + 1]
         for (place, count), (row_ids, row_values) in zip(asking.items(), tables, strict=True)
     }
-    return Picks(tokens.long().tolist(), ranked, scores.tolist())
+    logprobs_of_labels = scores.tolist()
+    failed = _not_finite(variants, peaks.numpy())
+    failed += compress([label for _, label in labels], map(math.isnan, logprobs_of_labels))
+    return Picks(tokens.long().tolist(), ranked, logprobs_of_labels, failed)
 
 
-def _to_host(values: Tensor, tokens: Tensor, meanwhile: Meanwhile | None) -> Tensor:
+def _not_finite(variants: list[Variant], peaks: NDArray[np.float32]) -> list[TaskSequence]:
+    finite = np.isfinite(peaks)
+    return [] if finite.all() else [variants[place] for place in np.flatnonzero(~finite)]
+
+
+def _to_host(values: list[Tensor], tokens: Tensor, meanwhile: Meanwhile | None) -> list[Tensor]:
     """Waits for `values`, and not for the work that `meanwhile` gives the device."""
-    host = values.to("cpu", non_blocking=True)
-    copied = torch.cuda.current_stream(values.device).record_event() if values.is_cuda else None
+    host = [each.to("cpu", non_blocking=True) for each in values]
+    copied = torch.cuda.current_stream(tokens.device).record_event() if tokens.is_cuda else None
     if meanwhile:
         meanwhile(tokens)
     if copied is not None:

@@ -1,7 +1,6 @@
 """All that can be done for a task, or refused, before its first step."""
 
 import dataclasses
-import logging
 import math
 from typing import Any, Protocol
 
@@ -16,7 +15,7 @@ from blockq.worker.engine.local.prompt_scores import PromptScores
 from blockq.worker.engine.local.sequences import Label, LocalTask, Reading, Variant
 from blockq.worker.engine.sampling.draw import Sampling
 from blockq.worker.engine.sampling.guide import GuideRules, ThoughtTokens
-from blockq.worker.engine.sampling.shipped import BanRules, not_honoured
+from blockq.worker.engine.sampling.shipped import BanRules, check_shipped, min_tokens_of, stops_of
 from blockq.worker.engine.schemas.grammar import GrammarCompiler
 from blockq.worker.engine.text.chat import Thoughts
 from blockq.worker.engine.text.detokenizer import Vocabulary
@@ -27,8 +26,6 @@ from blockq.worker.engine.text.reply import ReplyRules
 from blockq.worker.engine.text.stops import Stops
 from blockq.worker.model.load import LoadedModel
 from blockq.worker.scheduling.namespace import SHARED
-
-logger = logging.getLogger(__name__)
 
 _NO_IMAGES = NoImages()
 
@@ -50,9 +47,7 @@ class Preparer:
         tokenizer, config = loaded.tokenizer, loaded.config
         size = config.get_text_config(decoder=True).vocab_size
         self._generation = loaded.generation_config
-        self._bans = BanRules.of(self._generation, size)
-        if names := ", ".join(not_honoured(self._generation)):
-            logger.warning("the model ships settings that are not honoured: %s", names)
+        check_shipped(self._generation)
         self._context, self._size = context, size
         self._start = _decoder_start(loaded) if config.is_encoder_decoder else None
         limit = limit or f"the model's context of {context}"
@@ -68,6 +63,7 @@ class Preparer:
         self._ends = _ids(_setting(loaded, "eos_token_id")) or turn_ends
         # Some configs lack the token with which their own chat template ends a turn.
         self._chat_ends = self._ends | turn_ends
+        self._bans = BanRules.of(self._generation, size, self._ends)
         self._grammars = GrammarCompiler(tokenizer, size, self._chat_ends)
         self._labels = LabelEncoder(self.encoder, self.vocabulary, size, self._chat_ends)
 
@@ -101,7 +97,7 @@ class Preparer:
                 piece = variant.resume(task.published[variant.index])
                 local.owed += [piece] if piece else []
         local.unfinished = sum(not sequence.done for sequence in local.sequences)
-        if local.later_labels and not local.unfinished:
+        if local.awaits_labels and not local.unfinished:
             local.start_labels()
         return local
 
@@ -136,7 +132,7 @@ class Preparer:
             return
         before = len(head) + thoughts.overhead
         task.later_labels = self._labels.encode(request, before)
-        longest = max(len(label.tokens) for label in task.later_labels) + request.whole_labels
+        longest = max(len(each.tokens) + (each.endings is not None) for each in task.later_labels)
         budget = int(min(thoughts.budget, request.output_limit, self._context - before - longest))
         task.max_tokens = budget + thoughts.overhead
         self._add_variants(task, head, dataclasses.replace(thoughts, budget=budget))
@@ -146,16 +142,17 @@ class Preparer:
     ) -> None:
         request, labelled = task.request, bool(task.later_labels)
         grammar = self._grammars.compile(request) if _has_grammar(request) else None
-        guide = None
-        if grammar or thoughts or request.min_tokens:
-            guide = GuideRules(
-                sorted(task.end_tokens), request.min_tokens, grammar, thoughts, labelled
-            )
+        min_tokens, stops, guide = request.min_tokens, request.stop, None
+        if not (grammar or labelled or request.ignore_eos):  # the model decides where it ends
+            min_tokens = min_tokens or min_tokens_of(self._generation, len(head))
+            stops = [*stops, *stops_of(self._generation)]
+        if grammar or thoughts or min_tokens:
+            guide = GuideRules(sorted(task.end_tokens), min_tokens, grammar, thoughts, labelled)
         opens = bool(self._start or grammar or request.messages)
         reply = ReplyRules(
             self.vocabulary,
             continues=request.continue_final_message or not opens,
-            stops=Stops(request.stop, self.vocabulary.special_by_name) if request.stop else None,
+            stops=Stops(stops, self.vocabulary.special_by_name) if stops else None,
             thoughts=task.prompt.thoughts,
             format=None if labelled else self._call_format(request),
             constrained=labelled or grammar is not None,

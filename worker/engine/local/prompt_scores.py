@@ -27,14 +27,15 @@ class PromptScores:
         self.ids[:, 0] = tokens[1:]
         self._first = tokens[0]
 
-    def record(self, start: int, logits: Tensor) -> None:
-        """`logits` are those after each token from position `start` on."""
+    def record(self, start: int, logits: Tensor) -> bool:
+        """`logits` are those after each token from position `start` on. False if not finite."""
         rows = slice(start, min(start + len(logits), self.rows))
         logprobs = logits[: rows.stop - start].log_softmax(dim=1)
         if self.alternatives:
             self.ids[rows, 1:] = logprobs.topk(self.alternatives, dim=1).indices.cpu().numpy()
         values = logprobs.gather(1, to_device(self.ids[rows].astype(np.int64), logits))
-        self.values[rows] = values.nan_to_num(LEAST_LOGPROB).clamp(min=LEAST_LOGPROB).cpu().numpy()
+        self.values[rows] = values.clamp(min=LEAST_LOGPROB).cpu().numpy()
+        return not np.isnan(self.values[rows]).any()
 
     def entries(self, vocabulary: Vocabulary) -> list[PromptLogprob]:
         describe = vocabulary.describe

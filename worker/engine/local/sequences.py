@@ -9,6 +9,7 @@ from blockq.request import Request
 from blockq.result import Choice, FinishReason, Piece, TokenLogprob
 from blockq.worker.engine.contract import Finished
 from blockq.worker.engine.local.prompt_scores import PromptScores
+from blockq.worker.engine.loops import LoopDetector, ends_at_loops
 from blockq.worker.engine.sampling.draw import Penalties, Sampling
 from blockq.worker.engine.sampling.guide import Guide, GuideRules
 from blockq.worker.engine.sampling.shipped import BanRules, Bans
@@ -52,6 +53,11 @@ class LocalTask:
     @property
     def sequences(self) -> list["TaskSequence"]:
         return [*([self.reading] if self.reading else ()), *self.variants, *self.labels]
+
+    @property
+    def awaits_labels(self) -> bool:
+        """Thoughts that ended in a loop lead to no answer."""
+        return bool(self.later_labels) and self.variants[0].reason != "repetition"
 
     def start_labels(self) -> None:
         """After the thoughts, or after the prompt if the model chose to have none."""
@@ -151,7 +157,7 @@ class Variant(TaskSequence):
         self.reply = Reply(reply, request, index)
         self.guide = Guide(guide, thinking=self.reply.thinking) if guide else None
         self.penalties = Penalties(sampling, head) if sampling.penalizes else None
-        self.bans = Bans(bans, head) if bans else None
+        self.bans = Bans(bans, head, task.prompt.tokens) if bans else None
         scored = request.logprobs is not None and not request.labels
         self.logprobs: list[TokenLogprob] | None = [] if scored else None
         self.done = not task.max_tokens
@@ -160,10 +166,11 @@ class Variant(TaskSequence):
         self.adjusted = bool(scored or self.guide or self.penalties or sampling.bias or bans)
         self.end_tokens = task.end_tokens
         self.ends_at = len(head) + task.max_tokens - 2  # the `wanted` that gives its last token
+        self.reason: FinishReason = "length"
+        self._loop = LoopDetector(len(head), request.min_tokens) if ends_at_loops(request) else None
         # Before this `wanted`, a token that is no end token only has to be appended.
-        self.quiet_until = 0 if self.adjusted or self.reply.eager else self.ends_at
+        self.quiet_until = self._next_look()
         self._pushed = len(head)  # tokens that the reply has got
-        self._reason: FinishReason = "length"
         self._streamed = len(head)  # tokens that pieces have carried,
         self._told = 0, 0, 0  # and how much of the text, the thoughts and the calls
 
@@ -191,7 +198,7 @@ class Variant(TaskSequence):
         choice = Choice(
             index=self.index,
             text=reply.text,
-            finish_reason=self._reason,
+            finish_reason=self.reason,
             completion_tokens=self.position,
         )
         if self.logprobs is not None:
@@ -218,6 +225,10 @@ class Variant(TaskSequence):
             reply.push(token, ends=ends)
         ends = ends or (guide is not None and guide.complete)
         final = ends or self.wanted > self.ends_at
+        if self._loop and self._pushed >= self._loop.due:
+            if self._loop.found(self.tokens):
+                final, self.reason = True, "repetition"
+            self.quiet_until = self._next_look()
         if not (final or reply.eager):
             return
         reply.read(final=final, may_stop=self.position > self.request.min_tokens)
@@ -225,11 +236,16 @@ class Variant(TaskSequence):
             guide.follow(thinking=reply.thinking, answering=reply.answering)
             ends = ends or guide.complete
         if ends or reply.ended:
-            self.done, self._reason = True, "tool_calls" if reply.calls else "stop"
+            self.done, self.reason = True, "tool_calls" if reply.calls else "stop"
         else:
             self.done = final
         if guide and guide.complete and not self.request.labels:
             check_unique_items(self.request, reply.text, reply.calls)
+
+    def _next_look(self) -> int:
+        if self.adjusted or self.reply.eager:
+            return 0
+        return min(self.ends_at, self._loop.due - 2) if self._loop else self.ends_at
 
     def _piece(self) -> Piece | None:
         reply, start, logprobs = self.reply, self._streamed, self.logprobs

@@ -41,7 +41,7 @@ def _largest(chances: NDArray[np.float32], count: int) -> NDArray[np.float32]:
     groups = 8 * count
     if groups < len(chances):  # at least `count` tokens reach the least of the best groups' maxima
         maxima = chances[: len(chances) // groups * groups].reshape(-1, groups).max(axis=0)
-        chances = chances[chances >= np.partition(maxima, -count)[-count]]
+        chances = chances[~(chances < np.partition(maxima, -count)[-count])]  # NaN stays too
     return np.partition(chances, -count)[-count:]
 
 

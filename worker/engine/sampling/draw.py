@@ -23,6 +23,8 @@ _COLDEST = 1e-5  # a lower temperature overflows, and means greedy
 _CPU_ROWS = 8  # drawn together: their temporaries stay in the processor's cache
 _ROW = struct.Struct("=4dQ")
 _LARGEST_KEY = 2**64 - 1
+_DRAW_FIELDS = ("temperature", "top_k", "top_p", "min_p")
+_NARROWEST = 0.1  # a temperature or a `top_p` up to this hardly ever leaves a choice
 
 # A row for each draw: temperature, top_k, top_p and min_p as the bits of float64, and then the key
 # of its random numbers. It goes to a device as it is.
@@ -54,14 +56,18 @@ class Sampling:
 
     @classmethod
     def of(cls, request: Request, generation_config: Any) -> Self:
+        # Whoever asks for several variants wants them to differ.
+        varied = request.n > 1
+        unused = _DRAW_FIELDS if varied and _amounts_to_greedy(generation_config) else ()
+
         def given(name: str, otherwise: float) -> float:
             value = getattr(request, name)
-            if value is None:
+            if value is None and name not in unused:
                 value = getattr(generation_config, name, None)
             return otherwise if value is None else float(value)
 
         samples = request.temperature is not None or getattr(generation_config, "do_sample", False)
-        temperature = given("temperature", 1) if samples else 0
+        temperature = given("temperature", 1) if samples or varied else 0
         return cls(
             temperature=temperature if temperature >= _COLDEST else 0,
             cutoff=Cutoff(max(int(given("top_k", 0)), 0), given("top_p", 1), given("min_p", 0)),
@@ -80,6 +86,13 @@ class Sampling:
         """For `draws_of`, which then adds `offset` to each position."""
         key = _mix(_mix(self.seed) + variant) + offset
         return _ROW.pack(self.temperature, *self.cutoff, key & _LARGEST_KEY)
+
+
+def _amounts_to_greedy(generation_config: Any) -> bool:
+    """Some models ship `do_sample` with a `top_k` of 1, or a temperature of 0.01."""
+    temperature, top_k, top_p, min_p = (getattr(generation_config, n, None) for n in _DRAW_FIELDS)
+    narrow = any(value is not None and value <= _NARROWEST for value in (temperature, top_p))
+    return narrow or top_k == 1 or min_p == 1
 
 
 def draws_of(rows: list[bytes], positions: list[int]) -> Draws:
