@@ -1,6 +1,7 @@
 """One request from the shell: `submit`, `result` and `cancel`."""
 
 import logging
+import sys
 from typing import Any
 
 from blockq import limits
@@ -61,8 +62,9 @@ def _submit(arguments: Arguments) -> int:
 
 
 def _standard_input() -> str:
-    with Source("-") as source, source.open(keep_line_ends=True) as file:
-        return file.read(limits.REQUEST_BYTES + 1)
+    content = sys.stdin.buffer.read(limits.REQUEST_BYTES + 4)
+    with Source(content) as source, source.open(keep_line_ends=True) as file:
+        return file.read()
 
 
 def _configure_result(parser: Parser) -> None:

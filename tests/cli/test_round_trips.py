@@ -5,6 +5,8 @@ import math
 from array import array
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import xlsxwriter
 
@@ -60,3 +62,13 @@ def test_blank_row_keeps_its_place_among_vectors(blockq, echo_pipeline, name):
     numbers = array("f", Path("v.npy").read_bytes()[128:])
     firsts = numbers[:: len(numbers) // 5]
     assert list(map(math.isnan, firsts)) == [False, True, False, True, False]
+
+
+def test_shards_whose_types_differ_lose_no_value(blockq, echo_pipeline):
+    small = pa.array([1], pa.int8())
+    pq.write_table(pa.table({"prompt": ["a"], "x": [2**60 + 1], "y": [1], "z": small}), "1.parquet")
+    pq.write_table(pa.table({"prompt": ["b"], "x": [0.5], "y": ["n/a"], "z": small}), "2.parquet")
+    assert blockq("run", "1.parquet", "2.parquet", "-o", "out.parquet").status == 0
+    out = pq.read_table("out.parquet")
+    assert out.select(["x", "y"]).to_pydict() == {"x": [str(2**60 + 1), "0.5"], "y": ["1", "n/a"]}
+    assert out["z"].type == pa.int8()

@@ -60,6 +60,8 @@ def test_format_is_known_from_the_content_alone(tmp_path, name):
         ("a.csv", "Prompts for May, second try\n\n" + CSV),
         ("a.csv", "Prompt\n,,\n" + CSV + ",,\n"),
         ("a.csv", "sep=,\n" + CSV),
+        ("a.csv", '"A wrapped\nname",' + CSV.replace("\n", "\n,")),
+        ("a.csv", CSV.replace("temperature", 'temperature,"A wrapped\nname"')),
         ("a.csv", CSV.replace("\n", ",\n")),
         ("a.csv", f'"id", "prompt", "temperature"\n1, "{FIRST}", 0.5\n2, "Say ""hi""",\n'),
         ("a.CSV.gz", gzip.compress(CSV.encode(), mtime=0)),
@@ -311,4 +313,5 @@ def test_header_must_fit_the_rows(tmp_path):
     assert prompts(read(tmp_path, "a.json", '[[1, "a"], [2]]', header="n,prompt")) == [
         *("a", "malformed")
     ]
+    assert prompts(read(tmp_path, "a.csv", '1, a\n2, "b, c"', header="n,prompt")) == ["a", "b, c"]
     assert prompts(read(tmp_path, "a.csv", "Prompt\na, b", header="prompt")) == ["a, b"]

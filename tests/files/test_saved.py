@@ -39,6 +39,8 @@ def test_file_that_is_overwritten_stops_the_run_before_any_new_row(tmp_path, nam
         seen = {next(rows)}
         path.write_bytes(saved(name, "new"))
         os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))  # as `cp -p` may
+        while path.stat().st_ctime_ns == before.st_ctime_ns:  # the clock of files is coarse
+            path.chmod(before.st_mode)
         with pytest.raises(SetupError, match="has changed during the run"):
             seen.update(rows)
     assert seen == {"old"}

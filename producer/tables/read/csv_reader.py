@@ -135,15 +135,25 @@ class _Feed:
 
 
 def candidates(sample: str, delimiters: str) -> Iterator[Header]:
-    for number, text in enumerate(sample.split("\n")[:HEADER_LINES], 1):
+    texts = sample.split("\n")[:HEADER_LINES]
+    for at, text in enumerate(texts):
         if declared := _HINT.match(text):
             delimiters = declared[1]
         elif text.strip():
-            splits = [(next(csv.reader([text], delimiter=sign)), sign) for sign in delimiters]
-            quoted = text.startswith('"')
-            if all(len(cells) == 1 for cells, _ in splits):
-                yield Header(number, splits[0][0], _NO_DELIMITER, quoted)
-            yield from (Header(number, cells, sign, quoted) for cells, sign in splits if cells[1:])
+            splits = [_candidate(texts, at, sign) for sign in delimiters]
+            if all(len(header.cells) == 1 for header in splits):
+                yield replace(splits[0], delimiter=_NO_DELIMITER)
+            yield from (header for header in splits if header.cells[1:])
+
+
+def _candidate(texts: list[str], at: int, delimiter: str) -> Header:
+    """A name in quotes may go on in the next lines, as when a spreadsheet has wrapped it."""
+    reader = csv.reader((text + "\n" for text in texts[at:]), delimiter=delimiter, strict=True)
+    try:
+        cells, line = next(reader), at + reader.line_num
+    except csv.Error:
+        cells, line = next(csv.reader([texts[at]], delimiter=delimiter)), at + 1
+    return Header(line, cells, delimiter, quoted=texts[at].startswith('"'))
 
 
 def given_header(sample: str, delimiters: str, names: list[str], name: str) -> Header:
@@ -151,17 +161,15 @@ def given_header(sample: str, delimiters: str, names: list[str], name: str) -> H
     found = list(candidates(sample, delimiters))
     if not found:
         raise SetupError(f"{name} holds no rows")
-    fitting = [line for line in found if len(line.cells) == len(names)]
+    first = [line for line in found if line.start == found[0].start]
+    if named := [line for line in first if repeats(line.cells, names)]:
+        return named[0]
+    above = int(bool(_HINT.match(sample)))
     if len(names) == 1 and len(delimiters) > 1:
-        delimiter = _NO_DELIMITER
-    elif fitting:
-        votes = Counter(line.delimiter for line in fitting)
-        # A comma is the likeliest to be part of a sentence.
-        delimiter = max(votes, key=lambda sign: (votes[sign], sign != ","))
-    else:
-        first = [line for line in found if line.line == found[0].line]
-        raise misfit(name, names, f"line {first[0].line}", max(len(line.cells) for line in first))
-    named = [line for line in fitting if line.line == found[0].line and repeats(line.cells, names)]
-    if named:
-        return replace(named[0], cells=names)
-    return Header(int(bool(_HINT.match(sample))), names, delimiter)
+        return Header(above, names, _NO_DELIMITER)
+    if not (fitting := [line for line in found if len(line.cells) == len(names)]):
+        raise misfit(name, names, f"line {first[0].start}", max(len(line.cells) for line in first))
+    votes = Counter(line.delimiter for line in fitting)
+    # A comma is the likeliest to be part of a sentence, and a tab the least.
+    best = max(fitting, key=lambda line: (votes[line.delimiter], ",;|\t".find(line.delimiter)))
+    return Header(above, best.cells, best.delimiter)

@@ -100,16 +100,17 @@ def _text_reader(
 
     delimiters = _delimiters(settings, source)
     if names and (kind or settings.delimiter or names[1:]):
-        delimiters = "\t" if kind == "tsv" and not settings.delimiter else delimiters
+        if kind == "tsv" and not (settings.delimiter or names[1:]):
+            delimiters = "\t"  # so that a second column is not taken for a part of the only one
         given = csv_reader.given_header(sample, delimiters, names, source.name)
         return _table_reader(source, settings, kind, given, names)
     candidates = list(csv_reader.candidates(sample, delimiters))
     header = headers.find_header(candidates, needed)
     is_table = bool(kind or settings.delimiter or needed[1:])
     # Among lines of plain text, one further down may well read "prompt".
-    if header and (is_table or header.line == 1 or len(header.names & FIELDS) > 1):
-        if any(line.strip() for line in sample.split("\n")[: header.line - 1]):
-            log.info("taking line %d as the header, and skipping those above", header.line)
+    if header and (is_table or header.start == 1 or len(header.names & FIELDS) > 1):
+        if any(line.strip() for line in sample.split("\n")[: header.start - 1]):
+            log.info("taking line %d as the header, and skipping those above", header.start)
         names = headers.column_names(header, source.name, needed)
         return _table_reader(source, settings, kind, header, names)
     if is_table:
@@ -128,9 +129,13 @@ def _json_reader(
         read = partial(json_reader.read_json, column=column, name=source.name, key=key, names=names)
     if names:
         return lambda: json_reader.without_header(_records(source, read), names)
-    first = list(islice(_records(source, read), 3))
-    if first and all(isinstance(record.problem, json_reader.Unnamed) for record in first):
-        raise SetupError(f"{source.name}, {first[0].place}: {first[0].problem}")
+    first = None  # a single list among objects is only a bad row
+    for record in islice(_records(source, read), 3):
+        if not isinstance(record.problem, json_reader.Unnamed):
+            return partial(_records, source, read)
+        first = first or record
+    if first:
+        raise SetupError(f"{source.name}, {first.place}: {first.problem}")
     return partial(_records, source, read)
 
 

@@ -25,6 +25,11 @@ class Header:
     quoted: bool = False  # whether the line starts with a quote
 
     @property
+    def start(self) -> int:
+        """In a text file, its first line."""
+        return self.line - sum(cell.count("\n") for cell in self.cells)
+
+    @property
     def padded(self) -> bool:
         """Whether a space follows each delimiter."""
         return len(self.cells) > 1 and all(cell.startswith(" ") for cell in self.cells[1:])
@@ -46,7 +51,8 @@ def repeats(cells: Sequence[object], names: Sequence[str]) -> bool:
 
 
 def misfit(name: str, names: Sequence[str], place: str, width: int) -> SetupError:
-    return SetupError(f"--header names {listed(names)}, but {place} of {name} has {width} cells")
+    cells = f"{width} cell{'s' * (width != 1)}"
+    return SetupError(f"--header names {listed(names)}, but {place} of {name} has {cells}")
 
 
 def find_header(candidates: Iterable[Header], needed: Needed) -> Header | None:

@@ -169,7 +169,7 @@ def _record(line: int, value: object, column: str, names: Sequence[str]) -> Reco
     if not isinstance(value, list):
         message = f"a row must be a JSON object, not {shown(value)}"
     elif not names:
-        message = f"the row is a list, {shown(value)}; name its items with --header A,B"
+        message = "the row is a list; name its items with --header A,B"
         return Record(line, {}, Unnamed(message, Code.MALFORMED))
     elif len(value) == len(names):
         return Record(line, dict(zip(names, value, strict=True)))

@@ -46,8 +46,8 @@ class _Sheet:
         found = self._cells.iter_rows() if self._cells.start else iter(())
         last = max(self._valueless, default=-1)  # calamine's rows may end before such a cell
         at = 0
-        while (row := next(found, None)) is not None or at <= last:
-            row = row or []
+        while (cells := next(found, None)) is not None or at <= last:
+            row: list[Any] = cells or []
             for column, cell in self._valueless.get(at, {}).items():
                 if column >= self.left:
                     row += [""] * (column - self.left + 1 - len(row))

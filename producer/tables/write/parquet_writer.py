@@ -108,7 +108,7 @@ class ParquetWriter:
 
 
 def _common_schema(parts: Sequence[Part]) -> pa.Schema | None:
-    """None unless all are Arrow's formats, with types that agree and that Parquet can hold."""
+    """Of the columns that can be copied. None unless all parts are in Arrow's formats."""
     schemas = []
     for source, _ in parts:
         if source.binary_format in ("parquet", "arrow"):
@@ -116,13 +116,27 @@ def _common_schema(parts: Sequence[Part]) -> pa.Schema | None:
                 schemas.append(schema)
         elif not source.is_empty:
             return None
+    fields: dict[str, list[pa.Field]] = {}
+    for schema in schemas:
+        for field in schema:
+            fields.setdefault(field.name, []).append(field)
+    common = [field for each in fields.values() if (field := _common_field(each)) is not None]
+    return pa.schema(common, schemas[0].metadata)
+
+
+def _common_field(fields: list[pa.Field]) -> pa.Field | None:
+    """None unless Parquet has a type that holds every value of these."""
     try:
-        common = pa.unify_schemas(schemas, promote_options="permissive")
-        common = pa.schema([field.with_nullable(True) for field in common], common.metadata)
+        each = [pa.schema([field.with_nullable(True)]) for field in fields]
+        common = pa.unify_schemas(each, promote_options="permissive")
         pq.write_table(common.empty_table(), io.BytesIO())
     except pa.ArrowException:
         return None
-    return common
+    kind = common.field(0).type
+    widened = {field.type for field in fields} - {kind, pa.null()}
+    # A float rounds a long integer, and nanoseconds reach only the year 2262.
+    lossy = widened & {pa.int64(), pa.uint64()} or (widened and getattr(kind, "unit", "") == "ns")
+    return None if lossy else common.field(0)
 
 
 def _conformed(parts: Sequence[Part], schema: pa.Schema) -> Iterator[pa.Table]:

@@ -126,5 +126,6 @@ def _date_kind(value: Any) -> type | None:
     kind = next((kind for kind in _DATE_FORMATS if isinstance(value, kind)), None)
     if isinstance(value, datetime.date) and value.toordinal() < _FIRST_DAY.toordinal():
         return None
-    too_fine = getattr(value, "microsecond", 0) % 1000 or getattr(value, "nanosecond", 0)
+    micro = getattr(value, "microsecond", 0) or getattr(value, "microseconds", 0)
+    too_fine = micro % 1000 or getattr(value, "nanosecond", 0)
     return None if too_fine or getattr(value, "tzinfo", None) else kind
