@@ -16,10 +16,11 @@ from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 
 from blockq.errors import SetupError
-from blockq.settings.engine import EngineSettings
+from blockq.settings.engine import DEFAULT_MODEL, EngineSettings
 from blockq.worker.engine import factory
 from blockq.worker.engine.factory import build_engine, expected_model
 from blockq.worker.model import identity
+from blockq.worker.model.load import load_model
 from tests.support.adapters import adapter
 from tests.support.gguf_files import write_gguf
 from tests.support.tiny_encoders import write_modules
@@ -115,9 +116,10 @@ def test_model_from_the_hub_is_its_copy_once_all_is_there(model, tmp_path, monke
 def test_large_file_is_read_again_only_once_it_has_changed(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
     monkeypatch.setattr(identity, "_REMEMBERED_BYTES", 0)
-    monkeypatch.setattr(identity, "_CLOCK_TICK_NS", -1)
+    monkeypatch.setattr(identity, "_CLOCK_TICK_NS", -(10**12))
     (path := tmp_path / "weights").write_bytes(b"old")
     before, first = path.stat(), identity.file_digest(path)
+    identity._remembered.cache_clear()  # as in another process
     with monkeypatch.context() as patch:
         patch.delattr(hashlib, "file_digest")
         assert identity.file_digest(path) == first
@@ -150,3 +152,11 @@ def test_model_that_is_saved_again_while_it_loads_is_refused(model, monkeypatch)
     monkeypatch.setattr(factory, "_choose_engine", load)
     with pytest.raises(SetupError, match="changed as it loaded"):
         build_engine(EngineSettings(model=str(model)))
+
+
+def test_workers_are_admitted_to_the_queues_of_earlier_releases():
+    """The values are those that their workers put into `meta`."""
+    assert load_model(EngineSettings(model=DEFAULT_MODEL)).identity == "llama-9b3614d6cac9c514"
+    embedder = EngineSettings(model="sentence-transformers/all-MiniLM-L6-v2")
+    with closing(build_engine(embedder)) as engine:
+        assert engine.info.identity == "bert-ac4c7e5ac188d6b6-c9716193"

@@ -13,6 +13,7 @@ import time
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -51,28 +52,30 @@ def read_model(settings: EngineSettings) -> Model | None:
 
 
 def _model_files(name: str) -> tuple[list[Path], bool]:
-    """With whether they hold a chat template."""
-    if parts := _gguf_parts(name):
-        return parts, _gguf_has_template(parts[0])
-    folder = _folder(name)
-    if _weights(folder) or not (folder / _ADAPTER_CONFIG).is_file():
-        return _checkpoint_files(folder), _has_template(folder)
-    base = _read(folder / _ADAPTER_CONFIG)["base_model_name_or_path"]
-    if not _gguf_parts(base) and _folder(base).samefile(folder):
-        raise ValueError(name)
-    files, chat = _model_files(base)
+    """With whether they hold a chat template. The model may be an adapter, which names its base."""
+    folder = None if _gguf_parts(name) else _folder(name)
+    if not folder or _weights(folder) or not (config := _read(folder / _ADAPTER_CONFIG)):
+        return _base_files(name)
+    files, chat = _base_files(config["base_model_name_or_path"])
     files += _adapter_files(folder)
     if all((folder / each).is_file() for each in _TOKENIZER[:2]):  # it replaces its model's
         return files + _present(folder, _TOKENIZER), _has_template(folder)
     return files, chat
 
 
+def _base_files(name: str) -> tuple[list[Path], bool]:
+    if parts := _gguf_parts(name):
+        return parts, _gguf_has_template(parts[0])
+    folder = _folder(name)
+    return _checkpoint_files(folder), _has_template(folder)
+
+
 def _folder(name: str) -> Path:
     """That folder, or else the hub's cache of that repository."""
     if (path := Path(name).expanduser()).is_dir():
         return path
-    cache = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
-    return cache / "snapshots" / (cache / "refs/main").read_text().strip()
+    repo = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
+    return repo / "snapshots" / (repo / "refs/main").read_text().strip()
 
 
 def _gguf_parts(name: str) -> list[Path]:
@@ -140,18 +143,28 @@ def file_digest(path: Path) -> str:
     if blob.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", blob.name) and path.is_file():
         return blob.name  # the hub's cache names a large file by that hash
     found = path.stat()
+    just_written = time.time_ns() - found.st_ctime_ns < _CLOCK_TICK_NS  # a next write may not show
+    if just_written or found.st_size < _REMEMBERED_BYTES:
+        return _sha256(path)
     # Copying can restore the time of modification, but never that of the last change.
     stamp = f"{found.st_ino} {found.st_size} {found.st_mtime_ns} {found.st_ctime_ns} "
-    memo = state_dir() / "digests" / digest(os.fsencode(path.resolve()))
+    return _remembered(path.resolve(), stamp)
+
+
+@cache  # a container may have nowhere to write
+def _remembered(path: Path, stamp: str) -> str:
+    memo = state_dir() / "digests" / digest(os.fsencode(path))
     with suppress(OSError, ValueError):
         if known := re.fullmatch(stamp + "([0-9a-f]{64})", memo.read_text()):
             return known[1]
-    settled = time.time_ns() - found.st_ctime_ns > _CLOCK_TICK_NS  # or a write could go unseen
-    with path.open("rb") as file:
-        value = hashlib.file_digest(file, "sha256").hexdigest()
-    if settled and found.st_size >= _REMEMBERED_BYTES:
-        with suppress(OSError):
-            state_dir().mkdir(mode=0o700, parents=True, exist_ok=True)
-            memo.parent.mkdir(exist_ok=True)
-            memo.write_text(stamp + value)
+    value = _sha256(path)
+    with suppress(OSError):
+        state_dir().mkdir(mode=0o700, parents=True, exist_ok=True)
+        memo.parent.mkdir(exist_ok=True)
+        memo.write_text(stamp + value)
     return value
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
