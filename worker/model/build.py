@@ -132,12 +132,17 @@ def _fused_runner(
     return FusedRunner(weights, pages, context, settings, states, kv_type)
 
 
+def trace_general(module: Any) -> tuple[RecurrentLayers | None, list[LayerShape]]:
+    """What the general path keeps for a sequence. Raises CannotPack."""
+    recurrent = RecurrentLayers(module) if is_recurrent(module.config) else None
+    return recurrent, trace_layers(module, recurrent=bool(recurrent)) or [_NO_ATTENTION]
+
+
 def _general_runner(
     loaded: LoadedModel, settings: EngineSettings, kernels: Kernels | None = None
 ) -> Runner:
     module = loaded.module
-    recurrent = RecurrentLayers(module) if is_recurrent(loaded.config) else None
-    shapes = trace_layers(module, recurrent=bool(recurrent)) or [_NO_ATTENTION]
+    recurrent, shapes = trace_general(module)
     context = packed_context(loaded.config, loaded.context)
 
     def runner(page_count: int, state_count: int) -> Runner:

@@ -2,14 +2,17 @@
 
 import ctypes
 import hashlib
+import json
 import mmap
 from pathlib import Path
 from weakref import WeakKeyDictionary
 
 import torch
 from safetensors import safe_open
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
+INDEX = "model.safetensors.index.json"
 _FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 _SAMPLES, _SAMPLE_LENGTH = 4, 256
 _mapped: WeakKeyDictionary[torch.UntypedStorage, bool] = WeakKeyDictionary()
@@ -18,7 +21,21 @@ _mapped: WeakKeyDictionary[torch.UntypedStorage, bool] = WeakKeyDictionary()
 def _safetensors(folder: Path) -> list[Path]:
     if (single := folder / "model.safetensors").exists():
         return [single]
+    # The index comes first: shards may have other names, or lie beside those of an earlier save.
+    index = json.loads((folder / INDEX).read_bytes()) if (folder / INDEX).exists() else {}
+    listed = [folder / name for name in shard_names(index)]
+    if listed and all(path.exists() for path in listed):
+        return listed
     return sorted(folder.glob("model*-of-*.safetensors"))
+
+
+def shard_names(index: dict[str, dict[str, str]]) -> list[str]:
+    return sorted(set(index.get("weight_map", {}).values()))
+
+
+def mapped(folder: Path) -> dict[str, Tensor]:
+    """All tensors. None takes memory until it is read."""
+    return {name: own for path in _safetensors(folder) for name, own in load_file(path).items()}
 
 
 def stored_dtype(folder: Path) -> torch.dtype | None:

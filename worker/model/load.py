@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import transformers
 from huggingface_hub import snapshot_download, try_to_load_from_cache
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
 
 from blockq.errors import SetupError
 from blockq.settings.engine import EngineSettings
@@ -20,13 +20,13 @@ from blockq.worker.kernels.grouped import GroupedWeight
 from blockq.worker.kernels.levels import supported_levels
 from blockq.worker.model import checkpoint, machine
 from blockq.worker.model.adapters.files import Adapter, base_of, read_adapter
-from blockq.worker.model.adapters.layers import attach_adapters, warn_of_other_senses
+from blockq.worker.model.adapters.layers import attach_adapters
 from blockq.worker.model.cuda.weights import move_weights
 from blockq.worker.model.formats.gguf_find import find_gguf
 from blockq.worker.model.formats.quantized import is_quantized
 from blockq.worker.model.formats.source import GgufSource, QuantizedFolder, Source, fingerprint
 from blockq.worker.model.hub import Files
-from blockq.worker.model.refusals import check_writes_text, load_whole, read_config
+from blockq.worker.model.refusals import auto_class, load_whole, model_class, read_config
 from blockq.worker.model.stand_in import stored_weight
 from blockq.worker.model.stock import rope_settings
 
@@ -127,8 +127,6 @@ def load_model(settings: EngineSettings) -> LoadedModel:
         adapters=adapters,
     )
     loaded.attach_adapters()
-    for adapter in adapters.values():
-        warn_of_other_senses(adapter)
     return loaded
 
 
@@ -197,10 +195,17 @@ def _find_folder(name: str) -> _Opened:
         return _open(str(path))
     if name.startswith(("/", ".", "~")) or name.count("/") > 1:
         raise SetupError(f"the model folder {name!r} does not exist")
-    with suppress(Exception):  # it may be absent, or there only in part
+    try:
         return _open(str(cached_folder(name)))
+    except Exception as error:  # it may be absent, or there only in part
+        cached = error.with_traceback(None)
     logger.info("fetching %s from the hub", name)
-    return _open(name)
+    try:
+        return _open(name)
+    except ConnectionError:
+        if Files(name).has_weights():  # what is wrong with them says more
+            raise cached from None
+        raise
 
 
 def cached_folder(name: str) -> Path:
@@ -217,51 +222,41 @@ def _open_source(source: Source) -> _Opened:
 def _open(name: str) -> _Opened:
     options: dict[str, Any] = {"trust_remote_code": False}
     config = read_config(name)
-    check_writes_text(config)
+    kind = auto_class(config)
     folder = Path(name) if Path(name).is_dir() else cached_folder(name)
     tokenizer = AutoTokenizer.from_pretrained(name, **options)
     if not tokenizer.encode("a", add_special_tokens=False):
         raise ValueError("it has no tokenizer files")
     if is_quantized(config):
         if not Path(name).is_dir():
-            patterns = ["model*.safetensors", "generation_config.json"]
+            shards = checkpoint.shard_names(Files(name).read(checkpoint.INDEX))
+            patterns = ["model*.safetensors", *shards, "generation_config.json"]
             folder = Path(snapshot_download(name, allow_patterns=patterns))
         return _open_source(QuantizedFolder(folder, config))
     dtype = checkpoint.stored_dtype(folder)
-    module, unused = load_whole(_auto_class(config), name, dtype=dtype or "auto", **options)
+    module = load_whole(kind, name, config=config, dtype=dtype or "auto", **options)
     if checkpoint.stored_dtype(folder) != dtype:
         # The weights have only now arrived. Open them as every later start will, or the config's
         # dtype would round them, and give this start other answers and another identity.
         del module
         return _open(str(folder))
-    if unused and config.get_text_config() is config:  # a vision tower is left out on purpose
-        logger.warning("%d tensors of %s are not used, as %s", len(unused), name, unused[0])
     return module.eval().requires_grad_(False), tokenizer, folder, None
-
-
-def _auto_class(config: Any) -> Any:
-    if config.is_encoder_decoder:
-        return AutoModelForSeq2SeqLM
-    kind, with_images = type(config), transformers.AutoModelForImageTextToText
-    if kind not in AutoModelForCausalLM._model_mapping and kind in with_images._model_mapping:
-        return with_images  # given text alone, it never touches its vision weights
-    return AutoModelForCausalLM
 
 
 def _read_module(folder: Path, dtype: torch.dtype, generation_config: Any) -> Any:
     """Loads again instead of casting, since models derive some constants in their dtype."""
-    config = AutoConfig.from_pretrained(folder)
-    kind = _auto_class(config)._model_mapping[type(config)]
+    config = read_config(str(folder))
+    kind, own = model_class(config)
     # Given a folder, transformers keeps the whole file resident while it converts.
-    plain = kind.config_class is type(config) and not hasattr(config, "quantization_config")
+    plain = own is config and not hasattr(config, "quantization_config")
     keeps_float32 = kind._keep_in_fp32_modules_strict or (
         kind._keep_in_fp32_modules and dtype == torch.float16
     )
     if plain and not keeps_float32 and (tensors := checkpoint.read_converted(folder, dtype)):
-        module, _ = load_whole(kind, None, config=config, state_dict=tensors, dtype=dtype)
+        module = load_whole(kind, None, config=config, state_dict=tensors, dtype=dtype)
         module.generation_config = generation_config
     else:
-        module, _ = load_whole(_auto_class(config), str(folder), dtype=dtype)
+        module = load_whole(auto_class(config), str(folder), config=config, dtype=dtype)
     return module.eval().requires_grad_(False)
 
 

@@ -48,7 +48,7 @@ def text_tokens(tokenizer: Any) -> Tensor:
 def plain_logits(module: Any, tokens: Tensor | None = None) -> Tensor:
     """For `probe_tokens`, unless others are given. The second sequence has the first adapter."""
     if getattr(module.config.get_text_config(), "attn_logit_softcapping", None):
-        module.set_attn_implementation("eager")  # the default of transformers 5.17 ignores the cap
+        module.set_attn_implementation("eager")  # transformers' default ignores the cap
     tokens = (probe_tokens(module.config) if tokens is None else tokens).to(module.device)
     inputs = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
     if module.config.is_encoder_decoder:

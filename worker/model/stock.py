@@ -128,7 +128,7 @@ def _check_config(module: Any, known_kinds: set[str]) -> None:
     kinds = set(getattr(config, "layer_types", None) or ())
     if other := kinds - known_kinds:
         raise CannotPack(f"it has layers of type {min(other)}")
-    if getattr(config, "attention_chunk_size", None):
+    if not kinds and getattr(config, "attention_chunk_size", None):
         raise CannotPack("its attention is chunked")
     attends = not kinds or kinds - {"linear_attention"}
     needed = {"position_ids", "logits_to_keep"} if attends else {"logits_to_keep"}

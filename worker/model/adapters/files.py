@@ -20,19 +20,27 @@ MERGE = "merge it into its model with PEFT's merge_and_unload, and serve the res
 
 _CONFIG = "adapter_config.json"
 _PREFIX = "base_model.model."
+_FOR_TRAINING = re.compile(r"\.lora_(velora_embed|monteclora_sampler)")
 _FACTOR = re.compile(r"(.+)\.lora_([AB])\.weight")
-_UNSUPPORTED = (
-    "use_dora",
-    "lora_bias",
-    "use_qalora",
-    "layer_replication",
-    "target_parameters",
-    "alora_invocation_tokens",
-    "arrow_config",
-    "trainable_token_indices",
-)
-# These starts change the model's own weights too, and the adapter holds only its side of that.
-_CHANGING_STARTS = ("pissa", "olora", "corda", "loftq", "lora_ga")
+# A key that is not listed, and is set, refuses the adapter: PEFT keeps adding methods to LoRA.
+_KNOWN = {
+    # They are read here.
+    *("peft_type", "base_model_name_or_path", "revision", "init_lora_weights"),
+    *("lora_alpha", "alpha_pattern", "use_rslora"),
+    # The tensors show what they did, and are judged themselves.
+    *("r", "rank_pattern", "target_modules", "exclude_modules", "layers_to_transform"),
+    *("layers_pattern", "fan_in_fan_out", "bias", "modules_to_save", "ensure_weight_tying"),
+    # They count only together with a start or a method that is judged by itself.
+    *("loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config"),
+    "qalora_group_size",
+    # They are notes, or only training reads them. The last four are ms-swift's and early PEFT's.
+    *("task_type", "auto_mapping", "peft_version", "inference_mode", "lora_dropout"),
+    *("runtime_config", "megatron_config", "megatron_core", "velora_config", "monteclora_config"),
+    *("lora_dtype", "lorap_lr_ratio", "lorap_emb_lr", "merge_weights"),
+}
+# Other starts, such as PiSSA, change the model's own weights, and the adapter lacks that change.
+_PLAIN_STARTS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
+_LATEST = (None, "main", "unsloth")  # Unsloth wrote its own name as the revision
 
 
 class Factors(NamedTuple):
@@ -60,10 +68,14 @@ def base_of(name: str) -> str | None:
     elif not Path(name).expanduser().exists():
         with suppress(Exception):  # a name that the hub does not have is left to the loader
             config = {} if files.has_weights() else files.read(_CONFIG)
-    if config and not config.get("base_model_name_or_path"):
-        cure = "give that with --model, and the adapter with --lora"
+    if not config:
+        return None
+    cure = "give that with --model, and the adapter with --lora"
+    if not (base := config.get("base_model_name_or_path")):
         raise SetupError(f"the adapter {name!r} does not name its model; {cure}")
-    return str(config["base_model_name_or_path"]) if config else None
+    if (revision := config.get("revision")) not in _LATEST and not Files(base).folder:
+        raise SetupError(f"the adapter {name!r} is for the revision {revision} of {base}; {cure}")
+    return str(base)
 
 
 def read_adapter(place: str) -> Adapter:
@@ -96,9 +108,9 @@ def _reading(place: str) -> Iterator[None]:
 def _check_kind(config: dict[str, Any]) -> None:
     if (kind := config.get("peft_type")) != "LORA":
         raise ValueError(f"it is of type {kind}, and only LORA is supported; {MERGE}")
-    if used := [name for name in _UNSUPPORTED if config.get(name)]:
+    if used := [name for name, value in config.items() if value and name not in _KNOWN]:
         raise ValueError(f"its {used[0]} is not supported; {MERGE}")
-    if str(start := config.get("init_lora_weights")).startswith(_CHANGING_STARTS):
+    if str(start := config.get("init_lora_weights")).lower() not in _PLAIN_STARTS:
         raise ValueError(f"it was started with {start}, which changes the model too; {MERGE}")
 
 
@@ -119,6 +131,8 @@ def _split(
             if not tensor.isfinite().all():
                 raise ValueError(f"its {name} holds NaN or infinity")
             pairs.setdefault(found[1], {})[found[2]] = tensor
+        elif _FOR_TRAINING.search(name):
+            continue
         elif ".lora_" in name:
             raise ValueError(f"its {name} is not of a linear layer; {MERGE}")
         else:

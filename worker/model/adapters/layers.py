@@ -4,7 +4,6 @@ A layer's factors of all adapters are stacked. A row is multiplied by all of the
 its own adapter's is zeroed in between. So no shape depends on the mix, as a CUDA graph needs.
 """
 
-import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -19,12 +18,10 @@ from blockq.errors import SetupError
 from blockq.worker.kernels.low_rank import LowRank
 from blockq.worker.model.adapters.files import MERGE, Adapter, Factors
 from blockq.worker.model.stand_in import StandIn
-
-logger = logging.getLogger(__name__)
+from blockq.worker.model.unused import is_of_other_senses
 
 # Which of these a layer's name has depends on the class, and the release, that loaded the model.
 _WRAPPERS = {"model", "language_model", "text_model", "transformer"}
-_OTHER_SENSES = ("vision", "visual", "audio", "multi_modal", "connector")
 
 # The adapters of the rows that the layers get, and of those that the output layer gets.
 _chosen: ContextVar[tuple[Tensor, Tensor] | None] = ContextVar("chosen", default=None)
@@ -124,7 +121,9 @@ def _fitted(module: Any, adapter: Adapter) -> Iterator[tuple[nn.Module, Factors]
             raise refusal(f"it replaces the model's {name}; {MERGE}")
     layers = {_bare(name): layer for name, layer in module.named_modules()}
     for name, factors in adapter.factors.items():
-        if _is_of_other_senses(name):
+        if is_of_other_senses(name):
+            if factors.up.any():  # training on text leaves these at zero
+                raise refusal(f"it changes how the model sees or hears, as {name}; {MERGE}")
             continue
         layer, shape = layers.get(_bare(name)), (len(factors.up), factors.down.shape[-1])
         if ".experts." in f"{name}.":
@@ -135,17 +134,6 @@ def _fitted(module: Any, adapter: Adapter) -> Iterator[tuple[nn.Module, Factors]
         if own != shape or factors.up.shape[1:] != factors.down.shape[:1]:
             raise refusal(f"its {name} is {shape}, and the model's {own}; is it for another model?")
         yield layer, factors
-
-
-def warn_of_other_senses(adapter: Adapter) -> None:
-    """Training on text leaves such factors at zero."""
-    changed = (name for name, own in adapter.factors.items() if own.up.any())
-    if name := next(filter(_is_of_other_senses, changed), None):
-        logger.warning("only the text layers of %s are applied, and not %s", adapter.place, name)
-
-
-def _is_of_other_senses(name: str) -> bool:
-    return any(word in name for word in _OTHER_SENSES)
 
 
 def _bare(name: str) -> str:

@@ -18,6 +18,7 @@ Stacks = tuple[list[Weight], list[Weight], list[Weight]]  # each expert's gate, 
 
 _PARTS = {"gate_proj": 0, "up_proj": 1, "down_proj": 2, "w1": 0, "w3": 1, "w2": 2}
 _NAME = re.compile(rf"(.+\.experts)\.(\d+)\.({'|'.join(_PARTS)})\.weight")
+_UNSUPPORTED = "the quantized experts of {} models are not supported"
 _BLOCKS = ".gate_up_proj_blocks"
 # Twice an MXFP4 value is a whole number from -12 to 12, so five bits hold it exactly.
 _DOUBLED = (0, 1, 2, 3, 4, 6, 8, 12)
@@ -26,10 +27,13 @@ _MXFP4_LAYOUT = Layout(5, 32, symmetric=True)
 
 
 def assemble_with_experts(
-    config: Any, weights: dict[str, Weight], dtype: torch.dtype | None
+    kind: Any, config: Any, weights: dict[str, Weight], dtype: torch.dtype | None
 ) -> Any:
     """As `assemble`. The experts are taken out of `weights`."""
     wanted, by_address = dtype or torch.float32, {}
+    if any(map(_NAME.fullmatch, weights)):
+        with torch.device("meta"):
+            check_experts(kind(config))
     for transposed, found in enumerate((_take_numbered(weights), _take_mxfp4(weights))):
         for owner, stacks in found.items():
             count, (inner, hidden) = len(stacks[0]), stacks[0][0].shape
@@ -39,7 +43,7 @@ def assemble_with_experts(
                 empty = torch.zeros((), dtype=wanted).expand(count, *shape)
                 weights[f"{owner}.{name}"] = empty.mT if transposed else empty
             by_address[empty.data_ptr()] = stacks
-    module = assemble(config, weights, dtype)
+    module = assemble(kind, config, weights, dtype)
     for parent in list(module.modules()):
         mlps = describe_experts(getattr(parent, "experts", None))
         if mlps and (own := by_address.pop(parent.experts.down_proj.data_ptr(), None)):
@@ -47,8 +51,16 @@ def assemble_with_experts(
                 replace(mlps, gate=own[0], up=own[1], down=own[2]), wanted
             )
     if by_address:
-        raise ValueError(f"the quantized experts of {config.model_type} models are not supported")
+        raise ValueError(_UNSUPPORTED.format(config.model_type))
     return module
+
+
+def check_experts(module: Any) -> None:
+    """Raises ValueError for stacked experts of a build that `SeparateExperts` lacks."""
+    for parent in module.modules():
+        experts = getattr(parent, "experts", None)
+        if hasattr(experts, "down_proj") and not describe_experts(experts):
+            raise ValueError(_UNSUPPORTED.format(module.config.model_type))
 
 
 def _take_numbered(weights: dict[str, Weight]) -> dict[str, Stacks]:

@@ -29,12 +29,14 @@ def read_fp8(layer: dict[str, Tensor], block: Sequence[int] | None) -> Weight | 
             f"FP8 weights of {codes.dim()} dimensions in {codes.dtype} are not supported"
         )
     # Despite its name, `weight_scale_inv` is a factor too.
-    given = layer.pop("weight_scale_inv" if "weight_scale_inv" in layer else "weight_scale").float()
+    given = layer.pop("weight_scale_inv" if "weight_scale_inv" in layer else "weight_scale")
+    if not given.is_floating_point():
+        raise ValueError(f"FP8 weights with scales in {given.dtype} are not supported")
     outputs, inputs = codes.shape
     rows, run = block or (outputs if given.numel() == 1 else 1, inputs)
     if given.numel() != -(-outputs // rows) * -(-inputs // run):
         raise ValueError(f"a layer of {outputs} by {inputs} has {given.numel()} scales")
-    scales = given.reshape(-1, -(-inputs // run))[torch.arange(outputs) // rows]
+    scales = given.float().reshape(-1, -(-inputs // run))[torch.arange(outputs) // rows]
 
     def floats(start: int, end: int) -> Tensor:
         return codes[start:end].float() * scales[start:end, torch.arange(inputs) // run]

@@ -11,18 +11,37 @@ from blockq.worker.model.formats.gguf_tokenizer import end_tokens
 
 Fields = dict[str, Any]
 
+# The tensors show the first two. The others say how RoPE was trained, or are of no use without a
+# key that is read.
+_HARMLESS = (
+    *("vocab_size", "attention.value_length", "tensor_data_layout"),
+    *("rope.scaling.finetuned", "rope.scaling.original_context_length"),
+)
+
 
 class _Facts:
     """A file's metadata about its own architecture."""
 
     def __init__(self, file: GgufFile) -> None:
         self.file, self.architecture = file, file.metadata["general.architecture"]
+        self._read = set(_HARMLESS)
 
     def __getitem__(self, key: str) -> Any:
+        self._read.add(key)
         return self.file.metadata[f"{self.architecture}.{key}"]
 
     def get(self, key: str, default: Any = None) -> Any:
+        self._read.add(key)
         return self.file.metadata.get(f"{self.architecture}.{key}", default)
+
+    def unread(self) -> list[str]:
+        """The keys that are set, and that nothing has asked for."""
+        prefix = f"{self.architecture}."
+        return [
+            f"{name}={value}"
+            for name, value in self.file.metadata.items()
+            if name.startswith(prefix) and name.removeprefix(prefix) not in self._read and value
+        ]
 
     def has(self, tensor: str) -> bool:
         return tensor in self.file.tensors
@@ -44,6 +63,8 @@ def build_config(file: GgufFile) -> Any:
         raise ValueError("GGUF files of models with experts are not supported")
     if (kind := file.metadata.get("general.type", "model")) != "model":
         raise ValueError(f"the file holds no model, but something of the type {kind!r}")
+    if not facts.get("attention.causal", True) or facts.get("pooling_type"):
+        raise ValueError("GGUF files of embedders and rerankers are not supported")
     heads, hidden = facts["attention.head_count"], facts["embedding_length"]
     head_size = facts.get("attention.key_length", hidden // heads)
     embedding = file.tensors.get("token_embd.weight")
@@ -63,20 +84,25 @@ def build_config(file: GgufFile) -> Any:
         "eos_token_id": end_tokens(file.metadata) or None,
         "pad_token_id": None,
     }
-    return AutoConfig.for_model(**common | _ARCHITECTURES[facts.architecture](facts, common))
+    fields = common | _ARCHITECTURES[facts.architecture](facts, common)
+    if unread := facts.unread():
+        raise ValueError(f"its metadata have {unread[0][:100]}, which is not supported")
+    return AutoConfig.for_model(**fields)
 
 
 def _rope(facts: _Facts, head_size: int) -> Fields:
     rope = {"rope_type": "default", "rope_theta": facts.get("rope.freq_base", 10000.0)}
     if (turned := facts.get("rope.dimension_count", head_size)) != head_size:
         rope["partial_rotary_factor"] = turned / head_size
-    kind, factor = facts.get("rope.scaling.type", "linear"), facts.get("rope.scaling.factor")
+    kind = facts.get("rope.scaling.type", "linear")
+    factor = facts.get("rope.scaling.factor", facts.get("rope.scale_linear"))  # its earlier name
     if kind == "none" or factor in (None, 0, 1):
         return rope
     if kind not in ("linear", "yarn") or facts.get("rope.scaling.yarn_log_multiplier"):
         raise ValueError(f"its kind of {kind} RoPE scaling is not supported")
     if kind == "yarn":
         rope["original_max_position_embeddings"] = facts["rope.scaling.original_context_length"]
+        rope |= {key: facts.get(f"rope.scaling.yarn_{key}") for key in ("beta_fast", "beta_slow")}
     return rope | {"rope_type": kind, "factor": factor}
 
 
@@ -97,6 +123,7 @@ def _phi3(facts: _Facts, common: Fields) -> Fields:
             "long_factor": facts.numbers("rope_factors_long.weight"),
             "short_factor": facts.numbers("rope_factors_short.weight"),
             "original_max_position_embeddings": trained,
+            "attention_factor": facts.get("rope.scaling.attn_factor"),
         }
     return {
         "model_type": "phi3",

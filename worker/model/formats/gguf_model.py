@@ -9,6 +9,7 @@ from blockq.worker.kernels.grouped import Weight
 from blockq.worker.model.formats.assemble import assemble
 from blockq.worker.model.formats.gguf_config import build_config
 from blockq.worker.model.formats.gguf_file import GgufFile
+from blockq.worker.model.refusals import model_class
 
 _OUTSIDE_LAYERS = {
     "token_embd": "model.embed_tokens",
@@ -44,7 +45,9 @@ def read_gguf(file: GgufFile, dtype: torch.dtype | None) -> Any:
     weights: dict[str, Weight] = {}
     for name, tensor in file.tensors.items():
         match name.split("."):
-            case ["rope_freqs" | "rope_factors_long" | "rope_factors_short", _]:
+            case ["rope_freqs", _]:
+                continue
+            case ["rope_factors_long" | "rope_factors_short", _] if architecture == "phi3":
                 continue
             case [part, end] if part in _OUTSIDE_LAYERS:
                 key = f"{_OUTSIDE_LAYERS[part]}.{end}"
@@ -57,7 +60,7 @@ def read_gguf(file: GgufFile, dtype: torch.dtype | None) -> Any:
         if architecture.startswith("gemma") and "norm" in part and isinstance(weight, Tensor):
             weight = weight - 1  # the file holds the factor, and transformers its distance from 1
         weights[key] = weight
-    module = assemble(config, weights, dtype)
+    module = assemble(*model_class(config), weights, dtype)
     if divisors := file.tensors.get("rope_freqs.weight"):  # Llama 3's stretching of RoPE
         rotary = module.model.rotary_emb
         rotary.inv_freq = rotary.original_inv_freq = rotary.inv_freq / divisors.weight()

@@ -5,48 +5,62 @@ A reader takes one layer's tensors, by the last part of their names, and removes
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
 from torch import Tensor
 
 from blockq.worker.kernels.grouped import GroupedWeight, Groups, Layout, Weight
 from blockq.worker.model import checkpoint
 from blockq.worker.model.formats.experts import assemble_with_experts
 from blockq.worker.model.formats.fp8 import read_fp8
+from blockq.worker.model.formats.quantization_config import Options
+from blockq.worker.model.refusals import model_class
+from blockq.worker.model.unused import is_harmless, is_of_other_senses
 
-Options = Mapping[str, Any]  # the config's `quantization_config`
 Layer = dict[str, Tensor]
 Reader = Callable[[Options, Layer], Weight | None]
 
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # in a word, of eight neighbouring outputs
-# We round activations by their own sizes, and keep the KV in 16 bits.
-_UNUSED = (
-    *("input_scale", "input_zero_point", "output_scale", "output_zero_point"),
-    *("q_scale", "k_scale", "v_scale"),
-)
 
 
 def is_quantized(config: Any) -> bool:
-    """Whether in a way that is read here. Any other is left to transformers."""
-    method = _options(config).get("quant_method")
+    """Whether in a way that is read here. Any other is left to transformers.
+
+    Raises ValueError for a layout that its reader does not know, before any weight is fetched.
+    """
+    options = getattr(config, "quantization_config", None) or {}
+    method = options.get("quant_method")
     has_experts = any("experts" in name and value for name, value in vars(config).items())
     if method == "fp8" and (has_experts or config.get_text_config() is not config):
         return False
+    if method in _READERS:
+        _READERS[method](options, {})
     return method in _READERS
 
 
-def read_quantized(folder: Path, config: Any, dtype: torch.dtype | None) -> Any:
-    """See `assemble` for `dtype`."""
-    options, config = _options(config), copy.deepcopy(config)
-    del config.quantization_config
+def without_quantization(config: Any) -> Any:
+    """A copy, with which transformers builds plain layers."""
+    config = copy.deepcopy(config)
+    for own in (config, config.get_text_config()):
+        vars(own).pop("quantization_config", None)
+    return config
+
+
+def read_quantized(folder: Path, config: Any, dtype: torch.dtype | None, auto: Any = None) -> Any:
+    """See `assemble` for `dtype`, and `model_class` for `auto`.
+
+    The tensors show which layers are quantized, so a config's lists of exceptions are not needed.
+    """
+    options = config.quantization_config
+    kind, config = model_class(without_quantization(config), auto)
+    has_senses = config.get_text_config() is not config
     layers: dict[str, Layer] = defaultdict(dict)
-    for name, tensor in _mapped(folder):
-        owner, _, part = name.rpartition(".")
-        if part not in _UNUSED:
+    for name, tensor in checkpoint.mapped(folder).items():
+        if not is_harmless(name, config) or (has_senses and is_of_other_senses(name)):
+            owner, _, part = name.rpartition(".")
             layers[owner][part] = tensor
     if not layers:
         raise ValueError("it has no weights in safetensors files")
@@ -58,26 +72,29 @@ def read_quantized(folder: Path, config: Any, dtype: torch.dtype | None) -> Any:
             raise ValueError(f"its layer {owner} lacks {error}") from None
         parts = layer if weight is None else {**layer, "weight": weight}
         weights |= {f"{owner}.{part}".lstrip("."): own for part, own in parts.items()}
-    if isinstance(weights.get("lm_head.weight"), GroupedWeight):
-        config.tie_word_embeddings = False
-    elif getattr(config, "tie_word_embeddings", False):
-        weights.pop("lm_head.weight", None)  # some tools store the embedding twice
-    return assemble_with_experts(config, weights, dtype)
+    _settle_head(config, weights)
+    return assemble_with_experts(kind, config, weights, dtype)
 
 
-def _mapped(folder: Path) -> Iterator[tuple[str, Tensor]]:
-    single = folder / "model.safetensors"
-    for path in [single] if single.exists() else sorted(folder.glob("model*-of-*.safetensors")):
-        yield from load_file(path).items()
-
-
-def _options(config: Any) -> Options:
-    return getattr(config, "quantization_config", None) or {}
+def _settle_head(config: Any, weights: dict[str, Weight]) -> None:
+    """Some tools store a tied embedding twice. A head that differs from it counts, tied or not."""
+    head, embedding = (
+        next((name for name in weights if name.endswith(f"{own}.weight")), "")
+        for own in ("lm_head", "embed_tokens")
+    )
+    first, second = weights.get(head), weights.get(embedding)
+    if first is None or not getattr(config, "tie_word_embeddings", False):
+        return
+    if isinstance(first, Tensor) and isinstance(second, Tensor) and torch.equal(first, second):
+        checkpoint.release(second)
+        del weights[head]
+    else:
+        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
 
 
 def _unpack(words: Tensor, bits: int) -> Tensor:
     """Each row of int32 as codes, from the lowest bits up."""
-    data = words.contiguous().view(torch.uint8)
+    data = words.contiguous().flatten().view(torch.uint8).view(len(words), -1)
     if 8 % bits == 0:
         parts = [data >> shift for shift in range(0, 8, bits)]
         return torch.stack(parts, 2).flatten(1).bitwise_and_(2**bits - 1)
@@ -118,13 +135,13 @@ def _grouped(
 
 
 def _awq(options: Options, layer: Layer) -> Weight | None:
-    if "qweight" not in layer:
-        return None
     version, bits = str(options.get("version", "gemm")).lower(), options.get("bits", 4)
     if version != "gemm" or bits != 4:
         raise ValueError(
             f"AWQ of version {version} with {bits} bits is not supported; 4-bit gemm is"
         )
+    if "qweight" not in layer:
+        return None
     words, scales = layer.pop("qweight"), layer.pop("scales").T
 
     def outputs_first(part: Tensor) -> Tensor:
@@ -205,10 +222,15 @@ def _compressed_tensors(options: Options, layer: Layer) -> Weight | None:
     return _grouped(inputs, bits, size, codes, stored, scales, zeros, group_of)
 
 
+def _fp8(options: Options, layer: Layer) -> Weight | None:
+    return read_fp8(layer, options.get("weight_block_size"))
+
+
 _READERS: dict[str, Reader] = {
     "mxfp4": lambda *_: None,  # only its experts are quantized
     "awq": _awq,
     "gptq": _gptq,
     "compressed-tensors": _compressed_tensors,
-    "fp8": lambda options, layer: read_fp8(layer, options.get("weight_block_size")),
+    "fp8": _fp8,
+    "modelopt": _fp8,
 }

@@ -75,10 +75,10 @@ def fingerprint(module: Any) -> str:
     digest = hashlib.sha256()
     for name, weight in sorted(module.named_parameters()):
         digest.update(f"{name}{tuple(weight.shape)}".encode())
-        rows = torch.tensor([0, len(weight) // 2, len(weight) - 1])
+        rows = torch.tensor([0, len(weight) // 2, len(weight) - 1] if weight.dim() else [])
         if isinstance(weight, StandIn) and isinstance(weight.matrix, StoredMatrix):
             sample = weight.matrix.look_up(rows)
         else:
-            sample = weight if weight.dim() == 1 else weight[rows].flatten()[: 1 << 16]
+            sample = weight if weight.dim() < 2 else weight[rows].flatten()[: 1 << 16]
         digest.update(sample.float().numpy().tobytes())
     return digest.hexdigest()[:16]

@@ -14,8 +14,10 @@ from blockq.worker.kernels.cpu import Kernels, best_kernels, wants_onednn
 from blockq.worker.kernels.memory import trim_heap
 from blockq.worker.kernels.packer import Packer
 from blockq.worker.model import checkpoint
+from blockq.worker.model.formats.quantized import is_quantized, read_quantized
 from blockq.worker.model.images.families import Family
-from blockq.worker.model.stand_in import StandIn
+from blockq.worker.model.refusals import load_whole, read_config
+from blockq.worker.model.stand_in import StandIn, stored_weight
 
 
 class Tower:
@@ -28,13 +30,13 @@ class Tower:
         between_layers: Callable[[], None],
     ) -> None:
         """Opens the checkpoint anew. It is mapped, so the text model's part is never read."""
-        stored = checkpoint.stored_dtype(folder) or "auto"
-        model = AutoModelForImageTextToText.from_pretrained(folder, dtype=stored).model
+        model = _read(folder).model
         text = model.get_decoder()
         self.axes = _axes(text.rotary_emb) if family.grid else None
         for name, child in list(model.named_children()):
             if child is text or "audio" in name:
                 setattr(model, name, None)
+        _make_plain(model)
         kernels = best_kernels(dtype) if device.type == "cpu" and not wants_onednn() else None
         self._module = model.eval().requires_grad_(False)
         if kernels:
@@ -64,6 +66,22 @@ class Tower:
 
     def _moved(self, tensor: Tensor) -> Tensor:
         return tensor.to(self._device, self._dtype if tensor.is_floating_point() else None)
+
+
+def _read(folder: Path) -> Any:
+    config, auto = read_config(str(folder)), AutoModelForImageTextToText
+    if is_quantized(config):
+        return read_quantized(folder, config, None, auto)
+    stored = checkpoint.stored_dtype(folder) or "auto"
+    return load_whole(auto, str(folder), config=config, dtype=stored)
+
+
+def _make_plain(module: nn.Module) -> None:
+    """A quantized checkpoint gives stand-ins, even for a tower that it left as it was."""
+    for owner in module.modules():
+        if isinstance(weight := owner._parameters.get("weight"), StandIn):
+            stored = stored_weight(weight)
+            owner.weight = nn.Parameter(stored if isinstance(stored, Tensor) else stored.floats())
 
 
 def _axes(rotary: nn.Module) -> Tensor:
