@@ -5,11 +5,19 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from huggingface_hub import get_cached_repo_tree, hf_hub_download, try_to_load_from_cache
+from huggingface_hub import (
+    get_cached_repo_tree,
+    get_hf_file_metadata,
+    hf_hub_download,
+    hf_hub_url,
+    try_to_load_from_cache,
+)
 from huggingface_hub.errors import (
     CachedRepoTreeNotFoundError,
+    HfHubHTTPError,
     LocalEntryNotFoundError,
-    RemoteEntryNotFoundError,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
 )
 
 _WEIGHTS = (
@@ -50,25 +58,19 @@ class Files:
         """None if the model has no such file. A file that is only not cached is never taken so."""
         if (path := self.at_hand(*parts)) or self.has(*parts) is False:
             return path
-        snapshot = config.parent if (config := self.at_hand("config.json")) else None
+        name, config = _inside(parts), self.at_hand("config.json")
+        # Of the cached revision: asking for the newest would have all the weights fetched anew.
+        revision = config.parent.name if config else None
         try:
-            # Of the cached revision: asking for the newest would have all the weights fetched anew.
-            revision = snapshot.name if snapshot else None
-            return Path(hf_hub_download(self.name, _inside(parts), revision=revision))
-        except RemoteEntryNotFoundError:
-            return None
-        except LocalEntryNotFoundError as error:
-            # A mirror may say 404 without the hub's word for it.
-            if getattr(getattr(error.__cause__, "response", None), "status_code", 0) == 404:
-                if snapshot:
-                    _note_absence(snapshot, _inside(parts))
-                return None
-            if not (snapshot and self.has_weights()):
+            if config and self.has_weights():
+                self._ask_once(config.parent, name)
+            return Path(hf_hub_download(self.name, name, revision=revision))
+        except (HfHubHTTPError, LocalEntryNotFoundError) as error:
+            if not (_says_absent(error) or _says_absent(error.__cause__)):
                 raise
-        raise ConnectionError(
-            f"its {_inside(parts)} is not in the cache, and the hub is out of reach. Start once "
-            f"with the network, or, to use the files as they are, give the folder {snapshot}"
-        )
+        if config:
+            _note_absence(config.parent, name)
+        return None
 
     def read(self, *parts: str) -> Any:
         """Empty if the model has no such file."""
@@ -76,6 +78,24 @@ class Files:
             return json.loads(path.read_bytes()) if (path := self.find(*parts)) else {}
         except ValueError as error:
             raise ValueError(f"{_inside(parts)} is not JSON: {error}") from None
+
+    def _ask_once(self, snapshot: Path, name: str) -> None:
+        """A download would try for half a minute, at each start of a machine with no network."""
+        try:
+            get_hf_file_metadata(hf_hub_url(self.name, name, revision=snapshot.name))
+        except Exception as error:  # the hub's client and its transport share no base class
+            if _says_absent(error):
+                raise
+            raise ConnectionError(
+                f"its {name} is not in the cache, and the hub is out of reach. Start once with "
+                f"the network; or, if the model has no such file, give its folder: {snapshot}"
+            ) from error
+
+
+def _says_absent(error: BaseException | None) -> bool:
+    """Of a file. A mirror may say 404 without the hub's word for what is missing."""
+    status = getattr(getattr(error, "response", None), "status_code", 0)
+    return status == 404 and not isinstance(error, RepositoryNotFoundError | RevisionNotFoundError)
 
 
 def _note_absence(snapshot: Path, name: str) -> None:
