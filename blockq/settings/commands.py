@@ -155,6 +155,7 @@ class RequestSettings(Settings):
     tools: str | None = setting(None, "functions that the model may call: a JSON list, or a file")
     tool_choice: str | None = setting(None, "`auto`, `none`, `required` or a function's name")
     parallel_tool_calls: bool | None = setting(None, "allow several calls in one answer")
+    prefer_strict: bool | None = setting(None, "hold tools to their schemas unless they opt out")
     reasoning_effort: str | None = setting(None, "how much to think: `none`, `low`, `high`, ...")
     max_reasoning_tokens: int | None = setting(None, "tokens to think for at most")
     chat_template_kwargs: str | None = setting(None, "the chat template's variables, as JSON")

@@ -16,7 +16,8 @@ def test_dry_run_counts_the_tokens_that_the_run_then_reads(blockq, roles, models
     roles.worker(model=tiny_model("llama", models), threads=1)
     rows = [{"text": text} for text in ("abcd", "abxy", "abcd", "z" * 3000)]
     write_rows("a.jsonl", *rows, {"text": "b", "logit_bias": {"9999": 1}})
-    flags = "run a.jsonl -o out.jsonl --chat --template {text} --max-tokens 2 --seed 1"
+    flags = "run a.jsonl -o out.jsonl --template {text} --max-tokens 2 --seed 1"
+    flags += " --fields logit_bias"
     dry = blockq(*flags.split(), "--dry-run", "--webhook", "http://localhost/")
     assert (dry.status, sorted(path.name for path in Path().iterdir())) == (0, ["a.jsonl"])
     assert link.call("XLEN", link.keys["webhooks"]) == 0
@@ -35,11 +36,13 @@ def test_dry_run_counts_the_tokens_that_the_run_then_reads(blockq, roles, models
 
 def test_dry_run_says_what_moving_the_repeated_column_first_saves(blockq, echo_pipeline):
     write_rows("a.jsonl", *({"q": f"q{n}", "doc": f" d{n % 2}" * 20} for n in range(10)))
-    wasteful = blockq("run", "a.jsonl", "--dry-run", "--template", "Q: {q}\nText: {doc}")
+    wasteful = blockq(
+        "run", "a.jsonl", "--dry-run", "--no-chat", "--template", "Q: {q}\nText: {doc}"
+    )
     assert wasteful.rows[0]["distinct_tokens"] == 1 + 10 * 22
     advice = "with {doc} first, there would be 53 distinct tokens, 76% fewer"
     assert advice + r", as in 'Text: {doc}\nQ: {q}'" in wasteful.err
-    good = blockq("run", "a.jsonl", "--dry-run", "--template", "Text: {doc}\nQ: {q}")
+    good = blockq("run", "a.jsonl", "--dry-run", "--no-chat", "--template", "Text: {doc}\nQ: {q}")
     assert good.rows[0]["distinct_tokens"] == 53 and "first" not in good.err
 
 

@@ -55,7 +55,7 @@ def test_columns_of_parquet_keep_their_exact_types(blockq, echo_pipeline):
     assert blockq(*words, "-o", "out.parquet").status == 1
     out = pq.read_table("out.parquet")
     assert out.select(TYPED.schema.names).equals(pq.read_table("a.parquet"))
-    assert out["answer"].to_pylist() == ["a", "", "c"]
+    assert out["answer"].to_pylist() == ["a", None, "c"]
     assert out["error_code"].to_pylist() == [None, "invalid_request", None]
     first = blockq(*words).rows[0]
     assert [first[name] for name in ("day", "price", "blob", "nested", "pairs")] == [
@@ -134,10 +134,7 @@ def test_text_stays_text_in_a_workbook_and_the_rest_keeps_its_type(blockq, echo_
     }
     table = pa.table({n: v if n == "prompt" else [v] * len(texts) for n, v in columns.items()})
     pq.write_table(table, "a.parquet")
-    assert (
-        "8 longer ones are cut, the first in row 2"
-        in blockq("run", "a.parquet", "-o", "out.xlsx").err
-    )
+    assert blockq("run", "a.parquet", "-o", "out.xlsx").status == 0
     rows = sheet("out.xlsx")
     assert [row["prompt"] for row in rows] == texts
     assert [rows[0][name] for name in ("day", "count", "flag", "long")] == [

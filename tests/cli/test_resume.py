@@ -181,7 +181,7 @@ def test_resume_file_of_a_later_release_is_refused(blockq, engine):
     assert "upgrade blockq" in blockq(*RUN).err
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_stored_resume_file_still_resumes(blockq, version):
     samples = Path(__file__).parents[1] / f"samples/run-{version}"
     shutil.copy(samples / "a.csv", "a.csv")
@@ -211,7 +211,10 @@ def test_resume_file_of_format_1_keeps_answers_that_have_the_schemas_order(block
     unordered = codec.fingerprint(parse_request(fields)).partition(".")[0]
     with closing(sqlite3.connect(RESUME_FILE)) as db:
         db.execute("UPDATE results SET key = ?", [codec.digest(f'["{unordered}","",""]'.encode())])
-        db.executescript("ALTER TABLE results DROP COLUMN max_tokens; PRAGMA user_version = 1")
+        db.executescript(
+            "ALTER TABLE results DROP COLUMN identity; ALTER TABLE results DROP COLUMN max_tokens;"
+            "ALTER TABLE run DROP COLUMN rows; DROP TABLE in_flight; PRAGMA user_version = 1"
+        )
     for order, runs in (("xy", 1), ("xy", 1), ("yx", 2), ("yx", 2)):
         assert blockq(*RUN, *schema(*order), "--max-tokens", 9).status == 0
         assert len(engine.prompts) == runs
@@ -222,13 +225,21 @@ def test_raising_max_tokens_runs_only_the_answers_that_were_cut_off(blockq, engi
     write('{"x":0}', long)
     words = (*RUN, *schema("x", "y"), "--spread", "--max-tokens")
     first = blockq(*words, 3)
-    assert "1 cut off by max_tokens" in first.err and "JSON of 1 answer" in first.err
+    assert first.status == 1 and "the JSON is incomplete: max_tokens" in first.err
     assert [row["x"] for row in json_lines(OUT.read_text())] == [0, None]
-    assert "cut off" not in blockq(*words, 30).err
+    assert blockq(*words, 30).status == 0
     assert [(row["x"], row["y"]) for row in json_lines(OUT.read_text())] == [(0, None), (1, [2, 3])]
     assert engine.prompts[2:] == [long]
-    assert "1 cut off" in blockq(*words, 3).err
-    assert len(engine.prompts) == 3
+    assert "1 failed" in blockq(*words, 3).err
+    assert engine.prompts[2:] == [long, long]
+
+
+def test_plain_text_that_max_tokens_cut_is_kept_under_that_limit(blockq, engine):
+    write("a b c")
+    for limit, text, runs in ((2, "a b", 1), (9, "a b c", 2), (2, "a b", 2)):
+        outcome = blockq(*RUN, "--max-tokens", limit)
+        assert (outcome.status, texts(), len(engine.prompts)) == (0, [text], runs)
+        assert ("1 cut off by max_tokens" in outcome.err) == (limit == 2)
 
 
 def test_row_that_only_scored_its_prompt_is_kept_until_a_text_is_wanted():

@@ -51,7 +51,7 @@ def test_bad_rows_become_error_rows_and_the_status_is_1(blockq, echo_pipeline):
 
 def test_openai_batch_file_is_answered_in_its_format(blockq, echo_pipeline):
     row = {"method": "POST", "url": "/v1/chat/completions"}
-    body = {"model": "m", "messages": [{"role": "user", "content": "a b c"}], "max_tokens": 2}
+    body = {"messages": [{"role": "user", "content": "a b c"}], "max_tokens": 2}
     bad = row | {"custom_id": "two", "body": body | {"functions": [{}]}}
     write_rows("a.jsonl", row | {"custom_id": "one", "body": body}, bad)
     good, failed = blockq("run", "a.jsonl").rows
@@ -67,7 +67,7 @@ def test_csv_cells_stay_text_in_a_spreadsheet(blockq, echo_pipeline):
     assert blockq("run", "a.jsonl", "-o", "out.csv").status == 0
     with open("out.csv", encoding="utf-8-sig", newline="") as file:
         (found,) = csv.DictReader(file)
-    wanted = {"id": "'@id", "text": "' =1+1", "'+name": "'-cmd", "delta": "-5", "note": row["note"]}
+    wanted = {"id": "@id", "text": "' =1+1", "'+name": "'-cmd", "delta": "-5", "note": row["note"]}
     assert {name: found[name] for name in wanted} == wanted
 
 

@@ -9,21 +9,26 @@ from blockq.settings.engine import EngineSettings
 from blockq.worker.engine.echo import EchoEngine
 
 
+def prompt_of(request):
+    return request.messages[-1]["content"] if request.messages else request.prompt
+
+
 class Counting(EchoEngine):
-    """Notes each prompt that it is given, and holds back `slow` until told."""
+    """Notes each request and prompt that it is given, and holds back `slow` until told."""
 
     def __init__(self):
         super().__init__(EngineSettings())
-        self.prompts, self.held, self.holding = [], [], False
+        self.requests, self.prompts, self.held, self.holding = [], [], [], False
 
     def add(self, block):
-        self.prompts += [echo.task.request.prompt for echo in block]
+        self.prompts += [prompt_of(echo.task.request) for echo in block]
         slow = [echo for echo in block if self.holding and echo.task.request.prompt == "slow"]
         self.held += slow
         super().add([echo for echo in block if echo not in slow])
 
     def prepare(self, task):
         """An echo of the prompt stands for an answer that follows the schema."""
+        self.requests.append(task.request)
         request = msgspec.structs.replace(task.request, json_schema=None)
         return super().prepare(dataclasses.replace(task, request=request))
 

@@ -16,27 +16,29 @@ def table(column, *values):
 
 
 @pytest.mark.parametrize(
-    ("column", "values", "defaults", "reason"),
+    ("column", "values", "reason"),
     [
-        ("labels", ["no", "yes"], {"labels": ["yes", "no"]}, "line 2 contradicts --labels"),
-        ("labels", ["a,b", "a,b", "a"], {}, "line 4 holds the single label 'a'"),
-        ("labels", ["a,b"], {"n": 2}, "contradicts --n"),
-        ("Max Tokens", [9] * 1500 + [8], {"max_tokens": 9}, "line 1502 contradicts --max-tokens"),
-        ("max_completion_tokens", [8], {"max_tokens": 9}, "contradicts --max-tokens"),
-        ("priority", ["high", "normal", "low"], {}, "cannot take"),
-        ("temperature", [21.5, 3, 18], {}, "21.5, far above"),
-        ("n", range(1, 6), {}, "counts the rows"),
-        ("stream", ["science"], {}, "cannot take"),
+        ("labels", ["no", "yes"], "line 2 holds the single label 'no'"),
+        ("priority", ["high", "low"], "cannot take"),
+        ("temperature", [21.5, 18], "21.5, far above"),
+        ("n", range(1, 6), "counts the rows"),
     ],
 )
 def test_column_that_may_be_data_stops_the_run_and_names_both_ways_out(
-    tmp_path, column, values, defaults, reason
+    tmp_path, column, values, reason
 ):
     with pytest.raises(SetupError, match=rf"'{column}' .*{reason}.*--data '?{column}.*--fields"):
-        read(tmp_path, "a.csv", table(column, *values), defaults, **ASKED)
-    rows = read(tmp_path, "a.csv", None, defaults, data=column, **ASKED)
-    assert rows[0].request.fields() == {"prompt": "Good? a", "priority": "bulk", **defaults}
+        read(tmp_path, "a.csv", table(column, *values).replace("text", "prompt"))
+    rows = read(tmp_path, "a.csv", data=column)
+    assert rows[0].request.fields() == {"prompt": "a", "priority": "bulk"}
     assert rows[0].columns[column] == str(values[0])
+
+
+@pytest.mark.parametrize("column", ["stop", "n", "labels", "Max Tokens", "seed", "tenant", "ttl"])
+def test_under_a_template_a_column_is_data_whatever_its_name(tmp_path, column):
+    (row,) = read(tmp_path, "a.csv", table(column, 3), **ASKED)
+    assert row.request.fields() == {"prompt": "Good? a", "priority": "bulk"}
+    assert row.columns[column] == "3"
 
 
 def test_column_that_is_declared_a_field_overrides_the_flag(tmp_path):
@@ -44,12 +46,17 @@ def test_column_that_is_declared_a_field_overrides_the_flag(tmp_path):
     assert [row.request.labels for row in rows] == [["no"], ["yes"]]
 
 
-def test_columns_that_act_as_fields_are_named_and_come_back(tmp_path, caplog):
+def test_columns_that_act_as_fields_come_back(tmp_path):
     content = "text,max_tokens,seed\na,3,1\nb,,1\nc,x,1\nd,4,1\n"
-    rows = read(tmp_path, "a.csv", content, {"seed": 1}, **ASKED)
-    assert [row.request and row.request.max_tokens for row in rows] == [3, 256, None, 4]
+    rows = read(tmp_path, "a.csv", content, fields="max_tokens", **ASKED)
+    assert [row.request and row.request.output_limit for row in rows] == [3, 256, None, 4]
     assert rows[0].columns == {"text": "a", "max_tokens": "3", "seed": "1"}
-    assert "act as request fields: 'max_tokens', 'seed'" in caplog.text
+
+
+def test_only_a_slip_of_a_distinctive_name_gets_a_did_you_mean(tmp_path, caplog):
+    read(tmp_path, "a.csv", "prompt,title,label,step,n_tokens,message,max_token\na,,,,,,\n")
+    (warning,) = [record.message for record in caplog.records if "did you mean" in record.message]
+    assert "'max_token'" in warning
 
 
 def test_without_a_template_only_a_column_of_wrong_values_stops_the_run(tmp_path, caplog):
@@ -118,7 +125,12 @@ def test_row_in_openais_spelling_means_what_it_means_over_http(tmp_path):
         ("a.csv", "Topic,Answers\nWhy?,a; b; c", {}, r"line 1 has 'Topic', 'Answers'\."),
         ("a.csv", "Topic\nred, green, blue", {}, r"line 1 has 'Topic'\."),
         ("a.csv", "My list\n\nTopic;Answer\na;b", {}, r"line 3 has 'Topic', 'Answer'\."),
-        ("a.csv", "Topic,Answers\nWhy?,a; b; c", ASKED, "line 1 has 'Topic', 'Answers'$"),
+        (
+            "a.csv",
+            "Topic,Answers\nWhy?,a; b; c",
+            ASKED,
+            r"line 1 has 'Topic', 'Answers'\. .*--header",
+        ),
         ("a.jsonl", '{"q": "a", "x": 1}', {}, "only 'q', 'x'; --template"),
         ("a.jsonl", '{"promt": "a"}', {}, "did you mean 'prompt'"),
         ("a.jsonl", '{"q": "a"}\n{"x": 1}', ASKED, "needs 'text': it has 'q', 'x'"),

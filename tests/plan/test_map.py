@@ -32,7 +32,7 @@ def test_table_in_memory_is_planned(client, link, roles):
     rows = [{"text": document(n % 2), "question": n % 6} for n in range(8)]
     answered = client.table(rows, template="{text} {question}", temperature=0, max_tokens=999)
     assert [row["answer"] for row in answered] == [f"{r['text']} {r['question']}" for r in rows]
-    assert [task.request.prompt[-1] for task in engine.tasks] == list("024135")
+    assert [task.request.messages[0]["content"][-1] for task in engine.tasks] == list("024135")
 
 
 def test_stream_is_not_planned(client, link, echo_pipeline):

@@ -41,13 +41,15 @@ class Verdict(pydantic.BaseModel):
 def test_table_comes_back_as_the_same_kind_with_its_answers(client, echo_pipeline, kind):
     make, rows_of = KINDS[kind]
     table = make(ROWS)
-    out = client.table(table, template="{doc.tags[0]} {text}", column="reply")
+    out = client.table(
+        table, template="{doc.tags[0]} {text}", column="reply", fields=["max_tokens"]
+    )
     assert type(out) is type(table) and rows_of(table) == ROWS
     rows = rows_of(out)
     assert [row.pop("reply") for row in rows] == ["x a", None, "z d"]
     assert [bool(row.pop("reply_error")) for row in rows] == [False, True, False]
     assert rows == ROWS
-    assert rows_of(client.table(table, "{text}", limit=1)) == [ROWS[0] | {"answer": "a b"}]
+    assert rows_of(client.table(table, "{text}", limit=1)) == [ROWS[0] | {"answer": "a b c"}]
     assert rows_of(client.table(table, "{text}", limit=0)) == []
 
 
@@ -60,7 +62,7 @@ def test_fields_of_a_pydantic_class_become_typed_columns(client, engine, caplog,
     out = client.table(table, "{text}", json_schema=Verdict, spread=True, max_tokens=2)
     found = [(row["stars"], row["answer_text"], row["tags"]) for row in rows_of(out)]
     assert found == [(4, "ok", ["a"]), (None, None, None)] and type(found[0][0]) is int
-    assert "broke the JSON of 1" in caplog.text
+    assert "the JSON is incomplete" in caplog.text
 
 
 def test_data_frame_keeps_its_index_its_types_and_any_objects(client, echo_pipeline):
@@ -79,7 +81,8 @@ def test_data_frame_keeps_its_index_its_types_and_any_objects(client, echo_pipel
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"labels": ["yes", "no"]}, r"contradicts labels=.*data=\['labels'\].*fields=\['labels'\]"),
+        ({"fields": "note"}, r"fields=\['note'\]: there is no such field"),
+        ({"image": b"PNG"}, "image= must be a template"),
         ({"column": "text"}, "has a column 'text'"),
         ({"data": "labels", "max_token": 3}, "did you mean 'max_tokens'"),
         ({"template": "{body}"}, "needs 'body': it has 'text', 'labels', 'note'"),

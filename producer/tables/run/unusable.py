@@ -11,7 +11,7 @@ UNUSABLE = (Code.CUT_OFF, Code.EMPTY_ANSWER, Code.REPETITION)
 
 def judged(request: Request | None, result: Result) -> Result:
     """A failure if any variant is unusable. Its `text` is then what that variant has."""
-    if request is None or result.status != "done" or request.kind != "generate" or request.labels:
+    if request is None or result.status != "done" or request.kind != "generate":
         return result
     for variant in variants(result):
         if fault := _fault(request, variant):
@@ -30,6 +30,8 @@ def _fault(request: Request, variant: Choice) -> tuple[Code, str] | None:
     cause = "the model's context ran out" if request.open_ended else "max_tokens cut it off"
     if variant["finish_reason"] == "repetition":
         return Code.REPETITION, "the model fell into a loop; try sampling, or a repetition_penalty"
+    if request.labels:
+        return None
     if not (text.strip() or calls):
         if variant.get("reasoning") or variant.get("reasoning_tokens"):
             ending = cause if cut else "then it ended"

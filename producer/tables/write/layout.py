@@ -60,9 +60,8 @@ class Layout:
         unused = {*_OF_POOLING, *(() if generates else _OF_GENERATING)} - {*self._answers}
         self._unasked = _UNASKED if generates else ()
         self._results = {name: name for name in _FIELDS if name not in unused}
-        yielding = _YIELDING if generates else (*_YIELDING, "text", "scores", "choices", "logprobs")
-        if "metadata" not in self.merged:
-            yielding += ("metadata",)
+        yielding = [*_YIELDING, *{"metadata"} - self.merged]
+        yielding += () if generates else ("text", "scores", "choices", "logprobs")
         self._results |= {name: free_name(name, "answer", names) for name in yielding}
         if answer is not None:
             taken = {*names, answer} - self.merged
