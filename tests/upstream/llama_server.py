@@ -1,4 +1,4 @@
-"""A real llama-server on loopback, with its default flags."""
+"""A real llama-server on loopback, with its default flags unless others are given."""
 
 import subprocess
 
@@ -9,11 +9,11 @@ from tests.support.servers import eventually, free_port
 
 
 class LlamaServer:
-    def __init__(self, model):
+    def __init__(self, model, *flags):
         port = free_port()
         self.url = f"http://127.0.0.1:{port}"
         self._command = [require("llama-server"), "--model", str(model), "--threads", "1"]
-        self._command += ["--host", "127.0.0.1", "--port", str(port)]
+        self._command += ["--host", "127.0.0.1", "--port", str(port), *flags]
         self.start()
 
     def start(self):

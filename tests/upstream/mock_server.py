@@ -1,11 +1,14 @@
 """An OpenAI-compatible server on loopback that fails as a test tells it to."""
 
+import itertools
 import json
 import select
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from tests.support.servers import free_port
+
+PROMPT_TOKENS = 10
 
 
 def words(count, start=0):
@@ -20,6 +23,10 @@ class MockServer:
         self.url = f"http://127.0.0.1:{self.port}"
         self.script = lambda exchange: False
         self.models_status = 200
+        # As vLLM and SGLang list it. Both refuse a `max_tokens` that it has no room for.
+        self.context = None
+        self.default_limit = None  # as vLLM takes one from a model's generation_config.json
+        self.template = lambda body: "".join(str(each["content"]) for each in body["messages"])
         self.pages = {}  # by path, for GET
         self.exchanges = []
         self._http = None
@@ -54,7 +61,7 @@ class Exchange(BaseHTTPRequestHandler):
 
     def do_GET(self):
         mock = self.server.mock
-        listing = {"data": [{"id": "m", "owned_by": mock.owner}]}
+        listing = {"data": [{"id": "m", "owned_by": mock.owner, "max_model_len": mock.context}]}
         if self.path in mock.pages:
             self.reply(200, mock.pages[self.path])
         else:
@@ -62,14 +69,41 @@ class Exchange(BaseHTTPRequestHandler):
 
     def do_POST(self):
         self.body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        if self.path == "/tokenize":
-            self.reply(200, {"tokens": [7] * len(self.body["prompt"].split())})
+        if self.path in ("/tokenize", "/detokenize"):
+            self._tokenize(self.server.mock)
             return
         self.is_check = self.body.get("max_tokens") == 1 and "echo" not in self.body
         self.is_check |= self.body.get("input", self.body.get("documents")) == ["Hi"]
         self.server.mock.exchanges.append(self)
-        if not self.server.mock.script(self):
-            self.answer([words(1, at) for at in range(self.body["max_tokens"])])
+        if self.server.mock.script(self):
+            return
+        if self.path.endswith("completions"):
+            self.generate(words(1, at) for at in range(self.body.get("max_tokens", 3) + 1))
+        else:
+            self.reply(404, {})
+
+    def generate(self, tokens):
+        """Say these, as far as the limits allow."""
+        mock, limit = self.server.mock, self.body.get("max_tokens")
+        room = mock.context and mock.context - PROMPT_TOKENS
+        if room and limit and limit > room:
+            said = f"This model's maximum context length is {mock.context} tokens."
+            return self.reply(400, {"error": {"message": said}})
+        limit = limit or mock.default_limit or room
+        pieces = list(itertools.islice(tokens, limit))
+        return self.answer(pieces, "length" if len(pieces) == limit else "stop")
+
+    def _tokenize(self, mock):
+        """A plain text has a token for each word, and a chat one for each character."""
+        if "tokens" in self.body:
+            name = "text" if mock.owner == "sglang" else "prompt"
+            return self.reply(200, {name: "".join(map(chr, self.body["tokens"]))})
+        if "prompt" in self.body:
+            return self.reply(200, {"tokens": [7] * len(self.body["prompt"].split())})
+        try:
+            return self.reply(200, {"tokens": list(map(ord, mock.template(self.body)))})
+        except ValueError as error:
+            return self.reply(400, {"error": {"message": str(error)}})
 
     def reply(self, status, content, **headers):
         self.send_response(status)
@@ -81,7 +115,7 @@ class Exchange(BaseHTTPRequestHandler):
 
     def answer(self, pieces, reason="length", **extra):
         """With no reason, a stream breaks off after its pieces."""
-        usage = {"prompt_tokens": 10, "completion_tokens": len(pieces)}
+        usage = {"prompt_tokens": PROMPT_TOKENS, "completion_tokens": len(pieces)}
         if not self.body.get("stream"):
             choice = self._choice("message", "".join(pieces), reason) | extra
             return self.reply(200, {"choices": [choice], "usage": usage})

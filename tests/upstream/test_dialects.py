@@ -71,7 +71,7 @@ def test_thoughts_are_kept_and_a_broken_call_is_text(server, connect, name):
     broken = {"id": "a", "function": {"name": "weather", "arguments": '{"city'}}
     message = {name: "Hm.", "tool_calls": [broken]}
     server.script = lambda call: call.answer([], "tool_calls", message=message)
-    [choice] = one(connect(server.url), messages=CHAT, tools=TOOLS).end.choices
+    [choice] = one(connect(server.url), messages=CHAT, tools=TOOLS, max_tokens=9).end.choices
     assert (choice["reasoning"], choice["finish_reason"]) == ("Hm.", "stop")
     assert '{"city' in choice["text"] and not called(choice)
 
@@ -145,3 +145,61 @@ def test_ollamas_stream_of_thoughts_and_calls_is_read(server, connect):
     engine = connect(server.url, upstream_kind="ollama")
     [choice] = one(engine, messages=CHAT, tools=TOOLS, stream=True).end.choices
     assert (choice["reasoning"], called(choice)) == ("Hm.", [("weather", {"city": "Oslo"})])
+
+
+def test_vllm_without_a_reasoning_parser_turns_thinking_off_and_has_no_budget(server, connect):
+    said = "thinking_token_budget is set but reasoning_config is not configured."
+    server.script = lambda call: "thinking_token_budget" in call.body and call.reply(400, said)
+    assert one(
+        connect(server.url, upstream_kind="vllm"), messages=CHAT, max_reasoning_tokens=0
+    ).text
+    assert server.bodies[-1]["chat_template_kwargs"]["enable_thinking"] is False
+    engine = connect(server.url, upstream_kind="vllm")
+    failed = one(engine, messages=CHAT, max_reasoning_tokens=5).end
+    assert failed.field == "max_reasoning_tokens" and "--reasoning-parser" in failed.error
+
+
+def test_effort_is_idle_for_a_model_of_ollamas_that_cannot_think(server, connect):
+    server.script = lambda call: (
+        call.reply(400, {"error": '"m" does not support thinking'})
+        if call.body.get("think")
+        else call.reply(200, {"message": {"content": "Hi"}, "done": True, "done_reason": "stop"})
+    )
+    engine = connect(server.url, upstream_kind="ollama")
+    assert one(engine, messages=CHAT, reasoning_effort="low").text == "Hi"
+
+
+@pytest.mark.parametrize("number", [None, float("nan")])
+@pytest.mark.parametrize(
+    "given", [{"logprobs": 0}, {"prompt_logprobs": 0, "max_tokens": 0}, {"labels": [" c"]}]
+)
+def test_logprob_that_is_not_finite_fails_its_request(server, connect, given, number):
+    def script(call):
+        tokens = [*call.body["prompt"].split(), "next"]
+        logprobs = {"tokens": tokens, "token_logprobs": [None, *[number] * (len(tokens) - 1)]}
+        choice = {"text": "a", "logprobs": logprobs, "finish_reason": "length"}
+        return not call.is_check and call.reply(200, {"choices": [choice]})
+
+    server.script = script
+    assert one(connect(server.url), prompt="a b", **given).end.error_code == "upstream_error"
+
+
+def test_server_that_echoes_scores_a_label_that_begins_another_to_its_end(server, connect):
+    following = {"a New": {" York": -0.1, ".": -4.0}, "a New York": {"<|endoftext|>": -0.5}}
+
+    def script(call):
+        tokens = [*call.body["prompt"].split(), "next"]
+        logprobs = {"tokens": tokens, "token_logprobs": [None, *[-1] * (len(tokens) - 1)]}
+        if "echo" not in call.body:
+            top = [following[call.body["prompt"]]]
+            logprobs = {"tokens": ["next"], "token_logprobs": [-1], "top_logprobs": top}
+        return call.reply(200, {"choices": [{"text": "", "logprobs": logprobs}]})
+
+    server.script = script
+    outcome = one(connect(server.url), prompt="a", labels=[" New", " New York"])
+    assert (outcome.text, outcome.end.scores) == (" New York", {" New": -5, " New York": -2.5})
+
+
+def test_answer_that_a_filter_cut_is_an_error(server, connect):
+    server.script = lambda call: call.answer(["So"], "content_filter")
+    assert "content filter" in one(connect(server.url), messages=CHAT).end.error

@@ -134,11 +134,24 @@ def test_a_prompt_is_scored_with_the_bytes_of_each_token(llama, connect):
     assert rest[-1]["top"][0]["token"] == "."
 
 
-def test_labels_are_scored_with_or_without_their_end(llama, connect):
-    engine, labels = connect(llama.url), ["OK", ANSWER, "OX"]
-    for whole, expected in (False, [0, 0, -30]), (True, [-30, 0, -30]):
-        scores = one(engine, messages=CHAT, labels=labels, whole_labels=whole).end.scores
-        assert list(scores.values()) == pytest.approx(expected, abs=0.5)
+@pytest.mark.parametrize(
+    ("labels", "whole", "expected"),
+    [
+        (["OK", "OX"], False, [0, -30]),
+        (["OK", "OX"], True, [-30, -30]),
+        (["OK", ANSWER, "OX"], False, [-30, 0, -30]),  # one begins another
+        ([ANSWER[:-1], "OX"], True, [0, -30]),  # a full stop ends it
+        ([ANSWER[:-1], ANSWER], False, [-30, 0]),  # unless it leads on to a label
+    ],
+)
+def test_labels_are_scored_with_or_without_their_end(llama, connect, labels, whole, expected):
+    scores = one(connect(llama.url), messages=CHAT, labels=labels, whole_labels=whole).end.scores
+    assert list(scores.values()) == pytest.approx(expected, abs=0.5)
+
+
+def test_last_message_of_the_assistant_is_not_continued_unasked(llama, connect):
+    failed = one(connect(llama.url), messages=[*CHAT, {"role": "assistant", "content": "O"}]).end
+    assert failed.field == "messages" and "continue_final_message" in failed.error
 
 
 @pytest.mark.parametrize("field", [{"min_tokens": 5}, {"logit_bias": {"9999": 1}}])

@@ -9,6 +9,13 @@ from blockq.errors import Code, bad_field
 from blockq.request import Request
 from blockq.worker.engine.contract import Task
 from blockq.worker.engine.text.parsing.asking import as_plain_turns, call_schema, with_description
+from blockq.worker.engine.text.turns import (
+    images_after_results,
+    no_later_system,
+    no_system,
+    one_call_each,
+    one_leading_system,
+)
 from blockq.worker.engine.upstream.dialects import Body, Dialect
 
 _STANDARD = ("temperature", "top_p", "presence_penalty", "frequency_penalty")
@@ -21,19 +28,25 @@ _EXTRA: dict[str, tuple[float, ...]] = {
     "logit_bias": (),
     "min_tokens": (),
 }
-_SWITCHES = ("enable_thinking", "thinking")  # what templates call it
+# For variants that differ: the server's own defaults may be greedy in any of these.
+_SAMPLING = {"temperature": 1, "top_k": 50, "top_p": 0.95}
+_USUAL_CONTEXT = 32_768
+SWITCHES = ("enable_thinking", "thinking")  # what templates call it
 _SEEDS = 2**32 - 1  # llama.cpp has 32 bits, and takes the highest value for "any"
 
 
 def generation_body(dialect: Dialect, task: Task, seed: int | None) -> Body:
-    """For one variant, less `model` and the streaming fields. Raises InvalidRequest."""
+    """For one variant, less `model`, `max_tokens` and `stream`. Raises InvalidRequest."""
     request = task.request
-    body = prompt_body(dialect, task) | {"max_tokens": request.output_limit}
+    body = prompt_body(dialect, task)
+    if request.n > 1 and request.temperature is None:
+        body |= _SAMPLING if "top_k" in dialect.extra else {"temperature": 1}
     for name in filter(request.uses, _STANDARD):
         body[name] = getattr(request, name)
     if seed is not None:
         body["seed"] = seed % _SEEDS
-    if request.stop and not request.callable_tools:  # the server would stop within a call, too
+    # A server would stop within a call, too, and Ollama would forget the model's own stop strings.
+    if request.stop and not request.callable_tools and dialect.name != "ollama":
         body["stop"] = request.stop
     if request.logprobs is not None:
         count = max(request.logprobs, 1)  # to llama.cpp, zero means none at all
@@ -55,6 +68,13 @@ def prompt_body(dialect: Dialect, task: Task) -> Body:
         if dialect.continue_chat is None:
             raise dialect.lacks("continue_final_message")
         body |= dialect.continue_chat
+    elif request.messages[-1]["role"] == "assistant" and dialect.name not in ("vllm", "openai"):
+        # llama.cpp and Ollama would go on with that message, and SGLang would make it the user's.
+        problem = (
+            f"ends with the assistant's turn, which the upstream server ({dialect.name}) cannot "
+            "answer; end with the user's, or set 'continue_final_message'"
+        )
+        raise bad_field("messages", problem, Code.UNSUPPORTED)
     return body | _thinking(dialect, request)
 
 
@@ -77,11 +97,19 @@ def constrains_calls(dialect: Dialect, request: Request) -> bool:
 def _conversation(dialect: Dialect, request: Request, messages: Sequence[Body]) -> Body:
     if dialect.knows_tools:
         turns = [_standard_turn(dialect, message) for message in messages]
+        turns = turns if dialect.shows_parallel_calls else one_call_each(turns)
+        turns = images_after_results(turns)  # OpenAI's API and most templates take none in a result
     else:
         turns = as_plain_turns(messages)
-    if not dialect.knows_tools or constrains_calls(dialect, request):
-        return {"messages": with_description(turns, request.callable_tools)}
-    if not request.tools or not (request.callable_tools or dialect.forces_calls):
+    described = not dialect.knows_tools or constrains_calls(dialect, request)
+    turns = one_leading_system(turns)
+    if described:
+        turns = with_description(turns, request.callable_tools)
+    if not dialect.shows_system:
+        turns = no_system(turns)
+    elif not dialect.shows_later_system:
+        turns = no_later_system(turns)
+    if described or not request.tools or not (request.callable_tools or dialect.forces_calls):
         return {"messages": turns}
     return {
         "messages": turns,
@@ -115,14 +143,14 @@ def _thinking(dialect: Dialect, request: Request) -> Body:
         # Older releases of these servers know the effort only as variables, and not as "none".
         if effort not in (None, "none"):
             body["reasoning_effort"] = effort
-            variables = dict.fromkeys(_SWITCHES, True) | {"reasoning_effort": effort} | variables
+            variables = dict.fromkeys(SWITCHES, True) | {"reasoning_effort": effort} | variables
         elif effort:
-            variables = dict.fromkeys(_SWITCHES, False) | variables
+            variables = dict.fromkeys(SWITCHES, False) | variables
         return body | ({"chat_template_kwargs": variables} if variables else {})
     if dialect.name == "ollama" and variables.keys() <= {"enable_thinking"}:
         levels = {"none": False, "minimal": "low", "xhigh": "high", "max": "high"}
         think = variables.get("enable_thinking", effort and levels.get(effort, effort))
-        return {} if think is None else {"think": think}
+        return {"think": think} if think is not None and dialect.knows_thinking else {}
     if variables:
         raise dialect.lacks("chat_template_kwargs")
     return {"reasoning_effort": effort} if effort else {}
@@ -139,7 +167,7 @@ def _extras(dialect: Dialect, request: Request) -> Body:
     if any(int(token) >= dialect.vocabulary for token in request.logit_bias or ()):
         raise bad_field("logit_bias", "holds an id outside the vocabulary", Code.INVALID_TOKEN)
     if "repeat_penalty" in body:
-        body["repeat_last_n"] = dialect.context  # the whole text, as in blockq's own engine
+        body["repeat_last_n"] = dialect.context or _USUAL_CONTEXT  # as in blockq's own engine
     return body
 
 

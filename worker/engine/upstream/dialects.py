@@ -1,5 +1,6 @@
 """What each kind of server understands. Most ignore a field they don't know, so none is guessed."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -7,6 +8,11 @@ from typing import Any
 from blockq.errors import Code, InvalidRequest, bad_field
 
 Body = dict[str, Any]
+
+# What vLLM, Ollama and llama.cpp say if they were started with no support for tools.
+_NO_TOOLS = re.compile(r"--tool-call-parser|does not support tools|tools param requires")
+_NO_SYSTEM = re.compile("system role not supported", re.IGNORECASE)
+_VLLM_BUDGET = "thinking_token_budget"
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,13 +23,36 @@ class Dialect:
     continue_chat: Body | None = None
     tokenize_field: str | None = None  # of the text, in POST /tokenize
     forces_calls: bool = True  # whether a required call is sure to come
-    # These three are learned from the server itself.
+    # The rest is learned from the server itself.
+    takes_chat: bool = True
     knows_tools: bool = True
-    context: int = 32_768
+    knows_thinking: bool = True
+    shows_system: bool = True  # whether its template shows a first system message
+    shows_later_system: bool = False
+    shows_parallel_calls: bool = True
+    context: int | None = None
     vocabulary: int = 2**31
+
+    def after(self, refusal: str, body: Body) -> "Dialect | None":
+        """What the server is now known to be, if it refused `body` for a feature that it lacks."""
+        if "tools" in body and _NO_TOOLS.search(refusal):
+            return replace(self, knows_tools=False)
+        if _VLLM_BUDGET in body and _VLLM_BUDGET in refusal:  # it has no --reasoning-parser
+            return replace(self, extra={k: v for k, v in self.extra.items() if v != _VLLM_BUDGET})
+        if body.get("think") and "does not support thinking" in refusal:
+            return replace(self, knows_thinking=False)
+        messages = body.get("messages", ())
+        parallel = any(len(message.get("tool_calls", ())) > 1 for message in messages)
+        if parallel and "only supports single tool-calls" in refusal:
+            return replace(self, shows_parallel_calls=False)
+        if any(message["role"] == "system" for message in messages) and _NO_SYSTEM.search(refusal):
+            return replace(self, shows_system=False, shows_later_system=False)
+        return None
 
     def lacks(self, name: str, when: str = "") -> InvalidRequest:
         problem = f"is not supported by the upstream server ({self.name})"
+        if self.name == "vllm" and name == "max_reasoning_tokens":
+            problem += "; start it with --reasoning-parser"
         if self.name == "openai":
             problem = (
                 "is not in OpenAI's API, and the upstream server may ignore it; if that server "
@@ -47,12 +76,10 @@ OPENAI = Dialect("openai", _as_named("logit_bias"))
 SGLANG = Dialect(
     "sglang",
     _as_named(*_COMMON, "repetition_penalty", "min_tokens", "cache_salt"),
-    _CONTINUE,
+    {"continue_final_message": True},
     "prompt",
 )
-VLLM = replace(
-    SGLANG, name="vllm", extra={**SGLANG.extra, "max_reasoning_tokens": "thinking_token_budget"}
-)
+VLLM = Dialect("vllm", {**SGLANG.extra, "max_reasoning_tokens": _VLLM_BUDGET}, _CONTINUE, "prompt")
 LLAMA_CPP = Dialect(
     "llamacpp",
     _as_named(

@@ -9,9 +9,10 @@ import time
 from collections import Counter
 from collections.abc import Coroutine, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
-from msgspec.structs import replace
+from msgspec import structs
 
 from blockq.errors import InvalidRequest
 from blockq.images import outline_of
@@ -63,17 +64,14 @@ class UpstreamEngine:
         self._troubled_at = 0.0
         self._crash: BaseException | None = None
         self._starved = ""  # the "not now" that calls have met for long, with none passing
+        identity, path = f"upstream-{settings.model}", f"server at {self._server.address}"
+        about = settings.model, identity, "upstream", "auto", "continuous", path
+        self.info = EngineInfo(*about, kinds=("generate", "embed", "rerank"), chat=None)
         try:
             self._loop.run_until_complete(self._health.first_contact())
         except BaseException:
             self.close()
             raise
-        path = f"server at {self._server.address}"
-        if self._health.reached:
-            path = f"{self._server.dialect.name} {path}"
-        identity = f"upstream-{settings.model}"
-        about = settings.model, identity, "upstream", "auto", "continuous", path
-        self.info = EngineInfo(*about, kinds=("generate", "embed", "rerank"))
 
     def prepare(self, task: Task) -> Task:
         """What the server can do is known only once it is reached, so nothing is refused yet."""
@@ -83,7 +81,7 @@ class UpstreamEngine:
         for task in block:
             self._server.asked.add(task.request.kind)
             calls = self._calls[task.key] = list(map(Call, _parts(task)))
-            single, tokens = replace(task.request, n=1), _prompt_tokens(task)
+            single, tokens = structs.replace(task.request, n=1), _prompt_tokens(task)
             for call in calls:
                 self._waiting.line.add(call, call, single, tokens)
 
@@ -224,7 +222,7 @@ class UpstreamEngine:
         sure = was_alone or trouble.is_timeout
         if rationed:
             sure = self._rations.is_hopeless(record, now, renews)
-        no_route = trouble.status in (404, 405) and not trouble.of_model
+        no_route = trouble.status in (404, 405, 501) and not trouble.of_model
         if no_route or (sure and record.failures >= TRIES):
             self._starved = ""
             raise trouble.as_error()
@@ -267,6 +265,9 @@ class UpstreamEngine:
         # What waits inside the server is beyond the reach of priorities, so little should.
         slots = self._server.slots or self._concurrency
         self._throttle.most = min(slots + max(slots // 4, 2), self._concurrency)
+        dialect = self._server.dialect
+        path = f"{dialect.name} server at {self._server.address}"
+        self.info = replace(self.info, path=path, chat=dialect.takes_chat)
 
     def _finish(self, key: int) -> None:
         parts = [call.part for call in self._calls.get(key, ())]

@@ -2,6 +2,8 @@
 cut whatever does not fit the context."""
 
 import base64
+import itertools
+import re
 from typing import Any
 
 import msgspec
@@ -16,20 +18,26 @@ _OPTIONS = {"max_tokens": "num_predict"} | {
         *("repeat_penalty", "repeat_last_n", "presence_penalty", "frequency_penalty"),
     )
 }
+_REPEATS = re.compile(r"(.+?)\1{28}")  # it ends an answer that says one token some 30 times
+_MOST_INLINED = 100  # references in one tool; each may bring more of them
 
 
 def native_call(body: Body, stream: bool) -> tuple[str, Body]:
     """The route and the body, for a body in OpenAI's form."""
-    options = {theirs: body[ours] for ours, theirs in _OPTIONS.items() if ours in body}
+    options = {"num_predict": -1}  # no limit, whatever the Modelfile says
+    options |= {theirs: body[ours] for ours, theirs in _OPTIONS.items() if ours in body}
     native: Body = {"model": body["model"], "stream": stream, "options": options}
     native |= {"truncate": False, "shift": False}
-    native |= {name: body[name] for name in ("tools", "think") if name in body}
+    if "think" in body:
+        native["think"] = body["think"]
+    if "tools" in body:
+        native["tools"] = list(map(_tool, body["tools"]))
     if "response_format" in body:
         native["format"] = body["response_format"]["json_schema"]["schema"]
     if "logprobs" in body:
         native |= {"logprobs": True, "top_logprobs": body.get("top_logprobs", body["logprobs"])}
     if "messages" in body:
-        return "api/chat", native | {"messages": list(map(_message, body["messages"]))}
+        return "api/chat", native | {"messages": _messages(body["messages"])}
     return "api/generate", native | {"prompt": body["prompt"], "raw": True}
 
 
@@ -48,6 +56,58 @@ def standard_reply(native: Any) -> Any:
         "completion_tokens": native.get("eval_count"),
     }
     return {"choices": [choice], "usage": usage if native.get("done") else None}
+
+
+def gave_up(tail: str) -> bool:
+    """Whether an answer with no end, which stops with `tail`, is one that Ollama cut on purpose."""
+    return bool(_REPEATS.match(re.sub(r"\s", " ", tail)[::-1]))
+
+
+def _tool(tool: Body) -> Body:
+    """Ollama drops `$ref` from a parameter, and with it the type."""
+    function = tool["function"]
+    root = function.get("parameters", {})
+    definitions = {
+        f"#/{holder}/{name}": schema
+        for holder in ("$defs", "definitions")
+        if isinstance(root.get(holder), dict)
+        for name, schema in root[holder].items()
+        if isinstance(schema, dict)
+    }
+    if not definitions:
+        return tool
+    count = itertools.count()
+
+    def inlined(value: Any, within: tuple[str, ...] = ()) -> Any:
+        if isinstance(value, list):
+            return [inlined(item, within) for item in value]
+        if not isinstance(value, dict):
+            return value
+        name = str(value.get("$ref"))
+        if name in definitions and name not in within and next(count) < _MOST_INLINED:
+            rest = {key: item for key, item in value.items() if key != "$ref"}
+            return inlined(definitions[name] | rest, (*within, name))
+        return {key: inlined(item, within) for key, item in value.items()}
+
+    parameters = root | {"properties": inlined(root.get("properties", {}))}
+    return tool | {"function": function | {"parameters": parameters}}
+
+
+def _messages(messages: list[Body]) -> list[Body]:
+    """Its templates know whose answer a tool's message is by `tool_name`, and not by the id."""
+    natives = list(map(_message, messages))
+    unanswered: list[Body] = []
+    for native in natives:
+        if native["role"] != "tool":
+            unanswered = list(native.get("tool_calls") or ())
+            continue
+        id, name = native.get("tool_call_id"), native.get("tool_name") or native.get("name")
+        calls = [call for call in unanswered if id and call["id"] == id] or unanswered
+        if calls:  # with no id, answers come in the order of their calls
+            unanswered.remove(call := calls[0])
+            name = name or call["function"]["name"]
+        native["tool_name"] = name or ""
+    return natives
 
 
 def _message(message: Body) -> Body:

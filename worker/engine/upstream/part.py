@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from blockq.result import Choice, Piece, PromptLogprob
 from blockq.worker.engine.contract import Finished, Task
 from blockq.worker.engine.upstream.server import Server
+from blockq.worker.engine.upstream.template import try_template
 
 
 class Part(ABC):
@@ -22,6 +23,7 @@ class Part(ABC):
     async def run(self, server: Server, publish: Callable[[Piece], None]) -> None:
         """Raises InvalidRequest, or Trouble. After that it can be run again."""
         self.started_at = self.started_at or time.monotonic()
+        await try_template(server, self.task)
         await self._work(server, publish)
         self.first_token_at = self.first_token_at or time.monotonic()
         self.done = True

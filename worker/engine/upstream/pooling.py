@@ -4,60 +4,132 @@ import base64
 import math
 from array import array
 from collections.abc import Callable
+from typing import Any
 
 from blockq import vectors
 from blockq.errors import Code, InvalidRequest, bad_field
+from blockq.request import Request
 from blockq.result import Piece
 from blockq.worker.engine.contract import Embedded, Scored, Task, refuse
-from blockq.worker.engine.upstream.dialects import Body
+from blockq.worker.engine.upstream.dialects import Body, Dialect
 from blockq.worker.engine.upstream.part import Part
 from blockq.worker.engine.upstream.server import Server
 from blockq.worker.engine.upstream.trouble import Trouble
 
-# What makes a server cut a text. It is sent only after a refusal, which is how a cut is known.
-_CUTTING: dict[str, Body] = {"vllm": {"truncate_prompt_tokens": -1}, "ollama": {"truncate": True}}
+_LIMITS = ("truncate_prompt_tokens", "max_tokens_per_query", "max_tokens_per_doc")
+_NO_TEXT = "\u200b"  # for a server that refuses a document of nothing but white space
 
 
 class Pooling(Part):
+    """A text is first sent whole. Only so is it known whether the server has to cut it."""
+
     def __init__(self, task: Task) -> None:
         super().__init__(task)
         self.outcome: Embedded | Scored | None = None
 
     async def _work(self, server: Server, publish: Callable[[Piece], None]) -> None:
-        request, truncated = self.task.request, False
-        refuse(request, ["prompt_name"], "is not known to an upstream server; put it in the text")
-        body: Body = {"query": request.query, "documents": [request.document]}
-        if request.kind == "embed":
-            body = {"input": [request.embed]}
-            body |= {"dimensions": request.dimensions} if request.dimensions else {}
+        request = self.task.request
+        problem = "(or 'input_type') is not known to an upstream server; put it in the text"
+        refuse(request, ["prompt_name"], problem)
+        # `dimensions` is not sent: vLLM and SGLang refuse it for most models, and others ignore it.
+        body: Body = {"input": [request.embed]}
+        if request.kind == "rerank":
+            body = {"query": request.query, "documents": [request.document]}
         try:
-            answer = await server.pool(request.kind, body)
+            self._read(await _pool(server, request, body), truncated=False)
         except Trouble as trouble:
-            if not (trouble.of_context and server.dialect.name in _CUTTING):
+            if not trouble.of_context or request.truncate == "none":
                 raise
-            body |= _CUTTING[server.dialect.name]
-            answer, truncated = await server.pool(request.kind, body), True
+            if not (cutting := _cutting(server.dialect, request, _limits(request))):
+                raise
+            self._read(await _pool(server, request, body | cutting), truncated=True)
+            return
+        whole = self.prompt_tokens
+        limits = {name: most for name, most in _limits(request).items() if not 0 < whole <= most}
+        if whole and request.truncate == "none" and "truncate_prompt_tokens" in limits:
+            problem = f"is less than the text's {whole} tokens, and 'truncate' is 'none'"
+            raise bad_field("truncate_prompt_tokens", problem, Code.CONTEXT_LENGTH)
+        if limits:
+            answer = await _pool(server, request, body | _cutting(server.dialect, request, limits))
+            self._read(answer, truncated=_count(answer) < whole)
+
+    def _read(self, answer: Any, truncated: bool) -> None:
+        request = self.task.request
         try:
-            usage = answer.get("usage") or {"prompt_tokens": answer.get("prompt_eval_count")}
-            self.prompt_tokens = int(usage.get("prompt_tokens") or usage.get("total_tokens") or 0)
+            self.prompt_tokens = _count(answer)
             common = self.task.key, self.prompt_tokens, truncated, self.started_at
             if request.kind == "embed":
                 self.outcome = Embedded(*common, self._fitted(_vector(answer)))
             else:
-                self.outcome = Scored(*common, _finite(answer["results"][0]["relevance_score"]))
+                self.outcome = Scored(*common, _score(answer))
         except InvalidRequest:
             raise
         except (AttributeError, LookupError, OverflowError, TypeError, ValueError):
             what = "embedding" if request.kind == "embed" else "score"
-            message = f"the upstream server's answer holds no {what} that can be read"
+            message = f"the upstream server's answer holds no finite {what}"
             raise InvalidRequest(message, Code.UPSTREAM_ERROR) from None
 
     def _fitted(self, vector: vectors.Vector) -> vectors.Vector:
-        """Some servers ignore `dimensions`."""
         wanted = self.task.request.dimensions or len(vector)
         if wanted > len(vector):
             raise bad_field("dimensions", f"is {wanted}, and the model has {len(vector)}")
         return vectors.shortened(vector, wanted)
+
+
+async def _pool(server: Server, request: Request, body: Body) -> Any:
+    try:
+        return await server.pool(request.kind, body)
+    except Trouble as trouble:
+        if not trouble.is_refusal or request.document is None or request.document.strip():
+            raise
+    return await server.pool(request.kind, body | {"documents": [_NO_TEXT]})
+
+
+def _limits(request: Request) -> dict[str, int]:
+    return {name: getattr(request, name) for name in filter(request.uses, _LIMITS)}
+
+
+def _cutting(dialect: Dialect, request: Request, limits: dict[str, int]) -> Body:
+    """What makes the server cut a text as the request says. Empty if it cuts none."""
+    needs_cut = "is needed for this text, but "
+    if request.uses("max_chunks_per_doc"):
+        raise dialect.lacks("max_chunks_per_doc", needs_cut)
+    if dialect.name != "vllm":
+        for name in limits:
+            raise dialect.lacks(name, needs_cut)
+        if dialect.name == "ollama" and request.truncate != "start":
+            return {"truncate": True}
+        if request.truncate:
+            raise dialect.lacks("truncate", needs_cut)
+        return {}
+    body: Body = {"truncate_prompt_tokens": -1} | limits
+    if dialect.context and body["truncate_prompt_tokens"] > dialect.context:
+        body["truncate_prompt_tokens"] = -1
+    if request.truncate == "start" and request.kind == "rerank":  # it would cut off the query
+        raise dialect.lacks("truncate", needs_cut)
+    if request.truncate in ("start", "end") and request.kind == "embed":
+        body["truncation_side"] = "left" if request.truncate == "start" else "right"
+    return body
+
+
+def _count(answer: Any) -> int:
+    """0 if the server does not tell."""
+    match answer:
+        case {"usage": {"prompt_tokens": int(count)}} if count:
+            return count
+        case (
+            {"usage": {"total_tokens": int(count)}}
+            | {"prompt_eval_count": int(count)}  # Ollama
+            | [{"meta_info": {"prompt_tokens": int(count)}}]  # SGLang's rerank
+        ):
+            return count
+    return 0
+
+
+def _score(answer: Any) -> float:
+    if isinstance(answer, list):  # SGLang's
+        return _finite(answer[0]["score"])
+    return _finite(answer["results"][0]["relevance_score"])
 
 
 def _vector(answer: Body) -> vectors.Vector:

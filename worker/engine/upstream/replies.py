@@ -6,10 +6,11 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from blockq.errors import Code, InvalidRequest
 from blockq.result import Alternative, TokenLogprob
 from blockq.worker.engine.upstream.trouble import Trouble
 
-_LEAST_LOGPROB = -9999.0  # JSON has no infinity, and some servers write null
+_LEAST_LOGPROB = -9999.0  # for an alternative that cannot come: JSON has no infinity
 _NO_ID = -1
 
 
@@ -27,10 +28,18 @@ class Token(Struct):
             entry["bytes"] = self.bytes
         return entry
 
+    @property
+    def score(self) -> float:
+        """Of a token that was said or scored. Servers write a number that is not finite as null."""
+        if self.logprob is None:
+            message = "the upstream server gave a log-probability that is not a finite number"
+            raise InvalidRequest(message, Code.UPSTREAM_ERROR)
+        return max(self.logprob, _LEAST_LOGPROB)
+
     def with_top(self, count: int) -> TokenLogprob:
         top = [other.alternative() for other in self.top_logprobs or ()]
         top.sort(key=lambda other: -other["logprob"])
-        return {**self.alternative(), "top": top[:count]}
+        return {**self.alternative(), "logprob": self.score, "top": top[:count]}
 
 
 class _Logprobs(Struct):
@@ -66,6 +75,7 @@ class CallPart(Struct):
 
 class _Message(Struct):
     content: str | None = None
+    refusal: str | None = None  # OpenAI's, in place of the content
     reasoning: str | None = None
     reasoning_content: str | None = None
     thinking: str | None = None
@@ -82,7 +92,7 @@ class ReplyChoice(Struct):
     @property
     def content(self) -> str:
         message = self.delta or self.message
-        return (message.content if message else self.text) or ""
+        return (message.content or message.refusal if message else self.text) or ""
 
     @property
     def thoughts(self) -> str:

@@ -1,5 +1,7 @@
 """Log-probabilities of given tokens: a prompt's own, or each label's after it."""
 
+import math
+import re
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -7,15 +9,22 @@ from blockq.errors import Code, bad_field
 from blockq.images import has_images
 from blockq.result import Choice, Piece, PromptLogprob
 from blockq.worker.engine.contract import Task
-from blockq.worker.engine.upstream.bodies import prompt_body, salt
+from blockq.worker.engine.labels import ends_label, scores_to_the_end
+from blockq.worker.engine.text.parsing.thoughts import THINK
+from blockq.worker.engine.upstream.bodies import SWITCHES, prompt_body, salt
 from blockq.worker.engine.upstream.dialects import Body
 from blockq.worker.engine.upstream.part import Part
 from blockq.worker.engine.upstream.replies import Token
 from blockq.worker.engine.upstream.server import Server
+from blockq.worker.engine.upstream.thoughts import ends_in_thoughts
 from blockq.worker.engine.upstream.trouble import Trouble
 
 _ALL_TOKENS = 1 << 20
 _CERTAIN = 1000  # a bias that no model overcomes
+_MOST_ALTERNATIVES = {"openai": 5}
+_USUAL_ALTERNATIVES = 20  # the most that vLLM gives by default
+# Servers do not tell which tokens end an answer, but their names do.
+_END_TOKEN = re.compile(r"</s>|<turn\|>|<\W?(end|eo[smt]|im_end|return)[^<>]*>", re.IGNORECASE)
 
 
 class PromptScores(Part):
@@ -28,8 +37,9 @@ class PromptScores(Part):
         prompt = await scorer.prompt(prompt_body(server.dialect, self.task))
         count = self.task.request.prompt_logprobs or 0
         await scorer.score(prompt, self._tokens, count)
-        entries: list[PromptLogprob] = [{**token.with_top(count)} for token in self._tokens]
-        entries[0]["logprob"], entries[0]["top"] = None, []
+        first, *rest = self._tokens
+        entries: list[PromptLogprob] = [{**first.alternative(), "logprob": None, "top": []}]
+        entries += [{**token.with_top(count)} for token in rest]
         self.prompt_logprobs, self.prompt_tokens = entries, len(entries)
 
 
@@ -46,34 +56,44 @@ class LabelScores(Part):
         body = prompt_body(server.dialect, self.task)
         if "messages" in body:
             variables = body.get("chat_template_kwargs", {})
-            body["chat_template_kwargs"] = {"enable_thinking": False} | variables
-        prompt = await scorer.prompt(body)
-        end = await scorer.end(body) if request.whole_labels else []
+            body["chat_template_kwargs"] = dict.fromkeys(SWITCHES, False) | variables
+        prompt, labels = await scorer.prompt(body), request.labels or []
         alone: list[Token] = []
+        encoded: dict[str, list[int]] = {}
         if isinstance(prompt, str):
             await scorer.score(prompt, alone)
+        else:
+            encoded = {label: await server.tokenize(label) or [] for label in labels}
+            if not all(encoded.values()):
+                raise server.dialect.lacks("labels", "with 'prompt_token_ids' ")
+            # Some templates open thoughts whatever they are told, and no label belongs there.
+            if "messages" in body and ends_in_thoughts(await server.detokenize(prompt[-8:])):
+                prompt += await server.tokenize(f"\n{THINK.close}\n\n") or []
         self.prompt_tokens = len(alone or prompt)
-        for label in request.labels or ():
+        whole = scores_to_the_end(request, list(encoded.values()))
+        for label in labels:
             if label in self._found:
                 continue
+            said: list[int] | str
             if isinstance(prompt, str):
-                self._found[label] = await self._by_text(scorer, prompt + label, alone)
+                score, count = await self._by_text(scorer, said := prompt + label, alone)
             else:
-                self._found[label] = await self._by_ids(scorer, prompt, label, end)
+                score, count = await self._by_ids(scorer, said := prompt + encoded[label], prompt)
+            if whole:
+                rests = [other.removeprefix(label) for other in labels if other.startswith(label)]
+                score += await scorer.end(said, rests)
+            self._found[label] = score, count
         self.scores = {label: score for label, (score, _) in self._found.items()}
         best = max(self.scores, key=self.scores.__getitem__)
         count = self._found[best][1]
         self.choice = Choice(index=0, text=best, finish_reason="stop", completion_tokens=count)
 
     async def _by_ids(
-        self, scorer: "_Scorer", prompt: list[int], label: str, end: list[int]
+        self, scorer: "_Scorer", ids: list[int], prompt: list[int]
     ) -> tuple[float, int]:
-        ids = await scorer.server.tokenize(label)
-        if not ids:
-            raise scorer.server.dialect.lacks("labels", "with 'prompt_token_ids' ")
         tokens = [Token()] * len(prompt)
-        await scorer.score([*prompt, *ids, *end], tokens)
-        return _sum(tokens[len(prompt) :]), len(ids)
+        await scorer.score(ids, tokens)
+        return _sum(tokens[len(prompt) :]), len(ids) - len(prompt)
 
     async def _by_text(self, scorer: "_Scorer", text: str, alone: list[Token]) -> tuple[float, int]:
         """The label may merge with the prompt's last tokens, which then count as well."""
@@ -86,7 +106,18 @@ class LabelScores(Part):
 
 
 def _sum(tokens: list[Token]) -> float:
-    return sum(token.alternative()["logprob"] for token in tokens)
+    return sum(token.score for token in tokens)
+
+
+def _ends_answer(token: Token, rests: list[str]) -> bool:
+    """`rests` lead on to other labels: the point after "3" is no end where "3.5" is one too."""
+    if (
+        not token.token
+    ):  # llama.cpp names no end token, and gives the bytes of a part of a character
+        return token.bytes == []
+    if any(rest.startswith(token.token) for rest in rests):
+        return False
+    return ends_label(token.token) or bool(_END_TOKEN.fullmatch(token.token))
 
 
 class _Scorer:
@@ -108,20 +139,20 @@ class _Scorer:
         prompt: list[int] | str = body["prompt"]
         return (isinstance(prompt, str) and await self.server.tokenize(prompt, True)) or prompt
 
-    async def end(self, body: Body) -> list[int]:
-        """The token that ends an answer."""
-        server = self.server
-        if server.end_token and (ids := await server.tokenize(server.end_token)):
-            return ids[-1:]
-        if "messages" not in body:
-            raise server.dialect.lacks("whole_labels", "without 'messages' ")
-        turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hi"}]
-        chat = {"messages": turns, "add_generation_prompt": False}
-        closed = await server.tokenize_chat(chat) or []
-        unclosed = await server.tokenize_chat(chat | {"continue_final_message": True}) or closed
-        if len(closed) <= len(unclosed):
-            raise server.dialect.lacks("whole_labels")
-        return [closed[len(unclosed)]]
+    async def end(self, said: list[int] | str, rests: list[str]) -> float:
+        """The log-probability that the answer ends after `said`, from the likeliest next tokens."""
+        count = _MOST_ALTERNATIVES.get(self.server.dialect.name, _USUAL_ALTERNATIVES)
+        with suppress(LookupError, ValueError):
+            tokens = await self._likeliest(said, count)
+            scores = [
+                token.alternative()["logprob"] for token in tokens if _ends_answer(token, rests)
+            ]
+            if not scores:  # no end is likelier than the last of these
+                return min(token.alternative()["logprob"] for token in tokens)
+            best = max(scores)
+            return best + math.log(sum(math.exp(score - best) for score in scores))
+        problem = "needs the likeliest tokens after each label, and the upstream server gives none"
+        raise bad_field(self._field, problem, Code.UNSUPPORTED)
 
     async def score(self, prompt: list[int] | str, tokens: list[Token], top: int = 0) -> None:
         """Add to `tokens` those of `prompt` that it has no entry for yet."""
@@ -155,12 +186,18 @@ class _Scorer:
                 if trouble.status != 500 or trouble.of_context:
                     raise
         # It has no entry for a part of a character, other than as an alternative.
-        harmless = (await self.server.tokenize("a") or [0])[-1]
         with suppress(LookupError):
-            others = (await self._forced(before, harmless, _ALL_TOKENS)).top_logprobs or []
+            others = await self._likeliest(before, _ALL_TOKENS)
             found = {other.id: other for other in others}[target]
             return Token(found.token, target, found.logprob, others[:top], found.bytes)
         raise bad_field(self._field, f"holds token {target}, which the upstream server can't score")
+
+    async def _likeliest(self, before: list[int] | str, count: int) -> list[Token]:
+        if self.server.dialect.name == "llamacpp" and isinstance(before, list):
+            harmless = (await self.server.tokenize("a") or [0])[-1]
+            return (await self._forced(before, harmless, count)).top_logprobs or []
+        reply = await self.server.whole(self._fixed | {"prompt": before, "logprobs": count})
+        return (reply.choices or [])[0].tokens[0].top_logprobs or []
 
     async def _forced(self, before: list[int], target: int, top: int) -> Token:
         body = {"prompt": before, "logit_bias": {str(target): _CERTAIN}, "logprobs": max(top, 1)}

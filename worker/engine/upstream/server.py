@@ -4,8 +4,8 @@ import asyncio
 import re
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
-from dataclasses import replace
-from typing import Annotated, Any
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import httpx
 import msgspec
@@ -15,6 +15,7 @@ from blockq.kinds import Kind
 from blockq.settings.engine import EngineSettings
 from blockq.worker.engine.upstream import ollama
 from blockq.worker.engine.upstream.dialects import DIALECTS, LLAMA_CPP, OLLAMA, OPENAI, Body
+from blockq.worker.engine.upstream.listings import read_llama, with_context
 from blockq.worker.engine.upstream.replies import Reply, parse_reply
 from blockq.worker.engine.upstream.trouble import Trouble
 
@@ -22,24 +23,21 @@ _QUICK_SECONDS = 10.0  # to connect, and to answer what needs no model
 _LONGEST_RETRY_AFTER = 300.0
 # OpenAI's thinking models take only the new name, which other servers may ignore.
 _NEW_LIMIT_NAME = re.compile(r"use 'max_completion_tokens' instead", re.IGNORECASE)
+GREETING = [{"role": "user", "content": "Hi"}]
 _SMALLEST_CALLS: list[tuple[Kind, Body]] = [
     ("generate", {"prompt": "Hi", "max_tokens": 1}),
-    ("generate", {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}),
+    ("generate", {"messages": GREETING, "max_tokens": 1}),
     ("embed", {"input": ["Hi"]}),
     ("rerank", {"query": "Hi", "documents": ["Hi"]}),
 ]
 
 
-class _LlamaSlot(msgspec.Struct, frozen=True):
-    n_ctx: int = 0
+@dataclass(slots=True)
+class Findings:
+    """What has been tried on the server's chat template. A restart may bring another."""
 
-
-class _LlamaProps(msgspec.Struct):
-    total_slots: Annotated[int, msgspec.Meta(ge=0)] = 0
-    default_generation_settings: _LlamaSlot = _LlamaSlot()
-    chat_template: str = "tools"  # one that is not told gets the benefit of the doubt
-    chat_template_tool_use: str = ""
-    eos_token: str = ""
+    tried: set[str] = field(default_factory=set)  # traits, whose values are in the dialect
+    opens_thoughts: dict[str, bool] = field(default_factory=dict)  # by the settings for thinking
 
 
 class Server:
@@ -66,7 +64,7 @@ class Server:
         self._idle: list[httpx.AsyncClient] = []
         self.dialect = DIALECTS.get(settings.upstream_kind, OPENAI)
         self.slots = 0  # how many requests it runs at once, if it tells
-        self.end_token = ""  # likewise
+        self.template = Findings()
         self._limit_name = "max_tokens"  # in a chat
         self.asked: set[Kind] = set()  # what requests have asked for so far
 
@@ -86,8 +84,8 @@ class Server:
         """
         listing = (await self._ask(f"{self._api}/models")).get("data")
         models = [m for m in listing if isinstance(m, dict)] if isinstance(listing, list) else []
-        await self._identify(models[0] if models else {})
         names, wanted = [str(model.get("id")) for model in models], self._settings.model
+        await self._identify(models, wanted)
         # Many servers answer to names that they do not list, and llama.cpp to any.
         doubtful = names and wanted not in names and self.dialect.name != "llamacpp"
         troubles = await self.probe() if cause or doubtful else []
@@ -106,8 +104,8 @@ class Server:
         if troubles:
             raise troubles[-1]
 
-    async def _identify(self, model: Body) -> None:
-        kind = self._settings.upstream_kind
+    async def _identify(self, models: list[Body], wanted: str) -> None:
+        kind, model = self._settings.upstream_kind, models[0] if models else {}
         dialect = DIALECTS.get(kind) or DIALECTS.get(str(model.get("owned_by")))
         if not model and self.dialect.name != "openai":
             dialect = DIALECTS[self.dialect.name]
@@ -120,19 +118,19 @@ class Server:
                 if not trouble.status:
                     raise
         if dialect is LLAMA_CPP:
-            told = await self._ask(f"{self._root}/props")
-            with suppress(msgspec.ValidationError):
-                props = msgspec.convert(told, _LlamaProps)
-                self.slots, self.end_token = props.total_slots, props.eos_token
-                dialect = replace(
-                    LLAMA_CPP,
-                    context=props.default_generation_settings.n_ctx or LLAMA_CPP.context,
-                    knows_tools="tools" in props.chat_template + props.chat_template_tool_use,
-                )
-            match model:
-                case {"meta": {"n_vocab": int(size)}}:
-                    dialect = replace(dialect, vocabulary=size)
-        self.dialect = dialect or OPENAI
+            dialect, self.slots = read_llama(await self._ask(f"{self._root}/props"), model)
+        else:
+            dialect = with_context(dialect or OPENAI, models, wanted)
+        if dialect.name == "sglang":
+            with suppress(Trouble):  # with no parser, it leaves calls as text in any model's format
+                told = await self._ask(f"{self._root}/model_info")
+                dialect = replace(dialect, knows_tools=bool(told.get("tool_call_parser", True)))
+        self.dialect, self.template = dialect, Findings()
+        if dialect.name in ("vllm", "sglang"):
+            try:
+                await self._tokens({"messages": GREETING}, strict=True)
+            except Trouble as trouble:
+                self.dialect = replace(dialect, takes_chat=not trouble.of_no_template)
 
     async def probe(self) -> list[Trouble]:
         """Make a tiny call. Returns nothing if that works, and else what the routes in use met."""
@@ -185,7 +183,7 @@ class Server:
 
     async def _complete(self, body: Body, stream: bool, take: Callable[[Reply], bool]) -> bool:
         body, translate = {**body, "model": self._settings.model}, None
-        if "messages" in body:
+        if "messages" in body and "max_tokens" in body:
             body[self._limit_name] = body.pop("max_tokens")
         url = f"{self._api}/{'chat/' * ('messages' in body)}completions"
         if self.dialect.name == "ollama":
@@ -223,24 +221,50 @@ class Server:
 
     async def tokenize_chat(self, body: Body) -> list[int] | None:
         if self.dialect.name == "llamacpp":
-            text = (await self._ask(f"{self._root}/apply-template", body, True)).get("prompt")
-            return await self.tokenize(text, special=True) if isinstance(text, str) else None
+            text = await self.render(body)
+            return None if text is None else await self.tokenize(text, special=True)
+        if self.dialect.name == "sglang":  # its older releases refuse every chat here
+            return await self._tokens(body)
         return await self._tokens(body, True) if self.dialect.name == "vllm" else None
 
+    async def render(self, body: Body) -> str | None:
+        """The prompt that the server makes of a chat, if it tells."""
+        if self.dialect.name == "llamacpp":
+            text = (await self._ask(f"{self._root}/apply-template", body, True)).get("prompt")
+        elif self.dialect.name == "ollama":
+            route, call = ollama.native_call(body | {"model": "", "max_tokens": 1}, False)
+            call["_debug_render_only"] = True
+            patience = self._settings.upstream_timeout  # it loads the model first
+            told = (await self._ask(f"{self._root}/{route}", call, seconds=patience)).get(
+                "_debug_info"
+            )
+            text = told.get("rendered_template") if isinstance(told, dict) else None
+        else:
+            tokens = await self.tokenize_chat(body)
+            text = tokens and await self.detokenize(tokens)
+        return text if text and isinstance(text, str) else None
+
     async def detokenize(self, tokens: list[int]) -> str:
-        """Only llama.cpp is asked."""
-        answer = await self._ask(f"{self._root}/detokenize", {"tokens": tokens})
-        return str(answer.get("content", ""))
+        body = {"tokens": tokens, "skip_special_tokens": False}
+        answer = await self._ask(f"{self._root}/detokenize", body)
+        # Each kind of server has its own name for it.
+        return str(answer.get("content") or answer.get("prompt") or answer.get("text") or "")
 
     async def _tokens(self, body: Body, strict: bool = False) -> list[int] | None:
         tokens = (await self._ask(f"{self._root}/tokenize", body, strict)).get("tokens")
         return tokens if isinstance(tokens, list) else None
 
-    async def _ask(self, url: str, body: Body | None = None, strict: bool = False) -> Body:
+    async def _ask(
+        self,
+        url: str,
+        body: Body | None = None,
+        strict: bool = False,
+        seconds: float = _QUICK_SECONDS,
+    ) -> Body:
         """Empty if the server lacks the route. Unless `strict`, also if it refuses the body."""
         body = body and body | {"model": self._settings.model}
         try:
-            async with self._call(url, body, _QUICK_SECONDS) as (response, _):
+            async with self._call(url, body, seconds) as (response, _):
                 answer = msgspec.json.decode(_text(await response.aread()))
         except (msgspec.DecodeError, RecursionError):
             return {}

@@ -8,7 +8,14 @@ from blockq.errors import Code, InvalidRequest
 
 # With these a server speaks of itself, or a proxy of the server, at least some of the time.
 _NOT_THE_REQUEST = (401, 402, 403, 404, 405, 407, 408, 409, 429)
-_OF_CONTEXT = re.compile(r"context[ _](length|size)|maximum model length", re.IGNORECASE)
+_OF_CONTEXT = re.compile(
+    r"context[ _](length|size|window)|maximum model length|max_model_len|too large to process"
+    r"|max_completion_tokens is too large",
+    re.IGNORECASE,
+)
+# llama.cpp answers 500 to a text too long to embed, and to a chat that its template refuses.
+_REFUSAL_AS_FAULT = re.compile(r"too large to process|Jinja Exception")
+_OF_NO_TEMPLATE = re.compile(r"must provide a chat template|chat_template is not set")
 _OF_MODEL = re.compile(
     r"\bmodel\b.{0,200}\b(not found|does not exist|not loaded)|no models? (is |are )?loaded"
     r"|(invalid|unknown|no such|not a valid) model",
@@ -28,6 +35,7 @@ class Trouble(Exception):
     @classmethod
     def of(cls, status: int, body: str, retry_after: float = 0.0) -> "Trouble":
         detail = _message(body)
+        status = 400 if status == 500 and _REFUSAL_AS_FAULT.search(detail) else status
         hint = ", payment required" if status == 402 else ""
         hint = ", unknown model" if _OF_MODEL.search(detail) else hint
         return cls(f"HTTP {status}{hint}", status, detail, retry_after)
@@ -39,6 +47,10 @@ class Trouble(Exception):
     @property
     def of_context(self) -> bool:
         return bool(_OF_CONTEXT.search(self.detail))
+
+    @property
+    def of_no_template(self) -> bool:
+        return bool(_OF_NO_TEMPLATE.search(self.detail))
 
     @property
     def of_model(self) -> bool:
@@ -58,9 +70,10 @@ class Trouble(Exception):
         if not self.is_refusal:
             message = f"the upstream server works, but fails on this request: {self} {self.detail}"
             return InvalidRequest(message.strip(), Code.UPSTREAM_ERROR)
+        code = Code.NO_CHAT_TEMPLATE if self.of_no_template else Code.UPSTREAM_ERROR
         return InvalidRequest(
             f"the upstream server refused it ({self}): {self.detail}",
-            Code.CONTEXT_LENGTH if self.of_context else Code.UPSTREAM_ERROR,
+            Code.CONTEXT_LENGTH if self.of_context else code,
         )
 
 

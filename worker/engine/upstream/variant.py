@@ -6,12 +6,14 @@ time, it is asked to continue the reader's text instead.
 """
 
 import json
-import re
 import secrets
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 
-from blockq.errors import Code, InvalidRequest
+from msgspec import structs
+
+from blockq.errors import Code, InvalidRequest, bad_field
 from blockq.result import Choice, FinishReason, Piece
 from blockq.worker.engine.contract import Task
 from blockq.worker.engine.upstream.answer import Answer, Told, prompt_usage
@@ -23,8 +25,6 @@ from blockq.worker.engine.upstream.trouble import Trouble
 
 CHARACTERS_PER_TOKEN = 4
 _BUDGET_SLACK = 32  # tokens; a server may end the thoughts with a sentence of its own
-# What vLLM, Ollama and llama.cpp say if they were started with no support for tools.
-_NO_TOOLS = re.compile(r"--tool-call-parser|does not support tools|tools param requires")
 
 
 class Variant(Part):
@@ -37,8 +37,10 @@ class Variant(Part):
         self._diverged = False
         self._stops_in_thoughts = False
         seed = task.request.seed
-        if seed is None and task.request.stream:
-            seed = secrets.randbits(31)  # so that a second call can repeat the first
+        # So that a second call can repeat the first, and that no fixed seed of the server's own
+        # makes the variants alike.
+        if seed is None and (task.request.stream or task.request.n > 1):
+            seed = secrets.randbits(31)
         self._seed = None if seed is None else seed + index
 
     async def _work(self, server: Server, publish: Callable[[Piece], None]) -> None:
@@ -47,22 +49,81 @@ class Variant(Part):
             index = self._told.index
             self.choice = Choice(index=index, text="", finish_reason="length", completion_tokens=0)
             return
+        await self._generate(server, publish, None if request.open_ended else request.output_limit)
+
+    async def _generate(
+        self, server: Server, publish: Callable[[Piece], None], limit: int | None
+    ) -> None:
+        """With no `limit` the server is given none, since most refuse one beyond the context."""
         body = generation_body(server.dialect, self.task, self._seed)
+        if most := limit or await _llama_room(server, body):
+            body["max_tokens"] = most
         if self._stops_in_thoughts:
             body.pop("stop", None)
         try:
             answer, earlier = await self._answer(server, body, publish)
         except Trouble as trouble:
-            if "tools" not in body or not _NO_TOOLS.search(trouble.detail):
+            if dialect := server.dialect.after(trouble.detail, body):
+                server.dialect = dialect
+            elif not (limit := await _limit_that_fits(server, body, trouble)):
                 raise
-            server.dialect = replace(server.dialect, knows_tools=False)
-            await self._work(server, publish)
+            await self._generate(server, publish, limit)
             return
-        if "stop" in body and answer.reason == "stop" and answer.only_thought:
+        if answer.stop_sent and answer.reason == "stop" and answer.only_thought:
             self._stops_in_thoughts = True  # stop strings are for the answer alone
-            await self._work(server, publish)
-        else:
-            await self._conclude(server, answer, earlier)
+            await self._generate(server, publish, limit)
+            return
+        if answer.misfits:
+            await self._mend_calls(server, answer)
+        if "max_tokens" not in body and (room := self._room_left(server, answer, earlier)):
+            try:
+                await self._generate(server, publish, room)
+                return
+            except Trouble as trouble:
+                if not trouble.is_refusal:  # else the server allows no longer answer
+                    raise
+            except InvalidRequest:
+                if not self._diverged:  # else it cannot go on with what the reader has
+                    raise
+        await self._conclude(server, answer, earlier)
+
+    def _room_left(self, server: Server, answer: Answer, earlier: int) -> int | None:
+        """All that the context has room for, if a default of the server cut the answer short."""
+        context, usage = server.dialect.context, answer.usage
+        if answer.reason != "length" or self._told.calls or not (context and usage.prompt_tokens):
+            return None
+        room = context - usage.prompt_tokens
+        return room + earlier if (usage.completion_tokens or room) < room else None
+
+    async def _mend_calls(self, server: Server, answer: Answer) -> None:
+        """Ask for the calls again as required ones, which servers do hold to their schemas."""
+        request, calls = self.task.request, answer.calls
+        strict = [function["name"] for function in answer.misfits if function.get("strict")]
+        if not request.must_call:
+            names = {call["function"]["name"] for call in calls}
+            tools = [tool for tool in request.callable_tools if tool["function"]["name"] in names]
+            required = structs.replace(
+                request,
+                tools=tools,
+                tool_choice="required",
+                parallel_tool_calls=len(calls) > 1,
+                stream=False,
+                logprobs=None,
+            )
+            again = Variant(replace(self.task, request=required, published={}), self._told.index)
+            try:
+                await again.run(server, lambda _: None)
+            except (InvalidRequest, Trouble) as error:
+                if strict and isinstance(error, Trouble) and not error.is_refusal:
+                    raise
+            if again.choice and (mended := again.choice.get("tool_calls")):
+                calls, strict = mended, []
+        if strict:
+            problem = (
+                f"has {strict[0]!r} as 'strict', but the upstream server's call does not fit it"
+            )
+            raise bad_field("tools", problem, Code.UNSUPPORTED)
+        answer.tell_calls(calls)
 
     async def _answer(
         self, server: Server, body: Body, publish: Callable[[Piece], None]
@@ -86,18 +147,17 @@ class Variant(Part):
             if not answer.diverged:
                 return answer, 0
         answer = Answer(request, self._told, publish, repeats=False)
-        body, earlier = await self._continuation(server, body)
-        if earlier < request.output_limit:
-            await answer.read(server, body)
+        rest, earlier = await self._continuation(server, body)
+        if rest.get("max_tokens", 1) > 0:
+            await answer.read(server, rest)
         return answer, earlier
 
     async def _continuation(self, server: Server, body: Body) -> tuple[Body, int]:
         request, told = self.task.request, "".join(self._told.text)
         tokens = await server.tokenize(told)
         count = len(tokens) if tokens else -(-len(told) // CHARACTERS_PER_TOKEN)
-        body = body | {"max_tokens": request.output_limit - count}
-        if "min_tokens" in body:
-            body["min_tokens"] = max(request.min_tokens - count, 0)
+        counts = body.keys() & {"max_tokens", "min_tokens"}
+        body = body | {name: max(body[name] - count, 0) for name in counts}
         chat = server.dialect.continue_chat
         if request.json_schema is None and not request.must_call:  # a schema would start again
             if request.prompt is not None:
@@ -117,7 +177,9 @@ class Variant(Part):
     async def _conclude(self, server: Server, answer: Answer, earlier: int) -> None:
         request, usage, told = self.task.request, answer.usage, answer.told
         reason: FinishReason = "length"
-        if answer.reason not in (None, "length"):
+        if answer.reason == "repetition":
+            reason = "repetition"
+        elif answer.reason not in (None, "length"):
             reason = "tool_calls" if told.calls else "stop"
         made = answer.chunks if usage.completion_tokens is None else usage.completion_tokens
         text, count = "".join(told.text), min(earlier + made, request.output_limit)
@@ -155,3 +217,20 @@ class Variant(Part):
                 json.loads(choice["text"], strict=False)
             except (ValueError, RecursionError):
                 raise ignored("json_schema") from None
+
+
+async def _llama_room(server: Server, body: Body) -> int | None:
+    """llama.cpp may have a limit of its own, or shift its context and never end."""
+    if server.dialect.name != "llamacpp" or not (context := server.dialect.context):
+        return None
+    with suppress(Trouble):  # the call itself will meet it too, and knows what to make of it
+        return max(context - len(await server.tokenize_chat(body) or ()), 1)
+    return context
+
+
+async def _limit_that_fits(server: Server, body: Body, trouble: Trouble) -> int | None:
+    """A lower limit, if the call was refused for one beyond the context, where the answer ends."""
+    if not (trouble.is_refusal and trouble.of_context and (context := server.dialect.context)):
+        return None
+    room = context - ((await prompt_usage(server, body)).prompt_tokens or context)
+    return room if 0 < room < body.get("max_tokens", context) else None
