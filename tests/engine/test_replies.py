@@ -183,11 +183,9 @@ def test_labels_are_scored_after_the_thoughts(thinker, script, fields, before):
 
 def test_whole_label_includes_its_end_but_not_the_way_to_a_longer_one(thinker):
     labels, row = ["3", "3.5", "4"], {"messages": None, "prompt": "Rate: "}
-    open_ended, whole = (
-        thinker.outcome("", **row, labels=labels, whole_labels=each).end.scores
-        for each in (False, True)
-    )
+    whole = thinker.outcome("", **row, labels=labels, whole_labels=True).end.scores
     for label in labels:
+        open_ended = thinker.outcome("", **row, labels=[label, "x"]).end.scores
         ends = "\r\n!\"#%&'()*,-./:;?@[\\]_{}".replace("." if label == "3" else "", "") + END
         logprobs = logprobs_after(thinker, row["prompt"] + label)
         end = logprobs[thinker.tokenizer.encode(ends)].logsumexp(0).item()
@@ -312,3 +310,54 @@ def test_bias_and_min_tokens_act_on_their_own_request(engine):
     assert ending.tokens == [*first[:4], 2]
     assert first[0] not in barred.tokens
     assert beside.tokens == first
+
+
+ONE_ENGINE = pytest.mark.parametrize("thinker", ["continuous"], indirect=True)
+
+
+@ONE_ENGINE
+def test_call_ends_thoughts_that_were_never_closed_unless_it_was_a_draft(thinker):
+    row = {"tools": TOOLS, "chat_template_kwargs": {"begun": True}}
+    choice = thinker.reply(f"Hm.\n{CALL}{END}", **row)
+    assert (choice["reasoning"], calls(choice)) == ("Hm.", [("paint", {"sky": "blue"})])
+    cut = thinker.reply(f"Hm.\n{CALL}", **row, max_tokens=choice["completion_tokens"] - 1)
+    assert (cut["reasoning"], calls(cut)) == (f"Hm.\n{CALL}", [])
+
+
+def strict(**more):
+    return [TOOLS[0] | {"function": TOOLS[0]["function"] | {"strict": True} | more}, TOOLS[1]]
+
+
+RED = CALL.replace("blue", "bred")
+FREE = '<tool_call>{"name": "rest", "arguments": {"sky": 1}}</tool_call>'
+
+
+@pytest.mark.parametrize(
+    ("script", "fields", "text", "made"),
+    [
+        (f"So.{RED}{FREE}{RED}", {}, "So.", ["blue", 1, "blue"]),
+        (f"<think>Hm.{RED}", {}, "", ["blue"]),
+        ("Use <tool_call> to paint.", {}, "Use <tool_call> to paint.", []),
+        (RED, {"tools": TOOLS}, "", ["bred"]),
+        (RED, {"tools": TOOLS, "prefer_strict": True}, "", ["blue"]),
+        (RED, {"tools": strict(strict=False), "prefer_strict": True}, "", ["bred"]),
+    ],
+)
+@ONE_ENGINE
+def test_strict_tool_that_the_model_chooses_gets_valid_arguments(
+    thinker, script, fields, text, made
+):
+    choice = thinker.reply(script + END, **{"tools": strict(), "max_tokens": 250} | fields)
+    assert (choice["text"], [given["sky"] for _, given in calls(choice)]) == (text, made)
+
+
+@ONE_ENGINE
+def test_strict_call_that_cannot_be_held_to_its_schema_is_refused_by_name(thinker):
+    late = '<tool_call>{"arguments": {"sky": "%s"}, "name": "paint"}</tool_call>' + END
+    assert calls(thinker.reply(late % "blue", tools=strict())) == [("paint", {"sky": "blue"})]
+    broken = strict(parameters={"properties": {"sky": {"$ref": "#/gone"}}})
+    assert thinker.outcome(late % "red", tools=strict()).end.field == "tools[0].function.parameters"
+    with pytest.raises(InvalidRequest, match=r"tools\[0\].*'\$ref'"):
+        thinker.prompt(tools=broken)
+    del broken[0]["function"]["strict"]
+    assert calls(thinker.reply(CALL + END, tools=broken, prefer_strict=True))

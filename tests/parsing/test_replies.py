@@ -10,11 +10,13 @@ from blockq.request import parse_request
 from blockq.worker.engine.text.parsing.calls import CallReader, call_id
 from blockq.worker.engine.text.parsing.formats import (
     GEMMA,
+    GRANITE,
     HARMONY,
     HERMES,
+    LFM,
     LLAMA,
     MISTRAL,
-    call_format,
+    call_formats,
 )
 from blockq.worker.engine.text.parsing.thoughts import THINK, ThoughtReader, thought_marks
 
@@ -91,6 +93,26 @@ def read(format, request, pieces):
             "Wait.",
             [SKY],
         ),
+        (
+            GEMMA,
+            '<|tool_call>call:now{x-y:{a b:[None],xml:lang:<|"|>a,b:{<|"|>}}<tool_call|>',
+            "",
+            [("now", {"x-y": {"a b": [None], "xml:lang": "a,b:{"}})],
+        ),
+        (
+            LFM,
+            'So.<|tool_call_start|>[sky(city="Köln", days=2), now()]<|tool_call_end|>',
+            "So.",
+            [SKY, NOW],
+        ),
+        (
+            LFM,
+            r"""<|tool_call_start|>[now(a-b='it's', c="x\n, d=1)", e=[{'f': None}, true])]""",
+            "",
+            [("now", {"a-b": "it's", "c": "x\n, d=1)", "e": [{"f": None}, True]})],
+        ),
+        (GRANITE, f"<|tool_call|>[{JSON}, {JSON}]", "", [SKY, SKY]),
+        (GRANITE | HERMES, f"{TAGGED}<|tool_call|>[{JSON}]", "", [SKY, SKY]),
         (HARMONY, " to=functions.now<|channel|>commentary json<|message|>{}", "", [NOW]),
         (HARMONY, "<|start|>assistant<|channel|>final<|message|>Go to=it\n", "Go to=it\n", []),
         (HARMONY, "<|start|>assistant<|channel|>fin", "", []),
@@ -117,6 +139,10 @@ def test_calls_are_parted_from_the_text(format, reply, text, calls):
         (HERMES, "<tool_call>now"),
         (LLAMA, "[1] is a source."),
         (LLAMA, "[]"),
+        (LLAMA, "[see below]"),
+        (LLAMA, "[sky('Köln')]"),
+        (LLAMA, "[sky(days=1e999)]"),
+        (LFM, "<|tool_call_start|>[sky(city='K"),
         (LLAMA, "<|python_tag|>print(1)"),
         (MISTRAL, '[TOOL_CALLS]sky[ARGS]{"city"'),
         (GEMMA, "<|tool_call>call:sky{city:Köln}<tool_call|>"),
@@ -129,7 +155,7 @@ def test_what_is_no_valid_call_stays_text(format, reply):
 
 
 @settings(max_examples=150)
-@given(st.sampled_from([HERMES, LLAMA, MISTRAL, GEMMA, HARMONY]), st.data())
+@given(st.sampled_from([HERMES, LLAMA, MISTRAL, GEMMA, HARMONY, LFM | HERMES]), st.data())
 def test_any_reply_is_read_alike_whole_and_a_character_at_a_time(format, data):
     parts = [*sorted(format.markers), *format.bare, JSON, "{}", " ", "x", "<", "now", "call:"]
     reply = "".join(data.draw(st.lists(st.sampled_from(parts), max_size=24)))
@@ -175,9 +201,68 @@ def test_thoughts_are_parted_from_the_answer(reply, opened, thoughts, answer):
         assert tuple(map("".join, zip(*parts, strict=True))) == (thoughts, answer), pieces
 
 
+def read_all(marks, opened, format, pieces):
+    reader = ThoughtReader(marks, opened, CallReader(format, chat()))
+    thoughts, answers = zip(*map(reader.feed, pieces), reader.finish(), strict=True)
+    return "".join(thoughts), *read(format, chat(), answers)
+
+
+@pytest.mark.parametrize(
+    ("reply", "thoughts", "text", "calls"),
+    [
+        (f"Hm.\n\n{TAGGED}\n{TAGGED}\n", "Hm.", "", [SKY, SKY]),
+        (f"Use <tool_call>: {TAGGED} No.\n{TAGGED}", f"Use <tool_call>: {TAGGED} No.", "", [SKY]),
+        (f"Like {TAGGED}\n</think>Yes", f"Like {TAGGED}", "Yes", []),
+        (f"Like {TAGGED}, or", f"Like {TAGGED}, or", "", []),
+    ],
+)
+def test_calls_that_end_open_thoughts_count_and_drafts_do_not(reply, thoughts, text, calls):
+    for pieces in cuts(reply):
+        assert read_all(THINK, True, HERMES, pieces) == (thoughts, text, calls), pieces
+
+
+def test_later_analysis_is_thought_too():
+    marks = thought_marks("<|channel|>analysis<|message|>")
+    said = [("analysis", "A"), ("analysis", "B"), ("commentary", "So "), ("analysis", "C")]
+    turns = (f"<|channel|>{channel}<|message|>{text}" for channel, text in [*said, ("final", "no")])
+    for pieces in cuts("<|end|><|start|>assistant".join(turns)):
+        assert read_all(marks, False, HARMONY, pieces) == ("A\n\nB\n\nC", "So no", []), pieces
+
+
+@pytest.mark.parametrize(
+    ("schema", "written", "value"),
+    [
+        ({"$ref": "#/$defs/Count"}, "3", 3),
+        ({"allOf": [{"$ref": "#/$defs/Count"}]}, "3.0", 3),
+        ({"$ref": "#"}, "{'x': [True, None]}", {"x": [True, None]}),
+        ({"enum": [1, 2]}, "2", 2),
+        ({"enum": ["1", 2]}, "1", "1"),
+        ({"enum": ["null", None]}, "null", "null"),
+        ({"const": True}, "True", True),
+        ({"anyOf": [{"$ref": "#/$defs/Count"}, {"type": "null"}]}, "None", None),
+        ({"type": ["string", "null"]}, "7", "7"),
+        ({"type": ["string", "number"]}, "1.10", "1.10"),
+        ({"type": "string"}, '{"a": 1}', '{"a": 1}'),
+        ({"type": "string"}, "a</parameter></arg_value>b", "a</parameter></arg_value>b"),
+        ({"type": "integer"}, "many", "many"),
+        ({}, "[1]", [1]),
+        ({}, "007", "007"),
+    ],
+)
+def test_untyped_argument_gets_the_type_of_its_schema(schema, written, value):
+    parameters = {"properties": {"x": schema}, "$defs": {"Count": {"type": "integer"}}}
+    request = chat(tools=[{"function": {"name": "f", "parameters": parameters}}])
+    for body in (
+        f"<function=f><parameter=x>\n{written}\n</parameter></function>",
+        f"f<arg_key>x</arg_key><arg_value>{written}</arg_value>",
+    ):
+        _, [(_, given)] = read(HERMES, request, [f"<tool_call>{body}</tool_call>"])
+        assert json.dumps(given) == json.dumps({"x": value})
+
+
 def test_template_tells_the_family():
     harmony = '{{ "<|start|>assistant<|channel|>analysis<|message|>" + m.thinking + "<|end|>" }}'
-    assert call_format(harmony) is HARMONY and thought_marks(harmony).close == "<|end|>"
+    assert call_formats(harmony) == [HARMONY] and thought_marks(harmony).close == "<|end|>"
     assert thought_marks("{{ m.content.split('</think>')[-1] }}") == THINK
     assert thought_marks("{{ m.content }}<|end|>") is None
-    assert call_format("{{ m.content }}") is HERMES
+    assert not call_formats("{{ m.content }}")

@@ -35,7 +35,7 @@ def image_prompts(
 ) -> "ImagePrompts | NoImages":
     """A model that cannot have images still answers text."""
     config = loaded.config
-    if config.model_type.endswith("_text") and not loaded.source:  # it may be a part of the whole
+    if config.model_type.endswith("_text") and loaded.folder.is_dir():  # it may be a part of one
         config = AutoConfig.from_pretrained(loaded.folder, trust_remote_code=False)
     try:
         return _open(name, loaded, config, runner)
@@ -47,8 +47,6 @@ def image_prompts(
 
 def _open(name: str, loaded: LoadedModel, config: Any, runner: Runner | None) -> "ImagePrompts":
     family = family_of(config)
-    if loaded.source:
-        raise CannotSee("gets no images from quantized files; use its 16-bit checkpoint")
     if runner is None:
         raise CannotSee("runs in padded batches, and images need --batching continuous")
     if not runner.takes_embeddings:

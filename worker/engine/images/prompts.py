@@ -7,10 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from blockq.chat import Tool
 from blockq.errors import bad_field
 from blockq.images import images_of
-from blockq.spellings import Json
 from blockq.worker.engine.contract import Task, refuse
 from blockq.worker.engine.images.encoder import Encoded, ImageEncoder
 from blockq.worker.engine.images.pixels import open_picture
@@ -21,27 +19,13 @@ from blockq.worker.model.images.given import Embeddings, Given, Grid
 from blockq.worker.model.load import LoadedModel
 
 
-class _PartsTemplate(ChatTemplate):
-    """A processor's template takes every content as a list, and writes a mark for each image."""
-
-    def _apply(self, messages: list[Json], tools: list[Tool] | None, /, **variables: Any) -> str:
-        turns = [turn | {"content": _parts(turn.get("content", ""))} for turn in messages]
-        return super()._apply(turns, tools, **variables)
-
-
-def _parts(content: str | list[Json]) -> list[Json]:
-    if isinstance(content, str):
-        return [{"type": "text", "text": content}]
-    return [part if part["type"] == "text" else {"type": "image"} for part in content]
-
-
 class ImagePrompts:
     def __init__(self, loaded: LoadedModel, config: Any, family: Family, processor: Any) -> None:
         self.images = ImageEncoder(loaded, family, processor, config.image_token_id)
         tokenizer = processor.tokenizer
         tokenizer.chat_template = processor.chat_template or tokenizer.chat_template
-        self._chat = _PartsTemplate(tokenizer)
         self._mark_text = str(processor.image_token)
+        self._chat = ChatTemplate(tokenizer, self._mark_text)
         (self._mark,) = loaded.tokenizer.encode(self._mark_text, add_special_tokens=False)
         self._placeholder = self._stand_in = config.image_token_id
         if family.padded:

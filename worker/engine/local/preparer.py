@@ -17,6 +17,7 @@ from blockq.worker.engine.sampling.draw import Sampling
 from blockq.worker.engine.sampling.guide import GuideRules, ThoughtTokens
 from blockq.worker.engine.sampling.shipped import BanRules, check_shipped, min_tokens_of, stops_of
 from blockq.worker.engine.schemas.grammar import GrammarCompiler
+from blockq.worker.engine.schemas.strict_calls import strict_rules
 from blockq.worker.engine.text.chat import Thoughts
 from blockq.worker.engine.text.detokenizer import Vocabulary
 from blockq.worker.engine.text.encoder import Prompt, PromptEncoder
@@ -146,15 +147,19 @@ class Preparer:
         if not (grammar or labelled or request.ignore_eos):  # the model decides where it ends
             min_tokens = min_tokens or min_tokens_of(self._generation, len(head))
             stops = [*stops, *stops_of(self._generation)]
-        if grammar or thoughts or min_tokens:
-            guide = GuideRules(sorted(task.end_tokens), min_tokens, grammar, thoughts, labelled)
+        format, strict = None if labelled else self._call_format(request), None
+        if format and request.callable_tools and not grammar:
+            strict = strict_rules(request, format.heads, self._grammars, self.vocabulary)
+        if grammar or thoughts or min_tokens or strict:
+            ends = sorted(task.end_tokens)
+            guide = GuideRules(ends, min_tokens, grammar, thoughts, labelled, strict)
         opens = bool(self._start or grammar or request.messages)
         reply = ReplyRules(
             self.vocabulary,
             continues=request.continue_final_message or not opens,
             stops=Stops(stops, self.vocabulary.special_by_name) if stops else None,
             thoughts=task.prompt.thoughts,
-            format=None if labelled else self._call_format(request),
+            format=format,
             constrained=labelled or grammar is not None,
         )
         bans = None if grammar else self._bans  # JSON must repeat itself

@@ -234,6 +234,8 @@ class Variant(TaskSequence):
         reply.read(final=final, may_stop=self.position > self.request.min_tokens)
         if guide:
             guide.follow(thinking=reply.thinking, answering=reply.answering)
+            if guide.strict:
+                guide.strict.follow(reply.span, reply.calls)
             ends = ends or guide.complete
         if ends or reply.ended:
             self.done, self.reason = True, "tool_calls" if reply.calls else "stop"

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from blockq.worker.engine.schemas.grammar import Grammar
+from blockq.worker.engine.schemas.strict_calls import StrictCalls, StrictRules
 
 Mask = NDArray[np.uint8]  # a bit for each token, the lowest first, which is set if it is allowed
 
@@ -33,6 +34,7 @@ class GuideRules:
     grammar: Grammar | None
     thoughts: ThoughtTokens | None
     thoughts_only: bool  # labels take the answer's place
+    strict: StrictRules | None = None  # for the calls in an answer that has no grammar
 
     @property
     def constrained(self) -> bool:
@@ -56,6 +58,7 @@ class Guide:
         self.has_thought = False
         self.thought_tokens = 0
         self.complete = False  # there is nothing more to write
+        self.strict = rules.strict and StrictCalls(rules.strict)
         self._rules = rules
         self._grammar = rules.grammar and rules.grammar.copy()
         self._part = _Part.START if rules.thoughts else _Part.ANSWER
@@ -71,6 +74,8 @@ class Guide:
         rules, part, size = self._rules, self._part, -(-width // 8)
         if self._forced:
             return _with(np.zeros(size, np.uint8), self._forced[0])
+        if self.strict and (held := self.strict.allowed()) is not None:
+            return held[:size]
         may_end = self._count >= rules.min_tokens
         if self._grammar and part is not _Part.THOUGHTS:
             mask = self._grammar.allowed()[:size]
@@ -93,6 +98,8 @@ class Guide:
         """Whether the token is a part of the reply's text."""
         rules = self._rules
         self._count += 1
+        if self.strict:
+            self.strict.accept(token)
         self._was_thought = self._part is _Part.THOUGHTS and not self._forced
         if self._forced:
             self._forced.popleft()
@@ -112,6 +119,8 @@ class Guide:
 
     def follow(self, *, thinking: bool, answering: bool) -> None:
         thoughts = self._rules.thoughts
+        if thinking and self._part is _Part.ANSWER and not self._rules.constrained:
+            self._part, self._cut_short = _Part.THOUGHTS, False  # gpt-oss may think again
         if thoughts is None or self._part in (_Part.GAP, _Part.ANSWER):
             return
         if thinking:

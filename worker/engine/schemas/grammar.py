@@ -48,6 +48,15 @@ class Grammar:
             raise _invalid(self._field, explained(self._matcher.get_error(), self._schema))
         return self._matcher.is_stopped()
 
+    def try_accept(self, tokens: list[int]) -> bool:
+        """Whether they are allowed. If not, the grammar is of no more use."""
+        taken = self._matcher.try_consume_tokens(tokens)
+        return taken == len(tokens) and not self._matcher.is_error()
+
+    def is_whole(self) -> bool:
+        """Whether it may end here."""
+        return self._matcher.is_accepting()
+
 
 class _Once(Generic[Value]):
     """Work that the first thread to ask does for all. A bad schema stays bad."""
@@ -89,15 +98,29 @@ class GrammarCompiler:
             return self._compile(call_schema(request), "tools")
         except InvalidRequest:  # the part at fault fails on its own too, and has a name
             for field, schema in schemas_of(request).values():
-                self._tried(msgspec.json.encode(schema)).get(field)
+                self.tried(schema, field)
             raise
+
+    def tried(self, schema: Schema, field: str) -> str:
+        """As JSON that is safe to compile."""
+        return self._tried(msgspec.json.encode(schema)).get(field)
+
+    def compile_lark(self, lark: str, field: str) -> Grammar:
+        """Each schema in it must have been `tried`."""
+        return self._grammar(json.dumps({"grammars": [{"lark_grammar": lark}]}), field, {})
+
+    def tokenize(self, text: str) -> list[int]:
+        """For a grammar that has been compiled. Unlike the model's tokenizer, it adds no space."""
+        return self._tokens.get("").tokenize_str(text)
 
     def close(self) -> None:
         self._trials.close()
 
     def _compile(self, schema: Schema, field: str) -> Grammar:
-        safe = self._tried(msgspec.json.encode(schema)).get(field)
-        source = f'{{"grammars": [{{"json_schema": {safe}}}]}}'
+        safe = self.tried(schema, field)
+        return self._grammar(f'{{"grammars": [{{"json_schema": {safe}}}]}}', field, schema)
+
+    def _grammar(self, source: str, field: str, schema: Schema) -> Grammar:
         try:
             tokens = self._tokens.get(field)
         except ValueError as error:

@@ -1,33 +1,33 @@
 """Writes a conversation, with its tools and thoughts, in the model's chat template."""
 
-import hashlib
 import json
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
 
 import msgspec
 from transformers import PreTrainedTokenizerBase
 
-from blockq.chat import Tool, earlier_calls, earlier_thoughts, tool_call
-from blockq.errors import Code, InvalidRequest, bad_field
+from blockq.chat import earlier_calls
+from blockq.errors import Code, InvalidRequest, bad_field, shown
 from blockq.request import Request
 from blockq.spellings import Json
-from blockq.worker.engine.text.parsing.asking import as_plain_turns, with_description
+from blockq.worker.engine.text.adapting import Adapter, LeftOut
+from blockq.worker.engine.text.effort import effort_variables
+from blockq.worker.engine.text.parsing.calls import CallReader
 from blockq.worker.engine.text.parsing.formats import (
-    HARMONY,
     HERMES,
-    MISTRAL,
+    Call,
     CallFormat,
-    call_format,
+    call_formats,
+    unwrapping,
 )
-from blockq.worker.engine.text.parsing.thoughts import Marks, thought_marks
+from blockq.worker.engine.text.parsing.learning import learned_format
+from blockq.worker.engine.text.parsing.thoughts import Marks, ThoughtReader, thought_marks
+from blockq.worker.engine.text.template import QUESTION, Template, calling, probing_tool
 
-_QUESTION = {"role": "user", "content": "a"}
-_PROBE: Tool = {"type": "function", "function": {"name": "probed_tool"}}
-# Some templates fail on a tool that lacks these.
-_BARE_FUNCTION = {"description": "", "parameters": {"type": "object", "properties": {}}}
-_THOUGHT_KEYS = ("reasoning", "reasoning_content", "thinking")
+# The backslash shows whether a format has escapes.
+_CALLS: list[Call] = [(f"probed_{name}", {"key": "a\\n probed"}) for name in ("one", "two")]
+_TOOLS = [probing_tool(name, {"key": {"type": "string", "description": ""}}) for name, _ in _CALLS]
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,33 +40,30 @@ class Thoughts:
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
-        self._tokenizer = tokenizer
-        source: Any = tokenizer.chat_template or ""
-        # Some models have one template for chats with tools, and one for those without.
-        self._source = "".join(source.values()) if isinstance(source, dict) else str(source)
-        self._marks = thought_marks(self._source)
-        self._own_format = call_format(self._source)
-
-    @property
-    def format(self) -> CallFormat:
-        """In which the model is asked to write its calls."""
-        return self._own_format if self._shows_tools else HERMES
-
-    @property
-    def framing(self) -> CallFormat | None:
-        """The model's format, if that puts marks into a reply which has no calls."""
-        return self._own_format if self._own_format.always else None
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, image_mark: str = "") -> None:
+        """`image_mark` is what the template of a processor writes for an image."""
+        self._template = template = Template(tokenizer, image_mark)
+        self._marks = thought_marks(template.source)
+        own = self._own_format()
+        self._adapter = Adapter(template, own)
+        self._efforts = effort_variables(template)
+        own = unwrapping(own or HERMES, template.source)
+        # Of its calls. Where tools are described in words, the model is asked for Hermes' too.
+        self.format = own | HERMES
+        # The model's format, if that puts marks into a reply which has no calls.
+        self.framing = own if own.always else None
 
     def render(self, request: Request, named: str) -> str:
         """`named` is the named prompt, which becomes a system message."""
-        if not self._source:
+        if not self._template.source:
             problem = "needs a chat template, and this model has none; use 'prompt'"
             raise bad_field("messages", problem, Code.NO_CHAT_TEMPLATE)
         try:
             return self._render(request, named)
         except InvalidRequest:
             raise
+        except LeftOut as lost:
+            raise _left_out(lost, request, named) from None
         except Exception as error:  # a template is a program, and may raise anything
             problem = f"is refused by the chat template: {str(error)[:200]!r}"
             raise bad_field(self._field_at_fault(request, named), problem) from None
@@ -77,7 +74,7 @@ class ChatTemplate:
         All tenants share this part, and some templates put earlier turns before a system message.
         So it is found in a chat that holds nothing of any request.
         """
-        text = self._attempt(Request(messages=[_QUESTION]), named)
+        text = self._attempt(Request(messages=[QUESTION]), named)
         named = named.strip()  # as many templates do
         return text[: text.find(named) + len(named)] if named in text else ""
 
@@ -93,33 +90,26 @@ class ChatTemplate:
                 return None
         elif not marks.before_answer and text.rstrip().endswith(marks.close):
             return None
-        source = self._source.replace("\\n", "\n")
+        source = self._template.source.replace("\\n", "\n")
         space = next(
             each for each in ("\n\n", "\n", "") if not each or marks.close + each in source
         )
         return Thoughts(marks, opened, marks.before_answer or space)
 
     def _render(self, request: Request, named: str) -> str:
-        messages = request.messages or []
-        offered = request.tools if request.callable_tools else None
-        if any(message.get("tool_calls") for message in messages) and not self._shows_calls:
-            messages = as_plain_turns(messages)
-        messages = self._turns(messages)
+        messages = [self._message(at, each) for at, each in enumerate(request.messages or ())]
         if named:
             messages = [{"role": "system", "content": named}, *messages]
-        if offered and not self._shows_tools:
-            messages, offered = with_description(messages, request.callable_tools), None
-        return self._apply(
-            messages,
-            offered,
-            add_generation_prompt=not request.continue_final_message,
-            continue_final_message=request.continue_final_message,
-            **self._effort_variables(request) | (request.chat_template_kwargs or {}),
-        )
-
-    def _apply(self, messages: list[Json], tools: list[Tool] | None, /, **variables: Any) -> str:
-        full: Any = tools and [each | {"function": _completed(each["function"])} for each in tools]
-        return str(self._tokenizer.apply_chat_template(messages, full, tokenize=False, **variables))
+        tools = request.callable_tools
+        if tools and self._template.shows_tools:  # a named call keeps the prompt of any other
+            tools = request.tools or []
+        variables = {
+            "add_generation_prompt": not request.continue_final_message,
+            "continue_final_message": request.continue_final_message,
+            **self._efforts.get(request.reasoning_effort or "", {}),
+            **(request.chat_template_kwargs or {}),
+        }
+        return self._adapter.render(messages, tools, variables)
 
     def _attempt(self, request: Request, named: str) -> str:
         """Empty if the template refuses."""
@@ -136,72 +126,50 @@ class ChatTemplate:
                 return name
         return "messages"
 
-    def _effort_variables(self, request: Request) -> Json:
-        """Each family has its own name for the switch."""
-        if (effort := request.reasoning_effort) is None:
-            return {}
-        variables: Json = dict.fromkeys(("enable_thinking", "thinking"), effort != "none")
-        if self._own_format is HARMONY:
-            levels = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
-            variables["reasoning_effort"] = levels.get(effort, effort)
-        elif effort != "none":
-            variables["reasoning_effort"] = effort
-        return variables
+    def _message(self, at: int, message: Json) -> Json:
+        """With no empty keys, and with its calls in one shape."""
+        turn = {key: value for key, value in message.items() if value not in (None, [])}
+        turn.pop("tool_calls", None)
+        calls = earlier_calls(message)
+        for number, call in enumerate(calls if self._template.shows_calls else ()):
+            if not _is_object(call["function"]["arguments"]):
+                field = f"messages[{at}].tool_calls[{number}].function.arguments"
+                raise bad_field(field, "must be a JSON object")
+        return turn | {"tool_calls": calls} if calls else turn
 
-    def _turns(self, messages: list[Json]) -> list[Json]:
-        """From OpenAI's shapes to those that templates read."""
-        turns: list[Json] = []
-        names: dict[str, str] = {}
-        for at, message in enumerate(messages):
-            turn = {key: value for key, value in message.items() if value not in (None, [])}
-            if calls := earlier_calls(message):
-                names |= {call["id"]: call["function"]["name"] for call in calls}
-                turn["tool_calls"] = [
-                    self._call(f"messages[{at}].tool_calls[{number}]", dict(call))
-                    for number, call in enumerate(calls)
-                ]
-            if (answered := turn.get("tool_call_id", "")) and answered in names:
-                turn = {"name": names[answered]} | turn | {"tool_call_id": self._id(answered)}
-            if thoughts := earlier_thoughts(message):
-                turn |= dict.fromkeys(_THOUGHT_KEYS, thoughts)
-                if self._own_format is HARMONY and calls:  # it refuses text beside thoughts
-                    turn["content"] = ""
-            turns.append(turn)
-        return turns
-
-    def _call(self, path: str, call: Json) -> Json:
-        try:
-            arguments = json.loads(call["function"]["arguments"])
-        except (ValueError, RecursionError):
-            arguments = None
-        if not isinstance(arguments, dict):
-            raise bad_field(f"{path}.function.arguments", "must be a JSON object")
-        function = call["function"] | {"arguments": arguments}
-        return call | {"id": self._id(call["id"]), "function": function}
-
-    def _id(self, given: str) -> str:
-        if self._own_format is MISTRAL and not (len(given) == 9 and given.isalnum()):
-            return hashlib.sha256(given.encode()).hexdigest()[:9]  # it refuses any other kind
-        return given
-
-    @cached_property
-    def _shows_tools(self) -> bool:
-        return _PROBE["function"]["name"] in self._probe([_QUESTION])
-
-    @cached_property
-    def _shows_calls(self) -> bool:
-        call = tool_call("a" * 9, _PROBE["function"]["name"], {"a": "probed_argument"})
-        asking = {"role": "assistant", "content": "", "tool_calls": [call]}
-        answer = {"role": "tool", "tool_call_id": call["id"], "content": "probed_answer"}
-        text = self._probe(self._turns([_QUESTION, asking, answer]))
-        return "probed_argument" in text and "probed_answer" in text
-
-    def _probe(self, messages: list[Json]) -> str:
-        try:
-            return self._apply(messages, [_PROBE], add_generation_prompt=True)
-        except Exception:
-            return ""
+    def _own_format(self) -> CallFormat | None:
+        """One that reads back the calls that the template writes. None if no such is found."""
+        known = call_formats(self._template.source)
+        for calls in (_CALLS, _CALLS[:1]) if self._template.shows_calls else ():
+            written = self._template.written(calling(*calls), _TOOLS)
+            if self._marks:  # some templates write empty thoughts before calls
+                reader = ThoughtReader(self._marks)
+                written = reader.feed(written)[1] + reader.finish()[1]
+            for format in filter(None, (*known, HERMES, learned_format(written, calls))):
+                if _calls_in(written, format) == calls:
+                    return format
+        return known[0] if known else None if self._template.shows_calls else HERMES
 
 
-def _completed(function: Any) -> Json:
-    return {**function, **{key: v for key, v in _BARE_FUNCTION.items() if key not in function}}
+def _calls_in(reply: str, format: CallFormat) -> list[Call]:
+    reader = CallReader(format, Request(tools=_TOOLS))
+    reader.feed(reply)
+    reader.finish()
+    functions = (call["function"] for call in reader.calls)
+    return [(each["name"], json.loads(each["arguments"])) for each in functions]
+
+
+def _is_object(text: str) -> bool:
+    with suppress(ValueError, RecursionError):
+        return isinstance(json.loads(text), dict)
+    return False
+
+
+def _left_out(lost: LeftOut, request: Request, named: str) -> InvalidRequest:
+    field, problem = "tools", "would be left out by the model's chat template"
+    if lost.kind == "messages":
+        at = lost.index - bool(named)
+        field = f"messages[{at}]" if at >= 0 else "prefix"
+        if at >= 0 and request.messages:
+            problem += f"; its role is {shown(request.messages[at]['role'])}"
+    return bad_field(field, problem, Code.UNSUPPORTED)

@@ -18,6 +18,7 @@ class Vocabulary:
         self._tokenizer = tokenizer
         self._backend = getattr(tokenizer, "backend_tokenizer", None)
         added = tokenizer.added_tokens_decoder
+        self.added = {token.content: id for id, token in added.items()}
         self.special = {*tokenizer.all_special_ids, *(id for id in added if added[id].special)}
         self.special_by_name = {self.name(token): token for token in self.special}
         # A run of these is decoded as a whole: one bad byte at its end spoils all of it.

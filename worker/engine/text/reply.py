@@ -40,10 +40,11 @@ class Reply:
         self.ended = False  # by a stop string, or by the one call that it may make
         self._rules = rules
         self._detokenizer = Detokenizer(rules.vocabulary, rules.continues, rules.marks())
+        self._calls = CallReader(rules.format, request, index) if rules.format else None
         self._thoughts = rules.thoughts and ThoughtReader(
-            rules.thoughts.marks, rules.thoughts.opened
+            rules.thoughts.marks, rules.thoughts.opened, self._calls
         )
-        self._calls = rules.format and CallReader(rules.format, request, index)
+        self._whole = False  # the model has ended it
         self._stops = rules.stops and StopMatcher(rules.stops.strings)
         self._stand_in = ""  # for the last token, if that is a special one which a stop names
         # Otherwise its tokens can wait, and become text all at once.
@@ -61,8 +62,15 @@ class Reply:
     def answering(self) -> bool:
         return not self._thoughts or self._thoughts.answering
 
+    @property
+    def span(self) -> str:
+        """The text of a call that has begun, as far as it goes."""
+        reader = self._thoughts if self.thinking else self._calls
+        return reader.span if reader else ""
+
     def push(self, token: int, *, ends: bool) -> None:
         """An end token has no text."""
+        self._whole = ends
         shown = not ends and self._detokenizer.push(token)
         if self._rules.stops and not shown and not self.thinking:
             self._stand_in = self._rules.stops.stand_ins.get(token, "")
@@ -95,6 +103,6 @@ class Reply:
         thought, answer = reader.feed(text)
         if closing and self._rules.constrained:
             answer = ""  # the rest of the token that closes the thoughts has passed no grammar
-        last_thought, last_answer = reader.finish() if final else ("", "")
+        last_thought, last_answer = reader.finish(not self._whole) if final else ("", "")
         self.thoughts += thought + last_thought
         return answer + last_answer

@@ -9,6 +9,7 @@ from typing import Any
 from blockq.chat import Tool, ToolCall, earlier_calls
 from blockq.request import Request
 from blockq.spellings import Json
+from blockq.worker.engine.text.turns import joined
 
 _DEFINITIONS = ("$defs", "definitions")
 _OPEN_ENDED = frozenset({"$ref", "allOf", "anyOf", "oneOf", "additionalProperties"})
@@ -39,8 +40,11 @@ def as_plain_turns(messages: Sequence[Json]) -> list[Json]:
     turns = []
     for answers, group in itertools.groupby(messages, lambda message: message["role"] == "tool"):
         if answers:  # in one turn, since many templates insist that the roles alternate
-            texts = (f"<tool_response>{message['content']}</tool_response>" for message in group)
-            turns.append({"role": "user", "content": "\n".join(texts)})
+            tagged = (
+                joined("<tool_response>", message["content"], "</tool_response>", between="")
+                for message in group
+            )
+            turns.append({"role": "user", "content": joined(*tagged, between="\n")})
             continue
         for message in group:
             if isinstance(message["content"], list):  # the user's, with images
@@ -52,6 +56,14 @@ def as_plain_turns(messages: Sequence[Json]) -> list[Json]:
     return turns
 
 
+def arguments_schema(tool: Tool) -> Json:
+    """What a call to it is held to."""
+    schema = {"type": "object"} | tool["function"].get("parameters", {})
+    if _OPEN_ENDED.isdisjoint(schema):  # a small model would go on inventing arguments
+        return {"properties": {}} | schema | {"additionalProperties": False}
+    return schema
+
+
 def call_schema(request: Request) -> Json:
     """Of a reply that is a valid call, which `PLAIN_JSON` reads.
 
@@ -60,13 +72,9 @@ def call_schema(request: Request) -> Json:
     definitions: Json = {}
     options: list[Json] = []
     for at, tool in enumerate(request.callable_tools):
-        function = tool["function"]
-        arguments = {"type": "object"} | function.get("parameters", {})
-        if _OPEN_ENDED.isdisjoint(arguments):  # a small model would go on inventing arguments
-            arguments = {"properties": {}} | arguments | {"additionalProperties": False}
         properties = {
-            "name": {"type": "string", "enum": [function["name"]]},
-            "arguments": _embedded(arguments, f"tool{at}", definitions),
+            "name": {"type": "string", "enum": [tool["function"]["name"]]},
+            "arguments": _embedded(arguments_schema(tool), f"tool{at}", definitions),
         }
         closed = {"required": list(properties), "additionalProperties": False}
         options.append({"type": "object", "properties": properties} | closed)

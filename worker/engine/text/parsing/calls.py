@@ -11,6 +11,7 @@ from blockq.worker.engine.text.parsing.marks import first_mark, undecided_from
 _ID_CHARACTERS = string.ascii_letters + string.digits
 _ID_LENGTH = 9  # Mistral's templates refuse any other
 _ENDS_TRIED = 8  # an argument may hold a mark, so a span does not always end at the first
+_STARTS_TRIED = 32  # and thoughts may name the mark, or draft calls, before the real ones
 
 
 def call_id(request: Request, index: int, ordinal: int) -> str:
@@ -42,6 +43,27 @@ class CallReader:
     def full(self) -> bool:
         """Whether the reply has the one call that it may have. What follows is dropped."""
         return bool(self.calls) and not self._request.parallel_tool_calls
+
+    @property
+    def openings(self) -> tuple[str, ...]:
+        return self._format.openings if self._tools else ()
+
+    @property
+    def span(self) -> str:
+        """What may be the start of a call."""
+        return self._held if self._opening else ""
+
+    def calls_from(self, text: str) -> int:
+        """Where the calls begin with which `text` ends; else its length. They are not taken."""
+        start = 0
+        for _ in range(_STARTS_TRIED):
+            if not (found := first_mark(text, self.openings, start)):
+                break
+            reader = CallReader(self._format, self._request)
+            if not (reader.feed(text[found[0] :]) + reader.finish()).strip() and reader.calls:
+                return found[0]
+            start = found[0] + 1
+        return len(text)
 
     def feed(self, piece: str) -> str:
         """The text that is now known to be no call."""

@@ -2,23 +2,37 @@
 
 from typing import NamedTuple
 
-from blockq.worker.engine.text.parsing.marks import undecided_from
+from blockq.worker.engine.text.parsing.calls import CallReader
+from blockq.worker.engine.text.parsing.marks import first_mark, undecided_from
 
 
 class Marks(NamedTuple):
     open: str
     close: str
     before_answer: str = ""  # what the model writes between `close` and a plain answer
+    again: str = ""  # with which it opens more thoughts, later in the reply
 
 
 THINK = Marks("<think>", "</think>")
 THOUGHT_MARKS = (
     Marks(  # gpt-oss
-        "<|channel|>analysis<|message|>", "<|end|>", "<|start|>assistant<|channel|>final<|message|>"
+        "<|channel|>analysis<|message|>",
+        "<|end|>",
+        "<|start|>assistant<|channel|>final<|message|>",
+        "<|start|>assistant<|channel|>analysis<|message|>",
+    ),
+    Marks(  # Muse Glimmer
+        "to=self<|message|>",
+        "<|eom|>",
+        "<|start|>assistant to=user<|message|>",
+        "<|start|>assistant to=self<|message|>",
     ),
     Marks("<|channel>thought", "<channel|>"),  # Gemma 4
     Marks("[THINK]", "[/THINK]"),  # Mistral
     Marks("<seed:think>", "</seed:think>"),
+    Marks("<|START_THINKING|>", "<|END_THINKING|>"),  # Cohere
+    Marks("<|inner_prefix|>", "<|inner_suffix|>"),  # Apertus
+    Marks("Here are my reasoning steps:", "[BEGIN FINAL RESPONSE]"),  # Apriel
     THINK,
 )
 
@@ -32,49 +46,92 @@ def thought_marks(template: str) -> Marks | None:
 
 
 class ThoughtReader:
-    """Thoughts count only at the very start, and lose the white space around them.
+    """Thoughts count at the very start and where they open `again`, less the space around them.
 
     The outcome does not depend on how the text is cut into pieces.
     """
 
-    def __init__(self, marks: Marks, opened: bool = False) -> None:
-        """`opened` tells that the prompt ends within thoughts."""
+    def __init__(self, marks: Marks, opened: bool = False, calls: CallReader | None = None) -> None:
+        """`opened` tells that the prompt ends within thoughts.
+
+        Some models go from their thoughts to their `calls` without the closing mark. Others draft
+        calls and think on, so only the end of the reply tells which it was.
+        """
         self.thinking = opened
         self.answering = False
-        self._marks = marks
+        self._marks, self._calls = marks, calls
+        self._openings = calls.openings if calls else ()
         self._held = ""
         self._trim = opened  # whether white space is dropped, as it is just after a mark
+        self._has_thought = False
+        self._break = ""  # between earlier thoughts and the next
+
+    @property
+    def span(self) -> str:
+        """What may be the start of a call, within thoughts."""
+        starts = (self._held.rfind(opening) for opening in self._openings if self.thinking)
+        return self._held[at:] if (at := max(starts, default=-1)) >= 0 else ""
 
     def feed(self, piece: str) -> tuple[str, str]:
         """What is now known to be thought, and what to be answer."""
-        text, self._held = self._held + piece, ""
+        self._held += piece
         if not (self.thinking or self.answering):
-            start, opening = text.lstrip(), self._marks.open
+            start, opening = self._held.lstrip(), self._marks.open
             if start.startswith(opening):
-                self.thinking, self._trim, text = True, True, start[len(opening) :]
+                self._switch(start[len(opening) :], thinking=True)
             elif opening.startswith(start):
-                self._held = text
                 return "", ""
             else:
                 self.answering = True
-        text = self._trimmed(text)
-        if self.answering:
-            return "", text
-        thought, closed, answer = text.partition(self._marks.close)
-        if closed:
-            self.thinking, self.answering, self._trim = False, True, True
-            return thought.rstrip(), self._trimmed(answer)
-        thought = text[: undecided_from(text, [self._marks.close])].rstrip()
-        self._held = text[len(thought) :]
-        return thought, ""
+        thought, answer, was_thinking = "", "", None
+        while was_thinking != self.thinking:
+            was_thinking = self.thinking
+            if self._trim:
+                self._held = self._held.lstrip()
+                self._trim = not self._held
+            if self.thinking:
+                thought += self._told(self._read_thought())
+            else:
+                answer += self._read_answer()
+        return thought, answer
 
-    def finish(self) -> tuple[str, str]:
-        """At the end of the reply: what was held back in vain."""
+    def finish(self, cut: bool = False) -> tuple[str, str]:
+        """At the end of the reply: what was held back. One that was `cut` had only drafts."""
         held, self._held = self._held, ""
-        return (held.rstrip(), "") if self.thinking else ("", held)
+        if not self.thinking:
+            return "", held
+        at = self._calls.calls_from(held) if self._calls and not cut else len(held)
+        return self._told(held[:at].rstrip()), held[at:]
 
-    def _trimmed(self, text: str) -> str:
-        if self._trim:
-            text = text.lstrip()
-            self._trim = not text
-        return text
+    def _read_thought(self) -> str:
+        held = self._held
+        thought, closed, rest = held.partition(self._marks.close)
+        if closed:
+            self._switch(rest, thinking=False)
+            return thought.rstrip()
+        end = undecided_from(held, [self._marks.close, *self._openings])
+        if found := first_mark(held, self._openings):
+            end = min(end, found[0])
+        thought = held[:end].rstrip()
+        self._held = held[len(thought) :]
+        return thought
+
+    def _read_answer(self) -> str:
+        held, again = self._held, self._marks.again
+        if again and again in held:
+            answer, _, rest = held.partition(again)
+            self._switch(rest, thinking=True)
+            return answer
+        end = undecided_from(held, [again]) if again else len(held)
+        self._held = held[end:]
+        return held[:end]
+
+    def _switch(self, rest: str, thinking: bool) -> None:
+        self.thinking, self.answering, self._trim, self._held = thinking, not thinking, True, rest
+        if thinking and self._has_thought:
+            self._break = "\n\n"
+
+    def _told(self, thought: str) -> str:
+        if thought:
+            thought, self._break, self._has_thought = self._break + thought, "", True
+        return thought
