@@ -23,6 +23,7 @@ from blockq.store.link import Link
 from blockq.store.queue.named_prompts import NamedPrompts
 from blockq.store.queue.results import read_entries
 from blockq.worker.engine.contract import Engine, Failed, Task
+from blockq.worker.engine.labels import scores_to_the_end
 from blockq.worker.gate import Gate
 from blockq.worker.holdings import Claim, Held
 from blockq.worker.mailbox import Mailbox, Parcel
@@ -196,7 +197,7 @@ def _may_be_slow(request: Request) -> bool:
         return True
     if has_images(request.messages):
         return True
-    if request.whole_labels:  # the first one has the whole vocabulary sorted out
+    if scores_to_the_end(request):  # the first one has the whole vocabulary sorted out
         return True
     turns = [turn["content"] for turn in request.messages or ()]
     texts = [text for text in request.inputs.values() if isinstance(text, str)]
