@@ -62,7 +62,10 @@ def test_identity_follows_every_weight_and_the_template_but_not_the_place(model,
     seen += identities(model)
     assert expected(model).chat is True
     drop_template(model)
-    assert len({*seen, *identities(model)}) == 3 and expected(model).chat is False
+    seen += identities(model)
+    assert expected(model).chat is False
+    (model / "chat_template.json").write_text('{"chat_template": "of its processor"}')
+    assert len({*seen, *identities(model)}) == 4 and expected(model).chat is True
 
 
 def test_adapter_has_the_identity_of_its_model_and_its_own(model, tmp_path):

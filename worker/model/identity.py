@@ -67,7 +67,9 @@ def _base_files(name: str) -> tuple[list[Path], bool]:
     if parts := _gguf_parts(name):
         return parts, _gguf_has_template(parts[0])
     folder = _folder(name)
-    return _checkpoint_files(folder), _has_template(folder)
+    files, chat = _checkpoint_files(folder), _has_template(folder)
+    of_processor = [] if chat else _present(folder, ["chat_template.json"])  # used only then
+    return files + of_processor, chat or bool(of_processor)
 
 
 def _folder(name: str) -> Path:
@@ -108,7 +110,7 @@ def _weights(folder: Path) -> list[Path]:
             return [folder / name]
         if index := _read(folder / f"{name}.index.json"):
             return [folder / shard for shard in sorted(set(index["weight_map"].values()))]
-    return sorted(folder.glob("model*.safetensors"))  # a quantized model's index is not fetched
+    return sorted(folder.glob("model*.safetensors"))  # quantized shards may come with no index
 
 
 def _present(folder: Path, names: Iterable[str]) -> list[Path]:
@@ -120,7 +122,7 @@ def _read(path: Path) -> Any:
 
 
 def _has_template(folder: Path) -> bool:
-    if _present(folder, ("chat_template.jinja", "chat_template.json")):
+    if (folder / "chat_template.jinja").is_file():
         return True
     return bool(_read(folder / "tokenizer_config.json").get("chat_template"))
 
