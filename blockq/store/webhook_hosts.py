@@ -24,14 +24,11 @@ class AllowedHosts:
     def check(self, url: str) -> str:
         """Its host, with the port. Raises InvalidRequest, which names no more of the URL."""
         host, port = _address(url)
-        if not self._hosts:
-            problem = (
-                "cannot be delivered, since this queue sends no webhooks: "
-                "they need `blockq up` or `blockq jobs` with --webhook-hosts"
-            )
-            raise bad_field("webhook", problem, Code.UNSUPPORTED)
         if self._hosts.isdisjoint({(host, None), (host, port)}):
-            problem = f"goes to {shown(f'{host}:{port}')}, which is not in --webhook-hosts"
+            problem = (
+                f"goes to {shown(f'{host}:{port}')}, which is not in --webhook-hosts: "
+                "only `blockq up` and `blockq jobs` send webhooks, to the hosts in that flag"
+            )
             raise bad_field("webhook", problem, Code.UNSUPPORTED)
         return f"{host}:{port}"
 

@@ -157,9 +157,8 @@ def _message(role: str, text: str) -> Json:
 
 
 def _refusal_as_text(part: object) -> object:
-    match part:
-        case {"type": "refusal"}:
-            return {"type": "output_text", "text": part.get("refusal")}
+    if isinstance(part, dict) and part.get("type") == "refusal":
+        return {"type": "output_text", "text": part.get("refusal")}
     return part
 
 

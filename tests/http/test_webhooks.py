@@ -174,7 +174,7 @@ def test_no_webhook_goes_out_by_default(services, client, echo_pipeline, receive
     client.generate("a", webhook=receiver.url)
     services.jobs()
     eventually(lambda: not link.call("XLEN", link.keys["webhooks"]))
-    assert "sends no webhooks" in caplog.text
+    assert "is not in --webhook-hosts" in caplog.text
     eventually(lambda: link.call("EXISTS", link.keys["webhooks:allowed"]))
     with pytest.raises(InvalidRequest, match="--webhook-hosts"):
         client.submit("a", webhook=receiver.url)
