@@ -213,8 +213,17 @@ def test_an_upstream_server_gets_the_images(server, connect):
     failed = one(connect(server.url, upstream_kind="vllm"), messages=messages, labels=["a"]).end
     assert failed.field == "labels" and "images" in failed.error
 
-    server.script = lambda call: call.reply(200, {"message": {"content": "Hi"}, "done": True})
+    said = {"message": {"content": "Hi"}, "done": True, "done_reason": "stop"}
+    server.script = lambda call: call.reply(200, said)
     ollama = connect(server.url, upstream_kind="ollama")
     assert one(ollama, messages=messages, max_tokens=8).text == "Hi"
     (sent,) = server.bodies[-1]["messages"]
     assert (sent["content"], sent["images"]) == ("See \nHi", [base64.b64encode(PNG).decode()])
+
+
+def test_a_model_sees_the_image_in_a_tools_output(models):
+    call = {"role": "assistant", "tool_calls": [{"id": "1", "name": "look", "arguments": {}}]}
+    answer = asking(picture(1), "Taken.")[0] | {"role": "tool", "tool_call_id": "1"}
+    engine = build(seeing_model("idefics3", models), "cpu")
+    assert one(engine, messages=[*asking("Look."), call, answer], max_tokens=2).texts
+    assert engine.images.encoded == 1
