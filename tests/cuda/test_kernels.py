@@ -54,6 +54,16 @@ def test_attention_matches_the_reference_on_random_page_tables(device, case, dty
     check_attention(shape, options, dtype, device, step, seed=draw(1000))
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_nan_in_a_value_reaches_later_tokens_and_no_earlier_ones(device):
+    kv = TritonKV([SMALL], 1, torch.float32, device)
+    query, key, value = (torch.ones(5, heads, 16, device=device) for heads in (2, 1, 1))
+    value[3, 0, 7] = torch.nan
+    plan = kv.plan([Chunk([0] * 5, 0, [0], 1)])
+    output = kv.attend(plan, 0, query, key, value, AttentionOptions(0.25, softcap=5.0))
+    assert output.flatten(1).isfinite().all(dim=1).tolist() == [True] * 3 + [False] * 2
+
+
 def test_long_decode_is_split_many_ways_beside_short_ones(device):
     step = [(1500, 1), (3, 1), (20, 1)]
     check_attention(SMALL, AttentionOptions(0.25), torch.float32, device, step)

@@ -24,7 +24,7 @@ def _round_rows(rows, codes, scales, stride, SIZE: tl.constexpr, WIDTH: tl.const
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)
     values = tl.load(rows + row * stride + columns, columns < SIZE, 0.0).to(tl.float32)
     scale = tl.maximum(tl.max(tl.abs(values), 0), 1e-12) / _FP8_LARGEST
-    values = tl.clamp(values / scale, -_FP8_LARGEST, _FP8_LARGEST)
+    values = tl.clamp(values / scale, -_FP8_LARGEST, _FP8_LARGEST, tl.PropagateNan.ALL)
     tl.store(codes + row * SIZE + columns, values.to(tl.float8e4nv), columns < SIZE)
     tl.store(scales + row, scale)
 
