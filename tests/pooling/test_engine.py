@@ -14,30 +14,15 @@ from blockq import RequestFailed
 from blockq.errors import SetupError
 from blockq.forecast.counting import choose_counter
 from blockq.request import parse_request
-from blockq.settings.engine import EngineSettings
 from blockq.worker.engine.contract import Embedded, Failed, Task
-from blockq.worker.engine.factory import build_engine
 from blockq.worker.engine.pooling.reader import Reader
 from blockq.worker.model.pooling import build, cpu
 from blockq.worker.model.pooling.files import Setup, pools
+from tests.pooling.driving import add, drain
 from tests.support.tiny_encoders import tiny_encoder, write_modules
 from tests.support.tiny_models import tiny_model
 
 TEXTS = ["One", "Two words, and Ünïcode", "long " * 40]
-
-
-@pytest.fixture
-def engine_of():
-    engines, threads = [], torch.get_num_threads()
-
-    def engine_of(model, **settings):
-        engines.append(build_engine(EngineSettings(model=model, **{"dtype": "float32"} | settings)))
-        return engines[-1]
-
-    yield engine_of
-    for engine in engines:
-        engine.close()
-    torch.set_num_threads(threads)
 
 
 @pytest.fixture
@@ -61,19 +46,6 @@ def states(folder, text, longest=160):
 
 def close(vector, expected):
     return torch.allclose(torch.tensor(vector), expected, atol=1e-4)
-
-
-def add(engine, requests):
-    engine.add(
-        [engine.prepare(Task(key, parse_request(each))) for key, each in enumerate(requests)]
-    )
-
-
-def drain(engine):
-    events = []
-    while engine.busy():
-        events += engine.step()
-    return events
 
 
 def test_files_give_the_pooling_the_dense_layer_the_prompts_and_the_length(

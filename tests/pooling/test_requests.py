@@ -22,7 +22,7 @@ from tests.http.services import GatedEngine
         ({"query": "a"}, "'query' needs 'document'"),
         ({"document": "a"}, "'document' needs 'query'"),
         ({"embed": ""}, "'embed' is empty"),
-        ({"query": "a", "document": ""}, "'document' is empty"),
+        ({"query": "", "document": "a"}, "'query' is empty"),
         ({"embed": [1, -1]}, "outside the vocabulary"),
         ({"embed": ["a", "b"]}, "embed"),
         ({"embed": [1], "prompt_name": "query"}, "needs text"),
@@ -71,7 +71,7 @@ def test_embed_keeps_order_runs_equal_texts_once_and_leaves_nothing_behind(roles
     roles.aggregator()
     roles.worker(engine := GatedEngine())
     texts = [f"text {number % 1100}" for number in range(1200)]
-    vectors = client.embed(iter(texts), dimensions=64, model="any")
+    vectors = client.embed(iter(texts), dimensions=64)
     assert len(engine.seen) == 1100
     assert not link.call("KEYS", link.keys.out("*"))
     assert vectors[1107] == vectors[7] == client.embed(["text 7"], dimensions=64)[0] != vectors[8]
@@ -80,14 +80,14 @@ def test_embed_keeps_order_runs_equal_texts_once_and_leaves_nothing_behind(roles
 
 
 def test_rerank_and_the_async_client(echo_pipeline, client, redis_url, queue):
-    documents = ["a b", "c", "a", "c"]
+    documents = ["a b", "", "a", ""]
     assert client.rerank("a b", documents) == [1, 0, 0.5, 0]
 
     async def both():
         async with AsyncClient(redis_url, queue) as own:
-            return await asyncio.gather(own.rerank("a b", documents), own.embed(documents))
+            return await asyncio.gather(own.rerank("a b", documents), own.embed(["a b"]))
 
-    assert asyncio.run(both()) == [[1, 0, 0.5, 0], client.embed(documents)]
+    assert asyncio.run(both()) == [[1, 0, 0.5, 0], client.embed(["a b"])]
 
 
 def test_bad_texts_are_named(echo_pipeline, client):

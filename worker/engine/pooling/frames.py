@@ -76,7 +76,7 @@ class TokenFrame:
         return len(self._slots) - self._texts
 
     def join(self, parts: Sequence[Part], prompt: Prompt, longest: int) -> tuple[Text, bool]:
-        ids, types = [], []
+        ids, types = list[int](), list[int]()
         for slot in self._slots:
             own = [slot.token] if slot.text is None else parts[slot.text]
             ids += own

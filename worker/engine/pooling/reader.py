@@ -48,7 +48,7 @@ class Reader:
             else TokenFrame(own, count, typed, setup.end_token)
             for count in (1, 2)
         }
-        self._skips = {text: self._skip(text) for text in ("", *setup.prompts.values())}
+        self._prompt_sizes = {text: self._sizes(text) for text in ("", *setup.prompts.values())}
 
     def read(self, request: Request) -> Tokens:
         """Raises InvalidRequest."""
@@ -84,7 +84,7 @@ class Reader:
         """Of a pair, the longer text is cut first. The frame and the prompt are never cut."""
         frame = self._frames[len(texts)]
         room, lead = limits.longest - frame.size(prompt), frame.lead(prompt)
-        led = len(frame.split(lead.rstrip())) if lead else 0
+        led, skip = self._prompt_sizes[lead]
         if room < led + len(texts):
             raise _no_room(limits.longest, limits.longest - room + led)
         parts, cut = [], False
@@ -108,7 +108,7 @@ class Reader:
         if shortened and limits.strict:
             raise _too_long(limits.longest)
         first, *chunks = (text for text, _ in joined)
-        if skip := self._skips[lead]:
+        if skip:
             first = first._replace(skip=min(skip, len(first.ids) - 1))
         return Tokens(first, cut or shortened, chunks)
 
@@ -138,11 +138,13 @@ class Reader:
         text = next((prompts[each] for each in names if prompts.get(each)), "")
         return Prompt(text, name if name in _TASKS else None)
 
-    def _skip(self, prompt: str) -> int:
+    def _sizes(self, prompt: str) -> tuple[int, int]:
+        """The tokens of a prompt, and how many the pooling skips for it."""
+        own = len(self._tokenizer.encode(prompt.rstrip(), add_special_tokens=False).ids)
         if self._setup.pools_prompt or not prompt:
-            return 0
+            return own, 0
         ids = self._tokenizer.encode(prompt).ids
-        return len(ids) - (ids[-1] in self._special)
+        return own, len(ids) - (ids[-1] in self._special)
 
 
 def _enough(frame: Frame, lead: str, text: str, wanted: int, keeps_end: bool) -> Part:
@@ -172,9 +174,8 @@ def _shared(
     if len(parts) == 1:
         return [[first]], True
     size = room - share
-    kept = (
-        parts[1][-size * limits.chunks :] if limits.keeps_end else parts[1][: size * limits.chunks]
-    )
+    most = size * limits.chunks
+    kept = parts[1][-most:] if limits.keeps_end else parts[1][:most]
     chunks = [kept[at : at + size] for at in range(0, len(kept), size)] if kept else [[]]
     return [[first, chunk] for chunk in chunks], len(first) + len(kept) < sum(lengths)
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
+from transformers.models.auto import processing_auto
 
 from blockq.worker.model.hub import Files
 from blockq.worker.model.pooling.inputs import Inputs, Json
@@ -21,7 +21,8 @@ class ChatTemplate:
         self._tokenizer = tokenizer
         self.keeps_ending, self._options = inputs.keeps_ending, dict(inputs.template_options)
         # A model that also sees or hears is given its texts by a processor, with rules of its own.
-        self._processed = model_type in PROCESSOR_MAPPING_NAMES
+        processors = processing_auto.PROCESSOR_MAPPING_NAMES  # type: ignore[attr-defined]
+        self._processed = model_type in processors
         older = files.read(folder, "chat_template.json") if self._processed else {}
         if not (older or tokenizer.chat_template):
             raise ValueError("its modality_config asks for a chat template, and it has none")

@@ -46,8 +46,9 @@ def check_keys(place: str, config: Json, known: Collection[str]) -> None:
 
 def read_inputs(files: Files, folder: str) -> Inputs:
     """Raises ValueError."""
-    names = (f"sentence_{family}_config.json" for family in _FAMILIES)
-    place, own = next(((n, found) for n in names if (found := files.read(folder, n))), ("", {}))
+    for place in (f"sentence_{family}_config.json" for family in _FAMILIES):
+        if own := files.read(folder, place):
+            break
     check_keys(place, own, _KEYS)
     if (task := own.get("transformer_task", "feature-extraction")) not in _TASKS:
         raise ValueError(f"the transformer_task {task!r} in {place} is not supported")
