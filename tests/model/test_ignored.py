@@ -143,6 +143,13 @@ def test_a_tower_that_lacks_weights_is_not_filled_at_random(models, tmp_path):
         Tower(folder, FAMILIES["qwen3_5"], torch.device("cpu"), torch.float32, lambda: None)
 
 
+def test_the_processors_chat_template_serves_where_the_tokenizer_has_none(llama):
+    template = (llama / "chat_template.jinja").read_text()
+    (llama / "chat_template.jinja").unlink()
+    (llama / "chat_template.json").write_text(json.dumps({"chat_template": template}))
+    assert load(llama).tokenizer.chat_template == template
+
+
 GGUF = {
     "llama.attention.clamp_kqv=8": lambda writer: writer.add_clamp_kqv(8.0),
     "llama.logit_scale": lambda writer: writer.add_logit_scale(0.5),

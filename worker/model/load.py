@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import transformers
 from huggingface_hub import snapshot_download, try_to_load_from_cache
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoConfig
 
 from blockq.errors import SetupError
 from blockq.settings.engine import EngineSettings
@@ -26,7 +26,13 @@ from blockq.worker.model.formats.gguf_find import find_gguf
 from blockq.worker.model.formats.quantized import is_quantized
 from blockq.worker.model.formats.source import GgufSource, QuantizedFolder, Source, fingerprint
 from blockq.worker.model.hub import Files
-from blockq.worker.model.refusals import auto_class, load_whole, model_class, read_config
+from blockq.worker.model.refusals import (
+    auto_class,
+    load_whole,
+    model_class,
+    read_config,
+    read_tokenizer,
+)
 from blockq.worker.model.stand_in import stored_weight
 from blockq.worker.model.stock import rope_settings
 
@@ -153,7 +159,7 @@ def load_tokenizer(name: str) -> tuple[Any, Any]:
         with suppress(FileNotFoundError):
             place = str(cached_folder(name))
     config = AutoConfig.from_pretrained(place, trust_remote_code=False)
-    return AutoTokenizer.from_pretrained(place, trust_remote_code=False), config
+    return read_tokenizer(place), config
 
 
 def _find_base(base: str | None, name: str) -> _Opened:
@@ -170,7 +176,7 @@ def _find_base(base: str | None, name: str) -> _Opened:
 def _adapters_tokenizer(name: str) -> Any:
     """Training often saves one, with the chat template that it used."""
     if Files(name).find("tokenizer_config.json") and Files(name).find("tokenizer.json"):
-        return AutoTokenizer.from_pretrained(str(Path(name).expanduser()), trust_remote_code=False)
+        return read_tokenizer(str(Path(name).expanduser()))
     return None
 
 
@@ -220,11 +226,10 @@ def _open_source(source: Source) -> _Opened:
 
 
 def _open(name: str) -> _Opened:
-    options: dict[str, Any] = {"trust_remote_code": False}
     config = read_config(name)
     kind = auto_class(config)
     folder = Path(name) if Path(name).is_dir() else cached_folder(name)
-    tokenizer = AutoTokenizer.from_pretrained(name, **options)
+    tokenizer = read_tokenizer(name)
     if not tokenizer.encode("a", add_special_tokens=False):
         raise ValueError("it has no tokenizer files")
     if is_quantized(config):
@@ -234,7 +239,7 @@ def _open(name: str) -> _Opened:
             folder = Path(snapshot_download(name, allow_patterns=patterns))
         return _open_source(QuantizedFolder(folder, config))
     dtype = checkpoint.stored_dtype(folder)
-    module = load_whole(kind, name, config=config, dtype=dtype or "auto", **options)
+    module = load_whole(kind, name, config=config, dtype=dtype or "auto", trust_remote_code=False)
     if checkpoint.stored_dtype(folder) != dtype:
         # The weights have only now arrived. Open them as every later start will, or the config's
         # dtype would round them, and give this start other answers and another identity.

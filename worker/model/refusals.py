@@ -1,4 +1,4 @@
-"""Says in one line why a model cannot run, in place of transformers' reports."""
+"""Opens a model's parts with transformers, or says in one line why it cannot run."""
 
 import math
 import re
@@ -14,7 +14,7 @@ from blockq.worker.model import checkpoint
 from blockq.worker.model.formats.quantization_config import find_quantization
 from blockq.worker.model.hub import Files
 from blockq.worker.model.unread import foreign_class, unread_key
-from blockq.worker.model.unused import check_tensors
+from blockq.worker.model.unused import check_tensors, is_of_other_senses
 
 _ELSEWHERE = "serve it with another engine and use --upstream"
 _OWN_CODE = "it needs the code that ships with it, which is never run"
@@ -42,7 +42,7 @@ def read_config(place: str, subfolder: str = "") -> Any:
 
 def _rename_attn_factor(rope: dict[str, Any]) -> None:
     """YaRN's authors and vLLM multiply by it. transformers knows only the whole product."""
-    if rope.get("rope_type") == "yarn" and "attn_factor" in rope:
+    if rope.get("rope_type") == "yarn" and rope.get("attn_factor", 1) != 1 and "mscale" not in rope:
         usual = 1 + 0.1 * math.log(max(rope["factor"], 1))
         rope.setdefault("attention_factor", usual * rope.pop("attn_factor"))
 
@@ -61,6 +61,13 @@ def _known_config(place: str, subfolder: str) -> Any:
         f"it is a {kind} model, which transformers {transformers.__version__} does not know; "
         f"upgrade transformers along with blockq, or {_ELSEWHERE}"
     )
+
+
+def read_tokenizer(place: str) -> Any:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(place, trust_remote_code=False)
+    if not tokenizer.chat_template:  # a multimodal model may have only its processor's
+        tokenizer.chat_template = Files(place).read("chat_template.json").get("chat_template")
+    return tokenizer
 
 
 def auto_class(config: Any) -> Any:
@@ -118,13 +125,13 @@ def load_whole(kind: Any, place: str | None, **options: Any) -> Any:
     return module
 
 
-def _zero_offsets(tensors: Mapping[str, Tensor]) -> set[tuple[str, ...]]:
+def _zero_offsets(tensors: Mapping[str, Tensor]) -> set[tuple[Any, ...]]:
     """GPTQ gives every layer a bias, of zeros if it had none."""
     offsets = [name for name in tensors if name.endswith((".bias", "_zero_point"))]
     in_use = {_place(name) for name in offsets if tensors[name].float().any()}
     return set(map(_place, offsets)) - in_use
 
 
-def _place(name: str) -> tuple[str, ...]:
-    """The parts of a tensor's name that stay when transformers renames it."""
-    return *re.findall(r"\.(\d+)(?=\.)", name), *name.split(".")[-2:]
+def _place(name: str) -> tuple[Any, ...]:
+    """What stays of a tensor's name when transformers renames it."""
+    return is_of_other_senses(name), *re.findall(r"\.(\d+)(?=\.)", name), *name.split(".")[-2:]

@@ -15,6 +15,8 @@ from typing import Any
 
 from transformers import PreTrainedConfig, modeling_rope_utils
 
+from blockq.worker.model.stock import rope_settings
+
 # The families that others build on and change, by `model_type`. Their makers ship no code, and
 # the keys of their published configs are known, so anything beyond those is somebody's change.
 _COMMON = re.compile(
@@ -32,6 +34,7 @@ _IN_COMMON_FAMILIES = (
     r"rope|rotary|yarn|ntk|nope|scal(e|es|ed|ing|ar)|clip|clamp|window|sinks?|sparse|temperature"
     r"|qk_(layer)?norm|norm_type|(pre|post|sandwich)_?(layer)?norm|parallel_(attn|residual|block)"
     r"|gate|gated|gating|loops?|layer_types|quant|quantization"
+    r"|attention_chunk|dim_model_base"
 )
 # These have such a word, and change nothing.
 _HARMLESS = re.compile(
@@ -44,7 +47,7 @@ _HARMLESS = re.compile(
     # They are about images or sound.
     r"|.*(vision|visual|image|video|audio|mm_).*"
 )
-_NEUTRAL = (None, False, "", [], {}, "none", "default")
+_NEUTRAL: tuple[Any, ...] = (None, False, "", [], {}, "none", "default")
 # What a family's class does, whatever the key says.
 _BUILT_IN: dict[str, dict[str, tuple[Any, ...]]] = {
     r"qwen3\w*": {
@@ -54,6 +57,7 @@ _BUILT_IN: dict[str, dict[str, tuple[Any, ...]]] = {
     },
     r"deepseek_v2": {"scoring_func": ("softmax",), "moe_layer_freq": (1,)},
     r"deepseek_v32?|glm_moe_dsa": {"scoring_func": ("sigmoid",), "topk_method": ("noaux_tc",)},
+    r"llama|mi[sx]tral|qwen2": {"position_embedding_type": ("rope", "rotary")},
     r"bert|(xlm-)?roberta": {"position_embedding_type": ("absolute",)},
 }
 _HARMLESS_IN_ROPE = ("type", "finetuned", "mrope_section", "mrope_interleaved", "interleaved")
@@ -113,7 +117,7 @@ def _unread_rope_keys(config: Any) -> Iterator[tuple[str, Any]]:
     if not (_is_common(config) and _reads(config, "rope_parameters")):
         return
     shared = _read_in(Path(inspect.getfile(modeling_rope_utils)))
-    for key, value in (getattr(config, "rope_parameters", None) or {}).items():
+    for key, value in (item for rope in rope_settings(config) for item in rope.items()):
         # The shared code knows of it, but only some families turn a part of each head.
         read = _reads(config, key) or (key in shared and key != "partial_rotary_factor")
         neutral = isinstance(value, dict) or value in (None, 1) or key in _HARMLESS_IN_ROPE

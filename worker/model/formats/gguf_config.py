@@ -11,11 +11,10 @@ from blockq.worker.model.formats.gguf_tokenizer import end_tokens
 
 Fields = dict[str, Any]
 
-# The tensors show the first two. The others say how RoPE was trained, or are of no use without a
-# key that is read.
+# They repeat what the tensors or another key say, or count only beside a key that is read.
 _HARMLESS = (
-    *("vocab_size", "attention.value_length", "tensor_data_layout"),
-    *("rope.scaling.finetuned", "rope.scaling.original_context_length"),
+    *("vocab_size", "attention.value_length", "attention.layer_norm_epsilon", "tensor_data_layout"),
+    *("rope.freq_base_swa", "rope.scaling.finetuned", "rope.scaling.original_context_length"),
 )
 
 
@@ -98,11 +97,12 @@ def _rope(facts: _Facts, head_size: int) -> Fields:
     factor = facts.get("rope.scaling.factor", facts.get("rope.scale_linear"))  # its earlier name
     if kind == "none" or factor in (None, 0, 1):
         return rope
-    if kind not in ("linear", "yarn") or facts.get("rope.scaling.yarn_log_multiplier"):
+    if kind not in ("linear", "yarn") or facts.get("rope.scaling.yarn_ext_factor", 1) != 1:
         raise ValueError(f"its kind of {kind} RoPE scaling is not supported")
     if kind == "yarn":
         rope["original_max_position_embeddings"] = facts["rope.scaling.original_context_length"]
-        rope |= {key: facts.get(f"rope.scaling.yarn_{key}") for key in ("beta_fast", "beta_slow")}
+        for key, usual in (("beta_fast", 32.0), ("beta_slow", 1.0), ("truncate", True)):
+            rope[key] = facts.get(f"rope.scaling.yarn_{key}", usual)
     return rope | {"rope_type": kind, "factor": factor}
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoTokenizer, GenerationConfig
+from transformers import GenerationConfig
 
 from blockq.worker.model import checkpoint
 from blockq.worker.model.formats.gguf_config import build_config
@@ -15,6 +15,7 @@ from blockq.worker.model.formats.gguf_file import GgufFile
 from blockq.worker.model.formats.gguf_model import read_gguf
 from blockq.worker.model.formats.gguf_tokenizer import build_tokenizer
 from blockq.worker.model.formats.quantized import read_quantized
+from blockq.worker.model.refusals import read_tokenizer
 from blockq.worker.model.stand_in import StandIn, StoredMatrix
 
 
@@ -58,7 +59,7 @@ class QuantizedFolder(Source):
         self.path, self.config = folder, config
 
     def tokenizer(self) -> Any:
-        return AutoTokenizer.from_pretrained(self.path, trust_remote_code=False)
+        return read_tokenizer(str(self.path))
 
     def read(self, dtype: torch.dtype | None) -> Any:
         module = read_quantized(self.path, self.config, dtype)
