@@ -1,4 +1,4 @@
-"""What blockq promises to keep. A line may be added to surface.txt, and never taken away."""
+"""What blockq promises to keep. A line leaves surface.txt only with a step in the changelog."""
 
 import inspect
 from pathlib import Path
