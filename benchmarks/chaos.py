@@ -33,7 +33,7 @@ SERVERS = {
 }
 # What a queue keeps when it is empty. None of these grows with the number of requests.
 BOOKKEEPING = {"in", "in:interactive", "in:bulk", "signals", "meta", "stats", "history", "recent"}
-BOOKKEEPING |= {"workers", "loads", "roster", "counted", "aggregators", "warm", "models"}
+BOOKKEEPING |= {"workers", "loads", "roster", "counted", "aggregators", "warm", "models", "offers"}
 ROLES = {"worker": 3, "aggregator": 2}
 LEASE_SECONDS = 2
 MOST_WAITING = 10_000

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from blockq.errors import InvalidRequest, SetupError, bad_field
 from blockq.images import has_images
-from blockq.request import Request
+from blockq.request import PROMPT_MAX_TOKENS, Request
 from blockq.settings.commands import InputSettings
 
 if TYPE_CHECKING:  # the readers are imported late: the GPU benchmark runs without their libraries
@@ -71,7 +71,8 @@ def read_rows(table: "Rows", tokenizer: Any, limit: int | None = None) -> list[B
             raise SetupError(f"{table.name}, {row.place}: {error}") from None
         given = request.fields().items()
         extra = {name: v for name, v in given if name in counted and v != _GREEDY.get(name)}
-        rows.append(BenchRequest(tokens, request.output_limit, request.ignore_eos, extra=extra))
+        most = PROMPT_MAX_TOKENS if request.open_ended else request.output_limit  # peers need one
+        rows.append(BenchRequest(tokens, most, request.ignore_eos, extra=extra))
     return rows
 
 

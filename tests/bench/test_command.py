@@ -18,7 +18,7 @@ def test_bench_times_blockq_and_a_peer_on_the_same_tokens(tmp_path, capfd):
     path.write_text("name,max_tokens\n" + "Ada,5\n" * 4)
     model = tiny_model("llama", tmp_path)
     flags = f"--model {model} --threads 1 --rate 50 --peers padded --report-dir {tmp_path}"
-    flags += " --chat --template Hi,{name} --ignore-eos --limit 3"
+    flags += " --template Hi,{name} --fields max_tokens --ignore-eos --limit 3"
 
     assert main(["bench", str(path), *flags.split(), "--labels", "a,b"]) == 2
     assert "the peers time plain greedy generation" in capfd.readouterr().err

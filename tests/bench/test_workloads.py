@@ -41,7 +41,7 @@ def test_file_gives_tokens_and_output_limits(tmp_path):
     ("line", "cause"),
     [
         ("{", "not valid JSON"),
-        ("[]", "object"),
+        ("[]", "--header"),
         ('{"prompt": "a", "max_tokens": 0}', "max_tokens"),
         ('{"prompt": "a", "prefix": "b"}', "'prefix'"),
         ('{"messages": [{"role": "user", "content": "a"}]}', "chat template"),

@@ -31,7 +31,7 @@ RUNNABLE = re.compile(
 INPUTS = {
     "prompts.jsonl": '{"prompt": "One, two,", "max_tokens": 4}\n',
     "questions.jsonl": '{"prompt": "One, two,", "max_tokens": 4}\n',
-    "questions.csv": "prompt,max_tokens\nWhat is a queue?,4\n",
+    "questions.csv": "prompt,max_tokens\nWhat is a queue?,32\n",
     "reviews.csv": "text\nI loved it.\n",
     "gold.csv": "text,labels\nI loved it.,positive\n",
     "scans.csv": "file\nreceipt.png\n",
