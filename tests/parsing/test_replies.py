@@ -246,6 +246,7 @@ def test_later_analysis_is_thought_too():
         ({"type": "string"}, "a</parameter></arg_value>b", "a</parameter></arg_value>b"),
         ({"type": "integer"}, "many", "many"),
         ({}, "[1]", [1]),
+        ({"anyOf": [{}, {"type": "null"}]}, "[1]", [1]),
         ({}, "007", "007"),
     ],
 )

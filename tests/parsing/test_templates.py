@@ -172,6 +172,8 @@ def test_calls_are_written_in_the_format_that_the_model_knows():
     text = prompt("calls_left_to_the_caller", "user:U", ASKING, result("1"))
     assert 'So.<|tool_call|>[{"name": "now", "arguments": {"a": 1}}, ' in text
     assert text.endswith("<|tool|>R1<|end|>")
+    text = prompt(template(call=""), "user:U", ASKING, result("1"))
+    assert text.endswith(f"{TWO}<|end|><|user|><tool_response>\nR1\n</tool_response><|end|>")
 
 
 def test_tools_are_put_in_words_only_where_they_would_be_lost():

@@ -58,7 +58,7 @@ class Guide:
         self.has_thought = False
         self.thought_tokens = 0
         self.complete = False  # there is nothing more to write
-        self.strict = rules.strict and StrictCalls(rules.strict)
+        self.strict = StrictCalls(rules.strict) if rules.strict else None
         self._rules = rules
         self._grammar = rules.grammar and rules.grammar.copy()
         self._part = _Part.START if rules.thoughts else _Part.ANSWER

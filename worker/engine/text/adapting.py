@@ -23,6 +23,7 @@ from blockq.worker.engine.text.template import Template
 Change = Callable[[Sequence[Json]], list[Json]]
 
 _TRACER = re.compile(r"qz\d+zq")
+_AS_CALLS: tuple[Change, ...] = (list, turns.one_call_each)  # which leave calls to the template
 _LONGEST_KEY = 4096  # bytes, of the chats whose layout is remembered
 
 
@@ -54,10 +55,11 @@ class Adapter:
     def __init__(self, template: Template, format: CallFormat | None) -> None:
         """Without a `format`, the calls that the template asks for could not be read."""
         self._template = template
-        calls: list[Change] = [as_plain_turns]
+        # A model that learned Hermes' format, such as SmolLM3, misses a result without its breaks.
+        calls: list[Change] = [partial(as_plain_turns, padding="\n" * template.shows_tools)]
         if format:
             own = [partial(_calls_in_text, format.write)] if format.write else []
-            calls = [list, turns.one_call_each, *own, *calls]
+            calls = [*_AS_CALLS, *own, *calls]
         self._choices: tuple[Sequence[Any], ...] = (  # for each field of a layout, mildest first
             (False, True) if format and template.shows_tools else (True,),
             calls,
@@ -108,11 +110,14 @@ class Adapter:
             tried.append((chat, found))
             return found
 
-        mildest = Layout(*(choices[0] for choices in self._choices))
+        options = dict(zip(Layout._fields, self._choices, strict=True))
+        if not self._template.shows_calls and any("tool_calls" in each for each in messages):
+            options["calls"] = [each for each in options["calls"] if each not in _AS_CALLS]
+        mildest = Layout(*(choices[0] for choices in options.values()))
         if (first := fault(mildest)) is None:
             return mildest
-        layout = Layout(*(choices[-1] for choices in self._choices))
-        for name, choices in zip(Layout._fields, self._choices, strict=True):
+        layout = Layout(*(choices[-1] for choices in options.values()))
+        for name, choices in options.items():
             milder = (layout._replace(**{name: choice}) for choice in choices)
             layout = next((each for each in milder if fault(each) is None), layout)
         if (last := fault(layout)) is None:

@@ -35,15 +35,16 @@ def with_description(messages: Sequence[Json], tools: Sequence[Tool]) -> list[Js
     return [first | {"content": f"{first['content']}\n\n{describe_tools(tools)}"}, *rest]
 
 
-def as_plain_turns(messages: Sequence[Json]) -> list[Json]:
-    """For a template that knows no tools: earlier calls and their answers become ordinary text."""
+def as_plain_turns(messages: Sequence[Json], padding: str = "") -> list[Json]:
+    """For a template that knows no tools: earlier calls and their answers become ordinary text.
+
+    The `padding` goes between an answer and its tags.
+    """
+    before, after = f"<tool_response>{padding}", f"{padding}</tool_response>"
     turns = []
     for answers, group in itertools.groupby(messages, lambda message: message["role"] == "tool"):
         if answers:  # in one turn, since many templates insist that the roles alternate
-            tagged = (
-                joined("<tool_response>", message["content"], "</tool_response>", between="")
-                for message in group
-            )
+            tagged = (joined(before, message["content"], after, between="") for message in group)
             turns.append({"role": "user", "content": joined(*tagged, between="\n")})
             continue
         for message in group:

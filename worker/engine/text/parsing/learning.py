@@ -45,7 +45,8 @@ def learned_format(written: str, calls: Sequence[Call]) -> CallFormat | None:
 def _pattern(gap: str) -> str:
     """White space is free, and so are the numbers and ids of calls."""
     kept = (r"[\w-]+" if each.isdigit() else re.escape(each) for each in units(gap) if each.strip())
-    return "".join(rf"\s*{each}" for each in kept) or r"\s*"
+    pattern = "".join(rf"\s*{each}" for each in kept) or r"\s*"
+    return pattern.replace("NAME", "NAM[E]")  # in a head, that word stands for the tool
 
 
 def _parse(head: str, end: str, span: str, _: Sequence[Tool]) -> list[Call]:

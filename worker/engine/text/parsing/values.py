@@ -58,14 +58,15 @@ def typed(text: str, schema: Json, key: str, quoted: bool = False) -> Any:
     """
     types: set[str] = set()
     listed: list[Any] = []
-    for node in applying(schema, _schemas_of(key, schema)):
+    nodes = list(applying(schema, _schemas_of(key, schema)))
+    for node in nodes:
         values = [node["const"]] if "const" in node else as_list(node.get("enum"))
         listed += values
         if not values:
             declared = as_list(node.get("type")) or [node.get("type")]
             types |= {name for name in declared if isinstance(name, str)}
         types |= {name for sign, name in _IMPLIED_TYPES.items() if node.get(sign)}
-    anything = not (types or listed)
+    anything = {} in nodes or not (types or listed)
     if text in listed or (quoted and (anything or "string" in types)):
         return text
     types |= {name for value in listed for name in _TYPES.get(type(value), ())}
