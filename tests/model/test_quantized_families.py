@@ -21,6 +21,7 @@ from tests.model.test_runners import TOKENS, error, runner_for, settings_for
 from tests.support.seeing_models import KINDS, seeing_model
 from tests.support.tiny_models import _SHAPE, _tokenizer, tiny_model
 
+ROWS = torch.tensor([TOKENS[:24], TOKENS[24:48]])
 # Every matrix has a multiple of 32 inputs. With every expert chosen, rounding keeps the choice.
 WIDTHS = {"intermediate_size": 96, "linear_value_head_dim": 32, "linear_key_head_dim": 16}
 EXPERTS = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
@@ -120,15 +121,33 @@ def quantized(plain, folder, convert, chosen):
     return folder
 
 
+def round_input(_, inputs):
+    """To 8 bits in groups of 16, as the kernels do."""
+    groups = inputs[0].unflatten(-1, (-1, 16))
+    step = groups.abs().amax(-1, keepdim=True) / 127
+    return ((groups / step).round() * step).nan_to_num().flatten(-2)
+
+
 def assert_agrees(folder, plain, path="fused"):
+    """Exactly without the kernels, and with them about as well as rounded activations allow."""
     composite = "text_config" in (plain / "config.json").read_text()
     auto = AutoModelForImageTextToText if composite else AutoModelForCausalLM
-    tokens = torch.tensor([TOKENS[:24], TOKENS[24:48]])
-    with torch.no_grad():
-        logits = auto.from_pretrained(plain)(tokens).logits
+    reference = auto.from_pretrained(plain).requires_grad_(False)
+    logits = reference(ROWS).logits
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("BLOCKQ_CPU_LEVEL", "none")
+        assert error(probe.packed_logits(runner_for(str(folder)), ROWS), logits) < 1e-5
+
+    def usual_error(found):  # in a random model, rounding can throw a few tokens far off
+        return (found - logits).norm(dim=-1).median()
+
+    for layer in reference.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.register_forward_pre_hook(round_input)
     runner = runner_for(str(folder))
     assert runner.path.startswith(path)
-    assert error(probe.packed_logits(runner, tokens), logits) < 0.04  # activations are rounded
+    ours, rounded = probe.packed_logits(runner, ROWS), reference(ROWS).logits
+    assert usual_error(ours) < 2 * usual_error(rounded)
 
 
 W4A16 = compressed("pack-quantized", 4, group_size=32) | {"ignore": ["lm_head", "re:.*visual.*"]}
@@ -197,7 +216,11 @@ def test_modelopt_fp8_runs_with_its_scales(algorithm, in_config, tmp_path):
         state_apart(folder, algorithm)
     else:
         configure(folder, quantization_config=in_config | {"quant_algo": algorithm})
-    assert_agrees(folder, plain)
+    runner = runner_for(str(folder))
+    logits = AutoModelForCausalLM.from_pretrained(plain)(ROWS).logits
+    assert runner.path.startswith("fused")
+    # A CPU rounds these weights again, and the activations.
+    assert error(probe.packed_logits(runner, ROWS), logits.detach()) < 0.04
 
 
 def test_other_modelopt_algorithms_are_refused_by_name(tmp_path):
