@@ -37,7 +37,8 @@ TYPED = pa.table(
 
 
 def sheet(name):
-    header, *rows = CalamineWorkbook.from_path(name).get_sheet_by_index(0).to_python()
+    sheet = CalamineWorkbook.from_path(name).get_sheet_by_index(0, load_merged_cells=False)
+    header, *rows = sheet.to_python()
     return [dict(zip(header, row, strict=True)) for row in rows]
 
 

@@ -12,8 +12,8 @@ from zipfile import BadZipFile
 
 from python_calamine import (
     CalamineError,
-    CalamineSheet,
     CalamineWorkbook,
+    CellError,
     SheetTypeEnum,
     SheetVisibleEnum,
 )
@@ -25,7 +25,13 @@ from blockq.producer.tables.prompts.fields import PROMPT_COLUMNS, plain_name
 from blockq.producer.tables.read import headers
 from blockq.producer.tables.read.headers import Header
 from blockq.producer.tables.read.records import Needed, Record
-from blockq.producer.tables.read.sheet_survey import Survey, Valueless, cell_name, survey_sheets
+from blockq.producer.tables.read.sheet_survey import (
+    Survey,
+    Valueless,
+    cell_name,
+    error_cell,
+    survey_sheets,
+)
 from blockq.producer.tables.read.source import Source
 from blockq.producer.tables.spreadsheets import continued, is_output
 from blockq.request import FIELDS
@@ -36,18 +42,21 @@ _DAMAGE = (CalamineError, BadZipFile, ExpatError, zlib.error, KeyError, ValueErr
 
 
 class _Sheet:
-    def __init__(self, cells: CalamineSheet, survey: Survey) -> None:
-        self.name, self._cells, self._valueless = cells.name, cells, survey.valueless
+    def __init__(self, book: CalamineWorkbook, name: str, survey: Survey) -> None:
+        cells = book.get_sheet_by_name(name, load_merged_cells=survey.merged is None)
+        self.name, self._cells, self._valueless = name, cells, survey.valueless
         self.left = cells.start[1] if cells.start else 0  # the column of each row's first cell
-        self.merged = sorted(cells.merged_cell_ranges or survey.merged)
+        self.merged = sorted(cells.merged_cell_ranges if survey.merged is None else survey.merged)
 
     def rows(self) -> Iterator[tuple[int, list[Any]]]:
         """With the numbers that a spreadsheet shows. A blank row has no cells."""
-        found = self._cells.iter_rows() if self._cells.start else iter(())
+        found = self._cells.iter_rows(preserve_errors=True) if self._cells.start else iter(())
         last = max(self._valueless, default=-1)  # calamine's rows may end before such a cell
         at = 0
         while (cells := next(found, None)) is not None or at <= last:
             row: list[Any] = cells or []
+            if CellError in map(type, row):
+                row = [error_cell(c.value) if isinstance(c, CellError) else c for c in row]
             for column, cell in self._valueless.get(at, {}).items():
                 if column >= self.left:
                     row += [""] * (column - self.left + 1 - len(row))
@@ -115,7 +124,7 @@ def _sheets(source: Source, name: str | None) -> list[_Sheet]:
             if sheet.typ == SheetTypeEnum.WorkSheet and sheet.visible == SheetVisibleEnum.Visible
         ]
         return [
-            _Sheet(book.get_sheet_by_name(each), surveys.get(each) or Survey())
+            _Sheet(book, each, surveys.get(each) or Survey())
             for each in (visible if name is None else [name])
         ]
     except _DAMAGE as error:

@@ -1,7 +1,7 @@
 """What calamine does not tell of a workbook, read from its XML before calamine loads it.
 
-It gives an empty cell for an error and for a formula without a value, knows no merged cells in
-ods, and takes memory for every empty cell up to the last one that holds something.
+It gives an empty cell for a formula without a value, knows neither errors nor merged cells in ods,
+and takes memory for every empty cell up to the last one that holds something.
 """
 
 import io
@@ -17,6 +17,10 @@ Place = tuple[int, int]  # a row and a column, counted from 0
 Attributes = dict[str, str]
 
 _FEW_CELLS, _EMPTY_PER_FILLED = 1_000_000, 50  # a sheet within these loads quickly
+_UNCALCULATED = (
+    "holds a formula that was saved without its value; "
+    "open the workbook in a spreadsheet program, and save it again"
+)
 
 
 class Valueless(NamedTuple):
@@ -24,12 +28,16 @@ class Valueless(NamedTuple):
     cause: str
 
 
+def error_cell(error: str) -> Valueless:
+    return Valueless(error, f"holds {error}")
+
+
 @dataclass(slots=True)
 class Survey:
     """Of one sheet."""
 
     valueless: dict[int, dict[int, Valueless]] = field(default_factory=dict)  # by row and column
-    merged: list[tuple[Place, Place]] = field(default_factory=list)
+    merged: list[tuple[Place, Place]] | None = None  # None where calamine knows them
     filled: int = 0
     lowest: Place = (0, 0)
     rightmost: Place = (0, 0)
@@ -48,15 +56,8 @@ class Survey:
         if place[1] >= self.rightmost[1]:
             self.rightmost = place
 
-    def note_error(self, place: Place, error: str) -> None:
-        self.valueless.setdefault(place[0], {})[place[1]] = Valueless(error, f"holds {error}")
-
-    def note_formula(self, place: Place, formula: str) -> None:
-        cause = (
-            "holds a formula that was saved without its value; "
-            "open the workbook in a spreadsheet program, and save it again"
-        )
-        self.valueless.setdefault(place[0], {})[place[1]] = Valueless(f"={formula}", cause)
+    def note_valueless(self, place: Place, cell: Valueless) -> None:
+        self.valueless.setdefault(place[0], {})[place[1]] = cell
 
 
 def survey_sheets(content: bytes, wanted: str | None) -> dict[str, Survey]:
@@ -124,10 +125,8 @@ class _XlsxSheet:
         elif tag == "c" and self._parts:
             place, value = (self._row, self._column), self._parts.get("v")
             self.survey.note(place)
-            if self._type == "e":
-                self.survey.note_error(place, value or "an error")
-            elif "f" in self._parts and "is" not in self._parts and self._stands_in(value):
-                self.survey.note_formula(place, self._parts["f"])
+            if "f" in self._parts and "is" not in self._parts and self._stands_in(value):
+                self.survey.note_valueless(place, Valueless(f"={self._parts['f']}", _UNCALCULATED))
 
     def _stands_in(self, value: str | None) -> bool:
         """For a formula's value, openpyxl writes nothing, and XlsxWriter writes 0."""
@@ -140,13 +139,15 @@ class _OdsSheets:
     def __init__(self) -> None:
         self.surveys: dict[str, Survey] = {}
         self._survey = Survey()
+        self._merged: list[tuple[Place, Place]] = []
         self._row = self._column = 0
         self._rows = 1  # that the present row stands for
 
     def start(self, tag: str, attributes: Attributes) -> None:
         if tag == "table:table":
-            self._survey = self.surveys[attributes.get("table:name", "")] = Survey()
-            self._row = 0
+            self._row, self._merged = 0, []
+            self._survey = Survey(merged=self._merged)
+            self.surveys[attributes.get("table:name", "")] = self._survey
         elif tag == "table:table-row":
             self._column, self._rows = 0, int(attributes.get("table:number-rows-repeated", 1))
         elif tag in ("table:table-cell", "table:covered-table-cell"):
@@ -163,11 +164,11 @@ class _OdsSheets:
         down = int(attributes.get("table:number-rows-spanned", 1)) - 1
         across = int(attributes.get("table:number-columns-spanned", 1)) - 1
         if down or across:
-            survey.merged.append((place, (self._row + down, self._column + across)))
+            self._merged.append((place, (self._row + down, self._column + across)))
         if "office:value-type" in attributes:
             survey.note((self._row + self._rows - 1, self._column + columns - 1))
         if attributes.get("calcext:value-type") == "error":
-            survey.note_error(place, "#ERROR!")
+            survey.note_valueless(place, error_cell("#ERROR!"))
 
 
 def _parse(
