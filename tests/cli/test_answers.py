@@ -80,6 +80,7 @@ def test_template_stays_raw_for_a_base_model_even_if_its_worker_comes_later(
         (CHAT, {"text": "\n", "reasoning": "Hm"}, "empty_answer"),
         (CHAT | {"max_tokens": 2}, {"reasoning": "Hm", "finish_reason": "length"}, "empty_answer"),
         ({"prompt": "a"}, {}, "empty_answer"),
+        ({"prompt": "a"}, {"text": "\n" * 256, "finish_reason": "length"}, "empty_answer"),
         ({"prompt": "a", "max_tokens": 1}, {"text": " ", "finish_reason": "length"}, None),
         ({"prompt": "a", "max_tokens": 0, "prompt_logprobs": 0}, {}, None),
         (CHAT, {"text": "la la", "finish_reason": "repetition"}, "repetition"),

@@ -36,8 +36,9 @@ def _fault(request: Request, variant: Choice) -> tuple[Code, str] | None:
         if variant.get("reasoning") or variant.get("reasoning_tokens"):
             ending = cause if cut else "then it ended"
             return Code.EMPTY_ANSWER, f"the model gave only thoughts, and {ending}"
-        if not cut and request.prompt_logprobs is None:
-            return Code.EMPTY_ANSWER, _why_empty(request)
+        asked_to_cut = cut and (request.max_tokens is not None or request.ignore_eos)
+        if not asked_to_cut and request.prompt_logprobs is None:
+            return Code.EMPTY_ANSWER, "the model wrote only white space" if cut else _ended(request)
     if cut and (calls or request.must_call):
         return Code.CUT_OFF, f"a call is incomplete: {cause}"
     if request.json_schema is not None and not calls and (cut or request.stop):
@@ -49,7 +50,7 @@ def _fault(request: Request, variant: Choice) -> tuple[Code, str] | None:
     return None
 
 
-def _why_empty(request: Request) -> str:
+def _ended(request: Request) -> str:
     problem = "the model ended at once" + (", or began with a stop string" if request.stop else "")
     if request.messages is None:
         return f"{problem}; a raw prompt is only continued, so give --chat to have it answered"
