@@ -7,4 +7,5 @@ from blockq.errors import SetupError
 
 def require_extra(purpose: str, module: str) -> None:
     if find_spec(module) is None:
-        raise SetupError(f"{purpose} needs {module}: pip install 'blockq[tables]'")
+        remedy = "in blockq's folder, run: pip install '.[tables]'"
+        raise SetupError(f"{purpose} needs {module}; {remedy}")
