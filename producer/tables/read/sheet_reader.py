@@ -50,11 +50,13 @@ class _Sheet:
 
     def rows(self) -> Iterator[tuple[int, list[Any]]]:
         """With the numbers that a spreadsheet shows. A blank row has no cells."""
-        found = self._cells.iter_rows(preserve_errors=True) if self._cells.start else iter(())
+        found: Iterator[list[Any]] = iter(())
+        if self._cells.start:
+            found = self._cells.iter_rows(preserve_errors=True)
         last = max(self._valueless, default=-1)  # calamine's rows may end before such a cell
         at = 0
         while (cells := next(found, None)) is not None or at <= last:
-            row: list[Any] = cells or []
+            row = cells or []
             if CellError in map(type, row):
                 row = [error_cell(c.value) if isinstance(c, CellError) else c for c in row]
             for column, cell in self._valueless.get(at, {}).items():
