@@ -43,10 +43,10 @@ _DAMAGE = (CalamineError, BadZipFile, ExpatError, zlib.error, KeyError, ValueErr
 
 class _Sheet:
     def __init__(self, book: CalamineWorkbook, name: str, survey: Survey) -> None:
-        cells = book.get_sheet_by_name(name, load_merged_cells=survey.merged is None)
+        cells = book.get_sheet_by_name(name, load_merged_cells=not survey.is_ods)
         self.name, self._cells, self._valueless = name, cells, survey.valueless
         self.left = cells.start[1] if cells.start else 0  # the column of each row's first cell
-        self.merged = sorted(cells.merged_cell_ranges if survey.merged is None else survey.merged)
+        self.merged = sorted(survey.merged if survey.is_ods else cells.merged_cell_ranges)
 
     def rows(self) -> Iterator[tuple[int, list[Any]]]:
         """With the numbers that a spreadsheet shows. A blank row has no cells."""

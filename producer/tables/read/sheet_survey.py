@@ -37,7 +37,8 @@ class Survey:
     """Of one sheet."""
 
     valueless: dict[int, dict[int, Valueless]] = field(default_factory=dict)  # by row and column
-    merged: list[tuple[Place, Place]] | None = None  # None where calamine knows them
+    is_ods: bool = False
+    merged: list[tuple[Place, Place]] = field(default_factory=list)  # only in ods
     filled: int = 0
     lowest: Place = (0, 0)
     rightmost: Place = (0, 0)
@@ -139,15 +140,13 @@ class _OdsSheets:
     def __init__(self) -> None:
         self.surveys: dict[str, Survey] = {}
         self._survey = Survey()
-        self._merged: list[tuple[Place, Place]] = []
         self._row = self._column = 0
         self._rows = 1  # that the present row stands for
 
     def start(self, tag: str, attributes: Attributes) -> None:
         if tag == "table:table":
-            self._row, self._merged = 0, []
-            self._survey = Survey(merged=self._merged)
-            self.surveys[attributes.get("table:name", "")] = self._survey
+            self._survey = self.surveys[attributes.get("table:name", "")] = Survey(is_ods=True)
+            self._row = 0
         elif tag == "table:table-row":
             self._column, self._rows = 0, int(attributes.get("table:number-rows-repeated", 1))
         elif tag in ("table:table-cell", "table:covered-table-cell"):
@@ -164,7 +163,7 @@ class _OdsSheets:
         down = int(attributes.get("table:number-rows-spanned", 1)) - 1
         across = int(attributes.get("table:number-columns-spanned", 1)) - 1
         if down or across:
-            self._merged.append((place, (self._row + down, self._column + across)))
+            survey.merged.append((place, (self._row + down, self._column + across)))
         if "office:value-type" in attributes:
             survey.note((self._row + self._rows - 1, self._column + columns - 1))
         if attributes.get("calcext:value-type") == "error":
