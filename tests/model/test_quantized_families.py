@@ -128,7 +128,7 @@ def round_input(_, inputs):
     return ((groups / step).round() * step).nan_to_num().flatten(-2)
 
 
-def assert_agrees(folder, plain, path="fused"):
+def assert_agrees(folder, plain, path="fused", has_outliers=False):
     """Exactly without the kernels, and with them about as well as rounded activations allow."""
     composite = "text_config" in (plain / "config.json").read_text()
     auto = AutoModelForImageTextToText if composite else AutoModelForCausalLM
@@ -148,6 +148,7 @@ def assert_agrees(folder, plain, path="fused"):
     assert runner.path.startswith(path)
     ours, rounded = probe.packed_logits(runner, ROWS), reference(ROWS).logits
     assert usual_error(ours) < 2 * usual_error(rounded)
+    assert has_outliers or error(ours, logits) < 0.04
 
 
 W4A16 = compressed("pack-quantized", 4, group_size=32) | {"ignore": ["lm_head", "re:.*visual.*"]}
@@ -178,7 +179,9 @@ def test_a_checkpoint_agrees_with_its_dequantized_model(kind, method, chosen, tm
     plain, (options, pack) = plain_model(kind, tmp_path), FORMATS[method]
     folder = quantized(plain, tmp_path / "q", in_groups(pack), chosen)
     configure(folder, quantization_config=options)
-    assert_agrees(folder, plain, "general" if kind == "qwen3_vl_moe" else "fused")
+    path = "general" if kind == "qwen3_vl_moe" else "fused"
+    # Rounding puts a few of this model's tokens 15% off, which can take the whole to 0.05.
+    assert_agrees(folder, plain, path, has_outliers=kind == "qwen3_5")
 
 
 def test_a_quantized_checkpoint_sees_images(tmp_path, monkeypatch):
