@@ -29,7 +29,8 @@ class Valueless(NamedTuple):
 
 
 def error_cell(error: str) -> Valueless:
-    return Valueless(error, f"holds {error}")
+    shown = error or "an error"
+    return Valueless(shown, f"holds {shown}")
 
 
 @dataclass(slots=True)
