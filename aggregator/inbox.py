@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import msgspec
 
-from blockq import codec, limits
 from blockq.aggregator.measure import Ruler, Size
-from blockq.catalog import Catalog
-from blockq.errors import InvalidRequest
-from blockq.request import Priority, Request
+from blockq.protocol import codec, limits
+from blockq.protocol.catalog import Catalog
+from blockq.protocol.errors import InvalidRequest
+from blockq.protocol.request import Priority, Request
 from blockq.store import webhook_hosts
 from blockq.store.keys import entry_id
 from blockq.store.link import Link

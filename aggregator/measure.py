@@ -11,8 +11,8 @@ import msgspec
 from tokenizers import Tokenizer
 
 from blockq.aggregator.packing import TOKEN_BYTES
-from blockq.images import outline_of
-from blockq.request import Request
+from blockq.protocol.images import outline_of
+from blockq.protocol.request import Request
 
 log = logging.getLogger(__name__)
 

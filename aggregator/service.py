@@ -8,7 +8,7 @@ from contextlib import suppress
 from blockq.aggregator.inbox import Arrival, Inbox, Rejection
 from blockq.aggregator.policy import Fill, SealPolicy
 from blockq.aggregator.sealer import Sealer
-from blockq.errors import Unavailable
+from blockq.protocol.errors import Unavailable
 from blockq.settings.queue import AggregatorSettings
 from blockq.store.durability import risks, server_info
 from blockq.store.link import Link
@@ -27,11 +27,11 @@ def run_aggregator(link: Link, settings: AggregatorSettings, stop: threading.Eve
     """Return when `stop` is set. It waits for a Redis that is not there yet."""
     aggregator = _Aggregator(link, settings)
     with suppress(Unavailable):  # raised only once `stop` is set
-        for risk in risks(link.patiently(lambda: server_info(link), stop=stop)):
+        for risk in risks(link.retry_until_back(lambda: server_info(link), stop=stop)):
             log.warning("%s", risk)
         log.info("aggregating queue %r", link.keys.queue)
         while not stop.is_set():
-            link.patiently(aggregator.advance, stop=stop)
+            link.retry_until_back(aggregator.advance, stop=stop)
         aggregator.leave()
 
 

@@ -20,7 +20,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.chaos_requests import Case, make_case, verdict
-from blockq.producer.sender import Outgoing, Sender
+from blockq.producer.sdk.sender import Outgoing, Sender
 from tests.support.processes import Processes
 from tests.support.servers import RedisServer
 from tests.support.topologies import Cluster, SentinelGroup
@@ -54,7 +54,9 @@ class Chaos:
 
     def redis(self, commands: list) -> list:
         with self.link.replicated(self.replicas):
-            return self.link.patiently(partial(self.link.pipeline, commands), PATIENCE_SECONDS)
+            return self.link.retry_until_back(
+                partial(self.link.pipeline, commands), PATIENCE_SECONDS
+            )
 
     def send(self, cases: list[Case]) -> None:
         self.happened["requests"] += len(cases)

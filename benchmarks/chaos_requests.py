@@ -3,9 +3,9 @@
 import random
 from typing import NamedTuple
 
-from blockq import codec
-from blockq.producer.sender import Outgoing
-from blockq.request import PRIORITIES
+from blockq.producer.sdk.sender import Outgoing
+from blockq.protocol import codec
+from blockq.protocol.request import PRIORITIES
 from blockq.store.keys import RESULT_ENTRY, entry_id
 
 ODD_EVERY, POISON_EVERY = 500, 25_000

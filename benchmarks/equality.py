@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
-from blockq.request import Request, parse_request
+from blockq.protocol.request import Request, parse_request
 from blockq.settings.engine import DEFAULT_MODEL, EngineSettings
 from blockq.settings.queue import AggregatorSettings
 from blockq.worker.engine.contract import Engine, Failed, Finished, Task

@@ -33,7 +33,7 @@ from blockq.worker.model.cuda.build import build_cuda_runner
 from blockq.worker.model.cuda.checks import check_attention
 from blockq.worker.model.cuda.weights import move_weights
 from blockq.worker.model.kv import LayerShape
-from blockq.worker.model.stock import CannotPack
+from blockq.worker.model.stock.packing import CannotPack
 
 FASTEST_PATH = ("fused", "CUDA graphs", "Triton sampling")
 PARTS = ("check", "decode", "backlog", "vllm")

@@ -10,7 +10,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from blockq.bench.workloads import DEFAULT_SHAPES, Seeded, load_rows, unshared
-from blockq.request import Request
+from blockq.protocol.request import Request
 from blockq.worker.model.load import LoadedModel
 
 try:

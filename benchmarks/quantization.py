@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 
-from blockq.errors import SetupError
+from blockq.protocol.errors import SetupError
 from blockq.settings.engine import DEFAULT_MODEL, EngineSettings
 from blockq.worker.model.build import build_runner
 from blockq.worker.model.load import load_model

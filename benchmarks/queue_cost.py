@@ -14,7 +14,7 @@ from rq import Queue, SimpleWorker
 
 from blockq import Client
 from blockq.bench.timing import percentile, time_queue
-from blockq.request import parse_request
+from blockq.protocol.request import parse_request
 from blockq.settings.engine import ECHO_MODEL, EngineSettings
 from blockq.supervisor.pipeline import Pipeline
 from blockq.supervisor.plan import Plan

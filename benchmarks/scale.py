@@ -11,7 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from blockq.producer.sender import BATCH_REQUESTS, Outgoing, Sender
+from blockq.producer.sdk.sender import BATCH_REQUESTS, Outgoing, Sender
 from tests.support.processes import Processes
 from tests.support.servers import RedisServer, eventually
 

@@ -12,7 +12,7 @@ from figure import Figure
 from harness import answer_all, run_targets, seconds
 
 from blockq.bench.timing import percentile, time_queue
-from blockq.producer.sender import Sender
+from blockq.producer.sdk.sender import Sender
 from blockq.settings.http import GatewaySettings
 
 BACKLOG = 10_000

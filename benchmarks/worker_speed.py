@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 from blockq.bench.limit import ModelSize, Peaks
 from blockq.bench.timing import time_queue
 from blockq.bench.workloads import DEFAULT_SHAPES, unshared
-from blockq.worker.model.formats.gguf_find import find_gguf
+from blockq.worker.model.source.gguf.find import find_gguf
 
 PAGE_TOKENS = 16
 KV_MEMORY_MIB = 128  # small enough for the first run to fill it

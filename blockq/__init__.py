@@ -3,12 +3,18 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from blockq.errors import BlockqError, InvalidRequest, QueueFull, RequestFailed, Unavailable
-from blockq.result import Piece, Result
+from blockq.protocol.errors import (
+    BlockqError,
+    InvalidRequest,
+    QueueFull,
+    RequestFailed,
+    Unavailable,
+)
+from blockq.protocol.result import Piece, Result
 
 if TYPE_CHECKING:
-    from blockq.producer.async_client import AsyncClient, AsyncHandle
-    from blockq.producer.client import Client, Handle
+    from blockq.producer.sdk.async_client import AsyncClient, AsyncHandle
+    from blockq.producer.sdk.client import Client, Handle
     from blockq.supervisor.local import local
 
 __all__ = [
@@ -28,10 +34,10 @@ __all__ = [
 
 # Loaded on first use, so that one role's process does not import the others.
 _HOMES = {
-    "AsyncClient": "blockq.producer.async_client",
-    "AsyncHandle": "blockq.producer.async_client",
-    "Client": "blockq.producer.client",
-    "Handle": "blockq.producer.client",
+    "AsyncClient": "blockq.producer.sdk.async_client",
+    "AsyncHandle": "blockq.producer.sdk.async_client",
+    "Client": "blockq.producer.sdk.client",
+    "Handle": "blockq.producer.sdk.client",
     "local": "blockq.supervisor.local",
 }
 

@@ -13,8 +13,8 @@ from redis import Redis, SSLConnection
 from rq import get_current_job
 from rq.job import Job
 
-from blockq.producer.client import Client
-from blockq.producer.in_order import TextOrFields
+from blockq.producer.job.in_order import TextOrFields
+from blockq.producer.sdk.client import Client
 from blockq.settings.queue import QueueSettings
 
 __all__ = ["generate", "generate_many"]

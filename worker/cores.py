@@ -5,7 +5,7 @@ import os
 import random
 import time
 
-from blockq.errors import SetupError
+from blockq.protocol.errors import SetupError
 from blockq.worker.engine.contract import Share
 
 _SEATS = 64

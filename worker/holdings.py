@@ -5,7 +5,7 @@ import threading
 from collections import Counter
 from dataclasses import dataclass, field
 
-from blockq.request import PRIORITIES, Priority, Request
+from blockq.protocol.request import PRIORITIES, Priority, Request
 from blockq.store.queue.claims import Hold, Standing
 
 

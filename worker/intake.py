@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from blockq import codec
-from blockq.errors import InvalidRequest
-from blockq.request import PRIORITIES, Priority
+from blockq.protocol import codec
+from blockq.protocol.errors import InvalidRequest
+from blockq.protocol.request import PRIORITIES, Priority
 from blockq.store.link import Link
 from blockq.store.queue import claims
 from blockq.worker.engine.contract import Engine, Failed, Room
@@ -64,7 +64,7 @@ class Intake:
             roomy = {p for p, room in zip(PRIORITIES, rooms, strict=True) if min(room) > 0}
             if self._signalled or roomy.intersection(self._backlogged):
                 self._signalled = False
-                self._link.patiently(partial(self._claim, rooms), stop=stop)
+                self._link.retry_until_back(partial(self._claim, rooms), stop=stop)
             elif not self._bell.wait(self._ask_in or 0.5):
                 self._signalled |= self._ask_in is not None
 

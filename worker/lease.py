@@ -12,8 +12,8 @@ from typing import Any
 
 import msgspec
 
-from blockq import codec
-from blockq.errors import SetupError
+from blockq.protocol import codec
+from blockq.protocol.errors import SetupError
 from blockq.settings.queue import WorkerSettings
 from blockq.store.link import Link
 from blockq.store.queue import claims
@@ -76,10 +76,10 @@ class Lease:
     def run(self, stop: threading.Event, on_blocks: Callable[[], None]) -> None:
         renew_at = time.monotonic() + self._interval
         while not stop.is_set():
-            self._link.patiently(partial(self._listen, renew_at, on_blocks), stop=stop)
+            self._link.retry_until_back(partial(self._listen, renew_at, on_blocks), stop=stop)
             if time.monotonic() >= renew_at:
                 renew_at = time.monotonic() + self._interval
-                self._link.patiently(self.renew, stop=stop)
+                self._link.retry_until_back(self.renew, stop=stop)
                 on_blocks()  # in case a signal was missed
 
     def retire(self, died: bool) -> None:

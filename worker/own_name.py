@@ -4,9 +4,9 @@ import time
 
 import msgspec
 
-from blockq.catalog import Catalog
-from blockq.errors import Code, bad_field, shown
-from blockq.request import Request
+from blockq.protocol.catalog import Catalog
+from blockq.protocol.errors import Code, bad_field, shown
+from blockq.protocol.request import Request
 from blockq.store.link import Link
 from blockq.store.queue.models import read_catalog
 from blockq.worker.engine.contract import EngineInfo

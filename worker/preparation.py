@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from blockq import codec
-from blockq.errors import Code, InvalidRequest, SetupError, Unavailable
-from blockq.images import has_images
-from blockq.kinds import wrong_model
-from blockq.request import Priority, Request
-from blockq.result import Piece, joined
+from blockq.protocol import codec
+from blockq.protocol.errors import Code, InvalidRequest, SetupError, Unavailable
+from blockq.protocol.images import has_images
+from blockq.protocol.kinds import wrong_model
+from blockq.protocol.request import Priority, Request
+from blockq.protocol.result import Piece, joined
 from blockq.store.keys import RESULT_ENTRY
 from blockq.store.link import Link
 from blockq.store.queue.named_prompts import NamedPrompts
@@ -156,7 +156,7 @@ class Preparation:
             info, request = self._engine.info, held.request
             if request.kind not in info.kinds:
                 raise wrong_model(info.model, info.kinds, request.kind, min(request.inputs))
-            task = self._link.patiently(lambda: self._task(held, sealed), stop=stop)
+            task = self._link.retry_until_back(lambda: self._task(held, sealed), stop=stop)
             return Parcel(held, self._engine.prepare(task), tokens, sealed.accepted_ms)
         except InvalidRequest as error:
             failed = Failed.of(held.key, error)

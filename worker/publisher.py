@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 from redis import ResponseError
 
-from blockq import codec, limits
-from blockq.errors import Code, Unavailable
-from blockq.result import Piece, Result
+from blockq.protocol import codec, limits
+from blockq.protocol.errors import Code, Unavailable
+from blockq.protocol.result import Piece, Result
 from blockq.store.link import Link
 from blockq.store.queue import claims
 from blockq.store.queue.results import Ending
@@ -153,7 +153,7 @@ class Publisher:
     def _flush(self) -> None:
         commit, self._commit = self._commit, _Commit()
         if commit.pieces or commit.results or commit.ended:
-            self._link.patiently(lambda: self._send(commit), stop=self._closing)
+            self._link.retry_until_back(lambda: self._send(commit), stop=self._closing)
 
     def _send_large(self, commit: _Commit) -> bool:
         """False if Redis does not take so much.
@@ -173,7 +173,7 @@ class Publisher:
                 self._send(_Commit())
             except Unavailable:
                 refusals = 0
-                self._link.patiently(lambda: self._send(_Commit()), stop=self._closing)
+                self._link.retry_until_back(lambda: self._send(_Commit()), stop=self._closing)
         return False
 
     def _send(self, commit: _Commit) -> None:

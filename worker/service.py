@@ -12,8 +12,8 @@ from contextlib import closing, suppress
 from functools import partial
 from typing import Any
 
-from blockq.errors import Unavailable
-from blockq.request import PRIORITIES
+from blockq.protocol.errors import Unavailable
+from blockq.protocol.request import PRIORITIES
 from blockq.settings.engine import EngineSettings
 from blockq.settings.queue import SharingSettings, WorkerSettings
 from blockq.store.link import Link
@@ -45,11 +45,11 @@ def run_worker(
 ) -> None:
     """Return when `stop` is set. It waits for a Redis that is not there yet."""
     with suppress(Unavailable):  # raised only once `stop` is set
-        link.patiently(link.touch, stop=stop)
+        link.retry_until_back(link.touch, stop=stop)
         cores = SharedCores(sharing.cores_file) if sharing and sharing.cores_file else None
         if sharing and sharing.extra_model:
             names = engine_settings.model, [*engine_settings.adapters], engine_settings.aliases
-            place = link.patiently(partial(add_model, link, *names), stop=stop)
+            place = link.retry_until_back(partial(add_model, link, *names), stop=stop)
             link = link_at(link, place)
         gc.disable()  # loading makes a million objects that stay, which it would search in vain
         with closing(build_engine(engine_settings)) as engine:
@@ -87,7 +87,7 @@ class Worker:
         self._advanced_at = time.monotonic()
 
     def run(self, stop: threading.Event) -> None:
-        self._link.patiently(self._lease.renew, stop=stop)
+        self._link.retry_until_back(self._lease.renew, stop=stop)
         info = self._engine.info
         log.info(
             "serving queue %r with %s on %s: %s, %s batching, %s",

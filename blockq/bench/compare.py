@@ -13,7 +13,7 @@ from blockq.bench.peers import Driver, Peer, started
 from blockq.bench.subject import Subject, describe_machine, describe_pipeline
 from blockq.bench.timing import Run, median_run, time_queue
 from blockq.bench.workloads import DEFAULT_SHAPES, BenchRequest, OpenTable, Seeded, load_rows
-from blockq.errors import SetupError
+from blockq.protocol.errors import SetupError
 from blockq.settings.bench import BenchSettings
 from blockq.supervisor.plan import Plan
 from blockq.worker.model.machine import available_memory

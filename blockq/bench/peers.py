@@ -15,7 +15,7 @@ from typing import IO, Any
 
 from blockq.bench.timing import Run, Timing
 from blockq.bench.workloads import BenchRequest
-from blockq.errors import SetupError
+from blockq.protocol.errors import SetupError
 from blockq.settings.bench import BenchSettings
 
 _DRIVERS = {

@@ -12,8 +12,8 @@ import torch
 
 from blockq.bench.timing import time_queue
 from blockq.bench.workloads import BenchRequest, Seeded
-from blockq.errors import SetupError
-from blockq.producer.client import Client
+from blockq.producer.sdk.client import Client
+from blockq.protocol.errors import SetupError
 from blockq.settings.engine import ECHO_MODEL, EngineSettings, is_echo
 from blockq.store.queue.roster import live_workers
 from blockq.supervisor.local import PipelineClient

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from blockq.bench.workloads import BenchRequest
-from blockq.errors import RequestFailed
-from blockq.producer.client import Client
-from blockq.producer.plan.order import Entry, Order
-from blockq.request import Request
-from blockq.result import Result
+from blockq.producer.job.order import Entry, Order
+from blockq.producer.sdk.client import Client
+from blockq.protocol.errors import RequestFailed
+from blockq.protocol.request import Request
+from blockq.protocol.result import Result
 
 
 class Timing(NamedTuple):

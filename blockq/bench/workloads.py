@@ -9,9 +9,9 @@ from itertools import islice
 from statistics import NormalDist
 from typing import TYPE_CHECKING, Any
 
-from blockq.errors import InvalidRequest, SetupError, bad_field
-from blockq.images import has_images
-from blockq.request import PROMPT_MAX_TOKENS, Request
+from blockq.protocol.errors import InvalidRequest, SetupError, bad_field
+from blockq.protocol.images import has_images
+from blockq.protocol.request import PROMPT_MAX_TOKENS, Request
 from blockq.settings.commands import InputSettings
 
 if TYPE_CHECKING:  # the readers are imported late: the GPU benchmark runs without their libraries

@@ -4,10 +4,10 @@ import logging
 from contextlib import ExitStack
 from functools import cached_property
 
-from blockq.catalog import Catalog
-from blockq.producer.client import Client
-from blockq.producer.core import Core
+from blockq.producer.sdk.client import Client
+from blockq.producer.sdk.core import Core
 from blockq.producer.tables.run.backend import QueueBackend
+from blockq.protocol.catalog import Catalog
 from blockq.supervisor.local import PipelineClient
 from blockq.supervisor.pipeline import Pipeline
 from blockq.supervisor.plan import Plan

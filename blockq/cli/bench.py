@@ -18,8 +18,8 @@ from blockq.cli.requests import request_fields
 from blockq.cli.rows import open_rows
 from blockq.cli.signals import interrupt_on_sigterm
 from blockq.cli.up import add_pipeline_settings, read_plan, say_default_model
-from blockq.errors import SetupError
-from blockq.request import PROMPT_FIELDS
+from blockq.protocol.errors import SetupError
+from blockq.protocol.request import PROMPT_FIELDS
 from blockq.settings.bench import BenchSettings
 from blockq.settings.commands import ChatSettings, InputSettings, RequestSettings
 from blockq.settings.queue import QueueSettings

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from blockq.cli.parser import Arguments
-from blockq.places import default_url
-from blockq.producer.client import Client
+from blockq.producer.sdk.client import Client
+from blockq.settings.folders import default_url
 from blockq.settings.queue import QueueSettings
 from blockq.store.keys import check_queue_name
 from blockq.store.link import Link

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from blockq.cli.connect import open_link
 from blockq.cli.output import print_json
 from blockq.cli.parser import Arguments, Command, Parser
-from blockq.errors import SetupError
+from blockq.protocol.errors import SetupError
 from blockq.settings.commands import DeadSettings
 from blockq.store.queue import dead
 
@@ -21,7 +21,7 @@ def _configure(parser: Parser) -> None:
 
 def _dead(arguments: Arguments) -> int:
     link, ids = open_link(arguments), arguments.ids
-    link.insist(link.touch)
+    link.retry(link.touch)
     if arguments.action == "list":
         for letter in dead.dead_letters(link):
             if not ids or letter.request.id in ids:

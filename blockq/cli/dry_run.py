@@ -3,20 +3,21 @@
 import logging
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 from blockq.cli.backends import Private, Shared
 from blockq.cli.output import print_json
-from blockq.forecast.advice import most_repeated, moved_first
-from blockq.forecast.census import Census
-from blockq.forecast.counting import Counter, choose_counter
-from blockq.forecast.sample import Sample, time_sample, warm_up
 from blockq.monitor.words import duration
-from blockq.producer.plan.order import Entry, Order
+from blockq.producer.job.forecast.advice import most_repeated, moved_first
+from blockq.producer.job.forecast.census import Census
+from blockq.producer.job.forecast.counters import TokenCounter, WordCounter, prefix_text
+from blockq.producer.job.forecast.sample import Sample, time_sample, warm_up
+from blockq.producer.job.order import Entry, Order
 from blockq.producer.tables.prompts.rows import Rows
-from blockq.settings.engine import EngineSettings
+from blockq.settings.engine import EngineSettings, is_echo
 from blockq.store.queue.models import all_workers
 
 log = logging.getLogger(__name__)
@@ -37,12 +38,12 @@ def dry_run(
         catalog = backend.catalog()
         route = catalog.find(catalog.answering(next(iter(rows)).request))
         model = catalog.models[route.place].name if route else engine.model
-        counter = choose_counter(model, core.list_prompts())
+        counter = _counter(model, core.list_prompts())
     else:
         if rows.template and not backend.catalog().first:  # only its worker knows if it can chat
             backend.connect()
             backend.catalog(fresh=True)
-        counter = choose_counter(engine.model, {})
+        counter = _counter(engine.model, {})
 
     with closing(counter), closing(Order()) as order:
         began, census = time.monotonic(), Census()
@@ -85,7 +86,22 @@ def dry_run(
     return 0
 
 
-def _plan(rows: Rows, census: Census, counter: Counter, order: Order) -> None:
+def _counter(model: str, named_prompts: Mapping[str, str]) -> TokenCounter:
+    if not is_echo(model):
+        try:
+            from blockq.worker.engine.counting import token_counter
+
+            return token_counter(model, partial(prefix_text, named_prompts))
+        except Exception as error:  # transformers and its file readers share no base class
+            cause = " ".join(str(error).split())[:200]
+            log.warning(
+                "tokens are estimated and lengths unchecked, without the tokenizer of %r: %s",
+                *(model, cause),
+            )
+    return WordCounter(named_prompts)
+
+
+def _plan(rows: Rows, census: Census, counter: TokenCounter, order: Order) -> None:
     for number, (row, request, packed) in enumerate(census.runnable(rows, counter)):
         if number < _SHOWN_PROMPTS:
             log.info("%s, as the model sees it: %r", row.place, _shortened(counter.text(request)))
@@ -99,7 +115,7 @@ def _shortened(text: str) -> str:
 
 
 def _advice(
-    read_rows: Callable[[str | None], Rows], rows: Rows, census: Census, counter: Counter
+    read_rows: Callable[[str | None], Rows], rows: Rows, census: Census, counter: TokenCounter
 ) -> tuple[str, str, int] | None:
     """The column to move, the template with it moved, and that one's distinct tokens."""
     template = rows.template

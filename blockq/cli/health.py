@@ -7,8 +7,8 @@ from datetime import UTC, datetime, timedelta
 from blockq.cli.connect import open_link
 from blockq.cli.output import print_text
 from blockq.cli.parser import Arguments, Command, Parser
-from blockq.errors import Unavailable
 from blockq.monitor.outages import operator_words
+from blockq.protocol.errors import Unavailable
 from blockq.settings.http import GatewaySettings, JobsSettings
 from blockq.store.link import Link
 from blockq.store.queue.models import all_workers
@@ -38,8 +38,8 @@ def _gateway(arguments: Arguments) -> bool:
 def _jobs(arguments: Arguments) -> bool:
     from rq import Queue, Worker
 
-    from blockq.producer.jobs.rq_parts import ABANDONED_SECONDS
-    from blockq.producer.jobs.service import rq_queue_name
+    from blockq.producer.runner.rq_parts import ABANDONED_SECONDS
+    from blockq.producer.runner.service import rq_queue_name
 
     link = open_link(arguments)
     if rq_redis := arguments.read(JobsSettings).rq_redis:

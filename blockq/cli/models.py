@@ -5,7 +5,7 @@ import logging
 from blockq.cli.connect import open_link
 from blockq.cli.output import print_json
 from blockq.cli.parser import Arguments, Command, Parser
-from blockq.errors import SetupError, shown
+from blockq.protocol.errors import SetupError, shown
 from blockq.store.keys import place_of
 from blockq.store.link import Link
 from blockq.store.model_link import link_at
@@ -26,7 +26,7 @@ def _configure(parser: Parser) -> None:
 
 def _model(arguments: Arguments) -> int:
     link = open_link(arguments)
-    catalog = link.insist(lambda: read_catalog(link))
+    catalog = link.retry(lambda: read_catalog(link))
     if arguments.action == "list":
         workers = workers_by_place(link, catalog)
         for place, model in catalog.models.items():

@@ -2,13 +2,13 @@
 
 import logging
 
-from blockq import limits
 from blockq.cli.connect import open_client
 from blockq.cli.output import print_text
 from blockq.cli.parser import Arguments, Command, Parser
-from blockq.errors import SetupError
 from blockq.producer.tables.read.source import Source
-from blockq.request import shown
+from blockq.protocol import limits
+from blockq.protocol.errors import SetupError
+from blockq.protocol.request import shown
 from blockq.settings.commands import EncodingSettings
 
 log = logging.getLogger(__name__)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import Field, dataclass, fields
 from typing import Any, NoReturn, TypeVar
 
-from blockq.errors import SetupError
+from blockq.protocol.errors import SetupError
 from blockq.settings.declare import Settings
 from blockq.settings.variables import choices, flag, from_text, kind, variable
 

@@ -4,16 +4,16 @@ import logging
 import sys
 from typing import Any
 
-from blockq import limits
 from blockq.cli.connect import open_client
 from blockq.cli.output import print_json, print_text
 from blockq.cli.parser import Arguments, Command, Parser
-from blockq.errors import Code, SetupError
-from blockq.kinds import INPUT_FIELDS, POOLED_FIELDS
-from blockq.producer.client import Handle
+from blockq.producer.sdk.client import Handle
 from blockq.producer.tables.prompts.fields import cell_value, with_chat
 from blockq.producer.tables.read.source import Source, text_or_file
-from blockq.result import Result
+from blockq.protocol import limits
+from blockq.protocol.errors import Code, SetupError
+from blockq.protocol.kinds import INPUT_FIELDS, POOLED_FIELDS
+from blockq.protocol.result import Result
 from blockq.settings.commands import ChatSettings, RequestSettings, ResultSettings, SubmitSettings
 
 log = logging.getLogger(__name__)

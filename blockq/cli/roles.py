@@ -41,7 +41,7 @@ def _serve(arguments: Arguments) -> int:
 
 def _run_jobs(arguments: Arguments) -> int:
     stop = stop_on_signals()
-    from blockq.producer.jobs.service import run_jobs
+    from blockq.producer.runner.service import run_jobs
 
     run_jobs(queue_settings(arguments), arguments.read(JobsSettings), stop)
     return 0

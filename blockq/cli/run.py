@@ -17,10 +17,7 @@ from blockq.cli.requests import chat_settings, print_stream, request_fields
 from blockq.cli.rows import read_rows
 from blockq.cli.signals import interrupt_on_sigterm
 from blockq.cli.up import add_pipeline_settings, read_plan, say_default_model
-from blockq.errors import BlockqError, SetupError
-from blockq.kinds import INPUT_FIELDS, POOLED_FIELDS
-from blockq.places import state_dir
-from blockq.producer.core import succeeded
+from blockq.producer.sdk.core import succeeded
 from blockq.producer.tables.prompts.fields import with_chat
 from blockq.producer.tables.prompts.rows import Finished, Rows
 from blockq.producer.tables.read.inputs import Input
@@ -28,8 +25,10 @@ from blockq.producer.tables.run.file_run import FileRun
 from blockq.producer.tables.run.unusable import judged
 from blockq.producer.tables.write.outputs import earlier_output, open_output
 from blockq.producer.tables.write.writers import choose_format, choose_writer
-from blockq.request import PROMPT_FIELDS, parse_request
-from blockq.result import variants
+from blockq.protocol.errors import BlockqError, SetupError
+from blockq.protocol.kinds import INPUT_FIELDS, POOLED_FIELDS
+from blockq.protocol.request import PROMPT_FIELDS, parse_request
+from blockq.protocol.result import variants
 from blockq.settings.commands import (
     ChatSettings,
     InputSettings,
@@ -37,6 +36,7 @@ from blockq.settings.commands import (
     OutputSettings,
     RequestSettings,
 )
+from blockq.settings.folders import state_dir
 from blockq.settings.queue import QueueSettings
 from blockq.settings.variables import flag
 from blockq.supervisor.plan import GROUPS

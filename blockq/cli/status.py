@@ -15,9 +15,9 @@ from blockq.cli.output import print_json, print_text
 from blockq.cli.parser import Arguments, Command
 from blockq.cli.signals import interrupt_on_sigterm
 from blockq.cli.status_view import status_view
-from blockq.errors import Unavailable
 from blockq.monitor.outages import operator_words
 from blockq.monitor.status import Status, read_status
+from blockq.protocol.errors import Unavailable
 from blockq.settings.commands import StatusSettings
 from blockq.store.link import Link
 
@@ -31,7 +31,7 @@ def _status(arguments: Arguments) -> int:
     link, settings = _impatient_link(arguments), arguments.read(StatusSettings)
     interrupt_on_sigterm()
     try:
-        first = link.insist(lambda: read_status(link), seconds=2)
+        first = link.retry(lambda: read_status(link), seconds=2)
     except Unavailable as error:
         raise Unavailable(operator_words(error)) from None
     readings = _watch(link, first, settings.interval) if settings.watch else iter([first])

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from blockq.cli.parser import Arguments, Command, Parser
 from blockq.cli.signals import interrupt_on_sigterm
-from blockq.places import default_data_dir
 from blockq.settings.commands import LogSettings, StorageSettings
 from blockq.settings.engine import DEFAULT_MODEL, EngineSettings
+from blockq.settings.folders import default_data_dir
 from blockq.settings.http import GatewaySettings, JobsSettings
 from blockq.supervisor.pipeline import Pipeline
 from blockq.supervisor.plan import GROUPS, Plan

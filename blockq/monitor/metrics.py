@@ -10,13 +10,13 @@ from prometheus_client.core import HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 from redis import RedisError
 
-from blockq.catalog import Model
-from blockq.errors import BlockqError
 from blockq.monitor.readings import take_readings
 from blockq.monitor.samples import bucket_counts
 from blockq.monitor.snapshot import Snapshot
 from blockq.monitor.status import MOST_TENANTS, STATUSES
-from blockq.request import PRIORITIES
+from blockq.protocol.catalog import Model
+from blockq.protocol.errors import BlockqError
+from blockq.protocol.request import PRIORITIES
 from blockq.store.durability import risks
 from blockq.store.link import Link
 from blockq.store.queue.usage import BUCKETS_MS

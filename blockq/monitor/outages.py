@@ -1,6 +1,6 @@
 """Why Redis cannot be used and what to do, in words that leave out its address."""
 
-from blockq.errors import QueueFull, SetupError, Unavailable
+from blockq.protocol.errors import QueueFull, SetupError, Unavailable
 
 DISK_FULL = (
     "Redis cannot write to its disk, and refuses all work until it can: free space in its folder."

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from blockq.catalog import Model
 from blockq.monitor.samples import Sample
 from blockq.monitor.snapshot import Snapshot, read_history, take_snapshot
-from blockq.request import PRIORITIES
+from blockq.protocol.catalog import Model
+from blockq.protocol.request import PRIORITIES
 from blockq.store.link import Link
 from blockq.store.model_link import link_at
 from blockq.store.queue.models import read_catalog

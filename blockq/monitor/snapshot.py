@@ -4,11 +4,11 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
 
-from blockq import codec
-from blockq.errors import InvalidRequest
 from blockq.monitor.batches import unsent_rows
 from blockq.monitor.samples import Sample
-from blockq.request import PRIORITIES, Priority
+from blockq.protocol import codec
+from blockq.protocol.errors import InvalidRequest
+from blockq.protocol.request import PRIORITIES, Priority
 from blockq.store.batch_api.batches import Batch, Batches
 from blockq.store.durability import server_info
 from blockq.store.keys import entry_id

@@ -7,14 +7,14 @@ from typing import Literal
 import msgspec
 from msgspec.structs import replace
 
-from blockq.catalog import Model
 from blockq.monitor.batches import BatchProgress, ended_batches, longest_first
 from blockq.monitor.problems import Problem, find_problems
 from blockq.monitor.readings import added_up, take_readings
 from blockq.monitor.samples import Change, Sample, since_load_came, since_work_began
 from blockq.monitor.snapshot import Snapshot
 from blockq.monitor.words import counted, duration
-from blockq.request import PRIORITIES, Priority
+from blockq.protocol.catalog import Model
+from blockq.protocol.request import PRIORITIES, Priority
 from blockq.store.batch_api.batches import Batch
 from blockq.store.link import Link
 from blockq.store.queue.roster import WorkerReport

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from blockq.errors import SetupError
+from blockq.protocol.errors import SetupError
 from blockq.settings.declare import Settings, setting
 
 
@@ -109,7 +109,7 @@ class DeadSettings(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class RequestSettings(Settings):
-    """A request's fields as flags. `blockq.request` has their defaults and checks their values."""
+    """A request's fields as flags. `Request` has their defaults and checks their values."""
 
     model: str | None = setting(None, "the served model that answers; only as a flag")
     prompt: str | None = setting(None, "text to continue, used as it is")

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, get_args, get_origin
 
-from blockq.errors import SetupError
+from blockq.protocol.errors import SetupError
 
 
 def setting(default: Any, help: str, *, minimum: float | None = None, secret: bool = False) -> Any:

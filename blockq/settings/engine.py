@@ -5,7 +5,7 @@ from typing import Literal
 
 import msgspec
 
-from blockq.errors import SetupError
+from blockq.protocol.errors import SetupError
 from blockq.settings.declare import Settings, setting
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -4,7 +4,7 @@ import socket
 from dataclasses import dataclass
 from ipaddress import ip_address
 
-from blockq.errors import SetupError
+from blockq.protocol.errors import SetupError
 from blockq.settings.declare import Settings, setting
 
 

@@ -4,7 +4,7 @@ from dataclasses import Field, fields
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
-from blockq.errors import SetupError
+from blockq.protocol.errors import SetupError
 from blockq.settings.declare import Settings
 
 _BOOLEANS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(

@@ -9,7 +9,7 @@ from redis.backoff import NoBackoff
 from redis.connection import parse_url
 from redis.retry import Retry
 
-from blockq.errors import SetupError
+from blockq.protocol.errors import SetupError
 
 Node = tuple[str, int]
 

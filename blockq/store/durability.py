@@ -2,7 +2,7 @@
 
 from redis import ResponseError
 
-from blockq.errors import SetupError
+from blockq.protocol.errors import SetupError
 from blockq.store.link import Link
 
 

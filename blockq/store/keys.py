@@ -3,8 +3,8 @@
 import hashlib
 import re
 
-from blockq.errors import SetupError
-from blockq.request import PRIORITIES, shown
+from blockq.protocol.errors import SetupError
+from blockq.protocol.request import PRIORITIES, shown
 
 # Every script is given these keys in this order, and then the result keys that it needs.
 # docs/redis-protocol.md says what each holds.

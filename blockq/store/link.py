@@ -13,7 +13,7 @@ import hiredis
 import redis
 from redis import exceptions
 
-from blockq.errors import QueueFull, SetupError, Unavailable
+from blockq.protocol.errors import QueueFull, SetupError, Unavailable
 from blockq.store.address import Address, Node
 from blockq.store.keys import Keys
 from blockq.store.sentinels import Sentinels
@@ -92,7 +92,7 @@ class Link:
         """Raises unless the server that holds the queue answers."""
         self.call("EXISTS", self.keys["meta"])
 
-    def patiently(
+    def retry_until_back(
         self,
         action: Callable[[], T],
         seconds: float = float("inf"),
@@ -117,7 +117,7 @@ class Link:
                     log.info("Redis at %s is back", self.address.shown)
                 return outcome
 
-    def insist(self, action: Callable[[], T], seconds: float = 30.0) -> T:
+    def retry(self, action: Callable[[], T], seconds: float = 30.0) -> T:
         """For callers who wait: ride out a restart, but fail at once on a wrong address."""
         if not self.reached:
             try:
@@ -125,11 +125,11 @@ class Link:
             except Unavailable:
                 if not self.reached:
                     raise
-        return self.patiently(action, seconds)
+        return self.retry_until_back(action, seconds)
 
     def client(self) -> redis.Redis:
         """A redis-py client of the server that holds the queue now, for RQ."""
-        self.insist(self.touch)
+        self.retry(self.touch)
         return redis.Redis(connection_pool=self.address.pool(self._node))
 
     def close(self) -> None:

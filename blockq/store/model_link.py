@@ -21,16 +21,16 @@ class _ModelLink(Link):
     def pipeline(self, commands: Sequence[Command]) -> list[Any]:
         return self._link.pipeline(commands)
 
-    def patiently(
+    def retry_until_back(
         self,
         action: Callable[[], T],
         seconds: float = float("inf"),
         stop: threading.Event | None = None,
     ) -> T:
-        return self._link.patiently(action, seconds, stop)
+        return self._link.retry_until_back(action, seconds, stop)
 
-    def insist(self, action: Callable[[], T], seconds: float = 30.0) -> T:
-        return self._link.insist(action, seconds)
+    def retry(self, action: Callable[[], T], seconds: float = 30.0) -> T:
+        return self._link.retry(action, seconds)
 
     def close(self) -> None:
         """The connections are the other Link's."""

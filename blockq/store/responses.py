@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from blockq.errors import SetupError
-from blockq.result import Result
+from blockq.protocol.errors import SetupError
+from blockq.protocol.result import Result
 from blockq.store.link import Link
 from blockq.store.queue.script import Key, script
 

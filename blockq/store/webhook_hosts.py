@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from blockq.errors import Code, InvalidRequest, SetupError, bad_field, shown
-from blockq.request import Request
+from blockq.protocol.errors import Code, InvalidRequest, SetupError, bad_field, shown
+from blockq.protocol.request import Request
 from blockq.settings.http import listed
 from blockq.store.link import Command, Link
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from blockq.producer.client import Client
+from blockq.producer.sdk.client import Client
 from blockq.settings.engine import DEFAULT_MODEL
 from blockq.supervisor.pipeline import Pipeline
 from blockq.supervisor.plan import Plan

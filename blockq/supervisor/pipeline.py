@@ -14,8 +14,8 @@ from typing import Self
 
 from redis import RedisError
 
-from blockq.errors import BlockqError, QueueFull, SetupError, Unavailable
-from blockq.places import socket_url
+from blockq.protocol.errors import BlockqError, QueueFull, SetupError, Unavailable
+from blockq.settings.folders import socket_url
 from blockq.settings.http import GatewaySettings
 from blockq.settings.variables import as_variables
 from blockq.store import webhook_hosts
@@ -98,13 +98,13 @@ class Pipeline:
             self.supervisor.add(self._redis[0])
             self._await("Redis", lambda: bool(self.link.call("PING")))
         else:
-            self.link.insist(lambda: self.link.call("PING"))
+            self.link.retry(lambda: self.link.call("PING"))
 
         jobs = plan.jobs if plan.jobs and self._can_run_jobs() else None
         if server or jobs:  # nobody else sends the webhooks of a Redis of its own
             hosts = webhook_hosts.AllowedHosts(jobs.webhook_hosts if jobs else None)
             with suppress(QueueFull):  # the job runner does it again
-                self.link.insist(lambda: webhook_hosts.publish(self.link, hosts))
+                self.link.retry(lambda: webhook_hosts.publish(self.link, hosts))
         if plan.data_dir and server:
             self._retire_other_models()
         environments = plan.worker_environments(self._cores_file(server, cleanup))
@@ -134,7 +134,7 @@ class Pipeline:
     def _retire_other_models(self) -> None:
         """Those of an earlier start. Nobody else serves a Redis that has only just been started."""
         wanted = {"", *map(place_of, self.plan.extra_models)}
-        for place, model in self.link.insist(lambda: read_catalog(self.link)).models.items():
+        for place, model in self.link.retry(lambda: read_catalog(self.link)).models.items():
             if place in wanted or not remove_model(link_at(self.link, place), True):
                 continue
             waiting = f"requests wait for {model.name!r} as an extra model"

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, fields, replace
 from importlib import metadata
 from typing import Any, Self
 
-from blockq.errors import SetupError
+from blockq.protocol.errors import SetupError
 from blockq.settings.commands import LogSettings, PipelineSettings
 from blockq.settings.declare import Settings
 from blockq.settings.engine import EngineSettings, is_echo

@@ -7,8 +7,8 @@ import time
 from importlib.util import find_spec
 from pathlib import Path
 
-from blockq.errors import SetupError
-from blockq.places import make_private, redis_dir, socket_path, temporary_dir
+from blockq.protocol.errors import SetupError
+from blockq.settings.folders import make_private, redis_dir, socket_path, temporary_dir
 
 _PROGRAMS = ("redis-server", "valkey-server")
 _TOOLS = Path(__file__).resolve().parents[2] / ".tools" / "bin"  # where `make install` puts one

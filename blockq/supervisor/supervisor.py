@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from blockq.errors import SetupError
+from blockq.protocol.errors import SetupError
 from blockq.supervisor.child import Child, ending
 
 log = logging.getLogger(__name__)

@@ -11,14 +11,14 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp
 
-from blockq.errors import Code
-from blockq.monitor import routes as monitor
-from blockq.producer.gateway import batches, completions, embeddings, files, responses
 from blockq.producer.gateway.backend import Backend
+from blockq.producer.gateway.dashboard import routes as monitor
 from blockq.producer.gateway.guard import Guard, parse_keys
+from blockq.producer.gateway.routes import batches, completions, embeddings, files, responses
 from blockq.producer.gateway.wire import EXPECTED, Refusal, error_response, json_response
 from blockq.producer.openai.calls import Json
-from blockq.request import shown
+from blockq.protocol.errors import Code
+from blockq.protocol.request import shown
 from blockq.settings.http import listed
 
 

@@ -10,14 +10,14 @@ from typing import Any, TypeVar
 
 from redis import RedisError
 
-from blockq.catalog import Catalog
-from blockq.errors import BlockqError, InvalidRequest
-from blockq.kinds import INPUTS, kind_of
 from blockq.monitor.outages import DISK_FULL, cannot_save, public_words
-from blockq.producer.core import Core
 from blockq.producer.gateway.wire import Refusal
-from blockq.producer.sender import Outgoing, absence
-from blockq.request import Priority, Request, parse_request
+from blockq.producer.sdk.core import Core
+from blockq.producer.sdk.sender import Outgoing, absence
+from blockq.protocol.catalog import Catalog
+from blockq.protocol.errors import BlockqError, InvalidRequest
+from blockq.protocol.kinds import INPUTS, kind_of
+from blockq.protocol.request import Priority, Request, parse_request
 from blockq.settings.http import GatewaySettings
 from blockq.store.durability import server_info
 from blockq.store.queue import results
@@ -67,21 +67,21 @@ class Backend:
 
         def drop() -> None:
             with suppress(BlockqError):
-                self.link.insist(lambda: results.forget(self.link, ids), 0)
+                self.link.retry(lambda: results.forget(self.link, ids), 0)
 
         self._cancelling.submit(drop)
 
-    def insist(self, action: Callable[[], T]) -> T:
-        return self.link.insist(action, _REDIS_SECONDS)
+    def retry(self, action: Callable[[], T]) -> T:
+        return self.link.retry(action, _REDIS_SECONDS)
 
     async def call(self, action: Callable[[], T]) -> T:
         """Run calls to Redis that are safe to repeat, off the event loop."""
-        return await asyncio.to_thread(self.insist, action)
+        return await asyncio.to_thread(self.retry, action)
 
     async def look(self) -> None:
         """Find out who is there, so that each call need not."""
         try:
-            await asyncio.to_thread(self.link.insist, self.refresh, 0)
+            await asyncio.to_thread(self.link.retry, self.refresh, 0)
         except (BlockqError, RedisError) as error:
             self.reachable, self.workers, self.aggregators = False, 0, 0
             outage: tuple[str, str] | None = ("unavailable", public_words(error))
@@ -116,7 +116,7 @@ class Backend:
         request = parse_request({"model": fields["model"], **inputs})
         name = request.model
         if name is not None and not self.catalog.serves(name):  # it may have come just now
-            self.catalog = self.insist(lambda: read_catalog(self.link))
+            self.catalog = self.retry(lambda: read_catalog(self.link))
         if self.catalog.several:  # the aggregator chooses, but a call should fail at once
             self.catalog.route(request)
         elif name is not None and self.workers:  # with no worker, the next may have other names

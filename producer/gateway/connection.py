@@ -6,8 +6,8 @@ from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from blockq.errors import Code
 from blockq.producer.gateway.wire import Refusal, error_response
+from blockq.protocol.errors import Code
 
 HEADER_BYTES = 64 << 10
 _LEAST_BODY_BYTES = 16 << 10  # in each --read-seconds, so that a trickle does not count

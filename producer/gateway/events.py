@@ -4,9 +4,6 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 
-from blockq.errors import BlockqError
-from blockq.json_lines import json_line
-from blockq.producer.core import succeeded
 from blockq.producer.gateway.backend import Backend
 from blockq.producer.gateway.exchange import Outlet, Stream
 from blockq.producer.gateway.wire import explain
@@ -19,9 +16,12 @@ from blockq.producer.openai.replies import (
     logprobs,
     usage,
 )
-from blockq.producer.ticket import Ticket
-from blockq.request import Request
-from blockq.result import Piece, PromptLogprob, Result, TokenLogprob, variants
+from blockq.producer.sdk.core import succeeded
+from blockq.producer.sdk.ticket import Ticket
+from blockq.protocol.errors import BlockqError
+from blockq.protocol.json_lines import json_line
+from blockq.protocol.request import Request
+from blockq.protocol.result import Piece, PromptLogprob, Result, TokenLogprob, variants
 
 _DONE = b"data: [DONE]\n\n"
 

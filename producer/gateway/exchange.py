@@ -10,16 +10,16 @@ from typing import Any
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from blockq.errors import BlockqError
-from blockq.kinds import over_defaults
-from blockq.producer.core import succeeded
 from blockq.producer.gateway.backend import Backend
 from blockq.producer.gateway.wire import Refusal, error_response, json_response
 from blockq.producer.openai.calls import Call, Json, check_expansion
 from blockq.producer.openai.tenants import within_tenant
-from blockq.producer.sender import Outgoing
-from blockq.producer.ticket import Ticket
-from blockq.result import Result
+from blockq.producer.sdk.core import succeeded
+from blockq.producer.sdk.sender import Outgoing
+from blockq.producer.sdk.ticket import Ticket
+from blockq.protocol.errors import BlockqError
+from blockq.protocol.kinds import over_defaults
+from blockq.protocol.result import Result
 
 DELIVERED_TTL = 600  # for a result that nobody but its call is going to ask for
 
@@ -64,7 +64,7 @@ def requests_of(
 def send_all(backend: Backend, requests: Sequence[Outgoing]) -> list[Ticket]:
     """If the queue refuses one, the others are cancelled."""
     # Unlike the SDK, say soon that Redis is away: the caller holds a connection, and will retry.
-    backend.insist(backend.link.touch)
+    backend.retry(backend.link.touch)
     refusals = backend.core.sender.send(requests)
     if refusal := next(filter(None, refusals), None):
         backend.cancel([one for one, no in zip(requests, refusals, strict=True) if not no])

@@ -9,10 +9,10 @@ from contextlib import suppress
 from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from blockq.errors import Code, SetupError
-from blockq.monitor.routes import refusal_page
+from blockq.producer.gateway.dashboard.routes import refusal_page
 from blockq.producer.gateway.wire import Refusal, error_response
-from blockq.request import shown
+from blockq.protocol.errors import Code, SetupError
+from blockq.protocol.request import shown
 from blockq.settings.http import GatewaySettings, listed
 
 DEFAULT_TENANT = "default"

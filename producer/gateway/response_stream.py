@@ -2,16 +2,16 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 
-from blockq.errors import BlockqError
-from blockq.json_lines import json_line
-from blockq.producer.core import succeeded
 from blockq.producer.gateway.backend import Backend
 from blockq.producer.gateway.exchange import Outlet, Stream
 from blockq.producer.gateway.wire import explain
 from blockq.producer.openai.calls import Json
 from blockq.producer.openai.response_events import ResponseEvents
-from blockq.producer.ticket import Ticket
-from blockq.result import Result
+from blockq.producer.sdk.core import succeeded
+from blockq.producer.sdk.ticket import Ticket
+from blockq.protocol.errors import BlockqError
+from blockq.protocol.json_lines import json_line
+from blockq.protocol.result import Result
 
 
 class ResponseStream(Stream):

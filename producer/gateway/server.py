@@ -6,8 +6,8 @@ import threading
 from contextlib import AbstractContextManager, closing, nullcontext
 from functools import partial
 
-from blockq.errors import SetupError
-from blockq.producer.core import Core
+from blockq.producer.sdk.core import Core
+from blockq.protocol.errors import SetupError
 from blockq.settings.http import GatewaySettings
 from blockq.settings.queue import QueueSettings
 

@@ -3,7 +3,7 @@
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 
-from blockq.errors import Code, InvalidRequest, bad_field
+from blockq.protocol.errors import Code, InvalidRequest, bad_field
 from blockq.store.batch_api.files import CHUNK_BYTES
 
 _PARTS = 16

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Sequence
 
-from blockq.errors import Code, InvalidRequest, bad_field
 from blockq.producer.openai.calls import EMBEDDINGS, ENDPOINTS, RESPONSES, Call, Json, parse_call
 from blockq.producer.openai.embeddings import parse_embeddings_call, pooled_reply
 from blockq.producer.openai.replies import failure, reply
@@ -12,9 +11,10 @@ from blockq.producer.openai.responses import (
     parse_response_call,
     unfinished_response,
 )
-from blockq.request import shown
-from blockq.result import Result
-from blockq.spellings import an_object, unsupported
+from blockq.protocol.errors import Code, InvalidRequest, bad_field
+from blockq.protocol.request import shown
+from blockq.protocol.result import Result
+from blockq.protocol.spellings import an_object, unsupported
 
 
 def parse_batch_row(row: object, endpoint: str | None = None) -> Call:

@@ -5,9 +5,9 @@ from typing import Any
 
 import msgspec
 
-from blockq.errors import Code, InvalidRequest, bad_field
-from blockq.request import FIELDS, PROMPT_FIELDS, Request, shown, unknown_field
-from blockq.spellings import an_object, plain_message, respelled, unsupported
+from blockq.protocol.errors import Code, InvalidRequest, bad_field
+from blockq.protocol.request import FIELDS, PROMPT_FIELDS, Request, shown, unknown_field
+from blockq.protocol.spellings import an_object, plain_message, respelled, unsupported
 
 COMPLETIONS, CHAT, RESPONSES = "/v1/completions", "/v1/chat/completions", "/v1/responses"
 EMBEDDINGS, RERANK = "/v1/embeddings", "/v1/rerank"

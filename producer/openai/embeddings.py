@@ -3,8 +3,6 @@
 import json
 from collections.abc import Sequence
 
-from blockq import vectors
-from blockq.errors import Code, bad_field, shown
 from blockq.producer.openai.calls import (
     EMBEDDINGS,
     RERANK,
@@ -14,8 +12,10 @@ from blockq.producer.openai.calls import (
     request_fields,
 )
 from blockq.producer.openai.pooling_options import EMBEDDING_OPTIONS, RERANK_OPTIONS, respell
-from blockq.result import Result, relevance
-from blockq.values import PlainValues
+from blockq.protocol import vectors
+from blockq.protocol.errors import Code, bad_field, shown
+from blockq.protocol.result import Result, relevance
+from blockq.protocol.values import PlainValues
 
 MOST_INPUTS = 2048  # in one call
 _MOST_RANK_FIELDS = 256

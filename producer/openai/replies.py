@@ -3,9 +3,9 @@
 import time
 from collections.abc import Mapping, Sequence
 
-from blockq.errors import Code
 from blockq.producer.openai.calls import CHAT, Call, Json
-from blockq.result import (
+from blockq.protocol.errors import Code
+from blockq.protocol.result import (
     Alternative,
     Choice,
     FinishReason,

@@ -2,7 +2,7 @@
 
 from blockq.producer.openai.calls import Json
 from blockq.producer.openai.items import message_item, reasoning_item
-from blockq.result import Piece, TokenLogprob
+from blockq.protocol.result import Piece, TokenLogprob
 
 
 class ResponseEvents:

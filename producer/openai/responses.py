@@ -3,13 +3,13 @@
 import re
 from collections.abc import Sequence
 
-from blockq.errors import InvalidRequest, bad_field, shown
 from blockq.producer.openai.calls import RESPONSES, Call, Json, given_fields, request_fields
 from blockq.producer.openai.items import StoredItems, input_items, messages_of, output_items
 from blockq.producer.openai.replies import failure, finish_reason
-from blockq.result import Result
-from blockq.spellings import an_object, unsupported
-from blockq.values import PlainValues
+from blockq.protocol.errors import InvalidRequest, bad_field, shown
+from blockq.protocol.result import Result
+from blockq.protocol.spellings import an_object, unsupported
+from blockq.protocol.values import PlainValues
 
 # What a response repeats of its call, with the values that hold where the call says nothing.
 _SETTINGS: Json = {

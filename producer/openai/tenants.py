@@ -1,8 +1,8 @@
 """What an API key forces on the requests that it sends."""
 
-from blockq import codec
 from blockq.producer.openai.calls import Json
-from blockq.request import parse_request
+from blockq.protocol import codec
+from blockq.protocol.request import parse_request
 
 
 def within_tenant(fields: Json, tenant: str | None) -> Json:

@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from blockq.errors import Code, InvalidRequest
+from blockq.protocol.errors import Code, InvalidRequest
 
 _BYTES = bytes | bytearray | memoryview
 _PLAIN = frozenset({str, int, float, bool, bytes, type(None)})

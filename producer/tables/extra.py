@@ -2,7 +2,7 @@
 
 from importlib.util import find_spec
 
-from blockq.errors import SetupError
+from blockq.protocol.errors import SetupError
 
 
 def require_extra(purpose: str, module: str) -> None:

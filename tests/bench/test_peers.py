@@ -6,7 +6,7 @@ import pytest
 
 from blockq.bench.peers import Driver, find_drivers, started
 from blockq.bench.workloads import BenchRequest
-from blockq.errors import SetupError
+from blockq.protocol.errors import SetupError
 from blockq.settings.bench import BenchSettings
 from tests.support.servers import eventually
 

@@ -6,7 +6,7 @@ import pytest
 
 from blockq.bench.timing import Run, Timing, percentile
 from blockq.bench.workloads import SHAPES, BenchRequest, Seeded, load_rows, unshared
-from blockq.errors import SetupError
+from blockq.protocol.errors import SetupError
 
 
 class Letters:

@@ -14,8 +14,8 @@ import pytest
 from PIL import Image
 
 from blockq.producer.tables.run.unusable import judged
-from blockq.request import parse_request
-from blockq.result import Result
+from blockq.protocol.request import parse_request
+from blockq.protocol.result import Result
 from tests.cli.shell import json_lines
 from tests.files.counting import Counting
 from tests.files.counting import engine as engine

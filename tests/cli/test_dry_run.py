@@ -3,10 +3,10 @@ from pathlib import Path
 
 import pytest
 
-from blockq.forecast.advice import moved_first
-from blockq.forecast.sample import Sample
+from blockq.producer.job.forecast.advice import moved_first
+from blockq.producer.job.forecast.sample import Sample
 from blockq.producer.tables.prompts.template import Template
-from blockq.result import Result
+from blockq.protocol.result import Result
 from tests.cli.test_run import write_rows
 from tests.support.tiny_models import tiny_model
 

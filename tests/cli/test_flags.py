@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from blockq.cli import COMMANDS, load, logs
-from blockq.request import FIELDS
+from blockq.protocol.request import FIELDS
 from blockq.settings.commands import RequestSettings
 from blockq.settings.engine import EngineSettings
 from blockq.settings.variables import as_variables, flag

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from blockq import codec
-from blockq.request import Request
+from blockq.protocol import codec
+from blockq.protocol.request import Request
 
 
 @pytest.mark.usefixtures("echo_pipeline")

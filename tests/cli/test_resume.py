@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from blockq import codec
 from blockq.producer.tables.run.resume import _holds
-from blockq.request import parse_request
-from blockq.result import Result
+from blockq.protocol import codec
+from blockq.protocol.request import parse_request
+from blockq.protocol.result import Result
 from tests.cli.shell import json_lines
 from tests.files.counting import engine as engine
 from tests.support.servers import eventually

@@ -13,7 +13,7 @@ import pytest
 
 import blockq
 from blockq import Client
-from blockq.errors import SetupError
+from blockq.protocol.errors import SetupError
 from blockq.settings.engine import ECHO_MODEL
 from blockq.supervisor import plan, redis_server
 from blockq.supervisor.child import Child

@@ -20,7 +20,7 @@ from blockq.worker.model.cuda.flash import FlashPrefill
 from blockq.worker.model.cuda.kv import Extras, TritonKV
 from blockq.worker.model.cuda.layout import Columns, Sections, lay_out, spans
 from blockq.worker.model.kv import LayerShape
-from blockq.worker.model.stock import CannotPack
+from blockq.worker.model.stock.packing import CannotPack
 from blockq.worker.scheduling.chunk import Chunk
 
 SMALL = LayerShape(2, 1, 16, 16)

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from blockq.errors import SetupError
+from blockq.protocol.errors import SetupError
 from blockq.settings.engine import EngineSettings
 from blockq.worker.model.cuda.memory import fitted_runner
 from blockq.worker.model.kv import MIB

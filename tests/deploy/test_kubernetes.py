@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from blockq import cli
-from blockq.errors import SetupError
+from blockq.protocol.errors import SetupError
 from blockq.settings.engine import ECHO_MODEL
 from blockq.settings.http import GatewaySettings
 from blockq.settings.variables import variable

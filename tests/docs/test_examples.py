@@ -12,9 +12,9 @@ from pathlib import Path
 import pytest
 
 from blockq import cli
-from blockq.errors import Code
-from blockq.request import FIELDS
-from blockq.result import Result
+from blockq.protocol.errors import Code
+from blockq.protocol.request import FIELDS
+from blockq.protocol.result import Result
 from blockq.settings.engine import ECHO_MODEL
 from tests.support.pictures import picture
 from tests.support.programs import require

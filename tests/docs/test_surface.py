@@ -6,11 +6,11 @@ from pathlib import Path
 import blockq
 import blockq.jobs
 from blockq import cli
-from blockq.errors import Code
-from blockq.producer.core import Core
 from blockq.producer.gateway.app import routers
 from blockq.producer.gateway.backend import Backend
-from blockq.request import FIELDS
+from blockq.producer.sdk.core import Core
+from blockq.protocol.errors import Code
+from blockq.protocol.request import FIELDS
 from blockq.settings.http import GatewaySettings
 from blockq.settings.variables import choices, flag
 from blockq.store.keys import Keys

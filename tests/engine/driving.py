@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 import torch
 from msgspec.structs import replace
 
-from blockq.request import parse_request
-from blockq.result import Piece
+from blockq.protocol.request import parse_request
+from blockq.protocol.result import Piece
 from blockq.settings.engine import EngineSettings
 from blockq.worker.engine.contract import Failed, Finished, Streamed, Task
 from blockq.worker.engine.local.build import build_local_engine, continuous_engine, padded_engine

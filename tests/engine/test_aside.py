@@ -6,7 +6,7 @@ import os
 import pytest
 from transformers import AutoTokenizer
 
-from blockq.errors import InvalidRequest
+from blockq.protocol.errors import InvalidRequest
 from blockq.settings.engine import ECHO_MODEL, EngineSettings
 from blockq.store.queue import claims
 from blockq.worker.engine.factory import build_engine

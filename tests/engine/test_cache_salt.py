@@ -1,6 +1,6 @@
 """KV is reused only among requests with equal salts, named prompts aside."""
 
-from blockq.worker.scheduling.namespace import SHARED
+from blockq.worker.scheduling.memory.namespace import SHARED
 from tests.engine.driving import build, one, run
 from tests.support.tiny_models import tiny_model
 

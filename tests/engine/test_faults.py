@@ -1,6 +1,6 @@
 import pytest
 
-from blockq.errors import InvalidRequest
+from blockq.protocol.errors import InvalidRequest
 from blockq.worker.engine.local.padded_model import PaddedModel
 from blockq.worker.engine.local.sequences import Variant
 from tests.engine.driving import DEVICE, add, build, build_tight, finish, one, run, step, task

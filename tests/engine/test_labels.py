@@ -2,7 +2,7 @@
 
 import pytest
 
-from blockq.request import Request
+from blockq.protocol.request import Request
 from blockq.worker.engine.labels import scores_to_the_end
 from tests.engine.driving import run
 

@@ -6,10 +6,10 @@ import pytest
 from safetensors import safe_open
 from transformers import AutoTokenizer
 
-from blockq.errors import SetupError
+from blockq.protocol.errors import SetupError
 from blockq.worker.engine.prompt_cache.folder import PromptFolder
 from blockq.worker.engine.text.encoder import PromptEncoder
-from blockq.worker.scheduling.namespace import SHARED
+from blockq.worker.scheduling.memory.namespace import SHARED
 from tests.engine.driving import SMOL, build, build_tight, one, task
 from tests.engine.tokenizing import sentencepiece_model
 from tests.support.tiny_models import tiny_model

@@ -6,7 +6,7 @@ import shutil
 import pytest
 from transformers import AutoTokenizer
 
-from blockq.result import Piece
+from blockq.protocol.result import Piece
 from blockq.settings.engine import EngineSettings
 from blockq.worker.engine.echo import EchoEngine
 from blockq.worker.engine.local import padded

@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from blockq.request import Request
+from blockq.protocol.request import Request
 from blockq.settings.engine import EngineSettings
 from blockq.worker.engine.contract import Task
 from blockq.worker.engine.echo import EchoEngine

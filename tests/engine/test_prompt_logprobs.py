@@ -2,8 +2,8 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from blockq.errors import InvalidRequest
-from blockq.result import token_bytes
+from blockq.protocol.errors import InvalidRequest
+from blockq.protocol.result import token_bytes
 from blockq.worker.engine.local.prompt_scores import PromptScores
 from blockq.worker.engine.text.detokenizer import Vocabulary
 from tests.engine.driving import SMOL, build, build_tight, one, run, task

@@ -7,9 +7,9 @@ import pytest
 from transformers import AutoTokenizer
 
 from blockq.bench.workloads import Seeded, unshared
-from blockq.errors import SetupError
+from blockq.protocol.errors import SetupError
 from blockq.worker.engine.prompt_cache.folder import PromptFolder
-from blockq.worker.model import recurrent
+from blockq.worker.model.stock import recurrent
 from tests.engine.driving import add, build, finish, one, run, step
 from tests.engine.test_equality import ROWS, STORY, answers, expected
 from tests.engine.test_named_prompts import ASK, KEPT, SAMPLES

@@ -6,8 +6,8 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from blockq.errors import InvalidRequest
-from blockq.result import joined
+from blockq.protocol.errors import InvalidRequest
+from blockq.protocol.result import joined
 from blockq.worker.engine.local.sequences import Variant
 from tests.engine.driving import build, one, run, task
 from tests.engine.test_equality import load

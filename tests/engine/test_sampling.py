@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import GenerationConfig, MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from blockq.request import Request
+from blockq.protocol.request import Request
 from blockq.worker.engine.sampling.cutoffs import Cutoff, cut_batch, cut_row
 from blockq.worker.engine.sampling.draw import Penalties, Sampler, Sampling, draws_of, penalize
 from tests.engine.driving import build_tight, one, run

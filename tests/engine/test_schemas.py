@@ -13,8 +13,8 @@ import pydantic
 import pytest
 from transformers import AutoTokenizer
 
-from blockq.errors import InvalidRequest
-from blockq.request import Request
+from blockq.protocol.errors import InvalidRequest
+from blockq.protocol.request import Request
 from blockq.worker.engine.schemas.grammar import GrammarCompiler
 from blockq.worker.engine.schemas.unique import check_unique_items
 from tests.engine.driving import one

@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from blockq.errors import InvalidRequest, SetupError
+from blockq.protocol.errors import InvalidRequest, SetupError
 from tests.engine.driving import build, one, run
 from tests.support.tiny_models import tiny_model
 

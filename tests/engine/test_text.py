@@ -4,7 +4,7 @@ import random
 import pytest
 from transformers import AutoTokenizer, GenerationConfig
 
-from blockq.result import Piece
+from blockq.protocol.result import Piece
 from blockq.worker.engine.text.detokenizer import Detokenizer, Vocabulary
 from tests.engine.driving import SMOL, build, one, run, task
 from tests.engine.tokenizing import sentencepiece_model

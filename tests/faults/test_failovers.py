@@ -9,7 +9,7 @@ from contextlib import closing
 import pytest
 
 from blockq import Client
-from blockq.errors import SetupError, Unavailable
+from blockq.protocol.errors import SetupError, Unavailable
 from blockq.store import sentinels
 from blockq.store.durability import server_info
 from blockq.store.link import Link
@@ -32,7 +32,7 @@ def group(tmp_path_factory):
 
 
 def port_reached(link):
-    return int(link.insist(lambda: server_info(link))["tcp_port"])
+    return int(link.retry(lambda: server_info(link))["tcp_port"])
 
 
 @pytest.mark.parametrize("kind", ["cluster", "group"])
@@ -49,7 +49,7 @@ def test_batch_gateway_and_status_go_on_after_the_master_dies(request, kind, sha
         await_batch(api, batch, lambda found: found.status == "in_progress")
         stop_worker = roles.worker(alias="any")
         with closing(Link(url)) as link, link.replicated(1):
-            link.insist(link.touch)  # so the replica has the batch
+            link.retry(link.touch)  # so the replica has the batch
         servers.fail_over()
         reply = api.chat.completions.create(model="any", messages=user("still here"))
         assert reply.choices[0].message.content == "still here"
@@ -121,7 +121,7 @@ def test_replica_confirms_a_call_on_the_connection_that_made_it(group, monkeypat
     (replica,) = (server for server in group.pair if server is not master)
     with closing(Link(group.url)) as link:
         with link.replicated(1):
-            assert link.insist(lambda: link.call("SET", "key", "a")) == b"OK"
+            assert link.retry(lambda: link.call("SET", "key", "a")) == b"OK"
             assert replica.admin.get("key") == b"a"
         with link.replicated(2), pytest.raises(Unavailable, match="of 2 replicas"):
             link.call("SET", "key", "b")

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 import pytest
 
 from blockq import Client
-from blockq.errors import SetupError
+from blockq.protocol.errors import SetupError
 from tests.support.processes import Processes
 from tests.support.programs import require
 from tests.support.servers import RedisServer, eventually, free_port

@@ -8,8 +8,8 @@ import polars as pl
 import pyarrow as pa
 import pytest
 
-from blockq.errors import InvalidRequest
 from blockq.producer.tables.cells import plain_values, prompt_text
+from blockq.protocol.errors import InvalidRequest
 
 NESTED = {"a": [0.1, None], "b": 0.3}
 

@@ -4,7 +4,7 @@ import logging
 import pytest
 from msgspec.structs import replace
 
-from blockq.errors import SetupError
+from blockq.protocol.errors import SetupError
 from tests.files.reading import prompts, read
 
 GOLD = "text,labels\nGreat,no\nDull,yes\n"

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from blockq.errors import SetupError
 from blockq.producer.tables.read import json_reader, records
 from blockq.producer.tables.read.source import Source
+from blockq.protocol.errors import SetupError
 from tests.files.reading import prompts, read
 
 FIRST, SECOND = "Café, s\u2019il vous plaît", 'Say "hi"'

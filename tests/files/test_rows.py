@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from blockq.errors import InvalidRequest, SetupError
 from blockq.producer.tables.prompts.template import Template
+from blockq.protocol.errors import InvalidRequest, SetupError
 from tests.files.reading import prompts, read
 
 

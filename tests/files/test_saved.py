@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from blockq.errors import SetupError
 from blockq.producer.tables.read.inputs import Input
+from blockq.protocol.errors import SetupError
 from blockq.settings.commands import InputSettings
 
 COUNT = 3000

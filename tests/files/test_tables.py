@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 import xlsxwriter
 
-from blockq.errors import SetupError
+from blockq.protocol.errors import SetupError
 from tests.files.reading import prompts, read
 
 TABLE = pa.table({"id": [7, 8], "prompt": ["a", "b"], "max_tokens": [3.0, float("nan")]})

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import pytest
 import xlsxwriter
 
-from blockq.errors import SetupError
+from blockq.protocol.errors import SetupError
 from tests.files.reading import prompts, read
 
 

@@ -13,10 +13,10 @@ import httpx
 import openai
 from msgspec import structs
 
-from blockq.chat import tool_call
 from blockq.producer.gateway.server import run_gateway
-from blockq.producer.jobs.service import run_jobs
-from blockq.result import Piece
+from blockq.producer.runner.service import run_jobs
+from blockq.protocol.chat import tool_call
+from blockq.protocol.result import Piece
 from blockq.settings.engine import ECHO_MODEL, EngineSettings
 from blockq.settings.http import GatewaySettings, JobsSettings
 from blockq.settings.queue import QueueSettings
@@ -74,7 +74,7 @@ class Services(ExitStack):
 
     def _stop_all(self):
         # The test is over, so do not wait out the second that idle RQ workers block for.
-        with patch("blockq.producer.jobs.service._EXIT_SECONDS", 0.1):
+        with patch("blockq.producer.runner.service._EXIT_SECONDS", 0.1):
             for stop, _ in self._running:
                 stop.set()
             for _, future in self._running:

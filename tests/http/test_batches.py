@@ -8,9 +8,9 @@ from openai.types import Batch
 from rq import Queue
 from rq.serializers import JSONSerializer
 
-from blockq.producer.core import Core
-from blockq.producer.jobs.batch_run import AHEAD, BatchRun
-from blockq.producer.jobs.service import rq_queue_name
+from blockq.producer.runner.batch_run import AHEAD, BatchRun
+from blockq.producer.runner.service import rq_queue_name
+from blockq.producer.sdk.core import Core
 from blockq.store.batch_api.batches import Batches
 from tests.http.services import (
     GatedEngine,

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from blockq.producer.core import Core
-from blockq.producer.sender import Sender
+from blockq.producer.sdk.core import Core
+from blockq.producer.sdk.sender import Sender
 from tests.http.services import CHAT, GatedEngine, Services, user
 from tests.support.roles import Roles
 from tests.support.servers import eventually

@@ -3,10 +3,11 @@
 import openai
 import pytest
 
-from blockq import InvalidRequest, limits
+from blockq import InvalidRequest
 from blockq.producer.openai.batch import parse_batch_row
 from blockq.producer.openai.calls import CHAT, RESPONSES
-from blockq.request import parse_request
+from blockq.protocol import limits
+from blockq.protocol.request import parse_request
 from tests.http.services import user
 from tests.support.pictures import image_part, picture, url_of
 

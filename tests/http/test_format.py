@@ -6,7 +6,7 @@ from openai.types.chat import completion_create_params as chat_create_params
 
 from blockq import InvalidRequest
 from blockq.producer.openai.calls import CHAT, COMPLETIONS, parse_call
-from blockq.request import FIELDS, parse_request
+from blockq.protocol.request import FIELDS, parse_request
 from tests.http.services import user
 
 OPENAI_FIELDS = sorted(

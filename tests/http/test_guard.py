@@ -4,9 +4,9 @@ import threading
 import openai
 import pytest
 
-from blockq.errors import SetupError
 from blockq.producer.gateway.guard import Guard, parse_keys
 from blockq.producer.gateway.server import run_gateway
+from blockq.protocol.errors import SetupError
 from blockq.settings.http import GatewaySettings
 from blockq.settings.queue import QueueSettings
 from tests.cli.conftest import command  # noqa: F401

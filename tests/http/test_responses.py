@@ -9,7 +9,7 @@ from pydantic import TypeAdapter
 
 from blockq import InvalidRequest
 from blockq.producer.openai.responses import parse_response_call
-from blockq.request import parse_request
+from blockq.protocol.request import parse_request
 from tests.http.services import await_batch, lines, start_batch, user
 from tests.support.servers import eventually
 

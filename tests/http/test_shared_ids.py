@@ -2,8 +2,8 @@
 
 import pytest
 
-from blockq.producer.core import Core
-from blockq.producer.sender import Outgoing
+from blockq.producer.sdk.core import Core
+from blockq.producer.sdk.sender import Outgoing
 from tests.support.servers import eventually
 
 FIELDS = {"id": "r", "prompt": "a hold b", "stream": True, "priority": "interactive"}

@@ -5,7 +5,7 @@ from openai.types.chat import ChatCompletion
 
 from blockq.producer.openai.calls import COMPLETIONS, parse_call
 from blockq.producer.openai.replies import reply
-from blockq.result import Result
+from blockq.protocol.result import Result
 from tests.http.services import await_batch, lines, row, start_batch, user
 
 TOOLS = [{"type": "function", "function": {"name": name}} for name in ("weather", "time")]

@@ -10,11 +10,11 @@ import pytest
 from rq import Callback, Queue
 from rq.serializers import JSONSerializer
 
-from blockq.errors import InvalidRequest, SetupError
-from blockq.producer.jobs import rq_parts
-from blockq.producer.jobs.deliveries import DELIVER_WEBHOOK
-from blockq.producer.jobs.service import rq_queue_name, run_jobs
-from blockq.producer.jobs.webhooks import NotDelivered, Webhooks
+from blockq.producer.runner import rq_parts
+from blockq.producer.runner.deliveries import DELIVER_WEBHOOK
+from blockq.producer.runner.service import rq_queue_name, run_jobs
+from blockq.producer.runner.webhooks import NotDelivered, Webhooks
+from blockq.protocol.errors import InvalidRequest, SetupError
 from blockq.settings.http import JobsSettings
 from blockq.settings.queue import QueueSettings
 from blockq.store.queue.results import read_results
@@ -118,7 +118,7 @@ def test_webhook_of_a_dead_runner_is_sent_by_another(
 
 
 def test_silent_host_delays_no_other(services, client, echo_pipeline, receiver, monkeypatch):
-    monkeypatch.setattr("blockq.producer.jobs.webhooks._SECONDS", 600)
+    monkeypatch.setattr("blockq.producer.runner.webhooks._SECONDS", 600)
     with receiving() as silent:
         silent.speaks.clear()
         services.jobs(webhook_hosts="127.0.0.1", webhook_secret=SECRET)

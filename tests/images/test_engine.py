@@ -11,12 +11,12 @@ import torch
 from PIL import Image, ImageFile
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
 
-from blockq import images
-from blockq.errors import InvalidRequest, Unavailable
+from blockq.protocol import images
+from blockq.protocol.errors import InvalidRequest, Unavailable
 from blockq.worker.engine.images import encoder
 from blockq.worker.engine.images.pixels import decode
 from blockq.worker.engine.images.turns import Turns
-from blockq.worker.model import describe
+from blockq.worker.model.describe import families
 from blockq.worker.model.images.families import FAMILIES, CannotSee, family_of
 from blockq.worker.model.images.processor import load_processor
 from tests.engine.driving import add, build, build_tight, finish, one, run, step, task
@@ -103,7 +103,7 @@ def test_every_family_is_compared():
 
 @pytest.mark.parametrize("device", ["cpu", "like-cuda"])
 def test_the_general_path_sees_too(device, smol, answers, monkeypatch):
-    monkeypatch.delitem(describe.FAMILIES, "llama")
+    monkeypatch.delitem(families.FAMILIES, "llama")
     engine = build(smol, device, step_tokens=13)
     assert engine.info.path.startswith("general")
     assert written(run(engine, *rows(CHATS))) == answers

@@ -9,13 +9,13 @@ import openai
 import pytest
 from PIL import Image
 
-from blockq import limits
 from blockq.aggregator.measure import Ruler
-from blockq.errors import InvalidRequest
-from blockq.images import images_of
-from blockq.producer.image_files import with_image_data
-from blockq.producer.plan.likeness import shared_bytes, start_of
-from blockq.request import parse_request
+from blockq.producer.job.likeness import shared_bytes, start_of
+from blockq.producer.sdk.image_files import with_image_data
+from blockq.protocol import limits
+from blockq.protocol.errors import InvalidRequest
+from blockq.protocol.images import images_of
+from blockq.protocol.request import parse_request
 from blockq.worker.engine.images.pixels import decode
 from tests.cli.conftest import blockq, command, on_queue, own_surroundings  # noqa: F401
 from tests.cli.shell import json_lines

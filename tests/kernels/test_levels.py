@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from blockq.errors import SetupError
+from blockq.protocol.errors import SetupError
 from blockq.worker.kernels import cpu, peak
 from tests.support.programs import require
 

@@ -10,17 +10,17 @@ from huggingface_hub import constants
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
-from blockq.errors import SetupError
-from blockq.forecast.counting import choose_counter
-from blockq.request import Request
+from blockq.protocol.errors import SetupError
+from blockq.protocol.request import Request
 from blockq.settings.engine import DEFAULT_MODEL
+from blockq.worker.engine.counting import token_counter
 from blockq.worker.engine.local.build import build_local_engine
 from blockq.worker.model.build import prepare_padded
-from blockq.worker.model.formats import gguf_find
-from blockq.worker.model.formats.gguf_blocks import BLOCK_TYPES, TYPE_NAMES
-from blockq.worker.model.formats.gguf_file import Metadata, StoredTensor
-from blockq.worker.model.formats.gguf_tokenizer import build_tokenizer, end_tokens
 from blockq.worker.model.load import load_model
+from blockq.worker.model.source.gguf import find
+from blockq.worker.model.source.gguf.blocks import BLOCK_TYPES, TYPE_NAMES
+from blockq.worker.model.source.gguf.file import Metadata, StoredTensor
+from blockq.worker.model.source.gguf.tokenizer import build_tokenizer, end_tokens
 from tests.model.test_runners import TOKENS, error, packed_logits, runner_for, settings_for
 from tests.support.gguf_files import write_gguf
 from tests.support.tiny_models import tiny_model
@@ -101,7 +101,8 @@ def test_identity_follows_the_weights_and_the_tokenizer_is_published(llama, tmp_
     expected = AutoTokenizer.from_pretrained(llama).encode("<s>né 12")
     assert Tokenizer.from_str(info.tokenizer).encode("<s>né 12").ids == expected
     assert (
-        choose_counter(str(tmp_path / "a.gguf"), {}).tokens(Request(prompt="<s>né 12")) == expected
+        token_counter(str(tmp_path / "a.gguf"), lambda _: None).tokens(Request(prompt="<s>né 12"))
+        == expected
     )
     with pytest.raises(SetupError, match="quantized already"):
         load_model(settings_for(str(tmp_path / "a.gguf"), quantize="int8"))
@@ -152,8 +153,8 @@ def test_a_type_on_the_hub_is_fetched_once(llama, tmp_path, monkeypatch):
         return shutil.copy(tmp_path / "m.gguf", cache / "snapshots/abc" / name)
 
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
-    monkeypatch.setattr(gguf_find, "list_repo_files", lambda _: names)
-    monkeypatch.setattr(gguf_find, "hf_hub_download", download)
+    monkeypatch.setattr(find, "list_repo_files", lambda _: names)
+    monkeypatch.setattr(find, "hf_hub_download", download)
     for wish in ("Q4_0", "q4_0", "m-Q4_0.gguf"):
         assert load_model(settings_for(f"org/m-GGUF:{wish}")).quantized
     assert fetched == [("org/m-GGUF", "m-Q4_0.gguf")]

@@ -8,13 +8,13 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from blockq.errors import SetupError
+from blockq.protocol.errors import SetupError
 from blockq.worker.model import probe
-from blockq.worker.model.adapters.files import base_of, read_adapter
 from blockq.worker.model.images.families import FAMILIES
 from blockq.worker.model.images.tower import Tower
 from blockq.worker.model.preflight import Verdict, is_model_config, preflight
-from blockq.worker.model.refusals import read_config
+from blockq.worker.model.source.adapters import base_of, read_adapter
+from blockq.worker.model.stock.refusals import read_config
 from tests.engine.test_adapters import change_config, with_weight
 from tests.model.test_load import configure, load, rewrite
 from tests.support.adapters import adapter, with_peft

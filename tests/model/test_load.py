@@ -10,11 +10,11 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from blockq.errors import SetupError
+from blockq.protocol.errors import SetupError
 from blockq.settings.engine import DEFAULT_MODEL, EngineSettings
-from blockq.worker.model import checkpoint
 from blockq.worker.model.build import build_runner
 from blockq.worker.model.load import load_model
+from blockq.worker.model.source import checkpoint
 from tests.support.tiny_models import tiny_model
 
 

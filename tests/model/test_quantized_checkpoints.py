@@ -10,9 +10,9 @@ import torch
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
-from blockq.errors import SetupError
+from blockq.protocol.errors import SetupError
 from blockq.worker.model.load import load_model
-from blockq.worker.model.stand_in import stored_weight
+from blockq.worker.model.stock.stand_in import stored_weight
 from tests.model.test_runners import TOKENS, error, packed_logits, runner_for, settings_for
 from tests.support.tiny_models import tiny_model
 

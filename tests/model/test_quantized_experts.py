@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from blockq.errors import SetupError
+from blockq.protocol.errors import SetupError
 from tests.model.test_quantized_checkpoints import AWQ, awq
 from tests.model.test_runners import TOKENS, error, packed_logits, runner_for
 from tests.support.tiny_models import tiny_model

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-from blockq.errors import SetupError
+from blockq.protocol.errors import SetupError
 from blockq.worker.model import probe
 from blockq.worker.model.load import load_model
 from tests.engine.driving import build, run

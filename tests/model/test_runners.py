@@ -2,13 +2,14 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from blockq.errors import SetupError
+from blockq.protocol.errors import SetupError
 from blockq.settings.engine import DEFAULT_MODEL, EngineSettings
 from blockq.worker.engine.local.build import build_local_engine
 from blockq.worker.kernels import rounding
-from blockq.worker.model import describe, stock
 from blockq.worker.model.build import build_runner, prepare_padded
+from blockq.worker.model.describe import families
 from blockq.worker.model.load import load_model
+from blockq.worker.model.stock import packing
 from blockq.worker.scheduling.chunk import Chunk
 from blockq.worker.scheduling.windows import WindowPool
 from tests.support.tiny_models import PACKED, tiny_model
@@ -65,7 +66,7 @@ def test_packed_logits_equal_plain_ones(name, kernels, models, monkeypatch):
         monkeypatch.setenv("BLOCKQ_CPU_LEVEL", "none")
     model = tiny_model(name, models, **OTHERS.get(name, {}))
     runner = runner_for(model)
-    assert runner.path.startswith("fused" if kernels and name in describe.FAMILIES else "general")
+    assert runner.path.startswith("fused" if kernels and name in families.FAMILIES else "general")
     assert error(packed_logits(runner), plain_logits(model)[20:]) < 2e-5
 
 
@@ -126,7 +127,7 @@ def test_without_kernels_the_worker_says_so_and_refuses_int8(models, monkeypatch
 
 
 def test_a_fused_path_with_wrong_logits_is_not_used(models, monkeypatch, caplog):
-    monkeypatch.setattr(describe, "configured_window", lambda *_: 3)
+    monkeypatch.setattr(families, "configured_window", lambda *_: 3)
     model = tiny_model("llama", models)
     runner = runner_for(model)
     assert runner.path.startswith("general")
@@ -152,7 +153,7 @@ def test_no_path_runs_weights_that_rounding_has_spoiled(name, models, monkeypatc
 
 
 def test_a_model_that_fails_the_probe_is_left_intact(models, monkeypatch):
-    monkeypatch.setattr(stock, "_window", lambda *_: 3)
+    monkeypatch.setattr(packing, "_window", lambda *_: 3)
     settings = settings_for(tiny_model("stablelm", models))
     loaded = load_model(settings)
     assert build_runner(loaded, settings) is None

@@ -4,8 +4,8 @@ import resource
 import signal
 from contextlib import contextmanager
 
-from blockq import codec
-from blockq.request import Request
+from blockq.protocol import codec
+from blockq.protocol.request import Request
 from blockq.store.batch_api.batches import Batch, Place
 from blockq.store.batch_api.files import File
 from tests.support.servers import eventually

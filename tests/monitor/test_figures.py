@@ -6,15 +6,15 @@ from dataclasses import replace
 import msgspec
 import pytest
 
-from blockq.errors import QueueFull, SetupError, Unavailable
-from blockq.monitor.dashboard import chart_points
 from blockq.monitor.outages import public_words
 from blockq.monitor.samples import Change, Sample
 from blockq.monitor.snapshot import Snapshot
 from blockq.monitor.status import summarise
 from blockq.monitor.words import duration
-from blockq.request import PRIORITIES
-from blockq.result import Result
+from blockq.producer.gateway.dashboard.panels import chart_points
+from blockq.protocol.errors import QueueFull, SetupError, Unavailable
+from blockq.protocol.request import PRIORITIES
+from blockq.protocol.result import Result
 from blockq.store.queue.roster import WorkerReport
 from blockq.store.queue.usage import TIMINGS, count_result
 from blockq.store.webhook_hosts import FailingHost

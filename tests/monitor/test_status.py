@@ -205,7 +205,7 @@ def test_watch_rides_out_a_restart_that_a_single_reading_reports(own):
             server.start()
             assert (once.returncode, once.stdout) == (2, "")
             assert "cannot reach Redis" in once.stderr
-            link.insist(lambda: send_many(link, 1))
+            link.retry(lambda: send_many(link, 1))
             eventually(lambda: json.loads(watch.stdout.readline())["backlog"]["total"] == 1)
             watch.send_signal(signal.SIGINT)
             assert "Traceback" not in watch.communicate()[1]

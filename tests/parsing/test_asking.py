@@ -3,7 +3,7 @@
 import pytest
 from jsonschema import Draft202012Validator
 
-from blockq.chat import tool_call
+from blockq.protocol.chat import tool_call
 from blockq.worker.engine.text.parsing.asking import as_plain_turns, call_schema, with_description
 from blockq.worker.engine.text.parsing.formats import HERMES, PLAIN_JSON
 from tests.parsing.test_replies import JSON, SKY, TOOLS, chat, read

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from blockq.request import parse_request
+from blockq.protocol.request import parse_request
 from blockq.worker.engine.text.parsing.calls import CallReader, call_id
 from blockq.worker.engine.text.parsing.formats import (
     GEMMA,

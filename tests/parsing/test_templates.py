@@ -8,9 +8,9 @@ import pytest
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
 
-from blockq.chat import tool_call
-from blockq.errors import InvalidRequest
-from blockq.request import Request, parse_request
+from blockq.protocol.chat import tool_call
+from blockq.protocol.errors import InvalidRequest
+from blockq.protocol.request import Request, parse_request
 from blockq.worker.engine.text.chat import ChatTemplate
 
 SCRIPT = runpy.run_path(str(Path(__file__).parents[2] / "scripts/check_models.py"))

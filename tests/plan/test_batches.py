@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from blockq.producer.core import Core
-from blockq.producer.jobs.batch_run import BatchRun
+from blockq.producer.runner.batch_run import BatchRun
+from blockq.producer.sdk.core import Core
 from blockq.store.batch_api.batches import Batch, Batches
 from blockq.store.batch_api.files import CHUNK_BYTES, File, Files
 from tests.http.services import CHAT, GatedEngine, jsonl, row

@@ -3,10 +3,10 @@ import asyncio
 import pytest
 
 from blockq import AsyncClient, QueueFull
-from blockq.producer.core import Core
-from blockq.producer.plan import head_start
-from blockq.producer.plan.planned import Planned
-from blockq.producer.sender import Outgoing
+from blockq.producer.job import head_start
+from blockq.producer.job.planned import Planned
+from blockq.producer.sdk.core import Core
+from blockq.producer.sdk.sender import Outgoing
 from blockq.store.queue.unsent import announced
 from tests.plan.test_order import document
 from tests.queue.test_order import Recorder

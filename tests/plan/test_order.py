@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from blockq.producer.plan.head_start import HeadStart
-from blockq.producer.plan.likeness import answer_key, shared_bytes
-from blockq.producer.plan.order import Entry, Order
-from blockq.request import Request, parse_request
+from blockq.producer.job.head_start import HeadStart
+from blockq.producer.job.likeness import answer_key, shared_bytes
+from blockq.producer.job.order import Entry, Order
+from blockq.protocol.request import Request, parse_request
 
 OPENING = "Answer the question from the text below, in a few words and no more. "
 

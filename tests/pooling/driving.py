@@ -1,6 +1,6 @@
 """Runs requests through an engine, with no queue."""
 
-from blockq.request import parse_request
+from blockq.protocol.request import parse_request
 from blockq.worker.engine.contract import Task
 
 

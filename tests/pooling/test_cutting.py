@@ -4,7 +4,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from blockq import InvalidRequest
-from blockq.request import parse_request
+from blockq.protocol.request import parse_request
 from blockq.worker.engine.pooling.reader import Reader
 from blockq.worker.model.pooling.files import Setup
 from tests.pooling.driving import outcomes

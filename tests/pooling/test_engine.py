@@ -11,10 +11,10 @@ from safetensors.torch import save_file
 from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
 
 from blockq import RequestFailed
-from blockq.errors import SetupError
-from blockq.forecast.counting import choose_counter
-from blockq.request import parse_request
+from blockq.protocol.errors import SetupError
+from blockq.protocol.request import parse_request
 from blockq.worker.engine.contract import Embedded, Failed, Task
+from blockq.worker.engine.counting import token_counter
 from blockq.worker.engine.pooling.reader import Reader
 from blockq.worker.model.pooling import build, cpu
 from blockq.worker.model.pooling.files import Setup, pools
@@ -141,7 +141,11 @@ def test_real_models_from_the_hub(engine_of, model, request_of):
     add(engine, [request_of(TEXTS[1]), request_of("bee " * 600)])
     short, long = sorted(drain(engine), key=lambda event: event.key)
     assert engine.info.path.startswith("fused") and long.truncated and not short.truncated
-    assert choose_counter(model, {}).text(parse_request(request_of("A"))).endswith("a [SEP]")
+    assert (
+        token_counter(model, lambda _: None)
+        .text(parse_request(request_of("A")))
+        .endswith("a [SEP]")
+    )
     if isinstance(short, Embedded):
         mean = states(model, TEXTS[1]).mean(0)
         assert close(short.vector, mean / mean.norm()) and long.prompt_tokens == 256

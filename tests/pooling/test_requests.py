@@ -7,8 +7,9 @@ import struct
 
 import pytest
 
-from blockq import AsyncClient, InvalidRequest, RequestFailed, codec
-from blockq.request import parse_request
+from blockq import AsyncClient, InvalidRequest, RequestFailed
+from blockq.protocol import codec
+from blockq.protocol.request import parse_request
 from blockq.settings.engine import ECHO_MODEL, EngineSettings
 from blockq.worker.engine.echo import EchoEngine
 from tests.http.services import GatedEngine

@@ -6,8 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from blockq import InvalidRequest, codec, limits
-from blockq.request import FIELDS, parse_request
+from blockq import InvalidRequest
+from blockq.protocol import codec, limits
+from blockq.protocol.request import FIELDS, parse_request
 from tests.support.programs import require
 
 DEEP = "[" * 100_000 + "]" * 100_000

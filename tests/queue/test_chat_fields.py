@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 
-from blockq import InvalidRequest, Result, codec
-from blockq.chat import earlier_calls, tool_call
-from blockq.request import parse_request, typed_fields
-from blockq.result import Piece, joined
+from blockq import InvalidRequest, Result
+from blockq.protocol import codec
+from blockq.protocol.chat import earlier_calls, tool_call
+from blockq.protocol.request import parse_request, typed_fields
+from blockq.protocol.result import Piece, joined
 
 CHAT = [{"role": "user", "content": "Hi"}]
 ANSWERED = [*CHAT, {"role": "assistant", "content": "Well,"}]

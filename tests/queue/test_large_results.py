@@ -2,7 +2,8 @@
 
 import pytest
 
-from blockq import Client, RequestFailed, limits
+from blockq import Client, RequestFailed
+from blockq.protocol import limits
 from tests.support.roles import Roles
 from tests.support.servers import RedisServer
 

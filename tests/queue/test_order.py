@@ -7,8 +7,9 @@ import msgspec
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from blockq import InvalidRequest, codec
-from blockq.errors import SetupError
+from blockq import InvalidRequest
+from blockq.protocol import codec
+from blockq.protocol.errors import SetupError
 from blockq.settings.engine import EngineSettings
 from blockq.worker.engine.contract import Room
 from blockq.worker.engine.echo import EchoEngine

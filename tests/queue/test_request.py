@@ -7,8 +7,9 @@ import pandas as pd
 import pydantic
 import pytest
 
-from blockq import InvalidRequest, codec, limits
-from blockq.request import parse_request, typed_fields
+from blockq import InvalidRequest
+from blockq.protocol import codec, limits
+from blockq.protocol.request import parse_request, typed_fields
 from blockq.store.queue import inbox
 
 SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}}}

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from blockq.errors import SetupError
+from blockq.protocol.errors import SetupError
 from blockq.store.queue import dead
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "queue-1.jsonl"

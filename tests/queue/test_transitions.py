@@ -7,10 +7,10 @@ import time
 
 import pytest
 
-from blockq import codec
-from blockq.producer.sender import Outgoing
-from blockq.request import PRIORITIES
-from blockq.result import Piece, Result
+from blockq.producer.sdk.sender import Outgoing
+from blockq.protocol import codec
+from blockq.protocol.request import PRIORITIES
+from blockq.protocol.result import Piece, Result
 from blockq.store.batch_api import catalog
 from blockq.store.queue import claims, dead, inbox, results, roster, unsent, upkeep, view
 from blockq.store.queue.named_prompts import NamedPrompts, Versions

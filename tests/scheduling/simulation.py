@@ -1,11 +1,11 @@
 """A scheduler with no model: a token's KV is a hash of all the tokens up to it."""
 
-from blockq.request import Request
-from blockq.worker.scheduling.pages import PagePool
+from blockq.protocol.request import Request
+from blockq.worker.scheduling.memory.pages import PagePool
+from blockq.worker.scheduling.memory.snapshots import StatePool
 from blockq.worker.scheduling.recurrent import RecurrentScheduler
 from blockq.worker.scheduling.scheduler import Scheduler
 from blockq.worker.scheduling.sequence import Sequence
-from blockq.worker.scheduling.snapshots import StatePool
 from blockq.worker.scheduling.windows import Tiling, WindowPool, WindowScheduler
 
 PAGE = 8

@@ -1,4 +1,4 @@
-from blockq.request import Request
+from blockq.protocol.request import Request
 from blockq.worker.scheduling.line import PATIENCE, Line
 
 

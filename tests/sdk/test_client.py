@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from blockq import AsyncClient, Client, InvalidRequest, QueueFull, RequestFailed, Unavailable
-from blockq.errors import SetupError
+from blockq.protocol.errors import SetupError
 from tests.support.servers import eventually, free_port
 
 

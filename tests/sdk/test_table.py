@@ -9,7 +9,7 @@ import pydantic
 import pytest
 
 from blockq import AsyncClient, InvalidRequest
-from blockq.errors import SetupError
+from blockq.protocol.errors import SetupError
 from tests.files.counting import engine as engine
 from tests.files.reading import prompts, read
 from tests.support.servers import eventually

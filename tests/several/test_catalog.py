@@ -3,9 +3,9 @@
 import pytest
 from msgspec.structs import replace
 
-from blockq.catalog import Catalog, Model
-from blockq.errors import InvalidRequest, SetupError
-from blockq.request import parse_request
+from blockq.protocol.catalog import Catalog, Model
+from blockq.protocol.errors import InvalidRequest, SetupError
+from blockq.protocol.request import parse_request
 from blockq.store.keys import Keys, check_queue_name, place_of
 
 CHAT, OTHER = Model("x/chat", ("generate",)), Model("x/other", ("generate",))

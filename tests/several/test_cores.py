@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from blockq.errors import SetupError
-from blockq.request import parse_request
+from blockq.protocol.errors import SetupError
+from blockq.protocol.request import parse_request
 from blockq.settings.engine import EngineSettings
 from blockq.settings.queue import WorkerSettings
 from blockq.store.link import Link

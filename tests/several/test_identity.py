@@ -15,12 +15,12 @@ from huggingface_hub import constants
 from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 
-from blockq.errors import SetupError
+from blockq.protocol.errors import SetupError
 from blockq.settings.engine import DEFAULT_MODEL, EngineSettings
 from blockq.worker.engine import factory
 from blockq.worker.engine.factory import build_engine, expected_model
-from blockq.worker.model import identity
 from blockq.worker.model.load import load_model
+from blockq.worker.model.source import identity
 from tests.support.adapters import adapter
 from tests.support.gguf_files import write_gguf
 from tests.support.tiny_encoders import write_modules

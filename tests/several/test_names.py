@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from blockq import InvalidRequest, RequestFailed
-from blockq.errors import SetupError
-from blockq.request import Request
+from blockq.protocol.errors import SetupError
+from blockq.protocol.request import Request
 from blockq.settings.engine import ECHO_MODEL, EngineSettings
 from blockq.store.queue.models import read_catalog
 from blockq.supervisor.plan import Plan

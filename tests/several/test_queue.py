@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from blockq import AsyncClient, InvalidRequest, RequestFailed
-from blockq.catalog import Route
 from blockq.monitor.metrics import render_metrics
 from blockq.monitor.status import read_status
+from blockq.protocol.catalog import Route
 from blockq.store.queue import dead, results
 from blockq.store.queue.models import add_model, read_catalog
 from tests.cli.shell import json_lines

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from blockq import Client
-from blockq.errors import SetupError
+from blockq.protocol.errors import SetupError
 from blockq.store.link import Link
 from blockq.store.queue.models import add_model, read_catalog
 from blockq.store.queue.results import find

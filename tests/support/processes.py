@@ -60,4 +60,4 @@ class Processes:
         return self._all[-1]
 
     def _until(self, is_live, process):
-        eventually(lambda: process.poll() is not None or self.link.patiently(is_live, 30))
+        eventually(lambda: process.poll() is not None or self.link.retry_until_back(is_live, 30))

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from blockq.result import Piece
+from blockq.protocol.result import Piece
 from blockq.worker.engine.upstream.blame import TRIES
 from blockq.worker.engine.upstream.throttle import Throttle
 from tests.engine.driving import add, finish, one, run, step

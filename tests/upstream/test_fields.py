@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from blockq.errors import SetupError
+from blockq.protocol.errors import SetupError
 from tests.engine.driving import one, run
 from tests.upstream.mock_server import words
 

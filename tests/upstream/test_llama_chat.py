@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from blockq.chat import tool_call
-from blockq.result import Piece
+from blockq.protocol.chat import tool_call
+from blockq.protocol.result import Piece
 from tests.engine.driving import one, run
 from tests.upstream.llama_server import LlamaServer
 from tests.upstream.tiny_gguf import ANSWER, THOUGHTS, WANT_A_CALL, write_scripted_model

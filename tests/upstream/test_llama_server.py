@@ -5,7 +5,7 @@ import json
 import httpx
 import pytest
 
-from blockq.result import Piece
+from blockq.protocol.result import Piece
 from tests.engine.driving import add, finish, one, step
 from tests.upstream.llama_server import LlamaServer
 from tests.upstream.tiny_gguf import write_random_model

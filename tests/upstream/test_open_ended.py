@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import pytest
 
-from blockq.result import Piece
+from blockq.protocol.result import Piece
 from tests.engine.driving import one
 from tests.support.servers import eventually
 from tests.upstream.llama_server import LlamaServer

@@ -8,7 +8,7 @@ import threading
 import pytest
 from PIL import Image
 
-from blockq.chat import tool_call
+from blockq.protocol.chat import tool_call
 from blockq.worker.engine.upstream import thoughts
 from tests.engine.driving import add, finish, one
 from tests.upstream.test_faults import step_until

@@ -4,12 +4,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol, TypeVar, runtime_checkable
 
-from blockq.catalog import Model
-from blockq.errors import Code, InvalidRequest, bad_field
-from blockq.kinds import Kind
-from blockq.request import Priority, Request
-from blockq.result import Choice, Piece, PromptLogprob
-from blockq.vectors import Vector
+from blockq.protocol.catalog import Model
+from blockq.protocol.errors import Code, InvalidRequest, bad_field
+from blockq.protocol.kinds import Kind
+from blockq.protocol.request import Priority, Request
+from blockq.protocol.result import Choice, Piece, PromptLogprob
+from blockq.protocol.vectors import Vector
 
 Prepared = TypeVar("Prepared")
 

@@ -9,12 +9,12 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from blockq.errors import Code, bad_field
-from blockq.images import text_of
-from blockq.request import Priority
-from blockq.result import Choice, FinishReason, Piece
+from blockq.protocol.errors import Code, bad_field
+from blockq.protocol.images import text_of
+from blockq.protocol.request import Priority
+from blockq.protocol.result import Choice, FinishReason, Piece
+from blockq.protocol.vectors import Vector
 from blockq.settings.engine import ECHO_MODEL, EngineSettings, is_echo
-from blockq.vectors import Vector
 from blockq.worker.engine.contract import (
     Embedded,
     EngineInfo,

@@ -5,8 +5,8 @@ import sys
 from dataclasses import replace
 from typing import Any
 
-from blockq.catalog import Model
-from blockq.errors import SetupError
+from blockq.protocol.catalog import Model
+from blockq.protocol.errors import SetupError
 from blockq.settings.engine import EngineSettings, is_echo
 from blockq.worker.engine.contract import Engine
 
@@ -35,7 +35,7 @@ def expected_model(settings: EngineSettings) -> Model | None:
     if is_echo(name := settings.model):
         return Model(name, aliases=settings.aliases, identities={name: name}, chat=True)
     try:
-        from blockq.worker.model.identity import read_model
+        from blockq.worker.model.source.identity import read_model
     except ModuleNotFoundError:  # building the engine says what to install
         return None
     return read_model(settings)

@@ -4,7 +4,7 @@ import unicodedata
 from collections.abc import Sequence
 from itertools import pairwise
 
-from blockq.request import Request
+from blockq.protocol.request import Request
 
 
 def scores_to_the_end(request: Request, tokens: Sequence[list[int]] = ()) -> bool:

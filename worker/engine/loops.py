@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Hashable, Sequence
 
-from blockq.request import Request
+from blockq.protocol.request import Request
 
 # A loop is one run of tokens, over and over. Honest answers repeat themselves too, in a refrain or
 # a table of zeros, so it has to be this long, and to hold this many whole copies of the run.

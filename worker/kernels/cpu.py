@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from blockq.errors import SetupError
+from blockq.protocol.errors import SetupError
 from blockq.worker.kernels import abi
 from blockq.worker.kernels.levels import LEVELS, supported_levels
 from blockq.worker.kernels.memory import allocate

@@ -4,13 +4,12 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
-from blockq.errors import SetupError
+from blockq.protocol.errors import SetupError
 from blockq.settings.engine import EngineSettings
 from blockq.worker.kernels.cpu import LEVEL_VARIABLE, ONEDNN, Kernels, best_kernels, wants_onednn
 from blockq.worker.kernels.levels import cpu_flags
 from blockq.worker.kernels.packer import Quantize
 from blockq.worker.model import probe
-from blockq.worker.model.adapters.layers import adapted_layers
 from blockq.worker.model.cpu.experts import discard_experts, pack_experts
 from blockq.worker.model.cpu.fused import FusedRunner
 from blockq.worker.model.cpu.kv import CpuKV
@@ -18,15 +17,16 @@ from blockq.worker.model.cpu.linear import pack_linears
 from blockq.worker.model.cpu.tiled_kv import TiledKV, tiles_pay
 from blockq.worker.model.cpu.weights import FusedWeights
 from blockq.worker.model.cuda.build import build_cuda_runner
-from blockq.worker.model.decoder import Decoder, ExpertMlps
-from blockq.worker.model.describe import describe
+from blockq.worker.model.describe.decoder import Decoder, ExpertMlps
+from blockq.worker.model.describe.families import describe
 from blockq.worker.model.kv import LayerShape, PagedKV, TorchKV
 from blockq.worker.model.load import LoadedModel
-from blockq.worker.model.recurrent import RecurrentLayers, RecurrentRunner, is_recurrent
 from blockq.worker.model.runner import GeneralRunner, Runner
 from blockq.worker.model.states import divide_memory
-from blockq.worker.model.stock import CannotPack, packed_context, trace_layers
-from blockq.worker.model.widened import in_float32
+from blockq.worker.model.stock.adapters import adapted_layers
+from blockq.worker.model.stock.packing import CannotPack, packed_context, trace_layers
+from blockq.worker.model.stock.recurrent import RecurrentLayers, RecurrentRunner, is_recurrent
+from blockq.worker.model.stock.widened import in_float32
 
 logger = logging.getLogger(__name__)
 

@@ -13,28 +13,29 @@ import transformers
 from huggingface_hub import snapshot_download, try_to_load_from_cache
 from transformers import AutoConfig
 
-from blockq.errors import SetupError
+from blockq.protocol.errors import SetupError
 from blockq.settings.engine import EngineSettings
 from blockq.worker.kernels.cpu import BF16_LEVEL, allowed_levels, wants_onednn
 from blockq.worker.kernels.grouped import GroupedWeight
 from blockq.worker.kernels.levels import supported_levels
-from blockq.worker.model import checkpoint, machine
-from blockq.worker.model.adapters.files import Adapter, base_of, read_adapter
-from blockq.worker.model.adapters.layers import attach_adapters
+from blockq.worker.model import machine
 from blockq.worker.model.cuda.weights import move_weights
-from blockq.worker.model.formats.gguf_find import find_gguf
-from blockq.worker.model.formats.quantized import is_quantized
-from blockq.worker.model.formats.source import GgufSource, QuantizedFolder, Source, fingerprint
-from blockq.worker.model.hub import Files
-from blockq.worker.model.refusals import (
+from blockq.worker.model.source import checkpoint
+from blockq.worker.model.source.adapters import Adapter, base_of, read_adapter
+from blockq.worker.model.source.formats import GgufSource, QuantizedFolder, Source, fingerprint
+from blockq.worker.model.source.gguf.find import find_gguf
+from blockq.worker.model.source.hub import Files
+from blockq.worker.model.source.quantized.layers import is_quantized
+from blockq.worker.model.stock.adapters import attach_adapters
+from blockq.worker.model.stock.packing import rope_settings
+from blockq.worker.model.stock.refusals import (
     auto_class,
     load_whole,
     model_class,
     read_config,
     read_tokenizer,
 )
-from blockq.worker.model.stand_in import stored_weight
-from blockq.worker.model.stock import rope_settings
+from blockq.worker.model.stock.stand_in import stored_weight
 
 logger = logging.getLogger(__name__)
 

@@ -19,13 +19,13 @@ from torch.overrides import TorchFunctionMode
 from transformers.quantizers.auto import get_hf_quantizer
 
 from blockq.worker.model.build import trace_general
-from blockq.worker.model.describe import describe
-from blockq.worker.model.formats.experts import check_experts
-from blockq.worker.model.formats.quantization_config import MODELOPT_FILE
-from blockq.worker.model.formats.quantized import is_quantized, without_quantization
+from blockq.worker.model.describe.families import describe
 from blockq.worker.model.pooling.files import pools
-from blockq.worker.model.refusals import model_class, no_reports, read_config
-from blockq.worker.model.stock import CannotPack
+from blockq.worker.model.source.quantized.config import MODELOPT_FILE
+from blockq.worker.model.source.quantized.experts import check_experts
+from blockq.worker.model.source.quantized.layers import is_quantized, without_quantization
+from blockq.worker.model.stock.packing import CannotPack
+from blockq.worker.model.stock.refusals import model_class, no_reports, read_config
 
 
 @dataclass(frozen=True, slots=True)

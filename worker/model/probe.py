@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from blockq.worker.model.adapters.layers import choosing
 from blockq.worker.model.runner import Runner
-from blockq.worker.model.stock import CannotPack
+from blockq.worker.model.stock.adapters import choosing
+from blockq.worker.model.stock.packing import CannotPack
 from blockq.worker.scheduling.chunk import Chunk
 
 logger = logging.getLogger(__name__)

@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from blockq.settings.engine import EngineSettings
-from blockq.worker.model.adapters.layers import adapted_layers
 from blockq.worker.model.images.given import Embeddings, step_embeddings, step_grid
 from blockq.worker.model.kv import PagedKV
-from blockq.worker.model.stock import run_packed
+from blockq.worker.model.stock.adapters import adapted_layers
+from blockq.worker.model.stock.packing import run_packed
 from blockq.worker.scheduling.chunk import Chunk
 
 # On a CPU, larger steps gain no throughput and make streams wait longer.

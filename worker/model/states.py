@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
-from blockq.errors import SetupError
+from blockq.protocol.errors import SetupError
 from blockq.settings.engine import EngineSettings
 from blockq.worker.kernels.memory import allocate
 from blockq.worker.model import machine
 from blockq.worker.model.kv import DEFAULT_TOKENS, MIB, PAGE_SIZE, count_pages
 from blockq.worker.model.runner import MAX_SEQUENCES
-from blockq.worker.scheduling.snapshots import states_wanted
+from blockq.worker.scheduling.memory.snapshots import states_wanted
 
 _DEFAULT_SHARE = 0.5  # of the free memory
 _TYPICAL_TOKENS = 1024  # of a sequence; scarce memory is divided as that one needs it

@@ -7,7 +7,7 @@ from collections.abc import Container, Hashable, Set
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
-from blockq.request import PRIORITIES, Priority, Request
+from blockq.protocol.request import PRIORITIES, Priority, Request
 
 Item = TypeVar("Item")
 

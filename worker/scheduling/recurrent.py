@@ -10,10 +10,10 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property, partial
 from typing import TypeVar
 
-from blockq.worker.scheduling.prefixes import common_length
+from blockq.worker.scheduling.memory.prefixes import common_length
+from blockq.worker.scheduling.memory.snapshots import NO_STATE, StatePool, Worth
 from blockq.worker.scheduling.scheduler import Scheduler
 from blockq.worker.scheduling.sequence import Sequence
-from blockq.worker.scheduling.snapshots import NO_STATE, StatePool, Worth
 from blockq.worker.scheduling.step import Step
 
 S = TypeVar("S", bound=Sequence)

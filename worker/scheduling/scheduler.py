@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable
 from itertools import chain
 from typing import Generic, TypeVar
 
-from blockq.request import PRIORITIES, Priority
+from blockq.protocol.request import PRIORITIES, Priority
 from blockq.worker.scheduling.line import Line, Turns
+from blockq.worker.scheduling.memory.pages import PagePool
 from blockq.worker.scheduling.pace import tokens_within
-from blockq.worker.scheduling.pages import PagePool
 from blockq.worker.scheduling.sequence import Sequence
 from blockq.worker.scheduling.shares import Census, Shares
 from blockq.worker.scheduling.step import Step

@@ -3,8 +3,8 @@
 from array import array
 from typing import Self
 
-from blockq.request import Request
-from blockq.worker.scheduling.namespace import SHARED, Namespace
+from blockq.protocol.request import Request
+from blockq.worker.scheduling.memory.namespace import SHARED, Namespace
 
 
 class Sequence:

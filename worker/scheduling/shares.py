@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Generic, TypeVar
 
-from blockq.request import Request
+from blockq.protocol.request import Request
 from blockq.worker.scheduling.sequence import Sequence
 
 S = TypeVar("S", bound=Sequence)

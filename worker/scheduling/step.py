@@ -4,10 +4,10 @@ import math
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from blockq.request import Priority
+from blockq.protocol.request import Priority
 from blockq.worker.scheduling.chunk import Chunk
+from blockq.worker.scheduling.memory.pages import PagePool
 from blockq.worker.scheduling.pace import work_of, work_of_decodes
-from blockq.worker.scheduling.pages import PagePool
 from blockq.worker.scheduling.sequence import Sequence
 
 S = TypeVar("S", bound=Sequence)

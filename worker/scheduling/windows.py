@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from blockq.worker.scheduling import sequence as sequences
-from blockq.worker.scheduling.pages import PINNED_SHARE, PagePool
-from blockq.worker.scheduling.prefixes import PrefixIndex
+from blockq.worker.scheduling.memory.pages import PINNED_SHARE, PagePool
+from blockq.worker.scheduling.memory.prefixes import PrefixIndex
 from blockq.worker.scheduling.scheduler import Scheduler
 from blockq.worker.scheduling.step import Step
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
-from blockq.errors import SetupError
+from blockq.protocol.errors import SetupError
 from blockq.store.link import Command, Link
 from blockq.store.queue.script import Key, script
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import msgspec
 
-from blockq.errors import BlockqError
+from blockq.protocol.errors import BlockqError
 from blockq.store.batch_api import catalog
 from blockq.store.batch_api.catalog import FileKeys
 from blockq.store.link import Command, Link

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
-from blockq import codec
-from blockq.request import Priority
+from blockq.protocol import codec
+from blockq.protocol.request import Priority
 from blockq.store.link import Link
 from blockq.store.queue.results import Ending
 from blockq.store.queue.script import Id, script

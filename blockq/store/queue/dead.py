@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from blockq import codec
+from blockq.protocol import codec
 from blockq.store.link import Link
 from blockq.store.queue.inbox import Submission
 from blockq.store.queue.script import script

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
-from blockq import codec
-from blockq.request import PRIORITIES, Priority, Request
+from blockq.protocol import codec
+from blockq.protocol.request import PRIORITIES, Priority, Request
 from blockq.settings.queue import AggregatorSettings
 from blockq.store.link import Link
 from blockq.store.queue.results import Ending

@@ -6,8 +6,8 @@ from typing import Literal
 
 import msgspec
 
-from blockq import codec
-from blockq.catalog import Catalog, Model
+from blockq.protocol import codec
+from blockq.protocol.catalog import Catalog, Model
 from blockq.store.keys import place_of
 from blockq.store.link import Link
 from blockq.store.model_link import link_at

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
-from blockq import codec, limits
-from blockq.errors import Code, InvalidRequest, bad_field
-from blockq.request import PRIORITIES, Priority, check_name, check_text, shown
+from blockq.protocol import codec, limits
+from blockq.protocol.errors import Code, InvalidRequest, bad_field
+from blockq.protocol.request import PRIORITIES, Priority, check_name, check_text, shown
 from blockq.store.keys import entry_id
 from blockq.store.link import Link
 from blockq.store.queue.script import script

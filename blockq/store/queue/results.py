@@ -6,10 +6,10 @@ from typing import Any, Literal, NamedTuple
 
 from redis import ResponseError
 
-from blockq import codec
-from blockq.errors import Code
-from blockq.request import Priority, Request
-from blockq.result import Result, error_result
+from blockq.protocol import codec
+from blockq.protocol.errors import Code
+from blockq.protocol.request import Priority, Request
+from blockq.protocol.result import Result, error_result
 from blockq.store.keys import BEFORE_RESULT, RESULT_ENTRY, EntryId, Keys, entry_id
 from blockq.store.link import Link
 from blockq.store.model_link import link_at

@@ -15,7 +15,7 @@ from typing import Annotated, Any, NamedTuple, TypeVar, cast, get_args, get_orig
 
 from redis.exceptions import NoScriptError
 
-from blockq.request import PRIORITIES, Priority
+from blockq.protocol.request import PRIORITIES, Priority
 from blockq.store.keys import FIXED, Keys
 from blockq.store.link import Link
 

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from blockq import codec
-from blockq.errors import Code, InvalidRequest
-from blockq.request import Request
+from blockq.protocol import codec
+from blockq.protocol.errors import Code, InvalidRequest
+from blockq.protocol.request import Request
 from blockq.store.link import Link
 from blockq.store.model_link import link_at
 from blockq.store.queue.results import Ending, expiry, withdraw

@@ -4,8 +4,8 @@ from bisect import bisect_left
 from collections import Counter
 from typing import NamedTuple
 
-from blockq.request import Priority
-from blockq.result import Result
+from blockq.protocol.request import Priority
+from blockq.protocol.result import Result
 
 TIMINGS = ("queue_ms", "first_token_ms", "total_ms")
 # Upper bounds. A timing adds 1 to the field `<timing>:<bound>`, or to `<timing>:inf`,

@@ -10,8 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from blockq.errors import BlockqError, InvalidRequest, SetupError, shown
-from blockq.producer.core import Core
+from blockq.producer.sdk.core import Core
 from blockq.producer.tables.frames.kinds import Added, Frame, as_frame
 from blockq.producer.tables.prompts.columns import Wording
 from blockq.producer.tables.prompts.fields import PROMPT_COLUMNS, plain_name
@@ -29,10 +28,11 @@ from blockq.producer.tables.write.layout import (
     parsed_answer,
     schema_fields,
 )
-from blockq.request import FIELDS
-from blockq.result import Result
+from blockq.protocol.errors import BlockqError, InvalidRequest, SetupError, shown
+from blockq.protocol.request import FIELDS
+from blockq.protocol.result import Result
+from blockq.protocol.spellings import OPENAI_FIELDS
 from blockq.settings.commands import ChatSettings
-from blockq.spellings import OPENAI_FIELDS
 
 log = logging.getLogger(__name__)
 

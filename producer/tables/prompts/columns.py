@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from blockq.errors import Code, InvalidRequest, SetupError, shown
-from blockq.kinds import INPUT_FIELDS, KINDS, POOLED_FIELDS, Kind, applies
 from blockq.producer.tables.cells import is_gap
 from blockq.producer.tables.prompts.fields import (
     PROMPT_COLUMNS,
@@ -18,8 +16,10 @@ from blockq.producer.tables.prompts.fields import (
     probe,
 )
 from blockq.producer.tables.read.records import Record
-from blockq.request import FIELDS
-from blockq.spellings import OPENAI_FIELDS
+from blockq.protocol.errors import Code, InvalidRequest, SetupError, shown
+from blockq.protocol.kinds import INPUT_FIELDS, KINDS, POOLED_FIELDS, Kind, applies
+from blockq.protocol.request import FIELDS
+from blockq.protocol.spellings import OPENAI_FIELDS
 
 log = logging.getLogger(__name__)
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from blockq.errors import Code
+from blockq.protocol.errors import Code
 
 _CODES = tuple(Code)
 _FAILURES = ("error", "cancelled", "expired")

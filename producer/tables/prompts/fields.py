@@ -10,15 +10,22 @@ from typing import Any
 
 import msgspec
 
-from blockq import limits
-from blockq.chat import TOOL_CHOICES
-from blockq.errors import bad_field
-from blockq.kinds import INPUTS, POOLED_FIELDS, Kind, owner
 from blockq.producer.tables.cells import cell_text, is_gap, prompt_text
 from blockq.producer.tables.read.records import Record
-from blockq.request import FIELDS, PROMPT_FIELDS, Request, parse_request, shown, typed_fields
+from blockq.protocol import limits
+from blockq.protocol.chat import TOOL_CHOICES
+from blockq.protocol.errors import bad_field
+from blockq.protocol.kinds import INPUTS, POOLED_FIELDS, Kind, owner
+from blockq.protocol.request import (
+    FIELDS,
+    PROMPT_FIELDS,
+    Request,
+    parse_request,
+    shown,
+    typed_fields,
+)
+from blockq.protocol.spellings import SPELLINGS
 from blockq.settings.commands import ChatSettings
-from blockq.spellings import SPELLINGS
 
 PROMPT_COLUMNS = (*PROMPT_FIELDS, "conversations", "conversation")  # the last are ShareGPT's
 

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from blockq.errors import SetupError
-from blockq.kinds import POOLED_FIELDS, Kind, kind_of
 from blockq.producer.tables.prompts.template import Template
+from blockq.protocol.errors import SetupError
+from blockq.protocol.kinds import POOLED_FIELDS, Kind, kind_of
 
 _URL = re.compile(r"data:|[a-z][a-z0-9+.-]{1,30}://", re.IGNORECASE)
 

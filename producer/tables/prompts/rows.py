@@ -7,12 +7,9 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
 
-from blockq import codec
-from blockq.errors import Code, InvalidRequest, SetupError, bad_field, shown
-from blockq.kinds import INPUTS, POOLED_FIELDS, Kind, applies, over_defaults
-from blockq.producer.image_files import with_image_data
 from blockq.producer.openai.batch import parse_batch_row
 from blockq.producer.openai.calls import EMBEDDINGS, Call
+from blockq.producer.sdk.image_files import with_image_data
 from blockq.producer.tables.cells import cell_text, to_json
 from blockq.producer.tables.prompts import sharegpt
 from blockq.producer.tables.prompts.columns import COLUMNS, Columns, Wording, listed
@@ -29,11 +26,14 @@ from blockq.producer.tables.prompts.fields import (
 )
 from blockq.producer.tables.prompts.fillers import Fillers
 from blockq.producer.tables.read.records import Record
-from blockq.request import FIELDS, PROMPT_FIELDS, Request, closest_field, parse_request
-from blockq.result import Result, refusal_result
+from blockq.protocol import codec
+from blockq.protocol.errors import Code, InvalidRequest, SetupError, bad_field, shown
+from blockq.protocol.kinds import INPUTS, POOLED_FIELDS, Kind, applies, over_defaults
+from blockq.protocol.request import FIELDS, PROMPT_FIELDS, Request, closest_field, parse_request
+from blockq.protocol.result import Result, refusal_result
+from blockq.protocol.spellings import respelled
+from blockq.protocol.values import plain_text
 from blockq.settings.commands import ChatSettings
-from blockq.spellings import respelled
-from blockq.values import plain_text
 
 
 @dataclass(slots=True)

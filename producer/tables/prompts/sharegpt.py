@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from blockq.errors import InvalidRequest, shown
+from blockq.protocol.errors import InvalidRequest, shown
 
 _ROLES = {
     **dict.fromkeys(("human", "user"), "user"),

@@ -5,10 +5,10 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from blockq.errors import Code, InvalidRequest, SetupError, shown
 from blockq.producer.tables.cells import is_gap, prompt_text
 from blockq.producer.tables.prompts.columns import listed
 from blockq.producer.tables.prompts.fields import plain_name
+from blockq.protocol.errors import Code, InvalidRequest, SetupError, shown
 
 # Quotes only in a step such as `["a b"]`, so that an example of JSON needs no escapes.
 _KEY = r"""\[(?:"[^"{}\n]*"|'[^'{}\n]*')\]"""

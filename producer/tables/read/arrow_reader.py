@@ -7,10 +7,10 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from blockq.errors import SetupError, shown
 from blockq.producer.tables.read.arrow_values import python_values, retyped
 from blockq.producer.tables.read.records import Record
 from blockq.producer.tables.read.source import Source
+from blockq.protocol.errors import SetupError, shown
 
 _BATCH_ROWS = 256  # a row may hold a picture
 

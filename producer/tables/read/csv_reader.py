@@ -8,10 +8,10 @@ from dataclasses import replace
 from itertools import islice
 from typing import IO
 
-from blockq.errors import Code, InvalidRequest, SetupError
 from blockq.producer.tables.read.headers import HEADER_LINES, Header, misfit, repeats
 from blockq.producer.tables.read.records import FENCE, RECORD_CHARACTERS, Record, TextLine, lines
 from blockq.producer.tables.spreadsheets import is_output, unguard
+from blockq.protocol.errors import Code, InvalidRequest, SetupError
 
 DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"  # for a single column, whose commas are text

@@ -7,7 +7,7 @@ from typing import IO, NamedTuple
 
 import chardet
 
-from blockq.errors import SetupError
+from blockq.protocol.errors import SetupError
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,6 @@ from functools import partial
 from itertools import islice
 from typing import IO
 
-from blockq.errors import SetupError
 from blockq.producer.tables.extra import require_extra
 from blockq.producer.tables.prompts.fields import plain_name
 from blockq.producer.tables.read import csv_reader, headers, json_keys, json_reader
@@ -15,7 +14,8 @@ from blockq.producer.tables.read.headers import Header
 from blockq.producer.tables.read.records import Needed, Record, read_text
 from blockq.producer.tables.read.source import Source
 from blockq.producer.tables.spreadsheets import is_output
-from blockq.request import FIELDS
+from blockq.protocol.errors import SetupError
+from blockq.protocol.request import FIELDS
 from blockq.settings.commands import InputSettings
 
 log = logging.getLogger(__name__)

@@ -5,12 +5,12 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from blockq.errors import SetupError, shown
-from blockq.kinds import applies
 from blockq.producer.tables.prompts.columns import listed
 from blockq.producer.tables.prompts.fields import kind_asked, plain_name
 from blockq.producer.tables.read.records import Needed
-from blockq.request import FIELDS, PROMPT_FIELDS, closest_field
+from blockq.protocol.errors import SetupError, shown
+from blockq.protocol.kinds import applies
+from blockq.protocol.request import FIELDS, PROMPT_FIELDS, closest_field
 
 HEADER_LINES = 50  # the header is one of the first so many
 _NAME = re.compile(r"[\w#%()/. -]{1,30}(?<!\.)")  # what a column is usually called

@@ -8,11 +8,11 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from blockq.codec import digest
 from blockq.producer.tables.read import remote, shards
 from blockq.producer.tables.read.formats import Reader, choose_reader
 from blockq.producer.tables.read.records import Needed, Record, blanks_failed
 from blockq.producer.tables.read.source import Source
+from blockq.protocol.codec import digest
 from blockq.settings.commands import InputSettings
 
 log = logging.getLogger(__name__)

@@ -4,11 +4,11 @@ import logging
 from dataclasses import dataclass, field
 from typing import IO
 
-from blockq.errors import SetupError, shown
 from blockq.producer.tables.prompts.columns import COLUMNS, listed
 from blockq.producer.tables.prompts.fields import PROMPT_COLUMNS, plain_name
 from blockq.producer.tables.read.json_reader import events
 from blockq.producer.tables.read.records import Needed
+from blockq.protocol.errors import SetupError, shown
 
 log = logging.getLogger(__name__)
 

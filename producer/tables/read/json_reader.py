@@ -9,10 +9,10 @@ from typing import IO, Any
 import ijson
 import msgspec
 
-from blockq.errors import Code, InvalidRequest, SetupError
 from blockq.producer.tables.read.headers import repeats
 from blockq.producer.tables.read.records import FENCE, RECORD_CHARACTERS, Record, lines, undecodable
-from blockq.request import shown
+from blockq.protocol.errors import Code, InvalidRequest, SetupError
+from blockq.protocol.request import shown
 
 Event = tuple[int, str, Any]
 

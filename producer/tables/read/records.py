@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, Any, NamedTuple
 
-from blockq import limits
-from blockq.errors import Code, InvalidRequest
+from blockq.protocol import limits
+from blockq.protocol.errors import Code, InvalidRequest
 
 RECORD_CHARACTERS = 2 * limits.REQUEST_BYTES  # leaves room for other columns, and for escapes
 _UNDECODED = re.compile("[\udc80-\udcff]")

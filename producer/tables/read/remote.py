@@ -5,8 +5,8 @@ import posixpath
 import re
 from pathlib import Path
 
-from blockq.errors import SetupError
 from blockq.producer.tables.extra import require_extra
+from blockq.protocol.errors import SetupError
 
 
 def is_url(origin: str) -> bool:

@@ -11,10 +11,10 @@ from urllib.parse import unquote
 
 import msgspec
 
-from blockq.errors import SetupError
 from blockq.producer.tables.prompts.columns import listed
 from blockq.producer.tables.read.formats import FORMAT_BY_SUFFIX
 from blockq.producer.tables.read.source import suffix_of
+from blockq.protocol.errors import SetupError
 
 log = logging.getLogger(__name__)
 

@@ -18,7 +18,6 @@ from python_calamine import (
     SheetVisibleEnum,
 )
 
-from blockq.errors import Code, InvalidRequest, SetupError, shown
 from blockq.producer.tables.cells import cell_text
 from blockq.producer.tables.prompts.columns import listed
 from blockq.producer.tables.prompts.fields import PROMPT_COLUMNS, plain_name
@@ -34,7 +33,8 @@ from blockq.producer.tables.read.sheet_survey import (
 )
 from blockq.producer.tables.read.source import Source
 from blockq.producer.tables.spreadsheets import continued, is_output
-from blockq.request import FIELDS
+from blockq.protocol.errors import Code, InvalidRequest, SetupError, shown
+from blockq.protocol.request import FIELDS
 
 log = logging.getLogger(__name__)
 

@@ -16,9 +16,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import IO, Any, Self
 
-from blockq import limits
-from blockq.errors import SetupError, shown
 from blockq.producer.tables.read.encoding import Encoding, choose_encoding
+from blockq.protocol import limits
+from blockq.protocol.errors import SetupError, shown
 
 # By their first bytes: the format that reads each, if there is one, and what to call it.
 _NOT_TEXT = {

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Protocol
 
-from blockq import codec
-from blockq.catalog import Catalog, Route
-from blockq.errors import InvalidRequest
-from blockq.producer.core import Core
-from blockq.request import Request
+from blockq.producer.sdk.core import Core
+from blockq.protocol import codec
+from blockq.protocol.catalog import Catalog, Route
+from blockq.protocol.errors import InvalidRequest
+from blockq.protocol.request import Request
 from blockq.store.queue.models import read_catalog
 
 
@@ -58,7 +58,7 @@ class QueueBackend:
     def catalog(self, fresh: bool = False) -> Catalog:
         if fresh or self._catalog is None:
             link = self._core.link
-            self._catalog = link.insist(lambda: read_catalog(link))
+            self._catalog = link.retry(lambda: read_catalog(link))
         return self._catalog
 
     def prefix_digest(self, name: str) -> str:

@@ -8,20 +8,20 @@ from typing import NamedTuple, TypeVar
 
 import msgspec
 
-from blockq import codec
-from blockq.catalog import Catalog
-from blockq.errors import InvalidRequest, SetupError, Unavailable
-from blockq.producer.core import Core
-from blockq.producer.plan.job import Item, Job
-from blockq.producer.sender import Outgoing
+from blockq.producer.job.job import Item, Job
+from blockq.producer.sdk.core import Core
+from blockq.producer.sdk.sender import Outgoing
 from blockq.producer.tables.prompts.rows import Finished, Row, Rows
 from blockq.producer.tables.run.backend import Backend, route_of
 from blockq.producer.tables.run.in_flight import InFlight
 from blockq.producer.tables.run.journal import Journal, Stored
 from blockq.producer.tables.run.resume import is_cut_off, look_up
 from blockq.producer.tables.run.unusable import judged
-from blockq.request import DEFAULT_TTL, Request
-from blockq.result import Result, refusal_result
+from blockq.protocol import codec
+from blockq.protocol.catalog import Catalog
+from blockq.protocol.errors import InvalidRequest, SetupError, Unavailable
+from blockq.protocol.request import DEFAULT_TTL, Request
+from blockq.protocol.result import Result, refusal_result
 
 T = TypeVar("T")
 

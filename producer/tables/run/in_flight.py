@@ -2,10 +2,10 @@
 
 from collections.abc import Collection, Iterable
 
-from blockq.producer.core import Core
-from blockq.producer.sender import Outgoing
+from blockq.producer.sdk.core import Core
+from blockq.producer.sdk.sender import Outgoing
 from blockq.producer.tables.run.journal import Journal
-from blockq.request import Request
+from blockq.protocol.request import Request
 
 
 class InFlight:

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import msgspec
 
-from blockq import vectors
-from blockq.errors import SetupError
-from blockq.result import Result, present_fields
+from blockq.protocol import vectors
+from blockq.protocol.errors import SetupError
+from blockq.protocol.result import Result, present_fields
 
 FORMAT = 3
 _APPLICATION_ID = 0x626C6B71  # "blkq"

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from blockq import codec
 from blockq.producer.tables.run.journal import Journal, Stored
 from blockq.producer.tables.run.unusable import judged
-from blockq.request import PROMPT_MAX_TOKENS, Request
-from blockq.result import Result
+from blockq.protocol import codec
+from blockq.protocol.request import PROMPT_MAX_TOKENS, Request
+from blockq.protocol.result import Result
 
 # These say how a request travels, not what it asks, so changing them repeats no row.
 _DELIVERY = ("priority", "tenant", "timeout", "ttl", "stream")

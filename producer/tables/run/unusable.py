@@ -2,9 +2,9 @@
 
 import msgspec
 
-from blockq.errors import Code
-from blockq.request import Request
-from blockq.result import Choice, Result, variants
+from blockq.protocol.errors import Code
+from blockq.protocol.request import Request
+from blockq.protocol.result import Choice, Result, variants
 
 UNUSABLE = (Code.CUT_OFF, Code.EMPTY_ANSWER, Code.REPETITION)
 

@@ -5,13 +5,13 @@ from typing import Any
 
 import msgspec
 
-from blockq.errors import SetupError, shown
-from blockq.kinds import Kind
 from blockq.producer.tables.cells import is_gap
 from blockq.producer.tables.prompts.columns import COLUMNS
 from blockq.producer.tables.prompts.rows import Row, Rows
 from blockq.producer.tables.run.unusable import UNUSABLE
-from blockq.result import Result, present_fields
+from blockq.protocol.errors import SetupError, shown
+from blockq.protocol.kinds import Kind
+from blockq.protocol.result import Result, present_fields
 
 # The fields of a result that hold each kind's answer. The first is the answer itself.
 ANSWERS: dict[Kind, tuple[str, ...]] = {

@@ -4,10 +4,10 @@ import math
 from array import array
 from collections.abc import Iterable
 
-from blockq import vectors
-from blockq.errors import SetupError
 from blockq.producer.tables.prompts.rows import Finished, Rows
-from blockq.result import relevance
+from blockq.protocol import vectors
+from blockq.protocol.errors import SetupError
+from blockq.protocol.result import relevance
 
 _MAGIC = b"\x93NUMPY\x01\x00"
 _HEADER_BYTES = 128

@@ -13,11 +13,11 @@ from typing import Any
 
 import xlsxwriter
 
-from blockq.errors import SetupError
 from blockq.producer.tables.cells import cell_text
 from blockq.producer.tables.prompts.rows import Finished
 from blockq.producer.tables.spreadsheets import continuation
 from blockq.producer.tables.write.layout import Layout
+from blockq.protocol.errors import SetupError
 
 _ROWS, _COLUMNS, _CELL_CHARACTERS = 1_048_575, 16_384, 32_767  # Excel's limits
 _DIGITS = 15  # it would round a longer number, such as an id

@@ -9,8 +9,6 @@ from typing import Any, NamedTuple, Protocol
 
 import msgspec
 
-from blockq.errors import SetupError
-from blockq.json_lines import json_line
 from blockq.producer.openai.batch import batch_line
 from blockq.producer.tables.cells import cell_text, to_json
 from blockq.producer.tables.extra import require_extra
@@ -21,7 +19,9 @@ from blockq.producer.tables.spreadsheets import guard, guard_if_runnable
 from blockq.producer.tables.write.layout import Layout, row_error
 from blockq.producer.tables.write.npy_writer import NpyWriter
 from blockq.producer.tables.write.outputs import begun_as_lines
-from blockq.result import Result
+from blockq.protocol.errors import SetupError
+from blockq.protocol.json_lines import json_line
+from blockq.protocol.result import Result
 from blockq.settings.commands import OutputSettings
 
 _BY_SUFFIX = ("json", "csv", "tsv", "parquet", "xlsx", "npy")

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from transformers import AutoConfig
 
-from blockq.errors import Code, bad_field
-from blockq.images import images_of
+from blockq.protocol.errors import Code, bad_field
+from blockq.protocol.images import images_of
 from blockq.worker.engine.contract import Task
 from blockq.worker.engine.text.encoder import Prompt, PromptEncoder
 from blockq.worker.model.images.families import CannotSee, family_of

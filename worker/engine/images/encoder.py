@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from blockq.errors import Unavailable, bad_field
-from blockq.images import Image
-from blockq.request import PRIORITIES, Priority, Request
+from blockq.protocol.errors import Unavailable, bad_field
+from blockq.protocol.images import Image
+from blockq.protocol.request import PRIORITIES, Priority, Request
 from blockq.worker.engine.images.pixels import decode
 from blockq.worker.engine.images.turns import Turns
 from blockq.worker.model.images.families import Family

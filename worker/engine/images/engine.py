@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from blockq.request import Priority
+from blockq.protocol.request import Priority
 from blockq.worker.engine.contract import Event, Room
 from blockq.worker.engine.local.continuous import ContinuousEngine
 from blockq.worker.engine.local.sequences import TaskSequence

@@ -6,9 +6,9 @@ import warnings
 from PIL import Image as Pillow
 from PIL import ImageOps
 
-from blockq import limits
-from blockq.errors import Code, InvalidRequest, bad_field
-from blockq.images import Image, format_of
+from blockq.protocol import limits
+from blockq.protocol.errors import Code, InvalidRequest, bad_field
+from blockq.protocol.images import Image, format_of
 
 # Pillow warns only of sizes that are over the limit here as well.
 warnings.filterwarnings("ignore", category=Pillow.DecompressionBombWarning)

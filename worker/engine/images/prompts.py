@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from blockq.errors import bad_field
-from blockq.images import images_of
+from blockq.protocol.errors import bad_field
+from blockq.protocol.images import images_of
 from blockq.worker.engine.contract import Task, refuse
 from blockq.worker.engine.images.encoder import Encoded, ImageEncoder
 from blockq.worker.engine.images.pixels import open_picture

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from blockq.errors import Code, InvalidRequest
-from blockq.result import Alternative, Piece
+from blockq.protocol.errors import Code, InvalidRequest
+from blockq.protocol.result import Alternative, Piece
 from blockq.worker.engine.contract import EngineInfo, Event, Failed, Share, Streamed, Task
 from blockq.worker.engine.local.picks import Meanwhile, Takers, pick
 from blockq.worker.engine.local.preparer import Preparer

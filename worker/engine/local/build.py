@@ -3,7 +3,7 @@
 import logging
 from pathlib import Path
 
-from blockq.errors import SetupError
+from blockq.protocol.errors import SetupError
 from blockq.settings.engine import EngineSettings
 from blockq.worker.engine.contract import EngineInfo
 from blockq.worker.engine.images.build import NoImages, image_prompts
@@ -20,8 +20,8 @@ from blockq.worker.engine.sampling.on_device import KernelSampler, device_sample
 from blockq.worker.model.build import build_runner, prepare_padded
 from blockq.worker.model.load import LoadedModel, load_model
 from blockq.worker.model.runner import Runner
-from blockq.worker.scheduling.pages import PagePool
-from blockq.worker.scheduling.snapshots import StatePool
+from blockq.worker.scheduling.memory.pages import PagePool
+from blockq.worker.scheduling.memory.snapshots import StatePool
 from blockq.worker.scheduling.windows import WindowPool
 
 logger = logging.getLogger(__name__)

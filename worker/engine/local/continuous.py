@@ -8,7 +8,7 @@ from typing import cast
 
 from torch import Tensor
 
-from blockq.request import PRIORITIES, Priority
+from blockq.protocol.request import PRIORITIES, Priority
 from blockq.settings.engine import EngineSettings
 from blockq.worker.engine.contract import EngineInfo, EngineLoad, Room, Task
 from blockq.worker.engine.local.base import LocalEngine, is_out_of_memory
@@ -22,11 +22,11 @@ from blockq.worker.engine.prompt_cache.cache import PromptCache
 from blockq.worker.engine.sampling.draw import Sampler
 from blockq.worker.model.runner import Runner
 from blockq.worker.scheduling.chunk import Chunk
+from blockq.worker.scheduling.memory.pages import PagePool
+from blockq.worker.scheduling.memory.snapshots import StatePool
 from blockq.worker.scheduling.pace import Pace
-from blockq.worker.scheduling.pages import PagePool
 from blockq.worker.scheduling.recurrent import RecurrentScheduler
 from blockq.worker.scheduling.scheduler import Scheduler
-from blockq.worker.scheduling.snapshots import StatePool
 from blockq.worker.scheduling.step import Step
 from blockq.worker.scheduling.windows import WindowPool, WindowScheduler
 

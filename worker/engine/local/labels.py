@@ -5,7 +5,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from blockq.request import Request
+from blockq.protocol.request import Request
 from blockq.worker.engine.labels import ends_label, scores_to_the_end
 from blockq.worker.engine.local.sequences import LabelTokens
 from blockq.worker.engine.text.detokenizer import Vocabulary

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from blockq.request import PRIORITIES, Priority
+from blockq.protocol.request import PRIORITIES, Priority
 from blockq.settings.engine import EngineSettings
 from blockq.worker.engine.contract import EngineInfo, EngineLoad, Room
 from blockq.worker.engine.local.base import LocalEngine, is_out_of_memory

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutput
 
-from blockq.worker.model.adapters.layers import choosing
 from blockq.worker.model.probe import probe_tokens
+from blockq.worker.model.stock.adapters import choosing
 
 logger = logging.getLogger(__name__)
 

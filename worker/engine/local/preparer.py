@@ -4,10 +4,10 @@ import dataclasses
 import math
 from typing import Any, Protocol
 
-from blockq import limits
-from blockq.errors import Code, bad_field
-from blockq.images import has_images
-from blockq.request import Request
+from blockq.protocol import limits
+from blockq.protocol.errors import Code, bad_field
+from blockq.protocol.images import has_images
+from blockq.protocol.request import Request
 from blockq.worker.engine.contract import Task, refuse
 from blockq.worker.engine.images.build import NoImages
 from blockq.worker.engine.local.labels import LabelEncoder
@@ -26,7 +26,7 @@ from blockq.worker.engine.text.parsing.formats import PLAIN_JSON, CallFormat
 from blockq.worker.engine.text.reply import ReplyRules
 from blockq.worker.engine.text.stops import Stops
 from blockq.worker.model.load import LoadedModel
-from blockq.worker.scheduling.namespace import SHARED
+from blockq.worker.scheduling.memory.namespace import SHARED
 
 _NO_IMAGES = NoImages()
 

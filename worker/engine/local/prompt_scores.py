@@ -7,10 +7,10 @@ from collections import OrderedDict
 import numpy as np
 from torch import Tensor
 
-from blockq.result import Alternative, PromptLogprob
+from blockq.protocol.result import Alternative, PromptLogprob
 from blockq.worker.engine.sampling.draw import LEAST_LOGPROB, to_device
 from blockq.worker.engine.text.detokenizer import Vocabulary
-from blockq.worker.scheduling.prefixes import Keys, closest
+from blockq.worker.scheduling.memory.prefixes import Keys, closest
 
 _REMEMBERED_BYTES = 32 << 20
 _BYTES_PER_KEY = 40  # a number in a tuple

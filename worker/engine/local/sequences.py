@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from blockq.request import Request
-from blockq.result import Choice, FinishReason, Piece, TokenLogprob
+from blockq.protocol.request import Request
+from blockq.protocol.result import Choice, FinishReason, Piece, TokenLogprob
 from blockq.worker.engine.contract import Finished
 from blockq.worker.engine.local.prompt_scores import PromptScores
 from blockq.worker.engine.loops import LoopDetector, ends_at_loops
@@ -17,7 +17,7 @@ from blockq.worker.engine.schemas.unique import check_unique_items
 from blockq.worker.engine.text.detokenizer import Vocabulary
 from blockq.worker.engine.text.encoder import Prompt
 from blockq.worker.engine.text.reply import Reply, ReplyRules
-from blockq.worker.scheduling.namespace import Namespace
+from blockq.worker.scheduling.memory.namespace import Namespace
 from blockq.worker.scheduling.sequence import Sequence
 
 

@@ -14,14 +14,14 @@ from weakref import WeakKeyDictionary
 from msgspec.structs import replace
 from torch import Tensor
 
-from blockq.request import PRIORITIES
+from blockq.protocol.request import PRIORITIES
 from blockq.worker.engine.local.picks import Takers
 from blockq.worker.engine.local.sequences import TaskSequence, Variant
 from blockq.worker.model.runner import Runner
 from blockq.worker.scheduling.draft_cost import DraftCost
 from blockq.worker.scheduling.drafts import Drafter
+from blockq.worker.scheduling.memory.pages import PagePool
 from blockq.worker.scheduling.pace import tokens_within, work_of
-from blockq.worker.scheduling.pages import PagePool
 from blockq.worker.scheduling.step import Step
 
 logger = logging.getLogger(__name__)

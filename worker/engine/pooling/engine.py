@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from blockq.request import PRIORITIES, Priority
+from blockq.protocol.request import PRIORITIES, Priority
 from blockq.worker.engine.contract import EngineInfo, EngineLoad, Event, Room, Share, Task
 from blockq.worker.engine.pooling.model import Model, Reading
 from blockq.worker.model.load import default_threads

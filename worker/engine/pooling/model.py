@@ -10,8 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from blockq import vectors
-from blockq.errors import Code, bad_field
+from blockq.protocol import vectors
+from blockq.protocol.errors import Code, bad_field
 from blockq.worker.engine.contract import Embedded, Event, Failed, Scored, Task
 from blockq.worker.engine.pooling.reader import Reader
 from blockq.worker.model.pooling.load import PoolingModel

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from tokenizers import Tokenizer, normalizers
 
-from blockq.errors import Code, InvalidRequest, bad_field, shown
-from blockq.request import Request
+from blockq.protocol.errors import Code, InvalidRequest, bad_field, shown
+from blockq.protocol.request import Request
 from blockq.worker.engine.pooling.frames import ChatFrame, Frame, Part, Prompt, TokenFrame
 from blockq.worker.model.pooling.files import Setup
 from blockq.worker.model.pooling.runner import Text

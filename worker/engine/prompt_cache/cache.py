@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from blockq.worker.engine.local.sequences import TaskSequence
 from blockq.worker.engine.prompt_cache.folder import PromptFolder
 from blockq.worker.model.runner import Runner
-from blockq.worker.scheduling.pages import PagePool
-from blockq.worker.scheduling.prefixes import Keys
+from blockq.worker.scheduling.memory.pages import PagePool
+from blockq.worker.scheduling.memory.prefixes import Keys
 
 
 class PromptCache:

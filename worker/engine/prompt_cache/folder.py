@@ -27,8 +27,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from blockq.errors import SetupError
-from blockq.worker.scheduling.prefixes import Keys, closest, longest_start
+from blockq.protocol.errors import SetupError
+from blockq.worker.scheduling.memory.prefixes import Keys, closest, longest_start
 
 logger = logging.getLogger(__name__)
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from blockq.worker.engine.local.sequences import TaskSequence
 from blockq.worker.engine.prompt_cache.cache import PromptCache
 from blockq.worker.engine.prompt_cache.folder import STATE_VERSION
-from blockq.worker.scheduling.prefixes import Keys
-from blockq.worker.scheduling.snapshots import StatePool, Worth
+from blockq.worker.scheduling.memory.prefixes import Keys
+from blockq.worker.scheduling.memory.snapshots import StatePool, Worth
 
 
 class SnapshotCache(PromptCache):

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from blockq.request import Request
+from blockq.protocol.request import Request
 from blockq.worker.engine.sampling.cutoffs import NO_CUTOFF, Cutoff, cut_row
 from blockq.worker.engine.sampling.guide import Mask
 

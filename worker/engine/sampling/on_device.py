@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from blockq.errors import SetupError
+from blockq.protocol.errors import SetupError
 from blockq.worker.engine.sampling.cutoffs import NO_CUTOFF, Cutoff, cut_batch
 from blockq.worker.engine.sampling.draw import GROUP, Draws, Sampler, Sampling, draws_of, to_device
 from blockq.worker.engine.sampling.guide import Mask

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from blockq.errors import SetupError
+from blockq.protocol.errors import SetupError
 from blockq.worker.engine.sampling.draw import Bias
 
 logger = logging.getLogger(__name__)

@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from blockq.chat import Function, ToolCall
-from blockq.request import Request
+from blockq.protocol.chat import Function, ToolCall
+from blockq.protocol.request import Request
 
 _MOST_REFERENCES = (
     10_000  # followed for one call; a small schema can refer to itself far more often

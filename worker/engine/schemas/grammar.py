@@ -12,8 +12,8 @@ from llguidance import LLMatcher, LLTokenizer
 from llguidance.hf import from_tokenizer
 from numpy.typing import NDArray
 
-from blockq.errors import Code, InvalidRequest, bad_field
-from blockq.request import Request
+from blockq.protocol.errors import Code, InvalidRequest, bad_field
+from blockq.protocol.request import Request
 from blockq.worker.engine.schemas import trial
 from blockq.worker.engine.schemas.errors import explained
 from blockq.worker.engine.schemas.tree import Schema

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from blockq.chat import Tool, ToolCall
-from blockq.errors import Code, InvalidRequest, bad_field
-from blockq.request import Request
+from blockq.protocol.chat import Tool, ToolCall
+from blockq.protocol.errors import Code, InvalidRequest, bad_field
+from blockq.protocol.request import Request
 from blockq.worker.engine.schemas.fit import misfits
 from blockq.worker.engine.schemas.grammar import Grammar, GrammarCompiler
 from blockq.worker.engine.schemas.unique import check_unique_items, schemas_of

@@ -6,9 +6,9 @@ from typing import Any
 
 import msgspec
 
-from blockq.chat import ToolCall
-from blockq.errors import Code, bad_field
-from blockq.request import Request
+from blockq.protocol.chat import ToolCall
+from blockq.protocol.errors import Code, bad_field
+from blockq.protocol.request import Request
 from blockq.worker.engine.schemas.tree import Schema, applying, as_list, as_map
 
 

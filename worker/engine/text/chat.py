@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import msgspec
 from transformers import PreTrainedTokenizerBase
 
-from blockq.chat import earlier_calls
-from blockq.errors import Code, InvalidRequest, bad_field, shown
-from blockq.request import Request
-from blockq.spellings import Json
+from blockq.protocol.chat import earlier_calls
+from blockq.protocol.errors import Code, InvalidRequest, bad_field, shown
+from blockq.protocol.request import Request
+from blockq.protocol.spellings import Json
 from blockq.worker.engine.text.adapting import Adapter, LeftOut
 from blockq.worker.engine.text.effort import effort_variables
 from blockq.worker.engine.text.parsing.calls import CallReader

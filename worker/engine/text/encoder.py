@@ -6,11 +6,11 @@ from functools import lru_cache
 from tokenizers.models import BPE
 from transformers import PreTrainedTokenizerBase
 
-from blockq.errors import Code, InvalidRequest, bad_field
+from blockq.protocol.errors import Code, InvalidRequest, bad_field
 from blockq.worker.engine.contract import Task
 from blockq.worker.engine.text.chat import ChatTemplate, Thoughts
 from blockq.worker.model.images.given import Given
-from blockq.worker.scheduling.prefixes import common_length
+from blockq.worker.scheduling.memory.prefixes import common_length
 
 _CHARACTERS_PER_TOKEN = 8  # more than prose has, so that only odd texts are tokenized twice
 _WINDOW = 512  # characters at a named prompt's end that are tokenized again with each request

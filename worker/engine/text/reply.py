@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from blockq.chat import ToolCall
-from blockq.request import Request
+from blockq.protocol.chat import ToolCall
+from blockq.protocol.request import Request
 from blockq.worker.engine.text.chat import Thoughts
 from blockq.worker.engine.text.detokenizer import Detokenizer, Vocabulary
 from blockq.worker.engine.text.parsing.calls import CallReader

@@ -9,8 +9,8 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from blockq.chat import Tool, earlier_thoughts, tool_call
-from blockq.spellings import Json
+from blockq.protocol.chat import Tool, earlier_thoughts, tool_call
+from blockq.protocol.spellings import Json
 from blockq.worker.engine.schemas.tree import target
 from blockq.worker.engine.text.parsing.formats import MISTRAL, Call, call_formats
 from blockq.worker.engine.text.parsing.learning import TAG, units

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from blockq.chat import Function, ToolCall, tool_call
-from blockq.errors import Code, InvalidRequest
-from blockq.request import Request
-from blockq.result import Piece, TokenLogprob
+from blockq.protocol.chat import Function, ToolCall, tool_call
+from blockq.protocol.errors import Code, InvalidRequest
+from blockq.protocol.request import Request
+from blockq.protocol.result import Piece, TokenLogprob
 from blockq.worker.engine.loops import ends_at_loops
 from blockq.worker.engine.schemas.fit import misfits
 from blockq.worker.engine.text.parsing.calls import CallReader, call_id

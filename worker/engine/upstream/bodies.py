@@ -4,9 +4,9 @@ import hashlib
 import json
 from collections.abc import Sequence
 
-from blockq.chat import earlier_calls, earlier_thoughts
-from blockq.errors import Code, bad_field
-from blockq.request import Request
+from blockq.protocol.chat import earlier_calls, earlier_thoughts
+from blockq.protocol.errors import Code, bad_field
+from blockq.protocol.request import Request
 from blockq.worker.engine.contract import Task
 from blockq.worker.engine.text.parsing.asking import as_plain_turns, call_schema, with_description
 from blockq.worker.engine.text.turns import (

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from blockq.errors import Code, InvalidRequest, bad_field
+from blockq.protocol.errors import Code, InvalidRequest, bad_field
 
 Body = dict[str, Any]
 

@@ -14,9 +14,9 @@ from typing import Any
 
 from msgspec import structs
 
-from blockq.errors import InvalidRequest
-from blockq.images import outline_of
-from blockq.request import Priority
+from blockq.protocol.errors import InvalidRequest
+from blockq.protocol.images import outline_of
+from blockq.protocol.request import Priority
 from blockq.settings.engine import EngineSettings
 from blockq.worker.engine.contract import (
     EngineInfo,

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-from blockq.errors import SetupError
+from blockq.protocol.errors import SetupError
 from blockq.worker.engine.upstream.server import Server
 from blockq.worker.engine.upstream.throttle import delay
 from blockq.worker.engine.upstream.trouble import Trouble

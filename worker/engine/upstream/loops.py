@@ -2,7 +2,7 @@
 
 import re
 
-from blockq.request import Request
+from blockq.protocol.request import Request
 from blockq.worker.engine.loops import LoopDetector
 from blockq.worker.engine.upstream.dialects import Dialect
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from blockq.images import images_of
+from blockq.protocol.images import images_of
 from blockq.worker.engine.upstream.dialects import Body
 
 _OPTIONS = {"max_tokens": "num_predict"} | {

@@ -4,7 +4,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
-from blockq.result import Choice, Piece, PromptLogprob
+from blockq.protocol.result import Choice, Piece, PromptLogprob
 from blockq.worker.engine.contract import Finished, Task
 from blockq.worker.engine.upstream.server import Server
 from blockq.worker.engine.upstream.template import try_template

@@ -6,10 +6,10 @@ from array import array
 from collections.abc import Callable
 from typing import Any
 
-from blockq import vectors
-from blockq.errors import Code, InvalidRequest, bad_field
-from blockq.request import Request
-from blockq.result import Piece
+from blockq.protocol import vectors
+from blockq.protocol.errors import Code, InvalidRequest, bad_field
+from blockq.protocol.request import Request
+from blockq.protocol.result import Piece
 from blockq.worker.engine.contract import Embedded, Scored, Task, refuse
 from blockq.worker.engine.upstream.dialects import Body, Dialect
 from blockq.worker.engine.upstream.part import Part

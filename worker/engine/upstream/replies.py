@@ -6,8 +6,8 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from blockq.errors import Code, InvalidRequest
-from blockq.result import Alternative, TokenLogprob
+from blockq.protocol.errors import Code, InvalidRequest
+from blockq.protocol.result import Alternative, TokenLogprob
 from blockq.worker.engine.upstream.trouble import Trouble
 
 _LEAST_LOGPROB = -9999.0  # for an alternative that cannot come: JSON has no infinity

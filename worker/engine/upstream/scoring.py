@@ -5,9 +5,9 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 
-from blockq.errors import Code, bad_field
-from blockq.images import has_images
-from blockq.result import Choice, Piece, PromptLogprob
+from blockq.protocol.errors import Code, bad_field
+from blockq.protocol.images import has_images
+from blockq.protocol.result import Choice, Piece, PromptLogprob
 from blockq.worker.engine.contract import Task
 from blockq.worker.engine.labels import ends_label, scores_to_the_end
 from blockq.worker.engine.text.parsing.thoughts import THINK

@@ -10,8 +10,8 @@ from typing import Any
 import httpx
 import msgspec
 
-from blockq.errors import SetupError
-from blockq.kinds import Kind
+from blockq.protocol.errors import SetupError
+from blockq.protocol.kinds import Kind
 from blockq.settings.engine import EngineSettings
 from blockq.worker.engine.upstream import ollama
 from blockq.worker.engine.upstream.dialects import DIALECTS, LLAMA_CPP, OLLAMA, OPENAI, Body

@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import pairwise
 
-from blockq.chat import tool_call
+from blockq.protocol.chat import tool_call
 from blockq.worker.engine.contract import Task
 from blockq.worker.engine.upstream.dialects import Body
 from blockq.worker.engine.upstream.server import GREETING, Server

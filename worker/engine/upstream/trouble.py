@@ -4,7 +4,7 @@ import re
 
 import msgspec
 
-from blockq.errors import Code, InvalidRequest
+from blockq.protocol.errors import Code, InvalidRequest
 
 # With these a server speaks of itself, or a proxy of the server, at least some of the time.
 _NOT_THE_REQUEST = (401, 402, 403, 404, 405, 407, 408, 409, 429)

@@ -13,8 +13,8 @@ from dataclasses import replace
 
 from msgspec import structs
 
-from blockq.errors import Code, InvalidRequest, bad_field
-from blockq.result import Choice, FinishReason, Piece
+from blockq.protocol.errors import Code, InvalidRequest, bad_field
+from blockq.protocol.result import Choice, FinishReason, Piece
 from blockq.worker.engine.contract import Task
 from blockq.worker.engine.upstream.answer import Answer, Told, prompt_usage
 from blockq.worker.engine.upstream.bodies import generation_body

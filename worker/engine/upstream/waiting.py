@@ -4,7 +4,7 @@ import asyncio
 from collections import deque
 from dataclasses import dataclass, field
 
-from blockq.request import PRIORITIES
+from blockq.protocol.request import PRIORITIES
 from blockq.worker.engine.upstream.blame import Record
 from blockq.worker.engine.upstream.part import Part
 from blockq.worker.scheduling.line import Line

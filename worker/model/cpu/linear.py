@@ -9,9 +9,9 @@ from transformers.pytorch_utils import Conv1D
 from blockq.worker.kernels.cpu import Kernels
 from blockq.worker.kernels.memory import trim_heap
 from blockq.worker.kernels.packer import Packer, Quantize, vocabulary_format
-from blockq.worker.model.adapters.layers import low_ranks_of
-from blockq.worker.model.checkpoint import release
-from blockq.worker.model.stand_in import Matrix, StandIn, stored_weight
+from blockq.worker.model.source.checkpoint import release
+from blockq.worker.model.stock.adapters import low_ranks_of
+from blockq.worker.model.stock.stand_in import Matrix, StandIn, stored_weight
 
 
 class _OneDnnMatrix:

@@ -13,10 +13,8 @@ from blockq.worker.kernels.matrix import PackedMatrix, pad
 from blockq.worker.kernels.memory import round_up, trim_heap
 from blockq.worker.kernels.packer import Packer, Quantize, vocabulary_format
 from blockq.worker.kernels.reference import AttentionOptions
-from blockq.worker.model.adapters.layers import low_ranks_of
-from blockq.worker.model.checkpoint import release
 from blockq.worker.model.cpu.experts import PackedExperts, activation_struct
-from blockq.worker.model.decoder import (
+from blockq.worker.model.describe.decoder import (
     Attention,
     Decoder,
     DeltaRule,
@@ -27,8 +25,10 @@ from blockq.worker.model.decoder import (
     Mlp,
     Norm,
 )
-from blockq.worker.model.stand_in import StoredMatrix, stored_weight
-from blockq.worker.model.stock import CannotPack
+from blockq.worker.model.source.checkpoint import release
+from blockq.worker.model.stock.adapters import low_ranks_of
+from blockq.worker.model.stock.packing import CannotPack
+from blockq.worker.model.stock.stand_in import StoredMatrix, stored_weight
 
 
 class FusedWeights:

@@ -8,12 +8,12 @@ from torch.nn import functional
 
 from blockq.worker.kernels.cuda import delta
 from blockq.worker.kernels.cuda.layers import HeadNorms, add_norm, gate, rotate_write
-from blockq.worker.model.adapters.layers import LowRanks
 from blockq.worker.model.cuda.experts import GroupedExperts
 from blockq.worker.model.cuda.kv import Plan, TritonKV
 from blockq.worker.model.cuda.linear import Product, merged
-from blockq.worker.model.decoder import Attention, DeltaRule, Experts, Mlp, Norm, Rotary
-from blockq.worker.model.stock import CannotPack
+from blockq.worker.model.describe.decoder import Attention, DeltaRule, Experts, Mlp, Norm, Rotary
+from blockq.worker.model.stock.adapters import LowRanks
+from blockq.worker.model.stock.packing import CannotPack
 
 
 class Pass(NamedTuple):

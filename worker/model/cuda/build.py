@@ -13,13 +13,13 @@ from blockq.worker.kernels.reference import AttentionOptions
 from blockq.worker.model import probe
 from blockq.worker.model.cuda.fallback import attempt
 from blockq.worker.model.cuda.memory import Build, fitted_runner
-from blockq.worker.model.describe import describe
+from blockq.worker.model.describe.families import describe
 from blockq.worker.model.kv import MIB, LayerShape, TorchKV, count_pages
 from blockq.worker.model.load import LoadedModel
-from blockq.worker.model.recurrent import is_recurrent
 from blockq.worker.model.runner import GeneralRunner, Runner
 from blockq.worker.model.states import divide_memory
-from blockq.worker.model.stock import packed_context, run_packed, trace_layers
+from blockq.worker.model.stock.packing import packed_context, run_packed, trace_layers
+from blockq.worker.model.stock.recurrent import is_recurrent
 
 if TYPE_CHECKING:  # what needs Triton is imported late, since the last path does without
     from blockq.worker.model.cuda.kv import Extras

@@ -11,10 +11,10 @@ from blockq.worker.kernels.cuda.layers import gate
 from blockq.worker.kernels.cuda.quantized import Codes
 from blockq.worker.model.cuda.fallback import compare
 from blockq.worker.model.cuda.linear import join, join_codes
-from blockq.worker.model.decoder import ExpertMlps, Stack
-from blockq.worker.model.describe import describe_experts
-from blockq.worker.model.stand_in import StandIn
-from blockq.worker.model.stock import CannotPack
+from blockq.worker.model.describe.decoder import ExpertMlps, Stack
+from blockq.worker.model.describe.families import describe_experts
+from blockq.worker.model.stock.packing import CannotPack
+from blockq.worker.model.stock.stand_in import StandIn
 
 _TOLERANCE = 0.1  # the plain experts may round their rows to FP8
 _CHECKED_TOKENS = 5

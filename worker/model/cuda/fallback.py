@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from torch import Tensor
 
-from blockq.worker.model.stock import CannotPack
+from blockq.worker.model.stock.packing import CannotPack
 
 logger = logging.getLogger(__name__)
 

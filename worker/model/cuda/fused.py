@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding
 
-from blockq.worker.model.adapters.layers import choosing, low_ranks_of
 from blockq.worker.model.cuda.branches import (
     AttentionBranch,
     DeltaBranch,
@@ -15,8 +14,9 @@ from blockq.worker.model.cuda.branches import (
     product_of,
 )
 from blockq.worker.model.cuda.kv import Plan, TritonKV
-from blockq.worker.model.decoder import Attention, Decoder, Layer, Norm, Rotary
-from blockq.worker.model.stock import CannotPack
+from blockq.worker.model.describe.decoder import Attention, Decoder, Layer, Norm, Rotary
+from blockq.worker.model.stock.adapters import choosing, low_ranks_of
+from blockq.worker.model.stock.packing import CannotPack
 
 
 class _Layer:

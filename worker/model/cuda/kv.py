@@ -14,7 +14,7 @@ from blockq.worker.kernels.reference import AttentionOptions
 from blockq.worker.model.cuda.flash import FlashPrefill
 from blockq.worker.model.cuda.layout import Columns, Room, Sections, lay_out, spans
 from blockq.worker.model.kv import PAGE_SIZE, LayerShape, PagedKV
-from blockq.worker.model.stock import CannotPack
+from blockq.worker.model.stock.packing import CannotPack
 from blockq.worker.scheduling.chunk import Chunk
 
 Plan = Sections[Tensor]  # views of one int32 tensor on the device

@@ -12,7 +12,7 @@ from torch.nn.functional import linear
 from blockq.worker.kernels.grouped import GroupedWeight
 from blockq.worker.kernels.matrix import piece_rows
 from blockq.worker.kernels.reference import FP8_LARGEST
-from blockq.worker.model.stand_in import StandIn
+from blockq.worker.model.stock.stand_in import StandIn
 
 Product = Callable[[Tensor], Tensor]
 

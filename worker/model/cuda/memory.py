@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import torch
 
-from blockq.errors import SetupError
+from blockq.protocol.errors import SetupError
 from blockq.settings.engine import EngineSettings
 from blockq.worker.model.kv import MIB, PAGE_SIZE, count_pages
 from blockq.worker.model.runner import Runner

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from blockq.worker.model.cuda.kv import Plan, TritonKV
 from blockq.worker.model.kv import LayerShape
-from blockq.worker.model.stock import run_packed
+from blockq.worker.model.stock.packing import run_packed
 
 
 class Model(Protocol):

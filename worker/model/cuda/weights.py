@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from blockq.worker.kernels.grouped import GroupedWeight
 from blockq.worker.model.cuda.fallback import attempt, compare
 from blockq.worker.model.cuda.linear import QuantizedMatrix, in_fp8, in_torch, in_triton
-from blockq.worker.model.describe import describe_experts
-from blockq.worker.model.formats.fp8 import Fp8Weight
-from blockq.worker.model.separate_experts import SeparateExperts
-from blockq.worker.model.stand_in import StandIn, stored_weight
+from blockq.worker.model.describe.families import describe_experts
+from blockq.worker.model.source.quantized.fp8 import Fp8Weight
+from blockq.worker.model.stock.separate_experts import SeparateExperts
+from blockq.worker.model.stock.stand_in import StandIn, stored_weight
 
 _FP8_MULTIPLE = 16  # of both sides of a matrix, for torch's FP8 product
 _LEAST_ROUNDED = 1 / 4  # outputs for each input; narrower layers are routers and gates

@@ -13,11 +13,11 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from blockq.worker.kernels.cpu import Kernels, best_kernels, wants_onednn
 from blockq.worker.kernels.memory import trim_heap
 from blockq.worker.kernels.packer import Packer
-from blockq.worker.model import checkpoint
-from blockq.worker.model.formats.quantized import is_quantized, read_quantized
 from blockq.worker.model.images.families import Family
-from blockq.worker.model.refusals import load_whole, read_config
-from blockq.worker.model.stand_in import StandIn, stored_weight
+from blockq.worker.model.source import checkpoint
+from blockq.worker.model.source.quantized.layers import is_quantized, read_quantized
+from blockq.worker.model.stock.refusals import load_whole, read_config
+from blockq.worker.model.stock.stand_in import StandIn, stored_weight
 
 
 class Tower:

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from blockq.errors import SetupError
+from blockq.protocol.errors import SetupError
 from blockq.settings.engine import EngineSettings
 from blockq.worker.kernels.cpu import best_kernels
 from blockq.worker.model.cpu.linear import pack_linears
@@ -16,8 +16,8 @@ from blockq.worker.model.pooling.describe import describe
 from blockq.worker.model.pooling.load import PoolingModel
 from blockq.worker.model.pooling.packed import PackedEncoder, attend_each
 from blockq.worker.model.pooling.runner import GeneralRunner, PoolingRunner, Text
-from blockq.worker.model.stock import CannotPack
-from blockq.worker.model.widened import in_float32
+from blockq.worker.model.stock.packing import CannotPack
+from blockq.worker.model.stock.widened import in_float32
 
 logger = logging.getLogger(__name__)
 

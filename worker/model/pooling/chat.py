@@ -5,8 +5,8 @@ from typing import Any
 
 from transformers.models.auto import processing_auto
 
-from blockq.worker.model.hub import Files
 from blockq.worker.model.pooling.inputs import Inputs, Json
+from blockq.worker.model.source.hub import Files
 
 _ROLES = {1: ("user",), 2: ("query", "document")}
 # Where the files name no format, these are the signs of a template that wants lists of parts.

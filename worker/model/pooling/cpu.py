@@ -12,12 +12,12 @@ from blockq.worker.kernels.cpu import Kernels
 from blockq.worker.kernels.matrix import PackedMatrix, pad
 from blockq.worker.kernels.memory import round_up, trim_heap
 from blockq.worker.kernels.packer import Packer, Quantize
-from blockq.worker.model.checkpoint import release
 from blockq.worker.model.pooling import heads
 from blockq.worker.model.pooling.describe import Encoder, Layer, Linear, Norm
 from blockq.worker.model.pooling.files import MODES
 from blockq.worker.model.pooling.runner import Text
-from blockq.worker.model.stock import CannotPack
+from blockq.worker.model.source.checkpoint import release
+from blockq.worker.model.stock.packing import CannotPack
 
 _FORMATS = {
     torch.float32: abi.Format.F32,

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from blockq.worker.model.pooling.load import PoolingModel
-from blockq.worker.model.stock import CannotPack
+from blockq.worker.model.stock.packing import CannotPack
 
 Activation = Literal["gelu", "geglu", "swiglu"]
 

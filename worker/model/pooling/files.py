@@ -6,9 +6,9 @@ from pathlib import Path
 
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
-from blockq.worker.model.hub import Files
 from blockq.worker.model.pooling.chat import ChatTemplate
 from blockq.worker.model.pooling.inputs import Inputs, Json, check_keys, read_inputs
+from blockq.worker.model.source.hub import Files
 
 # In the order in which older files, which have a flag for each, join several.
 MODES = {

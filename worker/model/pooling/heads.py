@@ -8,8 +8,8 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn import functional
 
-from blockq.worker.model.hub import Files
 from blockq.worker.model.pooling.files import Stage
+from blockq.worker.model.source.hub import Files
 
 Head = Callable[[Tensor], Tensor]
 

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
-from blockq.worker.model.hub import Files
+from blockq.worker.model.source.hub import Files
 
 Json = dict[str, Any]
 

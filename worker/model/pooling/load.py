@@ -9,17 +9,17 @@ import torch
 import transformers
 from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
 
-from blockq.codec import digest
-from blockq.errors import SetupError
-from blockq.kinds import Kind
-from blockq.worker.model import checkpoint
-from blockq.worker.model.hub import Files
+from blockq.protocol.codec import digest
+from blockq.protocol.errors import SetupError
+from blockq.protocol.kinds import Kind
 from blockq.worker.model.load import cached_folder
 from blockq.worker.model.pooling.chat import ChatTemplate
 from blockq.worker.model.pooling.files import Setup, classifies, read_setup
 from blockq.worker.model.pooling.heads import Head, activation, chain, load_stage
-from blockq.worker.model.refusals import no_reports, read_config
-from blockq.worker.model.unused import check_tensors
+from blockq.worker.model.source import checkpoint
+from blockq.worker.model.source.hub import Files
+from blockq.worker.model.stock.refusals import no_reports, read_config
+from blockq.worker.model.stock.unused import check_tensors
 
 _UNSTATED_LENGTH = 512
 _NO_LIMIT = 1_000_000  # tokenizers that have none state a larger one

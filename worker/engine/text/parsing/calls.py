@@ -3,8 +3,8 @@
 import hashlib
 import string
 
-from blockq.chat import ToolCall, tool_call
-from blockq.request import Request
+from blockq.protocol.chat import ToolCall, tool_call
+from blockq.protocol.request import Request
 from blockq.worker.engine.text.parsing.formats import CallFormat
 from blockq.worker.engine.text.parsing.marks import first_mark, undecided_from
 

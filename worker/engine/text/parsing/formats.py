@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from blockq.chat import Tool
+from blockq.protocol.chat import Tool
 from blockq.worker.engine.text.parsing.values import (
     GEMMA_QUOTE,
     JSON,

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from functools import partial
 
-from blockq.chat import Tool
+from blockq.protocol.chat import Tool
 from blockq.worker.engine.text.parsing.formats import Call, CallFormat, Head
 from blockq.worker.engine.text.parsing.values import JSON, refuse
 

@@ -1,0 +1,75 @@
+"""What a request's field may hold: only what both msgpack and JSON carry unchanged."""
+
+import math
+from typing import Any
+
+from blockq.protocol import limits
+from blockq.protocol.errors import Code, InvalidRequest, bad_field
+
+_MISSING = ("NAType", "NaTType")  # pandas' own None
+
+
+class PlainValues:
+    """Checks the values of one request, and turns those of NumPy and pandas into Python's."""
+
+    def __init__(self) -> None:
+        self._containers = 1
+
+    def of(self, field: str, value: Any, depth: int = 0) -> Any:
+        if isinstance(value, str):
+            return plain_text(field, value)
+        if value is None or isinstance(value, bool):
+            return value
+        if isinstance(value, int):
+            if not -(2**63) <= value < 2**64:
+                raise bad_field(field, "holds an integer too large for 64 bits")
+            return int(value)
+        if isinstance(value, float):
+            if not math.isfinite(value):
+                raise bad_field(field, f"must hold finite numbers, not {value}")
+            return float(value)
+        if isinstance(value, list | tuple | dict):
+            return self._container(field, value, depth)
+        if type(value).__name__ in _MISSING:
+            return None
+        if isinstance(value, type):
+            if hasattr(value, "model_json_schema"):  # Pydantic's
+                return self.of(field, value.model_json_schema(), depth)
+        elif hasattr(value, "tolist") and type(listed := value.tolist()) is not type(value):
+            return self.of(field, listed, depth)
+        raise bad_field(field, f"cannot hold a value of type {type(value).__name__}")
+
+    def _container(self, field: str, value: Any, depth: int) -> Any:
+        self._containers += 1
+        if self._containers > limits.CONTAINERS:
+            raise too_many_containers(field)
+        if depth >= limits.NESTING:
+            raise too_deep(field)
+        if not isinstance(value, dict):
+            if field in ("prompt_token_ids", "embed") and set(map(type, value)) == {int}:
+                return value  # there may be millions, and their range is checked in bulk later
+            return [self.of(field, item, depth + 1) for item in value]
+        if not all(isinstance(key, str) for key in value):
+            raise bad_field(field, "has a key that is not text")
+        return {plain_text(field, key): self.of(field, value[key], depth + 1) for key in value}
+
+
+def plain_text(field: str, text: str) -> str:
+    if len(text) > limits.REQUEST_BYTES:
+        raise bad_field(field, f"is over the limit of {limits.REQUEST_BYTES} bytes", Code.TOO_LARGE)
+    try:
+        if not text.isascii():
+            text.encode()
+    except UnicodeEncodeError:
+        problem = "is not valid UTF-8, or holds half of a surrogate pair"
+        raise bad_field(field, problem, Code.MALFORMED) from None
+    return str.__str__(text)  # of a subclass, too
+
+
+def too_many_containers(field: str) -> InvalidRequest:
+    problem = f"takes the request past {limits.CONTAINERS} lists and objects"
+    return bad_field(field, problem, Code.TOO_LARGE)
+
+
+def too_deep(field: str) -> InvalidRequest:
+    return bad_field(field, f"is nested deeper than {limits.NESTING} levels", Code.TOO_LARGE)

@@ -1,0 +1,97 @@
+"""/metrics and the dashboard. The gateway mounts them behind its own guard."""
+
+import asyncio
+import html
+from collections.abc import Callable
+from importlib.resources import files
+from string import Template
+
+import msgspec
+from fastapi import APIRouter, Request, Response
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+
+from blockq.monitor.metrics import render_metrics
+from blockq.monitor.outages import public_words
+from blockq.producer.gateway.dashboard.panels import dashboard_state, dead_letter_excerpts
+from blockq.protocol.errors import BlockqError
+from blockq.store.link import Link
+from blockq.store.queue.dead import retry as retry_letter
+
+_STATIC = files(__package__) / "static"
+_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
+_HEADERS = {
+    # Should a user's text ever reach the page as markup, the browser still runs none of it.
+    "Content-Security-Policy": "default-src 'self'; base-uri 'none'; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-store",
+}
+_LOGIN = (
+    "This gateway needs one of its API keys. Reload the page to log in: "
+    "type any name, and the key as the password."
+)
+
+
+class _Retry(msgspec.Struct):
+    id: str
+
+
+def router(link: Link) -> APIRouter:
+    routes = APIRouter(include_in_schema=False)
+
+    @routes.get("/metrics")
+    def metrics(request: Request) -> Response:
+        return Response(render_metrics(link, _tenant(request)), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    @routes.get("/dashboard/state")
+    def state(request: Request) -> Response:
+        return _json(lambda: dashboard_state(link, _tenant(request)))
+
+    @routes.get("/dashboard/dead")
+    def dead(request: Request) -> Response:
+        return _json(lambda: dead_letter_excerpts(link, _tenant(request)))
+
+    @routes.post("/dashboard/retry")
+    async def retry(request: Request) -> Response:
+        try:
+            chosen = msgspec.json.decode(await request.body(), type=_Retry).id
+        except (msgspec.DecodeError, UnicodeError) as error:
+            return _reply(400, {"error": {"message": f"the body is not valid: {error}"}})
+        return await asyncio.to_thread(
+            _json, lambda: {"retried": retry_letter(link, chosen, _tenant(request))}
+        )
+
+    for asset in _STATIC.iterdir():
+        if kind := _TYPES.get(asset.name.rpartition(".")[2]):
+            path = "/" if asset.name == "index.html" else f"/dashboard/{asset.name}"
+            routes.add_api_route(path, _serving(asset.read_bytes(), kind), methods=["GET", "HEAD"])
+    return routes
+
+
+def refusal_page(status: int, message: str) -> Response:
+    """For a browser that the gateway's guard turns away. It can load no other file."""
+    title, text = ("Login refused", _LOGIN) if status == 401 else ("Refused", message)
+    page = (_STATIC / "refused.template").read_text()
+    content = Template(page).substitute(title=title, text=html.escape(text))
+    policy = "default-src 'none'; style-src 'unsafe-inline'; frame-ancestors 'none'"
+    return Response(content, status, _HEADERS | {"Content-Security-Policy": policy}, "text/html")
+
+
+def _serving(content: bytes, kind: str) -> Callable[[], Response]:
+    return lambda: Response(content, media_type=kind, headers=_HEADERS)
+
+
+def _tenant(request: Request) -> str | None:
+    """Whose work the caller may see. None, for everybody's, without keys or for an operator."""
+    viewer: str | None = request.state.viewer
+    return viewer
+
+
+def _json(read: Callable[[], object]) -> Response:
+    try:
+        return _reply(200, read())
+    except BlockqError as error:
+        return _reply(503, {"error": {"message": public_words(error)}})
+
+
+def _reply(status: int, body: object) -> Response:
+    return Response(msgspec.json.encode(body), status, _HEADERS, "application/json")

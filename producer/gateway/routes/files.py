@@ -1,0 +1,153 @@
+"""OpenAI's Files API."""
+
+import time
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from functools import partial
+from urllib.parse import quote
+
+from fastapi import APIRouter
+from starlette.requests import Request
+from starlette.responses import Response, StreamingResponse
+
+from blockq.producer.gateway.backend import Backend
+from blockq.producer.gateway.guard import owner
+from blockq.producer.gateway.upload import Upload
+from blockq.producer.gateway.wire import Refusal, json_response, not_found, page, whole_number
+from blockq.producer.openai.calls import Json
+from blockq.protocol.errors import BlockqError, Code, bad_field
+from blockq.protocol.request import shown, unknown_field
+from blockq.store.batch_api import catalog
+from blockq.store.batch_api.files import ID_PREFIX, File, Files
+from blockq.store.batch_api.quota import stored_bytes
+
+_CHUNKS_PER_READ = 8
+_CHUNKS_PER_CHECK = 16  # of the quota, during an upload
+
+
+def router(backend: Backend) -> APIRouter:
+    routes, files = APIRouter(prefix="/v1/files"), Files(backend.link)
+
+    @routes.post("")
+    async def create(request: Request) -> Response:
+        file_id = catalog.new_id(ID_PREFIX)
+        try:
+            file = await _receive(backend, files, request, file_id)
+        except Exception:
+            with suppress(BlockqError):  # then the chunks expire
+                await backend.call(lambda: files.discard(owner(request), file_id))
+            raise
+        await backend.call(lambda: files.publish(file))
+        return json_response(_described(file))
+
+    @routes.get("")
+    async def list_files(request: Request) -> Response:
+        query = request.query_params
+        order, purpose = query.get("order", "desc"), query.get("purpose")
+        if order not in ("asc", "desc"):
+            raise bad_field("order", f"must be 'asc' or 'desc', not {shown(order)}")
+
+        def read() -> Json:
+            found = files.of(owner(request), query.get("after"), order == "desc")
+            wanted = (_described(file) for file in found if purpose in (None, file.purpose))
+            return page(request, wanted, 10_000, 10_000)
+
+        return json_response(await backend.call(read))
+
+    @routes.get("/{file_id}")
+    async def retrieve(request: Request, file_id: str) -> Response:
+        return json_response(_described(await find_file(backend, request, file_id)))
+
+    @routes.delete("/{file_id}")
+    async def delete(request: Request, file_id: str) -> Response:
+        await backend.call(partial(files.delete, await find_file(backend, request, file_id)))
+        return json_response({"id": file_id, "object": "file", "deleted": True})
+
+    @routes.get("/{file_id}/content")
+    async def content(request: Request, file_id: str) -> Response:
+        file = await find_file(backend, request, file_id)
+
+        async def chunks() -> AsyncIterator[bytes]:
+            for start in range(0, file.chunks, _CHUNKS_PER_READ):
+                indexes = range(start, min(start + _CHUNKS_PER_READ, file.chunks))
+                yield await backend.call(partial(files.read, file_id, indexes))
+
+        # A download, never a page: a browser would run it with the dashboard's rights.
+        headers = {
+            "content-length": str(file.size),
+            "content-disposition": f"attachment; filename*=UTF-8''{quote(file.filename, safe='')}",
+            "x-content-type-options": "nosniff",
+        }
+        return StreamingResponse(chunks(), headers=headers, media_type="application/octet-stream")
+
+    return routes
+
+
+async def find_file(backend: Backend, request: Request, file_id: str) -> File:
+    if file := await backend.call(lambda: Files(backend.link).get(owner(request), file_id)):
+        return file
+    raise not_found("file", file_id)
+
+
+async def check_quota(backend: Backend, request: Request, more: int = 0) -> None:
+    """Raises unless the caller's files, and `more` bytes, are within the quota."""
+    megabytes = backend.settings.max_stored_mb
+    if (
+        more + await backend.call(lambda: stored_bytes(backend.link, owner(request)))
+        > megabytes * 2**20
+    ):
+        message = (
+            f"this would take the files of tenant {shown(owner(request))} over the quota of "
+            f"{megabytes:g} MiB (--max-stored-mb): delete files, or wait for batches to end"
+        )
+        raise Refusal(413, "quota_exceeded", message)
+
+
+def lifetime(field: str, anchor: object, seconds: object) -> int:
+    if anchor != "created_at":
+        raise bad_field(f"{field}.anchor", f"must be 'created_at', not {shown(anchor)}")
+    return whole_number(f"{field}.seconds", seconds, 1, catalog.KEEP_SECONDS)
+
+
+async def _receive(backend: Backend, files: Files, request: Request, file_id: str) -> File:
+    upload, count = Upload(request.headers.get("content-type", "")), 0
+    async for data in request.stream():
+        for chunk in upload.feed(data):
+            await backend.call(partial(files.write, owner(request), file_id, count, chunk))
+            count += 1
+            if count % _CHUNKS_PER_CHECK == 0:
+                await check_quota(backend, request)
+    fields = upload.finish()
+    if (purpose := fields.pop("purpose", None)) != "batch":
+        message = f"is {shown(purpose)}; only 'batch' is supported"
+        raise bad_field("purpose", message, Code.UNSUPPORTED)
+    anchor = fields.pop("expires_after[anchor]", "created_at")
+    seconds = fields.pop("expires_after[seconds]", catalog.KEEP_SECONDS)
+    if fields:
+        raise unknown_field(next(iter(fields)))
+    await check_quota(backend, request)
+    now = int(time.time())
+    return File(
+        id=file_id,
+        tenant=owner(request),
+        filename=upload.filename or "",
+        purpose="batch",
+        created_at=now,
+        expires_at=now + lifetime("expires_after", anchor, seconds),
+        size=upload.size,
+        chunks=count,
+    )
+
+
+def _described(file: File) -> Json:
+    return {
+        "id": file.id,
+        "object": "file",
+        "bytes": file.size,
+        "created_at": file.created_at,
+        "expires_at": file.expires_at,
+        "filename": file.filename,
+        "purpose": file.purpose,
+        "status": "processed",
+        "status_details": None,
+    }

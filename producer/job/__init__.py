@@ -1,0 +1,1 @@
+"""The one driver for many rows."""

@@ -1,0 +1,1 @@
+"""The clients, and the sending and watching of single requests."""

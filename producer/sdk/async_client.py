@@ -1,0 +1,140 @@
+"""The SDK for asyncio. It mirrors client.py, where each method is described."""
+
+import asyncio
+import os
+import threading
+from collections.abc import AsyncIterable, AsyncIterator, Collection, Iterable
+from typing import Any, Self
+
+from blockq.producer.job import pooled
+from blockq.producer.job.in_order import TextOrFields, map_rows_async
+from blockq.producer.sdk.core import Core, succeeded
+from blockq.producer.sdk.ticket import Ticket
+from blockq.producer.tables.frames.kinds import refuse_unless_rows
+from blockq.protocol.result import Piece, Result
+from blockq.protocol.vectors import Vector
+
+
+class AsyncHandle:
+    """One request. `AsyncClient.handle(id)` gives it again, in any process."""
+
+    def __init__(self, ticket: Ticket) -> None:
+        self._ticket = ticket
+
+    def __repr__(self) -> str:
+        return f"AsyncHandle({self.id!r})"
+
+    @property
+    def id(self) -> str:
+        return self._ticket.id
+
+    async def result(self, timeout: float | None = None) -> Result:
+        return await self._ticket.wait_async(timeout)
+
+    async def stream(self, timeout: float | None = None) -> AsyncIterator[str]:
+        async for pieces in self._ticket.pieces_async(timeout):
+            for piece in pieces:
+                if piece.text and not piece.index:
+                    yield piece.text
+        succeeded(await self.result())
+
+    async def pieces(self, timeout: float | None = None) -> AsyncIterator[Piece]:
+        async for pieces in self._ticket.pieces_async(timeout):
+            for piece in pieces:
+                yield piece
+        succeeded(await self.result())
+
+    async def cancel(self) -> bool:
+        return await asyncio.to_thread(self._ticket.sender.cancel, self.id)
+
+
+class AsyncClient:
+    """Like Client. Any number of tasks can wait at once, on a few connections."""
+
+    def __init__(
+        self, url: str | None = None, queue: str = "default", *, replicas: int = 0
+    ) -> None:
+        self._core = Core(url, queue, replicas)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def submit(self, prompt: str | None = None, **fields: Any) -> AsyncHandle:
+        ticket = await asyncio.to_thread(self._core.submit, {"prompt": prompt, **fields})
+        return AsyncHandle(ticket)
+
+    async def generate(self, prompt: str | None = None, **fields: Any) -> Result:
+        handle = await self.submit(prompt, **fields)
+        return succeeded(await handle.result())
+
+    def map(
+        self, rows: Iterable[TextOrFields] | AsyncIterable[TextOrFields], **defaults: Any
+    ) -> AsyncIterator[Result]:
+        refuse_unless_rows(rows)
+        return map_rows_async(self._core, rows, defaults)
+
+    async def embed(self, texts: Iterable[str], **fields: Any) -> list[Vector]:
+        return await pooled.embedding(self._core, texts, fields).values_async()
+
+    async def rerank(self, query: str, documents: Iterable[str], **fields: Any) -> list[float]:
+        return await pooled.reranking(self._core, query, documents, fields).values_async()
+
+    async def table(
+        self,
+        rows: Any,
+        template: str | None = None,
+        *,
+        image: str | None = None,
+        column: str = "answer",
+        chat: bool | None = None,
+        system: str | None = None,
+        spread: bool = False,
+        details: bool = False,
+        data: Collection[str] = (),
+        fields: Collection[str] = (),
+        limit: int | None = None,
+        resume: str | os.PathLike[str] | None = None,
+        **defaults: Any,
+    ) -> Any:
+        from blockq.producer.tables.frames.frame_run import TableOptions, run_table
+
+        options = TableOptions(
+            template=template,
+            image=image,
+            column=column,
+            chat=chat,
+            system=system,
+            spread=spread,
+            details=details,
+            data=data,
+            fields=fields,
+            limit=limit,
+            resume=resume,
+            defaults=defaults,
+        )
+        stop = threading.Event()
+        try:
+            return await asyncio.to_thread(run_table, self._core, rows, options, stop)
+        finally:
+            stop.set()  # if this task was cancelled, the thread is still running
+
+    def handle(self, id: str) -> AsyncHandle:
+        return AsyncHandle(self._core.ticket(id))
+
+    async def flush(self) -> None:
+        await asyncio.to_thread(self._core.sender.flush)
+
+    async def add_prompt(self, name: str, text: str) -> None:
+        await asyncio.to_thread(self._core.add_prompt, name, text)
+
+    async def list_prompts(self) -> dict[str, str]:
+        return await asyncio.to_thread(self._core.list_prompts)
+
+    async def remove_prompt(self, name: str) -> bool:
+        return await asyncio.to_thread(self._core.remove_prompt, name)
+
+    async def close(self) -> None:
+        self._core.close()

@@ -1,0 +1,178 @@
+"""A producer's calls that return at once: send, look up, cancel."""
+
+import logging
+import os
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from blockq.protocol import codec
+from blockq.protocol.errors import BlockqError, Code, InvalidRequest, QueueFull, id_conflict
+from blockq.protocol.request import Request, parse_request
+from blockq.protocol.result import Result
+from blockq.store import webhook_hosts
+from blockq.store.link import Link
+from blockq.store.model_link import link_at
+from blockq.store.queue import claims, inbox, results
+from blockq.store.queue.models import read_catalog
+from blockq.store.queue.named_prompts import unknown_prefix
+from blockq.store.queue.results import Ending, Unsealed, Whereabouts
+
+log = logging.getLogger(__name__)
+
+# One call to Redis carries at most this much, so that it holds up nobody else for long.
+BATCH_REQUESTS = 1024
+BATCH_BYTES = 4 << 20
+
+_WARN_SECONDS = 60.0
+
+
+class Outgoing(msgspec.Struct, frozen=True):
+    """A valid request with its id, in the form in which it is sent.
+
+    `caller` is a word of its own for a sender who may give up, and whose id others may use too.
+    `cancel_sent` then ends the request only once all who have sent it have given up.
+    """
+
+    id: str
+    request: Request
+    packed: bytes
+    caller: str = ""
+
+    @classmethod
+    def of(cls, fields: Mapping[Any, Any], caller: str = "") -> "Outgoing":
+        """Raises InvalidRequest."""
+        request = parse_request(fields)
+        request_id = request.id or os.urandom(16).hex()
+        request = msgspec.structs.replace(request, id=request_id)
+        return cls(request_id, request, codec.encode_entry(request), caller)
+
+
+class Sender:
+    """Every call is safe to repeat, and rides out a restart of Redis."""
+
+    def __init__(self, link: Link, replicas: int = 0) -> None:
+        self.link = link
+        self._replicas = replicas
+        self._warn_at = 0.0
+
+    def send(self, requests: Sequence[Outgoing]) -> list[BlockqError | None]:
+        """For each request, None if it is accepted, else an InvalidRequest or a QueueFull."""
+        refusals: list[BlockqError | None] = []
+        for batch in _batches(requests):
+            try:
+                refusals += self.link.retry(partial(self._submit, batch))
+            except QueueFull as error:
+                refusals += [error] * len(batch)
+        return refusals
+
+    def results(self, ids: Sequence[str]) -> list[Result | None]:
+        """The results that are there now."""
+        return list(map(self.link.retry(lambda: results.read_results(self.link, ids)).get, ids))
+
+    def locate(self, ids: list[str]) -> Whereabouts:
+        """It also warns if these wait in vain."""
+        found = self.link.retry(lambda: results.locate(self.link, ids))
+        if ids and found.absent_roles:
+            self.warn(f"still waiting: {absence(found.queue(self.link.keys), found.absent_roles)}")
+        return found
+
+    def cancel(self, request_id: str) -> bool:
+        """Whether this call ended the request."""
+        return self.link.retry(lambda: self._cancel(request_id))
+
+    def cancel_sent(self, requests: Sequence[Outgoing], seconds: float = 30.0) -> None:
+        """Cancel many requests that are at hand, with no look-up."""
+        for batch in _batches(requests):
+            endings = [_cancellation(outgoing.request) for outgoing in batch]
+            callers = [outgoing.caller for outgoing in batch]
+            self.link.retry(partial(results.withdraw, self.link, endings, callers=callers), seconds)
+
+    def forget(self, ids: list[str]) -> None:
+        """Delete the results of these ids. Unfinished requests are left alone."""
+        for start in range(0, len(ids), BATCH_REQUESTS):
+            self.link.retry(partial(results.forget, self.link, ids[start : start + BATCH_REQUESTS]))
+
+    def flush(self) -> None:
+        def flush_all() -> None:
+            for place in read_catalog(self.link).places:
+                claims.flush(link_at(self.link, place))
+
+        self.link.retry(flush_all)
+
+    def warn(self, message: str) -> None:
+        """Of a wait, at most once a minute."""
+        if time.monotonic() >= self._warn_at:
+            self._warn_at = time.monotonic() + _WARN_SECONDS
+            log.warning("%s", message)
+
+    def _submit(self, batch: Sequence[Outgoing]) -> list[BlockqError | None]:
+        refused = webhook_hosts.refusals(self.link, [one.request for one in batch])
+        sent = [one for at, one in enumerate(batch) if at not in refused]
+        submissions = [inbox.Submission.of(one.request, one.packed, one.caller) for one in sent]
+        with self.link.replicated(self._replicas):
+            verdicts = map(_refusal, sent, inbox.submit(self.link, submissions))
+        return [refused.get(at) or next(verdicts) for at in range(len(batch))]
+
+    def _cancel(self, request_id: str) -> bool:
+        found = results.find(self.link, request_id)
+        if found.stage == "unknown":
+            if unsealed := self._search_inboxes(request_id):
+                return bool(results.withdraw(self.link, [unsealed[0]], [unsealed[1]]))
+            found = results.find(self.link, request_id)  # it may have been sealed meanwhile
+        if found.stage == "sealed":
+            request = codec.salvage_sealed(request_id, found.payload)
+        elif found.stage == "arrived":
+            request = codec.salvage_entry(found.fields)
+        else:
+            return False
+        return bool(results.withdraw(self.link, [_cancellation(request)]))
+
+    def _search_inboxes(self, request_id: str) -> tuple[Ending, Unsealed] | None:
+        """Nothing but the entry itself tells of a request that came by plain XADD."""
+        wanted = request_id.encode()
+        for priority, entry, flat in inbox.entries(self.link):
+            if entry != request_id and not any(wanted in value for value in flat):
+                continue
+            try:
+                request = codec.decode_entry(flat)
+            except InvalidRequest:
+                continue
+            if (request.id or entry) == request_id:
+                place = Unsealed(codec.fingerprint(request), priority, entry)
+                return _cancellation(msgspec.structs.replace(request, id=request_id)), place
+        return None
+
+
+def absence(queue: str, roles: list[str]) -> str:
+    lacks = " and ".join(f"no {role}" for role in roles)
+    commands = " and ".join(f"`blockq {role}`" for role in roles)
+    if "#" in queue:
+        commands = commands.replace("worker", "worker --extra-model")
+    return f"queue {queue!r} has {lacks}; start {commands}"
+
+
+def _cancellation(request: Request) -> Ending:
+    return Ending.failure(request, Code.CANCELLED, "the request was cancelled")
+
+
+def _refusal(outgoing: Outgoing, verdict: inbox.Verdict) -> BlockqError | None:
+    if verdict == "ok":
+        return None
+    if verdict == "id_conflict":
+        return id_conflict(outgoing.id)
+    if verdict == "unknown_prefix":
+        return unknown_prefix(outgoing.request.prefix)
+    return QueueFull("the queue is at its --max-backlog; send this again later")
+
+
+def _batches(requests: Sequence[Outgoing]) -> Iterator[Sequence[Outgoing]]:
+    start = size = 0
+    for end, outgoing in enumerate(requests, 1):
+        size += len(outgoing.packed)
+        if end - start >= BATCH_REQUESTS or size >= BATCH_BYTES or end == len(requests):
+            yield requests[start:end]
+            start, size = end, 0

@@ -1,0 +1,152 @@
+"""Follows one request to its result. Sync and async callers differ only in how they wait."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Iterator
+from contextlib import suppress
+
+from blockq.producer.sdk.sender import Outgoing, Sender, absence
+from blockq.producer.sdk.watcher import Missing, Watch, Watcher
+from blockq.protocol import codec
+from blockq.protocol.errors import BlockqError, Code, QueueFull, Unavailable
+from blockq.protocol.result import Piece, Result, error_result, variants
+from blockq.store.keys import BEFORE_RESULT, RESULT_ENTRY, EntryId
+from blockq.store.queue import results
+
+_RESENDS = 5
+
+
+class Ticket:
+    def __init__(
+        self, sender: Sender, watcher: Watcher, request_id: str, outgoing: Outgoing | None = None
+    ) -> None:
+        self.id = request_id
+        self.sender = sender
+        self.outgoing = outgoing
+        self.result: Result | None = None
+        self._watcher = watcher
+        self._sent_at = time.monotonic()
+        self._resends = 0
+
+    def wait(self, timeout: float | None = None) -> Result:
+        if self.result is None:
+            for _ in self.pieces(timeout, BEFORE_RESULT):
+                pass
+        assert self.result
+        return self.result
+
+    async def wait_async(self, timeout: float | None = None) -> Result:
+        if self.result is None:
+            async for _ in self.pieces_async(timeout, BEFORE_RESULT):
+                pass
+        assert self.result
+        return self.result
+
+    def pieces(self, timeout: float | None, after: EntryId = (0, 0)) -> Iterator[list[Piece]]:
+        """Those of all variants, as they come. Afterwards `result` is set."""
+        reading = _Reading(self, after)
+        while not reading.done:
+            try:
+                with self.watch(reading.after) as watch:
+                    while not reading.done:
+                        yield reading.absorb(watch.next(timeout))
+            except (Missing, TimeoutError) as cause:
+                yield reading.recover(cause, timeout)
+
+    async def pieces_async(
+        self, timeout: float | None, after: EntryId = (0, 0)
+    ) -> AsyncIterator[list[Piece]]:
+        reading = _Reading(self, after)
+        while not reading.done:
+            try:
+                with self.watch(reading.after) as watch:
+                    while not reading.done:
+                        yield reading.absorb(await watch.next_async(timeout))
+            except (Missing, TimeoutError) as cause:
+                yield await asyncio.to_thread(reading.recover, cause, timeout)
+
+    def watch(self, after: EntryId = BEFORE_RESULT) -> Watch:
+        return self._watcher.watch(self.id, after, self.outgoing is not None)
+
+    def lost(self, may_resend: bool = True) -> bool:
+        """Redis no longer knows the request. Either it is safe to send again, or this ends it."""
+        # Past its ttl, it may have finished and its result expired.
+        fresh = self.outgoing and time.monotonic() - self._sent_at < self.outgoing.request.ttl
+        if fresh and may_resend and self._resends < _RESENDS:
+            self._resends += 1
+            return True
+        self.end(
+            Code.NOT_FOUND,
+            f"queue {self.sender.link.keys.queue!r} has no request {self.id!r}: "
+            "it was never sent, its result has expired, or Redis has lost it",
+        )
+        return False
+
+    def end(self, error_code: str, error: str, field: str | None = None) -> None:
+        metadata = self.outgoing.request.metadata if self.outgoing else None
+        self.result = error_result(self.id, error_code, error, metadata, field)
+
+
+class _Reading:
+    """One pass over a request's pieces."""
+
+    def __init__(self, ticket: Ticket, after: EntryId) -> None:
+        self.after = after
+        self.done = False
+        self._ticket = ticket
+        self._seen = Counter[tuple[int, str]]()  # the length of each variant's parts so far
+
+    def absorb(self, entries: results.Entries) -> list[Piece]:
+        self.after, last = entries[-1]
+        pieces = [codec.decode_piece(flat) for entry, flat in entries if entry < RESULT_ENTRY]
+        for piece in pieces:
+            for part in ("text", "reasoning", "tool_calls"):
+                self._seen[piece.index, part] += len(getattr(piece, part))
+        if self.after < RESULT_ENTRY:
+            return pieces
+        self._ticket.result = codec.decode_result(last)
+        return pieces + self._rest()
+
+    def recover(self, cause: Exception, timeout: float | None) -> list[Piece]:
+        ticket = self._ticket
+        if isinstance(cause, TimeoutError):
+            self._look_once_more(timeout)
+        # A second run could sample other words than those that the reader has seen.
+        elif ticket.result is None and ticket.lost(not self._seen) and ticket.outgoing:
+            with suppress(Unavailable):
+                refusal = ticket.sender.send([ticket.outgoing])[0]
+                if refusal and not isinstance(refusal, QueueFull):
+                    ticket.end(
+                        Code.LOST, f"Redis lost this request, and then refused it: {refusal}"
+                    )
+        return self._rest()
+
+    def _look_once_more(self, timeout: float | None) -> None:
+        ticket, link = self._ticket, self._ticket.sender.link
+        try:
+            found = results.locate(link, [ticket.id])
+            roles = found.absent_roles
+            ticket.result = ticket.sender.results([ticket.id])[0]
+            cause = f": {absence(found.queue(link.keys), roles)}" if roles else ""
+        except BlockqError as error:
+            cause = f": {error}"
+        if ticket.result is None:
+            raise TimeoutError(f"no result for request {ticket.id!r} within {timeout:g} s{cause}")
+
+    def _rest(self) -> list[Piece]:
+        """What no piece has carried: the whole answer, for a request without `stream`."""
+        result = self._ticket.result
+        if result is None:
+            return []
+        self.done = True
+        rests = (
+            Piece(
+                choice["text"][self._seen[index, "text"] :],
+                index,
+                reasoning=choice.get("reasoning", "")[self._seen[index, "reasoning"] :],
+                tool_calls=choice.get("tool_calls", [])[self._seen[index, "tool_calls"] :],
+            )
+            for index, choice in enumerate(variants(result))
+        )
+        return [rest for rest in rests if rest.text or rest.reasoning or rest.tool_calls]

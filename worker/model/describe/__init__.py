@@ -1,0 +1,1 @@
+"""A model as data, from which the fused paths are built."""

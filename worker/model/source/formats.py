@@ -1,0 +1,85 @@
+"""A model in one of the formats that this package reads."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import GenerationConfig
+
+from blockq.worker.model.source import checkpoint
+from blockq.worker.model.source.gguf.config import build_config
+from blockq.worker.model.source.gguf.file import GgufFile
+from blockq.worker.model.source.gguf.model import read_gguf
+from blockq.worker.model.source.gguf.tokenizer import build_tokenizer
+from blockq.worker.model.source.quantized.layers import read_quantized
+from blockq.worker.model.stock.refusals import read_tokenizer
+from blockq.worker.model.stock.stand_in import StandIn, StoredMatrix
+
+
+class Source(ABC):
+    path: Path  # of the folder, or of the first file
+    config: Any
+
+    @abstractmethod
+    def tokenizer(self) -> Any: ...
+
+    @abstractmethod
+    def read(self, dtype: torch.dtype | None) -> Any:
+        """The transformers model. With no `dtype`, its matrices stay as they are stored."""
+
+    @abstractmethod
+    def digest(self) -> str:
+        """A hash of the config and of every byte of the weights."""
+
+
+class GgufSource(Source):
+    def __init__(self, parts: Sequence[Path]) -> None:
+        self._parts, self._file = parts, GgufFile(parts)
+        self.path, self.config = parts[0], build_config(self._file)
+
+    def tokenizer(self) -> Any:
+        return build_tokenizer(self._file.metadata)
+
+    def read(self, dtype: torch.dtype | None) -> Any:
+        return read_gguf(self._file, dtype)
+
+    def digest(self) -> str:
+        digest = hashlib.sha256()
+        for path in self._parts:
+            with path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+        return digest.hexdigest()
+
+
+class QuantizedFolder(Source):
+    def __init__(self, folder: Path, config: Any) -> None:
+        self.path, self.config = folder, config
+
+    def tokenizer(self) -> Any:
+        return read_tokenizer(str(self.path))
+
+    def read(self, dtype: torch.dtype | None) -> Any:
+        module = read_quantized(self.path, self.config, dtype)
+        if (self.path / "generation_config.json").is_file():
+            module.generation_config = GenerationConfig.from_pretrained(self.path)
+        return module
+
+    def digest(self) -> str:
+        return checkpoint.full_digest(self.path)
+
+
+def fingerprint(module: Any) -> str:
+    """A hash of every weight's name and shape, and of a few of its rows."""
+    digest = hashlib.sha256()
+    for name, weight in sorted(module.named_parameters()):
+        digest.update(f"{name}{tuple(weight.shape)}".encode())
+        rows = torch.tensor([0, len(weight) // 2, len(weight) - 1] if weight.dim() else [])
+        if isinstance(weight, StandIn) and isinstance(weight.matrix, StoredMatrix):
+            sample = weight.matrix.look_up(rows)
+        else:
+            sample = weight if weight.dim() < 2 else weight[rows].flatten()[: 1 << 16]
+        digest.update(sample.float().numpy().tobytes())
+    return digest.hexdigest()[:16]

@@ -1,0 +1,1 @@
+"""Reads safetensors checkpoints whose weights are quantized."""

@@ -1,0 +1,1 @@
+"""All that touches transformers' models and private names."""

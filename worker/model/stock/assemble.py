@@ -1,0 +1,55 @@
+"""Builds a transformers model around weights that we have read, without copying its matrices."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from blockq.worker.kernels.grouped import GroupedWeight, Weight
+from blockq.worker.model.source.checkpoint import release
+from blockq.worker.model.stock.refusals import load_whole
+from blockq.worker.model.stock.stand_in import StandIn, StoredMatrix
+from blockq.worker.model.stock.unused import is_of_other_senses
+
+
+def assemble(
+    kind: Any, config: Any, weights: Mapping[str, Weight], dtype: torch.dtype | None
+) -> Any:
+    """A quantized matrix becomes a stand-in. With no `dtype`, so does every other one: the model
+    then computes in float32, slowly, and all its matrices stay as they are stored."""
+    wanted = dtype or torch.float32
+    tensors: dict[str, Tensor] = {}
+    names: dict[int, str] = {}
+    for name, weight in weights.items():
+        if isinstance(weight, Tensor) and (dtype or not _is_plain_matrix(name, weight)):
+            tensors[name] = weight.to(wanted) if weight.is_floating_point() else weight
+            release(weight)
+        else:
+            # transformers finds its place. It takes no memory, and is known by its address.
+            tensors[name] = torch.zeros((), dtype=wanted).expand(weight.shape)
+            names[tensors[name].data_ptr()] = name
+    module = load_whole(kind, None, config=config, state_dict=dict(tensors), dtype=wanted)
+    placed: dict[str, Tensor] = {}  # tied layers get the same
+    for owner in module.modules():
+        if found := names.get(getattr(owner._parameters.get("weight"), "data_ptr", int)()):
+            if found not in placed:
+                placed[found] = _parameter(owner, weights[found], tensors[found])
+            owner._parameters["weight"] = placed[found]
+    if lost := sorted(set(names.values()) - placed.keys()):
+        raise ValueError(f"{lost[0]} is not the weight of a plain linear layer")
+    module.config.dtype = dtype
+    return module.eval().requires_grad_(False)
+
+
+def _parameter(owner: nn.Module, weight: Weight, like: Tensor) -> Tensor:
+    """Any other module, such as a router, is small, and uses its weight in its own way."""
+    if isinstance(owner, nn.Linear | nn.Embedding):
+        return StandIn(StoredMatrix(weight), like)
+    floats = weight.floats() if isinstance(weight, GroupedWeight) else weight
+    return nn.Parameter(floats.to(like.dtype), requires_grad=False)
+
+
+def _is_plain_matrix(name: str, weight: Tensor) -> bool:
+    endings = ("_proj.weight", "_tokens.weight", "head.weight")
+    return weight.dim() == 2 and name.endswith(".weight" if is_of_other_senses(name) else endings)

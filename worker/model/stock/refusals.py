@@ -1,0 +1,137 @@
+"""Opens a model's parts with transformers, or says in one line why it cannot run."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import transformers
+from torch import Tensor
+from transformers.models.auto import modeling_auto
+
+from blockq.worker.model.source import checkpoint
+from blockq.worker.model.source.hub import Files
+from blockq.worker.model.source.quantized.config import find_quantization
+from blockq.worker.model.stock.unread import foreign_class, unread_key
+from blockq.worker.model.stock.unused import check_tensors, is_of_other_senses
+
+_ELSEWHERE = "serve it with another engine and use --upstream"
+_OWN_CODE = "it needs the code that ships with it, which is never run"
+_WRITE_TEXT = (
+    modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
+
+
+def read_config(place: str, subfolder: str = "") -> Any:
+    """The config to load a model with. Raises ValueError unless transformers' class is its own."""
+    with no_reports():
+        config = _known_config(place, subfolder)
+    if name := foreign_class(config):
+        raise ValueError(f"{_OWN_CODE} (its auto_map names {name}); {_ELSEWHERE}")
+    if options := find_quantization(config, Files(place), subfolder):
+        config.quantization_config = options
+    _rename_attn_factor(getattr(config.get_text_config(), "rope_parameters", None) or {})
+    if key := unread_key(config):
+        raise ValueError(
+            f"its config has {key}, which a {config.model_type} model would ignore; {_ELSEWHERE}"
+        )
+    return config
+
+
+def _rename_attn_factor(rope: dict[str, Any]) -> None:
+    """YaRN's authors and vLLM multiply by it. transformers knows only the whole product."""
+    if rope.get("rope_type") == "yarn" and rope.get("attn_factor", 1) != 1 and "mscale" not in rope:
+        usual = 1 + 0.1 * math.log(max(rope["factor"], 1))
+        rope.setdefault("attention_factor", usual * rope.pop("attn_factor"))
+
+
+def _known_config(place: str, subfolder: str) -> Any:
+    stated, _ = transformers.PreTrainedConfig.get_config_dict(place, subfolder=subfolder)
+    if (kind := stated.get("model_type")) in transformers.CONFIG_MAPPING:
+        return transformers.AutoConfig.from_pretrained(
+            place, subfolder=subfolder, trust_remote_code=False
+        )
+    if "auto_map" in stated:
+        raise ValueError(f"{_OWN_CODE} (its config has an auto_map); {_ELSEWHERE}")
+    if not kind:
+        raise ValueError("its config.json names no model_type; use a model in transformers' format")
+    raise ValueError(
+        f"it is a {kind} model, which transformers {transformers.__version__} does not know; "
+        f"upgrade transformers along with blockq, or {_ELSEWHERE}"
+    )
+
+
+def read_tokenizer(place: str) -> Any:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(place, trust_remote_code=False)
+    if not tokenizer.chat_template:  # a multimodal model may have only its processor's
+        tokenizer.chat_template = Files(place).read("chat_template.json").get("chat_template")
+    return tokenizer
+
+
+def auto_class(config: Any) -> Any:
+    """The one that gives a model which writes text. Raises ValueError if none does."""
+    kind = config.model_type
+    seq2seq = modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
+    if not any(
+        kind in names for names in ([seq2seq] if config.is_encoder_decoder else _WRITE_TEXT)
+    ):
+        what = f"{kind} model" + "".join(f" ({name})" for name in (config.architectures or ())[:1])
+        raise ValueError(
+            f"it is a {what}, which does not answer text with text; "
+            "choose a language model, an embedder or a reranker"
+        )
+    if config.is_encoder_decoder:
+        return transformers.AutoModelForSeq2SeqLM
+    if kind in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        return transformers.AutoModelForCausalLM
+    return transformers.AutoModelForImageTextToText  # text alone never touches its vision weights
+
+
+def model_class(config: Any, auto: Any = None) -> tuple[Any, Any]:
+    """The class that an auto class picks, and its config, which may be only the text model's."""
+    kind = (auto or auto_class(config))._model_mapping[type(config)]
+    is_part = kind.config_class is config.sub_configs.get("text_config")
+    return kind, config.get_text_config() if is_part else config
+
+
+@contextmanager
+def no_reports() -> Iterator[None]:
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+
+
+def load_whole(kind: Any, place: str | None, **options: Any) -> Any:
+    """A model that has all its weights, and that leaves out none which would change its answers."""
+    stored = dict(options.get("state_dict") or {})
+    with no_reports():
+        module, report = kind.from_pretrained(
+            place, output_loading_info=True, ignore_mismatched_sizes=True, **options
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise ValueError(f"it lacks {len(missing)} weights that generation needs, as {missing[0]}")
+    if mismatched := sorted(name for name, *_ in report["mismatched_keys"]):
+        raise ValueError(f"its weight {mismatched[0]} has another shape than its config says")
+    if unused := report["unexpected_keys"]:
+        if place and (config := Files(place).at_hand("config.json")):
+            stored = checkpoint.mapped(config.parent)
+        zeros = _zero_offsets(stored)
+        check_tensors(module, (name for name in unused if _place(name) not in zeros))
+    return module
+
+
+def _zero_offsets(tensors: Mapping[str, Tensor]) -> set[tuple[Any, ...]]:
+    """GPTQ gives every layer a bias, of zeros if it had none."""
+    offsets = [name for name in tensors if name.endswith((".bias", "_zero_point"))]
+    in_use = {_place(name) for name in offsets if tensors[name].float().any()}
+    return set(map(_place, offsets)) - in_use
+
+
+def _place(name: str) -> tuple[Any, ...]:
+    """What stays of a tensor's name when transformers renames it."""
+    return is_of_other_senses(name), *re.findall(r"\.(\d+)(?=\.)", name), *name.split(".")[-2:]

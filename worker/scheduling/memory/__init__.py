@@ -1,0 +1,1 @@
+"""Who holds which KV pages and recurrent states."""
