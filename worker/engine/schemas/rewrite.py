@@ -7,13 +7,13 @@ A rewrite may allow fewer values than the user's schema did, but no others. The 
 import itertools
 from typing import Any
 
+from blockq.protocol.references import target
 from blockq.worker.engine.schemas.tree import (
     Schema,
     as_list,
     as_map,
     resolved,
     subschemas,
-    target,
     values_of,
 )
 

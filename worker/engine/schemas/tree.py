@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 from typing import Any
-from urllib.parse import unquote
+
+from blockq.protocol.references import target
 
 Schema = dict[str, Any]
 
@@ -31,19 +32,6 @@ def subschemas(root: Schema) -> list[Schema]:
             if isinstance(child, dict) and id(child) not in seen:
                 seen.add(id(child))
                 found.append(child)
-    return found
-
-
-def target(root: Schema, node: Schema) -> Any:
-    """What the node's `$ref` points to within this schema, or None."""
-    reference = node.get("$ref")
-    if not isinstance(reference, str) or reference.partition("/")[0] != "#":
-        return None
-    found: Any = root
-    for part in unquote(reference).split("/")[1:]:
-        if isinstance(found, list):
-            found = {str(at): item for at, item in enumerate(found)}
-        found = as_map(found).get(part.replace("~1", "/").replace("~0", "~"))
     return found
 
 

@@ -10,8 +10,8 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from blockq.protocol.chat import Tool, earlier_thoughts, tool_call
+from blockq.protocol.references import inlined
 from blockq.protocol.spellings import Json
-from blockq.worker.engine.schemas.tree import target
 from blockq.worker.engine.text.parsing.formats import MISTRAL, Call, call_formats
 from blockq.worker.engine.text.parsing.learning import TAG, units
 from blockq.worker.engine.text.turns import THOUGHT_KEYS, as_parts
@@ -20,7 +20,6 @@ QUESTION = {"role": "user", "content": "probed_question"}
 _ANSWER = {"role": "assistant", "content": "probed_answer"}
 # Some templates fail on a tool that lacks these.
 _BARE_FUNCTION = {"description": "", "parameters": {"type": "object", "properties": {}}}
-_MOST_INLINED = 256  # references in one tool. Definitions that nest can grow exponentially
 
 
 def probing_tool(name: str, properties: Json, **more: Any) -> Tool:
@@ -155,26 +154,5 @@ class Template:
         function: Json = dict(tool["function"])
         function |= {key: value for key, value in _BARE_FUNCTION.items() if key not in function}
         if self._inlines:
-            function["parameters"] = _inlined(function["parameters"])
+            function["parameters"] = inlined(function["parameters"])
         return {**tool, "function": function}
-
-
-def _inlined(root: Json) -> Json:
-    """With each definition in the place of its `$ref`, but for one within itself."""
-    left = _MOST_INLINED
-
-    def inline(node: Any, within: tuple[str, ...]) -> Any:
-        nonlocal left
-        if isinstance(node, list):
-            return [inline(item, within) for item in node]
-        if not isinstance(node, dict):
-            return node
-        if left and isinstance(found := target(root, node), dict) and node["$ref"] not in within:
-            left -= 1
-            beside = {key: value for key, value in node.items() if key != "$ref"}
-            return inline(found | beside, (*within, node["$ref"]))
-        holders = ("$defs", "definitions")
-        return {k: v if k in holders else inline(v, within) for k, v in node.items()}
-
-    inlined: Json = inline(root, ("#",))
-    return inlined
