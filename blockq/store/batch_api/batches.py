@@ -95,6 +95,10 @@ class Batch(msgspec.Struct, kw_only=True):
     def rows_in_files(self) -> int:
         return self.output.rows + self.error_output.rows
 
+    @property
+    def unsent_rows(self) -> int:
+        return max(self.total - self.tail.row, 0) if self.status == "in_progress" else 0
+
     def enter(self, status: BatchStatus) -> None:
         self.status = status
         self.times[status] = int(time.time())
