@@ -4,8 +4,8 @@ import sys
 from dataclasses import replace
 from statistics import fmean, median
 
-from harness import aggregator, parse
-
+from benchmarks.common.figures import print_table, save_json
+from benchmarks.common.harness import aggregator, parse
 from blockq.bench.timing import median_run, percentile, time_queue
 
 # The defaults run again at the end: the gap between their two rows is the noise.
@@ -93,8 +93,9 @@ def main():
             with aggregator(url) as client:
                 time_queue(client, bench.subject.warm_up_rows())
             found += measure(bench, url, batching, loads)
-        bench.save("aggregation", found)
-    bench.show(list(COLUMNS.values()), [[line[key] for key in COLUMNS] for line in found])
+        save_json(bench.arguments.out / "aggregation.json", {"setup": bench.setup, "rows": found})
+    rows = [[line[key] for key in COLUMNS] for line in found]
+    print_table(bench.setup, list(COLUMNS.values()), rows)
 
 
 if __name__ == "__main__":

@@ -5,23 +5,21 @@ import os
 import signal
 import time
 from contextlib import closing, contextmanager
-from statistics import fmean, geometric_mean, median
+from statistics import fmean, median
 
-from figure import Figure
-from harness import aggregator, answer_all, run_targets, seconds
 from redis import Redis
 from rq import Queue, SimpleWorker
 
+from benchmarks.common.driving import drain, prepare
+from benchmarks.common.figures import Figure
+from benchmarks.common.harness import aggregator, answer_all, run_parts, seconds
 from blockq import Client
 from blockq.bench.timing import percentile, time_queue
 from blockq.protocol.request import parse_request
 from blockq.settings.engine import ECHO_MODEL, EngineSettings
 from blockq.supervisor.pipeline import Pipeline
 from blockq.supervisor.plan import Plan
-from blockq.worker.engine.contract import Failed, Task
 from blockq.worker.engine.factory import build_engine
-
-_keys = itertools.count()
 
 
 def overhead(bench):
@@ -42,17 +40,11 @@ def overhead(bench):
         for shape in ("squad", "math"):
             rows = bench.rows(shape)
             times[shape] = bench.in_turns(through_redis, in_process)
-    ratio = geometric_mean(whole / bare for whole, bare in times.values())
-    basis = "; ".join(f"`{name}` {a:.2f} s and {b:.2f} s" for name, (a, b) in times.items())
-    yield Figure("time of the pipeline / the engine in-process", ratio, "at most", 1.03, basis)
+    yield Figure.mean_ratio("time of the pipeline / the engine in-process", times)
 
 
 def _run_engine(engine, requests):
-    engine.add([engine.prepare(Task(next(_keys), parse_request(each))) for each in requests])
-    while engine.busy():
-        for event in engine.step():
-            if isinstance(event, Failed):
-                raise SystemExit(f"a request failed: {event.error}")
+    drain(engine, prepare(engine, map(parse_request, requests)))
 
 
 @contextmanager
@@ -74,13 +66,9 @@ def burst(bench):
         for _, sort in itertools.product(range(bench.rounds), runs):
             with aggregator(url, sort=sort) as client:
                 runs[sort].append(time_queue(client, bench.cold(rows)).total_times())
-    for name, statistic, target in (("mean latency", fmean, 0.6), ("last result", max, 1.1)):
+    for name, statistic in (("mean latency", fmean), ("last result", max)):
         ordered, arrival = (median(map(statistic, each)) for each in runs.values())
-        what, basis = (
-            f"`burst`: {name}, sorted / arrival order",
-            f"{ordered:.2f} s, {arrival:.2f} s",
-        )
-        yield Figure(what, ordered / arrival, "at most", target, basis)
+        yield Figure.ratio(f"`burst`: {name}, sorted / arrival order", ordered, arrival)
 
 
 class QuietWorker(SimpleWorker):
@@ -118,10 +106,10 @@ def empty(bench):
         waits = [lone() for _ in range(bench.scaled(200))]
         rate, rq_rate = bench.in_turns(ours, theirs)
     basis = f"{rate:,.0f} and {rq_rate:,.0f} a second"
-    yield Figure("the queue alone / RQ's SimpleWorker", rate / rq_rate, "at least", 10, basis)
+    yield Figure("the queue alone / RQ's SimpleWorker", rate / rq_rate, basis)
     basis = f"p99 {percentile(waits, 99):.1f} ms, of {len(waits)}"
-    yield Figure("a lone request's round trip, median ms", median(waits), "under", 5, basis)
+    yield Figure("a lone request's round trip, median ms", median(waits), basis)
 
 
 if __name__ == "__main__":
-    run_targets(__doc__, overhead, burst, empty)
+    run_parts(__doc__, overhead, burst, empty)

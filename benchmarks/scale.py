@@ -5,23 +5,18 @@ python -m benchmarks.scale --backlogs 100000 1000000
 
 import argparse
 import random
-import re
 import string
-import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
+from benchmarks.common.memory import peak_megabytes, print_growth
 from blockq.producer.sdk.sender import BATCH_REQUESTS, Outgoing, Sender
 from tests.support.processes import Processes
 from tests.support.servers import RedisServer, eventually
 
 
-def peak_megabytes(pid: int | str) -> float:
-    status = Path(f"/proc/{pid}/status").read_text()
-    return int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) / 1024
-
-
-def measure(backlog: int, drained: int, prompt_bytes: int, folder: Path) -> dict[str, float]:
+def measure(backlog: int, folder: Path, drained: int, prompt_bytes: int) -> dict[str, float]:
     text = "".join(random.Random(0).choices(string.ascii_lowercase + " " * 5, k=2 * prompt_bytes))
     figures = {}
     with (
@@ -76,16 +71,9 @@ def main() -> None:
     parser.add_argument("--backlogs", type=int, nargs=2, default=[100_000, 1_000_000])
     parser.add_argument("--prompt-bytes", type=int, default=400)
     arguments = parser.parse_args()
-    runs = []
-    for backlog in arguments.backlogs:
-        with tempfile.TemporaryDirectory() as folder:
-            drained = min(arguments.backlogs) * 4 // 5
-            runs.append(measure(backlog, drained, arguments.prompt_bytes, Path(folder)))
-    from blockq.bench.report import table  # late, as it would add torch to the producer's memory
-
-    small, large = runs
-    header = ["", *(f"{backlog:,} waiting" for backlog in arguments.backlogs), "ratio"]
-    print(table(header, [(n, small[n], large[n], large[n] / small[n]) for n in small]))
+    drained = min(arguments.backlogs) * 4 // 5
+    run = partial(measure, drained=drained, prompt_bytes=arguments.prompt_bytes)
+    print_growth(run, arguments.backlogs, "waiting")
 
 
 if __name__ == "__main__":

@@ -6,11 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
 from http.client import HTTPConnection
-from statistics import geometric_mean, median
+from statistics import median
 
-from figure import Figure
-from harness import answer_all, run_targets, seconds
-
+from benchmarks.common.figures import Figure
+from benchmarks.common.harness import answer_all, run_parts, seconds
 from blockq.bench.timing import percentile, time_queue
 from blockq.producer.sdk.sender import Sender
 from blockq.settings.http import GatewaySettings
@@ -74,10 +73,10 @@ def interactive(bench):
     spread = " / ".join(f"{1000 * percentile(waits, percent):.0f}" for percent in (50, 95, 100))
     basis = f"p50 / p95 / max {spread} ms, of {count}; idle median {idle * 1000:.0f} ms"
     what = "first token behind 10,000 bulk requests, p95 / idle"
-    yield Figure(what, busy / idle, "at most", 4, basis)
+    yield Figure(what, busy / idle, basis)
     basis = f"{disturbed:.0f} tokens a second; alone {undisturbed:.0f}"
     what = "bulk throughput that is kept meanwhile"
-    yield Figure(what, disturbed / undisturbed, "at least", 0.7, basis)
+    yield Figure(what, disturbed / undisturbed, basis)
 
 
 def tenants(bench):
@@ -88,7 +87,7 @@ def tenants(bench):
         ahead = backlog.finished() - before
     what = "% of a tenant's 10,000 that finish while another waits for 10"
     basis = f"{ahead} requests; the wait was {waited:.1f} s"
-    yield Figure(what, 100 * ahead / BACKLOG, "at most", 5, basis)
+    yield Figure(what, 100 * ahead / BACKLOG, basis)
 
 
 def http(bench):
@@ -116,12 +115,10 @@ def http(bench):
         over_http(bench.as_text(bench.cold(bench.subject.warm_up_rows())))
         for shape in ("squad", "math"):
             rows = bench.rows(shape)
-            timers = (timer(send, rows) for send in (over_http, partial(answer_all, client)))
+            timers = (timer(send, rows) for send in (partial(answer_all, client), over_http))
             times[shape] = bench.in_turns(*timers)
-    ratio = geometric_mean(sdk / gateway for gateway, sdk in times.values())
-    basis = "; ".join(f"`{name}` {a:.2f} s and {b:.2f} s" for name, (a, b) in times.items())
-    yield Figure("throughput over HTTP / the SDK", ratio, "at least", 0.95, basis)
+    yield Figure.mean_ratio("throughput over HTTP / the SDK", times)
 
 
 if __name__ == "__main__":
-    run_targets(__doc__, interactive, tenants, http)
+    run_parts(__doc__, interactive, tenants, http)

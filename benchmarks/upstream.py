@@ -1,6 +1,6 @@
 """What the queue costs an OpenAI-compatible server: the same work through blockq and directly.
 
-Start vLLM, SGLang or llama-server first. Exits with 1 if the cost is above its target.
+Start vLLM, SGLang or llama-server first.
 """
 
 import argparse
@@ -10,11 +10,10 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
-from harness import answer_all, seconds
 
 import blockq
+from benchmarks.common.harness import answer_all, seconds, take_turns
 
-MOST_COST = 0.03
 # A token each. On prompts of random token ids, llama-server now and then answers 500.
 WORDS = ("the", "of", "in", "and", "old", "new", "day", "night", "house", "road", "sea", "saw")
 
@@ -55,22 +54,22 @@ def main():
             """New ones each time, so that the server's cache helps neither side."""
             return [" ".join(draw.choices(WORDS, k=given.prompt_tokens)) for _ in range(count)]
 
-        ways, costs = [directly, queued], []
-        for way in ways:
+        def timed(way):
+            taken = seconds(way, prompts(given.requests))
+            print(f"{way.__name__}: {taken:.2f} s", file=sys.stderr)
+            return taken
+
+        for way in (directly, queued):
             way(prompts(2))
-        for number in range(1, given.rounds + 1):
-            ways.reverse()
-            taken = {way: seconds(way, prompts(given.requests)) for way in ways}
-            costs.append(1 - taken[directly] / taken[queued])
-            print(f"round {number}: {taken[directly]:.2f} s directly, {taken[queued]:.2f} s queued")
+        times = take_turns(given.rounds, lambda: timed(queued), lambda: timed(directly))
+    costs = [1 - direct / through_queue for through_queue, direct in zip(*times, strict=True)]
     cost = statistics.median(costs)
     resampled = [statistics.median(draw.choices(costs, k=len(costs))) for _ in range(2000)]
     low, *_, high = statistics.quantiles(resampled, n=40)
     print(
         f"blockq costs {cost:.1%} of the server's throughput "
-        f"(95% interval: {low:.1%} to {high:.1%}; target: at most {MOST_COST:.0%})"
+        f"(95% interval: {low:.1%} to {high:.1%})"
     )
-    sys.exit(cost > MOST_COST)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""sentence-transformers, ONNX Runtime and OpenVINO on texts or pairs, for benchmarks/embeddings.py.
+"""sentence-transformers, ONNX Runtime and OpenVINO on texts or pairs, for the embedding benchmark.
 
 It runs in the peers' own environment, and answers each line of JSON on its input with another.
 Every peer tokenizes within its time, and runs batches of texts that are sorted by length.

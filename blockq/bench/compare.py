@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from blockq.bench.limit import ModelSize, Peaks
-from blockq.bench.peers import Driver, Peer, started
+from blockq.bench.peers import Driver, Peer
+from blockq.bench.report import OURS
 from blockq.bench.subject import Subject, describe_machine, describe_pipeline
 from blockq.bench.timing import Run, median_run, time_queue
 from blockq.bench.workloads import DEFAULT_SHAPES, BenchRequest, OpenTable, Seeded, load_rows
@@ -20,7 +21,6 @@ from blockq.worker.model.machine import available_memory
 
 log = logging.getLogger(__name__)
 
-OURS = "blockq"
 _FORMAT = 1
 
 Turns = dict[str, list[tuple[Run, dict[str, Any]]]]  # by engine: each run, with its settings
@@ -52,7 +52,8 @@ def compare(
     peaks: Peaks | None = None
     free = available_memory()
     with ExitStack() as stack:
-        peers = [_warm_peer(stack, driver, subject, workloads) for driver in drivers]
+        longest = max((row.length for rows in workloads.values() for row in rows), default=0)
+        peers = [stack.enter_context(subject.peer(driver, longest)) for driver in drivers]
         for name, rows in workloads.items():
             if peers:
                 warn_if_crowded(free, available_memory())
@@ -132,23 +133,6 @@ def _workloads(
     if settings.rate:
         return {name: seeded.poisson(rows, settings.rate) for name, rows in workloads.items()}
     return workloads
-
-
-def _warm_peer(
-    stack: ExitStack, driver: Driver, subject: Subject, workloads: Mapping[str, list[BenchRequest]]
-) -> Peer:
-    log.info("starting %s", driver.name)
-    warm_up = subject.warm_up_rows()
-    common = {
-        "model": str(subject.folder),
-        "dtype": subject.dtype,
-        "threads": subject.threads,
-        "end_tokens": subject.end_tokens,
-        "longest": max(row.length for rows in (warm_up, *workloads.values()) for row in rows),
-    }
-    peer = stack.enter_context(started(driver, common))
-    peer.run(warm_up)
-    return peer
 
 
 def _take_turns(

@@ -1,16 +1,19 @@
 """The time below which no engine can finish a workload on this CPU."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from transformers import AutoModelForCausalLM
 
-from blockq.bench.timing import Run
-from blockq.bench.workloads import unshared
+from blockq.bench.workloads import BenchRequest, unshared
 from blockq.worker.engine.local import speculation
 from blockq.worker.kernels import peak
+
+if TYPE_CHECKING:  # it imports redis, which the GPU benchmark runs without
+    from blockq.bench.timing import Run
 
 _FULL = {"full_attention"}
 
@@ -60,19 +63,26 @@ class ModelSize:
         """To read the weights once, in 16 bits."""
         return 2 * (self.layer_weights + self.head_weights) / peaks.bytes
 
-    def limit_seconds(self, run: Run, peaks: Peaks, *, speculating: bool = False) -> float:
-        """The arithmetic at its peak, or the longest output at one reading of the weights a step.
+    def least_flops(self, rows: Sequence[BenchRequest], outputs: Sequence[int]) -> float:
+        """To give each row that many tokens.
 
-        A step gives a request one token, or with speculation as many as it has rows.
         Shared prefixes count once, and the last layer and the head only for rows that sample.
         """
         flops = 0.0
-        for row, span, timing in zip(run.rows, unshared(run.rows), run.timings, strict=True):
+        for row, span, tokens in zip(rows, unshared(rows), outputs, strict=True):
             last = len(row.tokens) - 1
             silent = range(span.start, last)
             flops += self._flops(silent) * (self.layers - 1) / self.layers
-            flops += self._flops(range(last, last + timing.tokens))
-            flops += 2 * self.head_weights * timing.tokens
+            flops += self._flops(range(last, last + tokens))
+            flops += 2 * self.head_weights * tokens
+        return flops
+
+    def limit_seconds(self, run: "Run", peaks: Peaks, *, speculating: bool = False) -> float:
+        """The arithmetic at its peak, or the longest output at one reading of the weights a step.
+
+        A step gives a request one token, or with speculation as many as it has rows.
+        """
+        flops = self.least_flops(run.rows, [timing.tokens for timing in run.timings])
         step_tokens = speculation.MOST_ROWS if speculating else 1
         reading = max(
             row.at + math.ceil(timing.tokens / step_tokens) * self.step_seconds(peaks)

@@ -3,8 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from blockq.bench.compare import OURS
-
+OURS = "blockq"
 LATENCIES = {
     "first_token_ms": "first token",
     "between_tokens_ms": "between tokens",

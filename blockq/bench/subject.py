@@ -1,5 +1,6 @@
 """The model and the machine that a benchmark runs on."""
 
+import logging
 import platform
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -10,6 +11,7 @@ from typing import Any
 
 import torch
 
+from blockq.bench.peers import Driver, Peer, started
 from blockq.bench.timing import time_queue
 from blockq.bench.workloads import BenchRequest, Seeded
 from blockq.producer.sdk.client import Client
@@ -20,6 +22,8 @@ from blockq.supervisor.local import PipelineClient
 from blockq.supervisor.pipeline import Pipeline
 from blockq.supervisor.plan import Plan
 from blockq.worker.model.load import load_model
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -75,6 +79,22 @@ class Subject:
             if plan.pipeline.workers != 0:
                 time_queue(client, self.warm_up_rows())
             yield pipeline, client
+
+    @contextmanager
+    def peer(self, driver: Driver, longest: int) -> Iterator[Peer]:
+        """Another engine on this model, warm, with room for sequences of `longest` tokens."""
+        log.info("starting %s", driver.name)
+        warm_up = self.warm_up_rows()
+        common = {
+            "model": str(self.folder),
+            "dtype": self.dtype,
+            "threads": self.threads,
+            "end_tokens": self.end_tokens,
+            "longest": max(longest, *(row.length for row in warm_up)),
+        }
+        with started(driver, common) as peer:
+            peer.run(warm_up)
+            yield peer
 
 
 def describe_machine() -> dict[str, Any]:

@@ -1,10 +1,10 @@
 import json
 import re
-import runpy
 import subprocess
 import sys
 from pathlib import Path
 
+from benchmarks.engine import equality
 from tests.engine.driving import build
 from tests.support.tiny_models import tiny_model
 
@@ -19,13 +19,12 @@ def test_example_routes_commands_to_their_devices():
 
 
 def test_equality_check_passes_the_same_weights_and_fails_others(llama, tmp_path):
-    script = runpy.run_path(str(ROOT / "benchmarks" / "equality.py"))
     rows = [
         {"prompt": "Hello", "max_tokens": 9, "ignore_eos": True},
         {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 9},
     ]
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    requests = script["read"](tmp_path / "rows.jsonl", None)
+    requests = equality.read(tmp_path / "rows.jsonl", None)
     for model, wrong in ((llama, 0), (tiny_model("llama", tmp_path, seed=1), 2)):
-        reference = script["Reference"](llama, tmp_path / "answers.json")
-        assert script["compare"](build(model), reference, requests, "rows") == wrong
+        reference = equality.Reference(llama, tmp_path / "answers.json")
+        assert equality.compare(build(model), reference, requests, "rows") == wrong

@@ -1,17 +1,17 @@
 """Each process's peak memory while `blockq run` embeds a small and a large file of short rows.
 
-python -m benchmarks.embedding_memory --rows 100000 1000000
+python -m benchmarks.embedding.memory --rows 100000 1000000
 """
 
 import argparse
 import subprocess
 import sys
-import tempfile
 import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
-from benchmarks.scale import peak_megabytes
+from benchmarks.common.memory import peak_megabytes, print_growth
 from blockq.settings.engine import ECHO_MODEL
 
 
@@ -28,7 +28,7 @@ def role(pid):
     return next((name for word, name in roles.items() if word in command), None)
 
 
-def measure(rows, model, suffix, folder):
+def measure(rows, folder, model, suffix):
     with (folder / "rows.txt").open("w") as file:
         file.writelines(f"This is short row number {number}.\n" for number in range(rows))
     command = [sys.executable, "-m", "blockq", "run", "rows.txt", "--embed", "{text}"]
@@ -53,15 +53,8 @@ def main():
     parser.add_argument("--model", default=ECHO_MODEL)
     parser.add_argument("--format", default="npy", choices=["npy", "parquet", "jsonl"])
     arguments = parser.parse_args()
-    runs = []
-    for rows in arguments.rows:
-        with tempfile.TemporaryDirectory() as folder:
-            runs.append(measure(rows, arguments.model, arguments.format, Path(folder)))
-    from blockq.bench.report import table
-
-    small, large = runs
-    header = ["", *(f"{rows:,} rows" for rows in arguments.rows), "ratio"]
-    print(table(header, [(n, small[n], large[n], large[n] / small[n]) for n in small]))
+    run = partial(measure, model=arguments.model, suffix=arguments.format)
+    print_growth(run, arguments.rows, "rows")
 
 
 if __name__ == "__main__":

@@ -4,8 +4,8 @@ import sys
 from contextlib import ExitStack
 from functools import partial
 
-from figure import Figure
-from harness import run_targets
+from benchmarks.common.figures import Figure
+from benchmarks.common.harness import run_parts
 
 PASSAGE = (
     "The ferry leaves the north pier at seven, and it reaches the island shortly before nine. "
@@ -53,7 +53,7 @@ def copying(bench):
             times.append(bench.in_turns(*(partial(timed, bench, client, *job) for job in jobs)))
     for name, (_, texts), off, on in zip(prompts, jobs, *times, strict=True):
         print(f"{name}: {texts}", file=sys.stderr)
-        yield Figure(f"{name}: time off / on", off / on, "at least", 2, f"{off:.2f} s, {on:.2f} s")
+        yield Figure.ratio(f"{name}: time off / on", off, on)
 
 
 def other(bench):
@@ -69,9 +69,8 @@ def other(bench):
         for name, requests in jobs.items():
             texts = set()
             off, on = bench.in_turns(*(partial(timed, bench, c, requests, texts) for c in clients))
-            basis = f"{on:.3f} s, {off:.3f} s"
-            yield Figure(f"{name}: time on / off", on / off, "at most", 1.02, basis)
+            yield Figure.ratio(f"{name}: time on / off", on, off)
 
 
 if __name__ == "__main__":
-    run_targets(__doc__, copying, other)
+    run_parts(__doc__, copying, other)

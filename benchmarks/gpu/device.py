@@ -1,7 +1,6 @@
 """Checks and times the CUDA path on random-weight models of real shapes. Needs no network.
 
-Each part can run alone, and saves each figure as soon as it has it. Exits with 1 if a check fails
-or a target is missed. The targets are for an H100.
+Each part can run alone, and saves each figure as soon as it has it. Exits with 1 if a check fails.
 """
 
 import argparse
@@ -22,10 +21,12 @@ from pathlib import Path
 
 import torch
 import transformers
-from gpu_report import Figure, Report
-from gpu_workloads import BACKLOGS, SHAPES, WAYS, as_loaded, backlog, drain, prepared, step
 
-from blockq.bench.workloads import DEFAULT_SHAPES, Seeded
+from benchmarks.common.driving import drain, step
+from benchmarks.common.figures import Figure, Report
+from benchmarks.gpu.workloads import BACKLOGS, SHAPES, WAYS, as_loaded, backlog, config_of, prepared
+from blockq.bench.limit import ModelSize
+from blockq.bench.workloads import DEFAULT_SHAPES, Seeded, unshared
 from blockq.settings.engine import EngineSettings
 from blockq.worker.engine.local.build import continuous_engine
 from blockq.worker.kernels.reference import AttentionOptions
@@ -37,7 +38,7 @@ from blockq.worker.model.stock.packing import CannotPack
 
 FASTEST_PATH = ("fused", "CUDA graphs", "Triton sampling")
 PARTS = ("check", "decode", "backlog", "vllm")
-BACKLOG_TARGETS = {"8b": 1.3}  # smaller shapes have 1.6
+MOST_SHORTFALL = 0.5  # of a greedy token's logit, in standard deviations
 
 
 def timed(device, work):
@@ -66,22 +67,36 @@ def peak_rates(device, dtype):
     return rate(memory.nbytes, memory.sum), rate(2 * side**3, lambda: left @ right.T)
 
 
-class Bench:
+def least_kv_reads(rows):
+    """How many tokens' KV the decodes of a backlog read.
+
+    A shared prefix is read once for all who share it, at each of the steps of the first of them.
+    """
+    reads = 0
+    for row, own in zip(rows, unshared(rows), strict=True):
+        decodes = row.max_tokens - 1
+        reads += decodes * len(own) + decodes * (decodes + 1) // 2
+    return reads
+
+
+class ShapeBench:
     """One shape. Its engine is built when a part first needs it."""
 
     def __init__(self, name, device, given):
-        self.name, self.shape, self.device, self.given = name, SHAPES[name], device, given
+        self.config, self.device, self.given = config_of(name), device, given
+        self.size = ModelSize.of(self.config)
         self.trial = name == "tiny"
         self.dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
         self.prompt, self.output, self.batch = (4, 4, 2) if self.trial else (1024, 128, 64)
         self.read_rate, self.flop_rate = peak_rates(device, self.dtype)
         self.weight_bytes = 1 if given.quantize == "fp8" else self.dtype.itemsize
-        self.kv_bytes = 1 if given.kv_dtype == "fp8" else self.dtype.itemsize
+        kv_values = 2 * self.size.layers * self.config.num_key_value_heads * self.config.head_dim
+        self.token_kv_bytes = kv_values * (1 if given.kv_dtype == "fp8" else self.dtype.itemsize)
         self.seeds = itertools.count()
 
     @cached_property
     def loaded(self):
-        config = self.shape.config()
+        config = self.config
         torch.manual_seed(0)
         with self.device:
             module = transformers.AutoModelForCausalLM.from_config(config, dtype=self.dtype)
@@ -115,13 +130,13 @@ class Bench:
         yield self.check_kernels()
         path = self.engine.info.path
         missing = sum(word not in path for word in FASTEST_PATH)
-        yield Figure("fall-backs at start-up", missing, "at most", 0, path)
+        yield Figure("fall-backs at start-up", missing, path, failed=missing > 0)
         yield self.check_tokens()
 
     def check_kernels(self):
         """Beyond what a worker checks at start-up: long contexts, and other models' options."""
-        shape, long, size = self.shape, self.prompt, self.shape.head_size
-        layer, failures = LayerShape(shape.heads, shape.kv_heads, size, size), []
+        config, long, size, failures = self.config, self.prompt, self.config.head_dim, []
+        layer = LayerShape(config.num_attention_heads, config.num_key_value_heads, size, size)
         spans = [(16 * long, 1), (0, 1), (0, long), (2 * long + 5, long // 2), (long, 1)]
         extras = [{}, {"window": long + 3, "softcap": 5.0}]
         for dtype, extra in itertools.product([self.dtype, torch.float16], extras):
@@ -131,7 +146,7 @@ class Bench:
             except CannotPack as mismatch:
                 failures.append(f"{dtype} {extra}: {mismatch}")
         basis = "; ".join(failures) or "decode and prefill, with and without a window and a cap"
-        return Figure("attention mismatches", len(failures), "at most", 0, basis)
+        return Figure("attention mismatches", len(failures), basis, failed=bool(failures))
 
     def check_tokens(self):
         """Greedy tokens, through graphs and lookahead, as the plain model ranks them."""
@@ -144,11 +159,12 @@ class Bench:
             shortfall = logits.amax(1) - logits[range(len(made)), made]
             worst = max(worst, float((shortfall / logits.std(1)).max()))
         basis = "in standard deviations of the logits; a random token gives 3 or more"
-        return Figure("worst greedy token, below the plain best", worst, "at most", 0.5, basis)
+        what = "worst greedy token, below the plain best"
+        return Figure(what, worst, basis, failed=worst > MOST_SHORTFALL)
 
     def decode(self):
-        engine, shape = self.engine, self.shape
-        weights = shape.layer_weights * self.weight_bytes + shape.head_weights * self.dtype.itemsize
+        engine, size = self.engine, self.size
+        weights = size.layer_weights * self.weight_bytes + size.head_weights * self.dtype.itemsize
         for batch in (1, self.batch):
             engine.add(prepared(engine, self.fixed(batch, self.prompt, self.output)))
             steps = []
@@ -161,11 +177,11 @@ class Bench:
                     steps.append(ended - started)
             if not steps:
                 sys.exit(f"{self.device} has no memory for {batch} sequences of this model")
-            kv = batch * (self.prompt + self.output // 2) * shape.token_kv * self.kv_bytes
+            kv = batch * (self.prompt + self.output // 2) * self.token_kv_bytes
             taken, floor = statistics.median(steps), (weights + kv) / self.read_rate
             basis = f"{taken * 1e3:.2f} ms a step; {floor * 1e3:.2f} ms to read the weights and KV"
             what = f"decode at batch {batch}, over one read"
-            yield Figure(what, taken / floor, "at most", 1.3, basis)
+            yield Figure(what, taken / floor, basis)
 
     def runs(self, ways):
         """Each has tokens of its own, so that none finds another's in the cache."""
@@ -185,12 +201,13 @@ class Bench:
 
     def backlog(self):
         for what, rows, fields in self.runs(WAYS):
-            taken, (flop, values) = self.seconds(rows, fields), self.shape.least_work(rows)
-            limit = flop / self.flop_rate + values * self.kv_bytes / self.read_rate
+            taken = self.seconds(rows, fields)
+            flops = self.size.least_flops(rows, [row.max_tokens for row in rows])
+            read = least_kv_reads(rows) * self.token_kv_bytes
+            limit = flops / self.flop_rate + read / self.read_rate
             share = self.runner.overlapped_replays / self.runner.steps
             basis = f"{taken:.2f} s against {limit:.2f} s; {share:.0%} of steps overlapped graphs"
-            target = BACKLOG_TARGETS.get(self.name, 1.6)
-            yield Figure(f"{what}: time over its limit", taken / limit, "at most", target, basis)
+            yield Figure(f"{what}: time over its limit", taken / limit, basis)
 
     def vllm(self):
         python = self.given.vllm_python or (find_spec("vllm") and sys.executable)
@@ -208,12 +225,14 @@ class Bench:
             work = [([(row.tokens, row.max_tokens) for row in rows], own) for _, rows, own in runs]
             formats = {"quantize": self.given.quantize, "kv_dtype": self.given.kv_dtype}
             Path(folder, "work.json").write_text(json.dumps({"runs": work, **formats}))
-            command = [python, Path(__file__).parent / "peers" / "run_vllm_gpu.py", folder]
+            command = [python, Path(__file__).parents[1] / "peers" / "run_vllm_gpu.py", folder]
             with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as peer:
                 for (what, *_), taken in zip(runs, ours, strict=True):
                     theirs = float(peer.stdout.readline() or 0)
                     basis = f"{taken:.2f} s against {theirs:.2f} s" if theirs else "vLLM failed"
-                    yield Figure(f"{what}: speed over vLLM's", theirs / taken, "at least", 1, basis)
+                    yield Figure(
+                        f"{what}: speed over vLLM's", theirs / taken, basis, failed=not theirs
+                    )
 
 
 def main():
@@ -239,10 +258,10 @@ def main():
     report = Report(given.out / "gpu.json", machine)
     formats = " fp8" * (given.quantize == "fp8") + " fp8-kv" * (given.kv_dtype == "fp8")
     for shape in given.shapes:
-        bench = Bench(shape, device, given)
+        bench = ShapeBench(shape, device, given)
         for part in given.parts:
             for figure in getattr(bench, part)():
-                report.add(figure, shape + formats)
+                report.add(replace(figure, what=f"{shape}{formats}: {figure.what}"))
         bench.release()
     report.end()
 

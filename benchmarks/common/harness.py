@@ -1,7 +1,6 @@
-"""What the target scripts share: their flags, pipelines, cold workloads and table."""
+"""For benchmarks that run a pipeline: their flags, cold workloads, and measuring in turns."""
 
 import argparse
-import json
 import logging
 import random
 import re
@@ -9,13 +8,14 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from statistics import median
 
+from benchmarks.common.figures import Report
 from blockq import Client
-from blockq.bench.report import machine_line, table
+from blockq.bench.report import machine_line
 from blockq.bench.subject import Subject, describe_machine
 from blockq.bench.workloads import Seeded, load_rows
 from blockq.settings.engine import DEFAULT_MODEL, EngineSettings
@@ -27,9 +27,13 @@ from blockq.supervisor.plan import Plan
 
 class Bench:
     def __init__(self, arguments):
-        self.model, self.rounds = arguments.model, arguments.rounds
-        self._scale, self._workloads = arguments.scale, arguments.workloads
-        self._out, self._random = arguments.out, random.Random(0)
+        self.arguments, self.model, self.rounds = arguments, arguments.model, arguments.rounds
+        self._random = random.Random(0)
+
+    @property
+    def setup(self):
+        scale, machine = self.arguments.scale, machine_line(describe_machine())
+        return f"{self.model} on {machine} Scale: {scale:g}; rounds: {self.rounds}."
 
     @cached_property
     def subject(self):
@@ -37,13 +41,14 @@ class Bench:
 
     @cached_property
     def seeded(self):
-        return Seeded(self.subject.tokenizer, "targets")
+        return Seeded(self.subject.tokenizer, "benchmarks")
 
     def scaled(self, size):
-        return max(round(size * self._scale), 2)
+        return max(round(size * self.arguments.scale), 2)
 
     def rows(self, shape):
-        source = str(self._workloads / f"{shape}.jsonl") if self._workloads else shape
+        folder = self.arguments.workloads
+        source = str(folder / f"{shape}.jsonl") if folder else shape
         rows = load_rows(source, self.subject.tokenizer)
         return rows[: self.scaled(len(rows))]
 
@@ -96,21 +101,17 @@ class Bench:
                     link.close()
 
     def in_turns(self, *measurements):
-        """The median of each one's rounds. The order alternates, so that drift favours none."""
-        taken = {measure: [] for measure in measurements}
-        for number in range(self.rounds):
-            for measure in measurements[:: -1 if number % 2 else 1]:
-                taken[measure].append(measure())
-        return [median(values) for values in taken.values()]
+        """The median of each one's rounds."""
+        return [median(values) for values in take_turns(self.rounds, *measurements)]
 
-    def save(self, name, figures):
-        self._out.mkdir(parents=True, exist_ok=True)
-        run = {"model": self.model, "scale": self._scale, "rounds": self.rounds}
-        report = {"format": 1, **run, "machine": describe_machine(), "figures": figures}
-        (self._out / f"{name}.json").write_text(json.dumps(report, indent=1) + "\n")
 
-    def show(self, header, rows):
-        print(f"{self.model} on {machine_line(describe_machine())}\n\n{table(header, rows)}\n")
+def take_turns(rounds, *measurements):
+    """What each one returned in each round. The order alternates, so that drift favours none."""
+    taken = {measure: [] for measure in measurements}
+    for number in range(rounds):
+        for measure in measurements[:: -1 if number % 2 else 1]:
+            taken[measure].append(measure())
+    return list(taken.values())
 
 
 @contextmanager
@@ -132,8 +133,8 @@ def answer_all(client, requests):
             sys.exit(f"a request failed: {result.error}")
 
 
-def parse(description, parts):
-    """The bench, and the names of the parts to run."""
+def parse(description, parts, own_flags=None):
+    """The bench, and the names of the parts to run. `own_flags` may add to the parser."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}; by default all")
     parser.add_argument("--model", default=DEFAULT_MODEL)
@@ -141,6 +142,8 @@ def parse(description, parts):
     parser.add_argument("--rounds", type=int, default=3, help="the median one counts")
     parser.add_argument("--scale", type=float, default=1.0, help="below 1, for a quick trial")
     parser.add_argument("--out", type=Path, default=Path("blockq-bench"), help="for the JSON")
+    if own_flags:
+        own_flags(parser)
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(parts):
         parser.error(f"unknown part {min(unknown)!r}")
@@ -150,25 +153,13 @@ def parse(description, parts):
     return Bench(arguments), arguments.parts or list(parts)
 
 
-def run_targets(description, *scenarios):
-    """Each scenario takes the bench and yields figures. Exits with 1 if a target is missed."""
-    by_name = {scenario.__name__: scenario for scenario in scenarios}
-    bench, names = parse(description, by_name)
-    figures = []
+def run_parts(description, *parts, own_flags=None):
+    """Each part is a function that takes the bench and yields figures."""
+    by_name = {part.__name__: part for part in parts}
+    bench, names = parse(description, by_name, own_flags)
+    report = Report(bench.arguments.out / f"{Path(sys.argv[0]).stem}.json", bench.setup)
     for name in names:
         print(f"measuring {name}", file=sys.stderr)
-        found = list(by_name[name](bench))
-        bench.save(name, [asdict(figure) | {"met": figure.met} for figure in found])
-        figures += found
-    rows = [
-        [
-            f.what,
-            f"{f.value:.3g}",
-            f"{f.relation} {f.target:.4g}",
-            "yes" if f.met else "NO",
-            f.basis,
-        ]
-        for f in figures
-    ]
-    bench.show(["figure", "measured", "target", "met", "from"], rows)
-    sys.exit(not all(figure.met for figure in figures))
+        for figure in by_name[name](bench):
+            report.add(figure)
+    report.end()

@@ -3,10 +3,9 @@
 import itertools
 import tempfile
 
-from figure import Figure
-from harness import answer_all, run_targets, seconds
-
 import blockq
+from benchmarks.common.figures import Figure
+from benchmarks.common.harness import answer_all, run_parts, seconds
 
 NAMES = ("first", "second", "third")
 PROMPT_TOKENS, INPUT_TOKENS = 1500, 20
@@ -33,8 +32,7 @@ def restart(bench):
             lambda: first_token([next(turns)]),
             lambda: first_token([next(turns)], prompt_cache_dir=folder),
         )
-    what = "first token after a restart: computed / from disk"
-    yield Figure(what, computed / loaded, "at least", 10, f"{computed:.0f} ms, {loaded:.0f} ms")
+    yield Figure.ratio("first token after a restart: computed / from disk", computed, loaded, "ms")
 
 
 def labels(bench):
@@ -51,8 +49,8 @@ def labels(bench):
             return seconds(answer_all, client, questions)
 
     on, off = ask(True), ask(False)
-    what = f"{len(questions)} labelled questions: prefix reuse off / on"
-    yield Figure(what, off / on, "at least", 15, f"{off:.1f} s, {on:.2f} s, both from cold")
+    what = f"{len(questions)} labelled questions, from cold: prefix reuse off / on"
+    yield Figure.ratio(what, off, on)
 
 
 def variants(bench):
@@ -64,9 +62,8 @@ def variants(bench):
 
     with bench.pipeline() as (_, client):
         many, one = bench.in_turns(lambda: draw(16), lambda: draw(1))
-    what = "32 tokens from a cold prompt: `n=16` / `n=1`"
-    yield Figure(what, many / one, "at most", 2, f"{many:.2f} s, {one:.2f} s")
+    yield Figure.ratio("32 tokens from a cold prompt: `n=16` / `n=1`", many, one)
 
 
 if __name__ == "__main__":
-    run_targets(__doc__, restart, labels, variants)
+    run_parts(__doc__, restart, labels, variants)

@@ -8,12 +8,8 @@ import json
 import tempfile
 from pathlib import Path
 
-import lm_eval
-from figure import Figure
-from harness import run_targets, seconds
-from lm_eval.api.registry import get_model
-from lm_eval.tasks import TaskManager
-
+from benchmarks.common.figures import Figure
+from benchmarks.common.harness import run_parts, seconds
 from blockq.settings.http import GatewaySettings
 
 SHOTS, QUESTIONS, LETTERS = 5, 40, "ABCD"
@@ -37,6 +33,10 @@ def phrases(bench):
 
 
 def compare(bench, what, task):
+    import lm_eval  # late, so that the tests can import this script without it
+    from lm_eval.api.registry import get_model
+    from lm_eval.tasks import TaskManager
+
     count, gateway = bench.scaled(QUESTIONS), GatewaySettings(port=0)
     own = get_model("hf")(pretrained=bench.model, dtype="float32", device=bench.subject.device)
     with bench.pipeline(gateway, dtype="float32") as (pipeline, _):
@@ -45,12 +45,13 @@ def compare(bench, what, task):
 
         def timed(model):
             with tempfile.TemporaryDirectory() as folder:
-                tasks = write_task(bench, Path(folder), task, count)
+                write_task(bench, Path(folder), task, count)
+                tasks = TaskManager(include_path=folder, include_defaults=False).load(["choices"])
                 return seconds(lambda: lm_eval.evaluate(model, tasks, bootstrap_iters=0))
 
         theirs, ours = bench.in_turns(lambda: timed(own), lambda: timed(served))
     basis = f"{count} questions: {theirs:.1f} s with `hf`, {ours:.1f} s through blockq"
-    return Figure(what, theirs / ours, "at least", 3, basis)
+    return Figure(f"{what}: time of `hf` / blockq", theirs / ours, basis)
 
 
 def write_task(bench, folder, own, count):
@@ -73,8 +74,7 @@ def write_task(bench, folder, own, count):
         "doc_to_target": "gold",
     }
     (folder / "choices.yaml").write_text(json.dumps(task | own))
-    return TaskManager(include_path=str(folder), include_defaults=False).load(["choices"])
 
 
 if __name__ == "__main__":
-    run_targets(__doc__, letters, phrases)
+    run_parts(__doc__, letters, phrases)

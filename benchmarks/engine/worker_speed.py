@@ -1,19 +1,16 @@
-"""A worker's targets: one request alone, prefix reuse, int8 and memory."""
-
-from pathlib import Path
-from statistics import geometric_mean
+"""A worker's speed for one request alone, with prefix reuse and in int8, and its memory."""
 
 import torch
-from figure import Figure
-from harness import run_targets
 from transformers import AutoModelForCausalLM
 
+from benchmarks.common.figures import Figure
+from benchmarks.common.harness import run_parts
+from benchmarks.common.memory import peak_megabytes
 from blockq.bench.limit import ModelSize, Peaks
 from blockq.bench.timing import time_queue
 from blockq.bench.workloads import DEFAULT_SHAPES, unshared
 from blockq.worker.model.source.gguf.find import find_gguf
 
-PAGE_TOKENS = 16
 KV_MEMORY_MIB = 128  # small enough for the first run to fill it
 
 
@@ -32,7 +29,7 @@ def alone(bench):
     with bench.pipeline(speculate="off") as (_, client):  # drafts would share a reading
         least, taken = bench.in_turns(limit, step)
     basis = f"{taken * 1000:.2f} ms a token; reading the weights takes {least * 1000:.2f} ms"
-    yield Figure("one request's decode rate / the limit", least / taken, "at least", 0.7, basis)
+    yield Figure("one request's decode rate / the limit", least / taken, basis)
 
 
 def prefixes(bench):
@@ -40,31 +37,26 @@ def prefixes(bench):
     with bench.pipeline() as (_, client):
         cached = time_queue(client, rows).cached_tokens
     given, distinct = sum(len(row.tokens) for row in rows), sum(map(len, unshared(rows)))
-    # Prefixes are shared in whole pages, so each request may repeat a part of one.
-    allowed = 1 + PAGE_TOKENS * len(rows) / distinct
     basis = f"{given - cached:,} computed, {distinct:,} distinct, {given:,} sent"
     what = "`fewshot`: computed / distinct prompt tokens"
-    yield Figure(what, (given - cached) / distinct, "at most", allowed, basis)
+    yield Figure(what, (given - cached) / distinct, basis)
 
 
 def int8(bench):
     def timer(client, rows):
         return lambda: time_queue(client, bench.cold(rows)).seconds
 
-    gains = {}
+    times = {}
     with bench.pipeline() as (_, default), bench.pipeline(quantize="int8") as (_, quantized):
         for shape in DEFAULT_SHAPES:
             rows = bench.rows(shape)
-            before, after = bench.in_turns(timer(default, rows), timer(quantized, rows))
-            gains[shape] = before / after
-    basis = ", ".join(f"`{shape}` {gain:.2f}" for shape, gain in gains.items())
-    what = "throughput with int8 / default, geometric mean"
-    yield Figure(what, geometric_mean(gains.values()), "at least", 1.3, basis)
+            times[shape] = bench.in_turns(timer(default, rows), timer(quantized, rows))
+    yield Figure.mean_ratio("throughput with int8 / default", times)
 
 
 def memory(bench):
     rows = bench.rows("squad")[:32]
-    (kind, weights), kv = allowed_for_weights(bench), KV_MEMORY_MIB * 2**20 / 1e6
+    (kind, weights), kv = size_of_weights(bench), KV_MEMORY_MIB * 2**20 / 1e6
     peaks = []
     with bench.pipeline(kv_memory_mb=KV_MEMORY_MIB) as (pipeline, client):
         for _ in range(10):
@@ -72,13 +64,13 @@ def memory(bench):
             peaks.append(peak_megabytes(pipeline.pids["worker"]))
     short, long = peaks[0], peaks[-1]
     basis = f"peak {long:.0f} MB, {kind} {weights:.0f} MB, KV limit {kv:.0f} MB"
-    yield Figure("a worker's MB beyond weights and KV", long - weights - kv, "at most", 700, basis)
+    yield Figure("a worker's MB beyond weights and KV", long - weights - kv, basis)
     basis = f"{short:.0f} MB after {len(rows)} requests, {long:.0f} MB after {10 * len(rows)}"
-    yield Figure("peak memory, ten runs / one", long / short, "at most", 1.05, basis)
+    yield Figure("peak memory, ten runs / one", long / short, basis)
 
 
-def allowed_for_weights(bench):
-    """What the weights may take, in words and in MB."""
+def size_of_weights(bench):
+    """What counts as the weights, in words and in MB."""
     if parts := find_gguf(bench.model):
         return "1.2 times the file", 1.2 * sum(part.stat().st_size for part in parts) / 1e6
     config = bench.subject.config  # may load the model, which fails on the meta device
@@ -87,11 +79,5 @@ def allowed_for_weights(bench):
     return "16-bit weights", 2 * parameters / 1e6
 
 
-def peak_megabytes(pid):
-    """Resident, since the process began, so loading counts too."""
-    status = Path(f"/proc/{pid}/status").read_text()
-    return int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
-
-
 if __name__ == "__main__":
-    run_targets(__doc__, alone, prefixes, int8, memory)
+    run_parts(__doc__, alone, prefixes, int8, memory)

@@ -1,6 +1,6 @@
 """Embedding and reranking through Redis, against sentence-transformers, ONNX Runtime and OpenVINO.
 
-python -m benchmarks.embeddings --peers PYTHON --texts FILE
+python -m benchmarks.embedding.speed --peers PYTHON --texts FILE
 """
 
 import argparse
@@ -19,7 +19,9 @@ from statistics import median
 import numpy as np
 
 import blockq
-from blockq.bench.report import machine_line, table
+from benchmarks.common.figures import print_table
+from benchmarks.common.harness import take_turns
+from blockq.bench.report import machine_line
 from blockq.bench.subject import describe_machine
 
 MODELS = [
@@ -46,7 +48,7 @@ class Contest(ExitStack):
         self.query = " ".join(texts[0].split()[:10]) if "cross-encoder" in model else None
         if self.query:
             self.inputs = [[self.query, text] for text in texts]
-        command = [arguments.peers, Path(__file__).parent / "peers/run_embedders.py"]
+        command = [arguments.peers, Path(__file__).parents[1] / "peers/run_embedders.py"]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         self._peers = self.enter_context(subprocess.Popen(command, **pipes))
         self._send({"name": model, "inputs": self.inputs, "folder": str(arguments.out / "exports")})
@@ -89,14 +91,15 @@ class Contest(ExitStack):
             setting = self.best_setting(peer, precision)
             name = "{} (batch {}, {} at a time)".format(peer, *setting)
             runners[name] = partial(self.peer, peer, precision, setting)
-        taken = {name: [] for name in runners}
-        for number in range(self.arguments.rounds):
-            for name in list(runners)[:: -1 if number % 2 else 1]:
-                time.sleep(0.1)  # for the threads of the one before to stop spinning
-                taken[name].append(runners[name](self.inputs))
+
+        def turn(runner):
+            time.sleep(0.1)  # for the threads of the one before to stop spinning
+            return runner(self.inputs)
+
+        taken = take_turns(self.arguments.rounds, *(partial(turn, run) for run in runners.values()))
         return {
             name: (len(self.inputs) / median(seconds for seconds, _ in runs), runs[0][1])
-            for name, runs in taken.items()
+            for name, runs in zip(runners, taken, strict=True)
         }
 
     def reference(self):
@@ -129,7 +132,7 @@ def read_texts(path):
     if path:
         texts = path.read_text().splitlines()
     else:
-        pages = sorted((Path(__file__).parents[1] / "docs").glob("*.md"))
+        pages = sorted((Path(__file__).parents[2] / "docs").glob("*.md"))
         texts = [text for page in pages for text in page.read_text().split("\n\n")]
         texts = [" ".join(text.split()) for text in texts if text[:1].isalpha()]
     texts = list(dict.fromkeys(filter(None, texts)))  # blockq would run equal texts only once
@@ -162,7 +165,7 @@ def main():
                 row for each in arguments.precisions for row in report(contest, each, reference)
             ]
         header = ["precision", "runner", "texts a second", "blockq's ratio", "against float32"]
-        print(f"{model} on {machine_line(describe_machine())}\n\n{table(header, rows)}\n")
+        print_table(f"{model} on {machine_line(describe_machine())}", header, rows)
 
 
 if __name__ == "__main__":

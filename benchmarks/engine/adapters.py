@@ -2,13 +2,13 @@
 
 import json
 import tempfile
-from statistics import geometric_mean
 
 import torch
-from figure import Figure
-from harness import answer_all, run_targets, seconds
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
+
+from benchmarks.common.figures import Figure
+from benchmarks.common.harness import answer_all, run_parts, seconds
 
 NAMES, RANK = "abcd", 16
 SHAPES = ("squad", "math")  # they share no prefixes, which each adapter would compute for itself
@@ -41,10 +41,8 @@ def mixed(bench):
                 )
                 for shape in SHAPES
             }
-    ratio = geometric_mean(alone / together for alone, together in times.values())
-    basis = ", ".join(f"`{shape}` {a:.1f} / {b:.1f} s" for shape, (a, b) in times.items())
-    yield Figure("throughput with four adapters / the model alone", ratio, "at least", 0.85, basis)
+    yield Figure.mean_ratio("throughput with four adapters / the model alone", times)
 
 
 if __name__ == "__main__":
-    run_targets(__doc__, mixed)
+    run_parts(__doc__, mixed)

@@ -1,6 +1,6 @@
 """What a lower precision costs: perplexity, and agreement with float32 on the likeliest token.
 
-    python benchmarks/quantization.py TEXT_OR_JSONL [--model M] [--tokens N] [--also GGUF]
+    python -m benchmarks.engine.quantization TEXT_OR_JSONL [--model M] [--tokens N] [--also GGUF]
 
 A text file is cut into windows. A JSONL file gives one text a row, from `prompt`, `text` or
 `messages`. Set BLOCKQ_CPU_LEVEL to measure the kernels of a lesser CPU.
@@ -14,6 +14,7 @@ from pathlib import Path
 
 import torch
 
+from blockq.bench.report import table
 from blockq.protocol.errors import SetupError
 from blockq.settings.engine import DEFAULT_MODEL, EngineSettings
 from blockq.worker.model.build import build_runner
@@ -74,8 +75,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=16384, help="stop after about this many")
     parser.add_argument("--also", action="append", default=[], help="a quantized copy of the model")
     arguments = parser.parse_args()
-    print("| precision | path | tokens | perplexity | top-1 agreement |\n" + "| --- " * 5 + "|")
-    reference = None
+    reference, rows = None, []
     for name, changes in (VARIANTS | {own: {"model": own} for own in arguments.also}).items():
         settings = EngineSettings(**{"model": arguments.model, "device": "cpu"} | changes)
         try:
@@ -85,7 +85,8 @@ def main() -> None:
         reference = likeliest if reference is None else reference
         agreement = (likeliest == reference).float().mean()
         perplexity = math.exp(losses.mean())
-        print(f"| {name} | {path} | {len(losses)} | {perplexity:.3f} | {agreement:.1%} |")
+        rows.append([name, path, len(losses), f"{perplexity:.3f}", f"{agreement:.1%}"])
+    print(table(["precision", "path", "tokens", "perplexity", "top-1 agreement"], rows))
 
 
 if __name__ == "__main__":

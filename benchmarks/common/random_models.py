@@ -1,12 +1,15 @@
 """Models of random weights in the shapes of real ones, for timing."""
 
+import itertools
+import string
+
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from blockq.worker.model.describe.families import FAMILIES
 
-_COMMON = {"max_position_embeddings": 4096, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 1}
+_COMMON = {"max_position_embeddings": 4096, "pad_token_id": 0, "bos_token_id": 0, "eos_token_id": 0}
 
 
 def hybrid(depth):
@@ -105,7 +108,7 @@ def save(config, folder):
         for name, tensor in model.state_dict().items():
             _fill(name, tensor, noise, config)
         model.save_pretrained(folder)
-        _tokenizer(config.vocab_size).save_pretrained(folder)
+        made_up_tokenizer(config.vocab_size).save_pretrained(folder)
     return str(folder)
 
 
@@ -121,11 +124,12 @@ def _fill(name, tensor, noise, config):
         tensor.fill_(1 if "linear_attn" in name else 1 - FAMILIES[config.model_type].norm_offset)
 
 
-def _tokenizer(size):
-    """A token for each byte, and made-up words for the rest."""
-    words = ["<pad>", "<end>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
-    words += (f"w{index}" for index in range(len(words), size))
-    tokenizer = Tokenizer(models.BPE(dict(zip(words, range(size), strict=True)), []))
+def made_up_tokenizer(size):
+    """An end token, all bytes, and then short words. Schemas can be compiled for it."""
+    words = (itertools.product(string.ascii_lowercase, repeat=count) for count in (2, 3, 4))
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    names = itertools.chain(["<end>"], alphabet, map("".join, itertools.chain(*words)))
+    tokenizer = Tokenizer(models.BPE(dict(zip(names, range(size), strict=False)), []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
-    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="<pad>", eos_token="<end>")
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>")

@@ -1,6 +1,6 @@
 """Checks that float32 greedy output equals `transformers.generate`, run one request at a time.
 
-    python benchmarks/equality.py FILE.jsonl... [--model M] [--rows N] [--answers CACHE.json]
+    python -m benchmarks.engine.equality FILE.jsonl... [--model M] [--rows N] [--answers CACHE.json]
 
 Where a row differs, it prints how far apart transformers' own logits of the two tokens are. The
 exit status is 1 unless every difference is a near-tie.
@@ -18,10 +18,12 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
+from benchmarks.common.driving import drain, prepare
+from benchmarks.common.figures import save_json
 from blockq.protocol.request import Request, parse_request
 from blockq.settings.engine import DEFAULT_MODEL, EngineSettings
 from blockq.settings.queue import AggregatorSettings
-from blockq.worker.engine.contract import Engine, Failed, Finished, Task
+from blockq.worker.engine.contract import Engine
 from blockq.worker.engine.factory import build_engine
 
 MODES = ["continuous", "dynamic", "static"]
@@ -48,9 +50,7 @@ class Reference:
         if key not in self._answers:
             self._answers[key] = self._generate(request, request.max_tokens)[0]
             if self._path:
-                partial = self._path.with_suffix(".partial")
-                partial.write_text(json.dumps(self._answers))
-                partial.replace(self._path)
+                save_json(self._path, self._answers)
         tokens = self._answers[key]
         # A plain prompt's text goes on from the prompt, which matters for a leading space.
         before = [] if request.messages or self._seq2seq else self._prompt(request)
@@ -97,22 +97,11 @@ def read(path: Path, limit: int | None) -> list[Request]:
 
 def generate(engine: Engine[Any], requests: list[Request]) -> list[tuple[list[int], str]]:
     size = AggregatorSettings().block_size
-    order = sorted(enumerate(requests), key=lambda pair: len(str(pair[1].fields())))
-    prepared = [engine.prepare(Task(key, request)) for key, request in order]
-    for at in range(0, len(prepared), size):
-        engine.add(prepared[at : at + size])
-    answers = {}
-    while engine.busy():
-        for event in engine.step():
-            if isinstance(event, Failed):
-                sys.exit(f"row {event.key + 1} failed: {event.error}")
-            if isinstance(event, Finished):
-                choice = event.choices[0]
-                answers[event.key] = (
-                    [each["token_id"] for each in choice["logprobs"]],
-                    choice["text"],
-                )
-    return [answers[key] for key in range(len(requests))]
+    order = sorted(range(len(requests)), key=lambda row: len(str(requests[row].fields())))
+    tasks = prepare(engine, (requests[row] for row in order))
+    finished = drain(engine, *(tasks[at : at + size] for at in range(0, len(tasks), size)))
+    choices = [event.choices[0] for _, event in sorted(zip(order, finished, strict=True))]
+    return [([each["token_id"] for each in own["logprobs"]], own["text"]) for own in choices]
 
 
 def compare(engine: Engine[Any], reference: Reference, requests: list[Request], title: str) -> int:

@@ -4,10 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 
-from figure import Figure
-from harness import answer_all, run_targets, seconds
-
 import blockq
+from benchmarks.common.figures import Figure
+from benchmarks.common.harness import answer_all, run_parts, seconds
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
@@ -36,14 +35,11 @@ def cores(bench):
             partial(both, generator, embedder),
             partial(both, several, several),
         )
-    for what, time, other, target in (
-        ("generating: time beside two idle models / alone", beside, alone, 1.05),
-        ("embedding: time beside two idle models / alone", embed_beside, embed_alone, 1.05),
-        ("both at once / one after the other", sharing, alone + embed_alone, 1.1),
-        ("both at once / as two pipelines that each take all cores", sharing, unaware, 1.0),
-    ):
-        yield Figure(what, time / other, "at most", target, f"{time:.2f} s / {other:.2f} s")
+    yield Figure.ratio("generating: time beside two idle models / alone", beside, alone)
+    yield Figure.ratio("embedding: time beside two idle models / alone", embed_beside, embed_alone)
+    yield Figure.ratio("both at once / one after the other", sharing, alone + embed_alone)
+    yield Figure.ratio("both at once / as two pipelines that each take all cores", sharing, unaware)
 
 
 if __name__ == "__main__":
-    run_targets(__doc__, cores)
+    run_parts(__doc__, cores)

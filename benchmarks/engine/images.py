@@ -6,13 +6,12 @@ import sys
 from functools import partial
 
 import torch
-from figure import Figure
-from harness import run_targets, seconds
 from PIL import Image, ImageDraw
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
+from benchmarks.common.figures import Figure
+from benchmarks.common.harness import run_parts, seconds
 from blockq import Client
-from blockq.settings.engine import DEFAULT_MODEL
 from blockq.supervisor.pipeline import Pipeline
 from blockq.supervisor.plan import Plan
 from blockq.worker.model.load import default_threads
@@ -27,6 +26,10 @@ QUESTIONS = (
 COLOURS = ("red", "green", "blue", "orange", "purple", "brown")
 WORDS = ("HARBOUR", "TICKET", "WINTER", "MARKET", "ISLAND", "ENGINE", "KIOSK", "FERRY")
 MAX_TOKENS = 32
+
+
+def own_flags(parser):
+    parser.set_defaults(model=MODEL)
 
 
 def drawing(seed):
@@ -73,7 +76,6 @@ def with_transformers(module, processor, detail, pairs):
 
 def compare(bench, detail):
     """Both in float32, on all cores, and from the bytes of the files to the texts."""
-    bench.model = MODEL if bench.model == DEFAULT_MODEL else bench.model
     pairs = [(drawing(seed), each) for each in QUESTIONS for seed in range(bench.scaled(8))]
     torch.set_num_threads(default_threads())
     module = AutoModelForImageTextToText.from_pretrained(bench.model, dtype=torch.float32)
@@ -90,9 +92,9 @@ def compare(bench, detail):
         ours, theirs = bench.in_turns(*(partial(timed, answer) for answer in sides))
     print(texts[sides[0]][:: bench.scaled(8)], file=sys.stderr)
     same = sum(one == other for one, other in zip(*texts.values(), strict=True))
-    basis = f"{theirs:.1f} s, {ours:.1f} s"
-    yield Figure(f"{detail} detail: transformers / blockq", theirs / ours, "at least", 3, basis)
-    yield Figure(f"{detail} detail: equal texts", same, "at least", len(pairs), "greedy, float32")
+    yield Figure.ratio(f"{detail} detail: transformers / blockq", theirs, ours)
+    basis = f"of {len(pairs)}; greedy, float32"
+    yield Figure(f"{detail} detail: equal texts", same, basis, failed=same < len(pairs))
 
 
 def one_tile(bench):
@@ -105,4 +107,4 @@ def all_tiles(bench):
 
 
 if __name__ == "__main__":
-    run_targets(__doc__, one_tile, all_tiles)
+    run_parts(__doc__, one_tile, all_tiles, own_flags=own_flags)

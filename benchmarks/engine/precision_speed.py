@@ -1,6 +1,6 @@
 """Speed and memory of int8 and of a GGUF file, as ratios to the model in its default precision.
 
-    python benchmarks/precision_speed.py --model M --gguf FILE [--workloads FOLDER] [--rows N]
+    python -m benchmarks.engine.precision_speed --model M --gguf FILE [--rows N]
 
 The file must hold the same model. One worker runs at a time, so a large model fits.
 """
@@ -11,9 +11,9 @@ import sys
 from pathlib import Path
 from statistics import geometric_mean
 
-from harness import Bench
-from worker_speed import peak_megabytes
-
+from benchmarks.common.figures import print_table
+from benchmarks.common.harness import Bench
+from benchmarks.common.memory import peak_megabytes
 from blockq.bench.timing import time_queue
 from blockq.settings.engine import DEFAULT_MODEL
 from blockq.supervisor.plan import Plan
@@ -37,7 +37,7 @@ def main():
     parser.add_argument("--gguf", type=Path, action="append", default=[])
     parser.add_argument("--workloads", type=Path, help="a folder with squad.jsonl and the others")
     parser.add_argument("--rows", type=int, default=24, help="of each workload")
-    parser.set_defaults(rounds=1, scale=1, out=None)
+    parser.set_defaults(rounds=1, scale=1)
     arguments = parser.parse_args()
     logging.basicConfig(level=logging.ERROR)
     bench = Bench(arguments)
@@ -57,7 +57,7 @@ def main():
         times = [f"{own:.1f} s" for own in seconds]
         table.append([name, *times, f"{gain:.2f}", f"{token * 1000:.1f} ms", f"{memory:.0f} MB"])
     header = ["throughput / default", "a token of one request", "peak memory by then"]
-    bench.show(["weights", *arguments.shapes, *header], table)
+    print_table(bench.setup, ["weights", *arguments.shapes, *header], table)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,1 @@
+"""A script for each figure in the docs. Run one from the checkout: `python -m benchmarks.scale`."""

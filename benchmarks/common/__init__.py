@@ -1,0 +1,1 @@
+"""What the benchmarks share. Only `harness` needs the libraries of the queue."""

@@ -1,0 +1,1 @@
+"""Benchmarks of a worker that generates text."""

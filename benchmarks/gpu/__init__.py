@@ -1,0 +1,1 @@
+"""Benchmarks of the CUDA path. They need no Redis, no network and no installed blockq."""
