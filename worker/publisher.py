@@ -8,17 +8,20 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import msgspec
 from redis import ResponseError
 
 from blockq.protocol import codec, limits
 from blockq.protocol.errors import Code, Unavailable
+from blockq.protocol.request import Request
 from blockq.protocol.result import Piece, Result
 from blockq.store.link import Link
 from blockq.store.queue import claims
 from blockq.store.queue.results import Ending
 from blockq.store.queue.usage import count_result, counts
 from blockq.worker.engine.contract import Embedded, Event, Failed, Finished, Scored, Streamed
-from blockq.worker.holdings import Claim, Held, Holdings
+from blockq.worker.engine.subprocesses import pickle_by_fields, try_offload
+from blockq.worker.holdings import Held, Holdings
 from blockq.worker.mailbox import Mailbox
 
 log = logging.getLogger(__name__)
@@ -29,6 +32,9 @@ _ENTRY_BYTES = 200  # what a call needs for a piece or a result, besides its id 
 _LARGE_TRIES = 3
 _REFUSED = "which Redis refuses (see its proto-max-bulk-len and client-query-buffer-limit)"
 
+pickle_by_fields(Streamed)
+pickle_by_fields(Finished)
+
 
 class Dropped(NamedTuple):
     """A request that the worker gives up with no result: it is no longer its own."""
@@ -36,24 +42,51 @@ class Dropped(NamedTuple):
     key: int
 
 
+class _HeldCopy(msgspec.Struct):
+    """What the writer needs of a request that the worker holds."""
+
+    key: int
+    id: str
+    request: Request
+    claim: str
+    accepted_at: float
+    identity: str | None
+    pieces: int  # published so far, by any worker
+    streamed: int = 0  # bytes
+
+    @classmethod
+    def of(cls, held: Held) -> "_HeldCopy":
+        claim = held.claim.hold.claim
+        return cls(
+            held.key, held.id, held.request, claim, held.accepted_at, held.identity, held.pieces
+        )
+
+
 @dataclass(slots=True)
 class _Commit:
     pieces: list[claims.NewPiece] = field(default_factory=list)
     streaming: list[int] = field(default_factory=list)  # the key of each piece's task
     results: list[claims.NewResult] = field(default_factory=list)
-    ended: list[Claim] = field(default_factory=list)
+    ended: list[claims.Hold] = field(default_factory=list)
     counters: Counter[str] = field(default_factory=Counter)
     size: int = 0
 
 
 class Publisher:
-    def __init__(self, link: Link, holdings: Holdings, mailbox: Mailbox) -> None:
-        self._link, self._holdings, self._mailbox = link, holdings, mailbox
+    """Takes events from any thread, has them written, and lets go of the requests that end."""
+
+    def __init__(
+        self, link: Link, holdings: Holdings, mailbox: Mailbox, offload: bool = False
+    ) -> None:
+        """With `offload`, a child process writes. If that ends, so does the worker."""
+        self._holdings, self._mailbox = holdings, mailbox
         self._events: deque[Event | Dropped] = deque()
-        self._commit = _Commit()  # the next one
-        self._streamed = Counter[int]()  # bytes, by key
+        self._introduced: set[int] = set()  # the keys that the writer knows
         self._bell = threading.Event()
         self._closing = threading.Event()
+        address = link.url, link.keys.queue
+        self._child = try_offload("publishing", _connect_writer, *address) if offload else None
+        self._write = self._child or _Writer(link, self._closing)
 
     def publish(self, events: Iterable[Event | Dropped]) -> None:
         self._events.extend(events)
@@ -66,24 +99,64 @@ class Publisher:
         self._bell.set()
 
     def run(self) -> None:
-        while self._events or not self._closing.is_set():
-            if not self._events:
-                self._bell.wait()
-                self._bell.clear()
-            self.send([self._events.popleft() for _ in range(min(len(self._events), _CALL_EVENTS))])
+        try:
+            while self._events or not self._closing.is_set():
+                if not self._events:
+                    self._bell.wait()
+                    self._bell.clear()
+                self._send_batch()
+        finally:
+            if self._child:
+                self._child.close()
 
-    def send(self, events: list[Event | Dropped]) -> None:
+    def _send_batch(self) -> None:
+        new, events, ended = [], [], []
+        for _ in range(min(len(self._events), _CALL_EVENTS)):
+            event = self._events.popleft()
+            if not (held := self._holdings.get(event.key)):
+                continue
+            events.append(event)
+            if held.key not in self._introduced:
+                self._introduced.add(held.key)
+                new.append(_HeldCopy.of(held))
+            if not isinstance(event, Streamed):
+                self._introduced.remove(held.key)
+                if claim := self._holdings.let_go(held.key):
+                    ended.append(claim)
+        if events:
+            aborts = self._write(new, events, [claim.hold for claim in ended])
+            for claim in ended:
+                self._holdings.end(claim)
+            self._mailbox.abort(aborts)
+
+
+class _Writer:
+    """Encodes events and commits them. It shares nothing with the worker, so a child can run it."""
+
+    def __init__(self, link: Link, stop: threading.Event | None = None) -> None:
+        """It waits for a Redis that is away, until `stop` is set."""
+        self._link, self._stop = link, stop
+        self._held: dict[int, _HeldCopy] = {}
+        self._commit = _Commit()  # the next one
+        self._aborts: set[int] = set()
+
+    def __call__(
+        self, new: list[_HeldCopy], events: list[Event | Dropped], ended: list[claims.Hold]
+    ) -> set[int]:
+        """`ended` are the claims that these events end. Returns the keys of the tasks to abort."""
+        self._held.update((held.key, held) for held in new)
         for event in events:
             self._add(event)
+        self._commit.ended = ended
         self._flush()
+        aborts, self._aborts = self._aborts, set()
+        return aborts
 
     def _add(self, event: Event | Dropped) -> None:
-        held = self._holdings.get(event.key)
-        if held is None:
-            return
         if isinstance(event, Streamed):
-            self._stream(held, event.piece)
+            self._stream(self._held[event.key], event.piece)
             return
+        held = self._held.pop(event.key)
         if isinstance(event, Finished):
             log.debug("finished a request", extra={"request_id": held.id})
             self._finish(held, _result(held, event))
@@ -91,19 +164,16 @@ class Publisher:
             self._finish(held, _pooled_result(held, event))
         elif isinstance(event, Failed):
             self._fail(held, event.error_code, event.error, event.field)
-        self._streamed.pop(held.key, None)
-        if claim := self._holdings.let_go(held.key):
-            self._commit.ended.append(claim)
 
-    def _stream(self, held: Held, piece: Piece) -> None:
-        if self._streamed[held.key] > limits.RESULT_BYTES:
+    def _stream(self, held: _HeldCopy, piece: Piece) -> None:
+        if held.streamed > limits.RESULT_BYTES:
             return  # it has its error
         held.pieces += 1
         fields = codec.encode_piece(piece)
-        new = claims.NewPiece(held.id, held.claim.hold.claim, held.pieces, fields)
+        new = claims.NewPiece(held.id, held.claim, held.pieces, fields)
         size = sum(map(len, fields))
-        self._streamed[held.key] += size
-        if self._streamed[held.key] > limits.RESULT_BYTES:
+        held.streamed += size
+        if held.streamed > limits.RESULT_BYTES:
             self._too_large(held, f"its stream is over the limit of {limits.RESULT_BYTES} bytes")
         elif size <= _CALL_BYTES:
             commit = self._make_room(held, size)
@@ -112,14 +182,14 @@ class Publisher:
         elif not self._send_large(_Commit([new], [held.key])):
             self._too_large(held, f"a piece of its stream has {size} bytes, {_REFUSED}")
 
-    def _finish(self, held: Held, result: Result) -> None:
+    def _finish(self, held: _HeldCopy, result: Result) -> None:
         # Encoding holds the GIL, so a hopeless result would keep the leases from being renewed.
         if sum(len(choice["text"]) for choice in result.choices or ()) > limits.RESULT_BYTES:
             self._too_large(held, f"its text is over the limit of {limits.RESULT_BYTES} bytes")
             return
         request, ending = held.request, Ending.of(held.request, result)
         unused = request.charged_output - result.completion_tokens
-        new = claims.NewResult(held.claim.hold.claim, False, unused, ending)
+        new = claims.NewResult(held.claim, False, unused, ending)
         size = sum(map(len, ending.fields))
         if size > limits.RESULT_BYTES:
             self._too_large(held, f"it has {size} bytes, and the limit is {limits.RESULT_BYTES}")
@@ -130,20 +200,20 @@ class Publisher:
         if size > _CALL_BYTES and not self._send_large(commit):
             self._too_large(held, f"it has {size} bytes, {_REFUSED}")
 
-    def _fail(self, held: Held, code: str, error: str, field: str | None = None) -> None:
+    def _fail(self, held: _HeldCopy, code: str, error: str, field: str | None = None) -> None:
         log.info("a request failed: %s", code, extra={"request_id": held.id})
         ending = Ending.failure(held.request, code, error, field)
         dead, unused = code == Code.WORKER_CRASHED, held.request.charged_output
         commit = self._make_room(held, sum(map(len, ending.fields)))
-        commit.results.append(claims.NewResult(held.claim.hold.claim, dead, unused, ending))
+        commit.results.append(claims.NewResult(held.claim, dead, unused, ending))
 
-    def _too_large(self, held: Held, why: str) -> None:
+    def _too_large(self, held: _HeldCopy, why: str) -> None:
         advice = "lower 'n', 'max_tokens', 'logprobs' or 'prompt_logprobs'"
         self._fail(held, Code.TOO_LARGE, f"the result is too large: {why}; {advice}")
-        self._streamed[held.key] = limits.RESULT_BYTES + 1
-        self._mailbox.abort([held.key])
+        held.streamed = limits.RESULT_BYTES + 1
+        self._aborts.add(held.key)
 
-    def _make_room(self, held: Held, size: int) -> _Commit:
+    def _make_room(self, held: _HeldCopy, size: int) -> _Commit:
         size += 2 * len(held.id) + _ENTRY_BYTES
         if self._commit.size + size > _CALL_BYTES:
             self._flush()
@@ -153,7 +223,7 @@ class Publisher:
     def _flush(self) -> None:
         commit, self._commit = self._commit, _Commit()
         if commit.pieces or commit.results or commit.ended:
-            self._link.retry_until_back(lambda: self._send(commit), stop=self._closing)
+            self._link.retry_until_back(lambda: self._send(commit), stop=self._stop)
 
     def _send_large(self, commit: _Commit) -> bool:
         """False if Redis does not take so much.
@@ -173,23 +243,24 @@ class Publisher:
                 self._send(_Commit())
             except Unavailable:
                 refusals = 0
-                self._link.retry_until_back(lambda: self._send(_Commit()), stop=self._closing)
+                self._link.retry_until_back(lambda: self._send(_Commit()), stop=self._stop)
         return False
 
     def _send(self, commit: _Commit) -> None:
-        ended = [claim.hold for claim in commit.ended]
-        given = commit.pieces, commit.results, ended, counts(commit.counters)
+        given = commit.pieces, commit.results, commit.ended, counts(commit.counters)
         refused = claims.commit(self._link, *given)
-        for claim in commit.ended:
-            self._holdings.end(claim)
-        self._mailbox.abort({commit.streaming[position] for position in refused})
+        self._aborts.update(commit.streaming[position] for position in refused)
 
 
-def _since_accepted(held: Held, moment: float) -> float:
+def _connect_writer(url: str, queue: str) -> _Writer:
+    return _Writer(Link(url, queue))
+
+
+def _since_accepted(held: _HeldCopy, moment: float) -> float:
     return round(max(0.0, moment - held.accepted_at) * 1000, 1)
 
 
-def _pooled_result(held: Held, event: Embedded | Scored) -> Result:
+def _pooled_result(held: _HeldCopy, event: Embedded | Scored) -> Result:
     output: dict[str, Any]
     if isinstance(event, Embedded):
         output = {"embedding": event.vector}
@@ -209,7 +280,7 @@ def _pooled_result(held: Held, event: Embedded | Scored) -> Result:
     )
 
 
-def _result(held: Held, event: Finished) -> Result:
+def _result(held: _HeldCopy, event: Finished) -> Result:
     first = event.choices[0]
     thought = sum(choice.get("reasoning_tokens", 0) for choice in event.choices)
     return Result(

@@ -21,7 +21,6 @@ from blockq.worker.engine.schemas.strict_calls import strict_rules
 from blockq.worker.engine.text.chat import Thoughts
 from blockq.worker.engine.text.detokenizer import Vocabulary
 from blockq.worker.engine.text.encoder import Prompt, PromptEncoder
-from blockq.worker.engine.text.encoder_aside import EncoderAside
 from blockq.worker.engine.text.parsing.formats import PLAIN_JSON, CallFormat
 from blockq.worker.engine.text.reply import ReplyRules
 from blockq.worker.engine.text.stops import Stops
@@ -52,8 +51,8 @@ class Preparer:
         self._context, self._size = context, size
         self._start = _decoder_start(loaded) if config.is_encoder_decoder else None
         limit = limit or f"the model's context of {context}"
-        encoder = EncoderAside if loaded.device.type == "cuda" else PromptEncoder
-        self.encoder = encoder(tokenizer, size, context - (not self._start), limit)
+        longest, offload = context - (not self._start), loaded.device.type == "cuda"
+        self.encoder = PromptEncoder(tokenizer, size, longest, limit, offload)
         self._images = images
         self._adapters = {
             name: (number, SHARED.marked(0, "adapter", adapter.digest))

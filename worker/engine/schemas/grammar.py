@@ -3,6 +3,7 @@
 import json
 import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache, partial
 from typing import Any, Generic, TypeVar
 
@@ -14,15 +15,18 @@ from numpy.typing import NDArray
 
 from blockq.protocol.errors import Code, InvalidRequest, bad_field
 from blockq.protocol.request import Request
-from blockq.worker.engine.schemas import trial
 from blockq.worker.engine.schemas.errors import explained
+from blockq.worker.engine.schemas.sandbox import LIMITS, BadSchema, SchemaSandbox
 from blockq.worker.engine.schemas.tree import Schema
 from blockq.worker.engine.schemas.unique import schemas_of
+from blockq.worker.engine.subprocesses import STACK_BYTES
 from blockq.worker.engine.text.parsing.asking import call_schema
 
 Value = TypeVar("Value")
 
 _REMEMBERED = 32  # schemas
+
+_stack_lock = threading.Lock()
 
 
 class Grammar:
@@ -72,7 +76,7 @@ class _Once(Generic[Value]):
             if not self._values and self._refusal is None:
                 try:
                     self._values.append(self._work())
-                except trial.BadSchema as error:
+                except BadSchema as error:
                     self._refusal = str(error)
         if self._refusal is not None:
             raise _invalid(field, self._refusal)
@@ -86,8 +90,8 @@ class GrammarCompiler:
         size = max(vocabulary_size, len(tokenizer))
         # Takes a second and some memory, which a worker that sees no schema is spared.
         self._tokens = _Once(from_tokenizer, tokenizer, size, sorted(end_tokens) or None)
-        self._trials = trial.Trials()
-        self._tried = lru_cache(8 * _REMEMBERED)(partial(_Once[str], self._trials.run))
+        self._sandbox = SchemaSandbox()
+        self._tried = lru_cache(8 * _REMEMBERED)(partial(_Once[str], self._sandbox.check))
         self._matchers = lru_cache(_REMEMBERED)(partial(_Once[LLMatcher], _matcher))
 
     def compile(self, request: Request) -> Grammar:
@@ -114,7 +118,7 @@ class GrammarCompiler:
         return self._tokens.get("").tokenize_str(text)
 
     def close(self) -> None:
-        self._trials.close()
+        self._sandbox.close()
 
     def _compile(self, schema: Schema, field: str) -> Grammar:
         safe = self.tried(schema, field)
@@ -130,12 +134,22 @@ class GrammarCompiler:
 
 
 def _matcher(tokens: LLTokenizer, source: str) -> LLMatcher:
-    compile = partial(LLMatcher, tokens, source, log_level=0, limits=trial.LIMITS)
-    matcher = trial.on_stack(4 * trial.STACK_BYTES, compile)
+    compile = partial(LLMatcher, tokens, source, log_level=0, limits=LIMITS)
+    matcher = _on_large_stack(compile)
     if matcher.is_error():
         (grammar,) = json.loads(source)["grammars"]
-        raise trial.BadSchema(explained(matcher.get_error(), grammar.get("json_schema", {})))
+        raise BadSchema(explained(matcher.get_error(), grammar.get("json_schema", {})))
     return matcher
+
+
+def _on_large_stack(work: Callable[[], Value]) -> Value:
+    """The compiler recurses. What fitted the sandbox's stack fits this one with room to spare."""
+    with ThreadPoolExecutor(1) as pool:
+        with _stack_lock:
+            before = threading.stack_size(4 * STACK_BYTES)
+            future = pool.submit(work)
+            threading.stack_size(before)
+        return future.result()
 
 
 def _invalid(field: str, reason: str) -> InvalidRequest:

@@ -1,21 +1,35 @@
 """Turns a task's prompt into tokens, or into the error that says why it has none."""
 
+import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import TYPE_CHECKING, Any
 
 from tokenizers.models import BPE
 from transformers import PreTrainedTokenizerBase
 
 from blockq.protocol.errors import Code, InvalidRequest, bad_field
 from blockq.worker.engine.contract import Task
+from blockq.worker.engine.subprocesses import (
+    Subprocess,
+    SubprocessDied,
+    pickle_by_fields,
+    try_offload,
+    warn_of_fallback,
+)
 from blockq.worker.engine.text.chat import ChatTemplate, Thoughts
-from blockq.worker.model.images.given import Given
 from blockq.worker.scheduling.memory.prefixes import common_length
+
+if TYPE_CHECKING:  # the child that tokenizes is spared torch
+    from blockq.worker.model.images.given import Given
 
 _CHARACTERS_PER_TOKEN = 8  # more than prose has, so that only odd texts are tokenized twice
 _WINDOW = 512  # characters at a named prompt's end that are tokenized again with each request
 _OPEN = 16  # tokens at its end that the text after it may change
 _OVERLAP = 16  # tokens before those, on which the window and the whole must agree
+
+pickle_by_fields(Task)
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,11 +38,11 @@ class Prompt:
     named: int = 0  # how many of the first tokens come from a named prompt alone
     thoughts: Thoughts | None = None
     images: tuple[tuple[int, str], ...] = ()  # where each begins, and its digest
-    given: Given | None = None  # what the runner needs of them
+    given: "Given | None" = None  # what the runner needs of them
 
 
 @dataclass(frozen=True, slots=True)
-class _Head:
+class _EncodedPrefix:
     """A text that ends in a named prompt, tokenized once."""
 
     tokens: tuple[int, ...]
@@ -37,9 +51,17 @@ class _Head:
 
 class PromptEncoder:
     def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, vocabulary_size: int, longest: int, limit: str
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        vocabulary_size: int,
+        longest: int,
+        limit: str,
+        offload: bool = False,
     ) -> None:
-        """Prompts may have `longest` tokens; `limit` says why, in words."""
+        """Prompts may have `longest` tokens; `limit` says why, in words.
+
+        With `offload`, a child process does the work of `encode` whenever it is free.
+        """
         self.chat = ChatTemplate(tokenizer)
         self._tokenizer = tokenizer
         self._vocabulary_size = vocabulary_size
@@ -50,6 +72,11 @@ class PromptEncoder:
             self._backend.no_truncation()
             self._backend.no_padding()
         self._head = lru_cache(maxsize=64)(self._encode_head)
+        self._child: Subprocess[[Task], Prompt] | None = None
+        self._child_free = threading.Lock()
+        if offload:
+            given = tokenizer, vocabulary_size, longest, limit
+            self._child = try_offload("tokenizing", _encode_function, *given)
 
     def portable(self) -> str | None:
         """The tokenizer as JSON, if that alone gives the same ids."""
@@ -60,6 +87,15 @@ class PromptEncoder:
         return str(self._backend.to_str()) if same else None
 
     def encode(self, task: Task) -> Prompt:
+        tokenized = task.request.prompt_token_ids or (task.token_ids and not task.prefix_text)
+        if not tokenized and (child := self._child) and self._child_free.acquire(blocking=False):
+            try:
+                return child(task)
+            except SubprocessDied as death:
+                warn_of_fallback("tokenizing", death)
+                self._child = None
+            finally:
+                self._child_free.release()
         request, named = task.request, task.prefix_text or ""
         if request.prompt_token_ids is not None:
             field, prompt = "prompt_token_ids", Prompt(request.prompt_token_ids)
@@ -97,7 +133,9 @@ class PromptEncoder:
         return self._encode(text, special=False)
 
     def close(self) -> None:
-        """It holds nothing that needs closing."""
+        child, self._child = self._child, None
+        if child:
+            child.close()
 
     def _check(self, field: str, tokens: list[int], longest: int) -> None:
         if not tokens:
@@ -133,15 +171,15 @@ class PromptEncoder:
         tokens = self._encode_bounded(field, text, special)
         return Prompt(tokens, common_length(stable, tuple(tokens)))
 
-    def _encode_head(self, field: str, text: str, special: bool) -> _Head:
+    def _encode_head(self, field: str, text: str, special: bool) -> _EncodedPrefix:
         tokens = self._encode_bounded(field, text, special)
         # BPE merges neighbours, so a change spreads token by token and the overlap would show it.
         local = self._backend is not None and isinstance(self._backend.model, BPE)
         if local and len(text) > 2 * _WINDOW:
             window, shared = self._encode(text[-_WINDOW:], special=False), _OPEN + _OVERLAP
             if len(window) > shared and window[-shared:] == tokens[-shared:]:
-                return _Head(tuple(tokens), window)
-        return _Head(tuple(tokens), None)
+                return _EncodedPrefix(tuple(tokens), window)
+        return _EncodedPrefix(tuple(tokens), None)
 
     def _encode_bounded(self, field: str, text: str, special: bool) -> list[int]:
         """Refuses a huge text after a look at its start."""
@@ -155,3 +193,7 @@ class PromptEncoder:
     def _encode(self, text: str, special: bool) -> list[int]:
         tokens: list[int] = self._tokenizer.encode(text, add_special_tokens=special, verbose=False)
         return tokens
+
+
+def _encode_function(*arguments: Any) -> Callable[[Task], Prompt]:
+    return PromptEncoder(*arguments).encode
