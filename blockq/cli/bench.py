@@ -19,7 +19,8 @@ from blockq.cli.rows import open_rows
 from blockq.cli.signals import interrupt_on_sigterm
 from blockq.cli.up import add_pipeline_settings, read_plan, say_default_model
 from blockq.protocol.errors import SetupError
-from blockq.protocol.request import PROMPT_FIELDS
+from blockq.protocol.fields import with_role
+from blockq.protocol.kinds import PROMPT_FIELDS
 from blockq.settings.bench import BenchSettings
 from blockq.settings.commands import ChatSettings, InputSettings, RequestSettings
 from blockq.settings.queue import QueueSettings
@@ -28,7 +29,7 @@ from blockq.supervisor.plan import Plan
 
 log = logging.getLogger(__name__)
 
-_NOT_TIMED = (*PROMPT_FIELDS, "id", "model", "prefix", "metadata", "webhook")
+_NOT_TIMED = (*PROMPT_FIELDS, *with_role("address"), "model", "prefix")
 _OF_FILES = (InputSettings, RequestSettings, ChatSettings)
 
 

@@ -12,6 +12,7 @@ from blockq.producer.tables.prompts.fields import cell_value, with_chat
 from blockq.producer.tables.read.source import Source, text_or_file
 from blockq.protocol import limits
 from blockq.protocol.errors import Code, SetupError
+from blockq.protocol.fields import FIELDS
 from blockq.protocol.kinds import INPUT_FIELDS, POOLED_FIELDS
 from blockq.protocol.result import Result
 from blockq.settings.commands import ChatSettings, RequestSettings, ResultSettings, SubmitSettings
@@ -23,9 +24,9 @@ def request_fields(arguments: Arguments) -> dict[str, Any]:
     fields = arguments.given(RequestSettings)
     if not arguments.typed("model"):  # the variable is there for the workers
         fields.pop("model", None)
-    for name in ("json_schema", "tools"):
-        if not fields.get(name, "{").lstrip().startswith(("{", "[")):
-            with Source(fields[name].removeprefix("@")) as source, source.open() as file:
+    for name, value in fields.items():
+        if FIELDS[name].flag == "file" and not value.lstrip().startswith(("{", "[")):
+            with Source(value.removeprefix("@")) as source, source.open() as file:
                 fields[name] = file.read(limits.REQUEST_BYTES + 1)
     return {
         name: cell_value(name, value) if isinstance(value, str) else value

@@ -6,8 +6,9 @@ from typing import Any, Literal, NotRequired, TypedDict
 
 import msgspec
 
-from blockq.protocol.errors import bad_field, shown
-from blockq.protocol.spellings import Json, an_object, unsupported
+from blockq.protocol.errors import an_object, bad_field, shown, unsupported
+
+Json = dict[str, Any]
 
 
 class Function(TypedDict):
@@ -102,16 +103,33 @@ def check_tools(tools: Sequence[Tool], choice: str | Json | None) -> None:
             raise bad_field(f"tools[{at}].function.name", f"is {shown(name)}, like an earlier one")
         names.add(name)
     match choice:
-        case None | "none" | "required" | {"type": "allowed_tools"}:
+        case None | "none" | "required":
             pass
         case {"type": "function", "function": {"name": str(name)}}:
-            if names and name not in names:
+            if name not in names:
                 raise bad_field("tool_choice", f"names {shown(name)}, which is not in 'tools'")
         case _:
             named = '{"type": "function", "function": {"name": ...}}'
             kinds = f"{', '.join(TOOL_CHOICES)}, {named} or of the type 'allowed_tools'"
             problem = f"must be {kinds}, not {shown(choice)}"
             raise bad_field("tool_choice", problem)
+
+
+def plain_message(path: str, message: Json) -> Json:
+    """With a role that chat templates know, and its content as one text unless it has images."""
+    if message.get("role") == "developer":
+        message = message | {"role": "system"}
+    for name in ("function_call", "audio"):
+        if message.get(name):
+            raise unsupported(f"{path}.{name}")
+    if message.get("content") is None and (message.get("tool_calls") or message.get("refusal")):
+        message = message | {"content": ""}
+    if isinstance(content := message.get("content"), list):
+        role = message.get("role")
+        parts = [_part(f"{path}.content[{at}]", part, role) for at, part in enumerate(content)]
+        texts = [part["text"] for part in parts if "text" in part]
+        message = message | {"content": "\n".join(texts) if len(texts) == len(parts) else parts}
+    return _with_refusal(path, message) if message.get("refusal") else message
 
 
 def check_message(path: str, message: Json) -> None:
@@ -164,3 +182,44 @@ def _call(path: str, given: object) -> ToolCall:
         problem = f"must be an object, or one as JSON text, not {shown(arguments)}"
         raise bad_field(f"{path}.arguments", problem)
     return tool_call(id or "", name, arguments)
+
+
+def _with_refusal(path: str, message: Json) -> Json:
+    """Chat templates know no refusal. To the model it is what it said earlier."""
+    rest = dict(message)
+    refusal = _refusal(path, rest.pop("refusal"), rest.get("role"))
+    if isinstance(content := rest["content"], str):  # else `check_message` refuses it
+        rest["content"] = f"{content}\n{refusal}" if content not in ("", refusal) else refusal
+    return rest
+
+
+def _refusal(path: str, text: object, role: object) -> str:
+    if role != "assistant":
+        raise unsupported(f"{path}.refusal", " but in a message from the assistant")
+    if not isinstance(text, str):
+        raise bad_field(f"{path}.refusal", f"must be text, not {shown(text)}")
+    return text
+
+
+def _part(path: str, part: object, role: object) -> Json:
+    given = an_object(path, part)
+    if (kind := given.get("type")) == "image_url":
+        if role not in ("user", "tool"):
+            problem = " as 'image_url' but in a message from the user or a tool"
+            raise unsupported(f"{path}.type", problem)
+        return {"type": kind, kind: _image(f"{path}.image_url", given.get(kind))}
+    if kind == "refusal":
+        return {"type": "text", "text": _refusal(path, given.get(kind), role)}
+    if kind != "text":
+        raise unsupported(f"{path}.type", f" as {shown(kind)}; only 'text' and 'image_url' are")
+    if not isinstance(text := given.get("text"), str):
+        raise bad_field(f"{path}.text", f"must be text, not {shown(text)}")
+    return {"type": "text", "text": text}
+
+
+def _image(path: str, given: object) -> Json:
+    image = {"url": given} if isinstance(given, str) else an_object(path, given)
+    url, detail = image.get("url"), image.get("detail")
+    if not isinstance(url, str):
+        raise bad_field(f"{path}.url", f"must be text, not {shown(url)}")
+    return {"url": url} if detail in (None, "auto") else {"url": url, "detail": detail}

@@ -1,7 +1,7 @@
 """Exceptions, and the stable codes that error results carry."""
 
 from enum import StrEnum
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from blockq.protocol.result import Result
@@ -66,6 +66,16 @@ def shown(value: object) -> str:
     if value is None or isinstance(value, int | float):
         return repr(value)
     return f"a value of type {type(value).__name__}"
+
+
+def an_object(path: str, value: object) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise bad_field(path, f"must be an object, not {shown(value)}")
+    return value
+
+
+def unsupported(name: str, detail: str = "") -> InvalidRequest:
+    return bad_field(name, f"is not supported{detail}", Code.UNSUPPORTED)
 
 
 def id_conflict(request_id: str) -> InvalidRequest:

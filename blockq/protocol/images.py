@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from blockq.protocol import limits
+from blockq.protocol.chat import Json
 from blockq.protocol.errors import Code, InvalidRequest, bad_field, shown
-from blockq.protocol.spellings import Json
 
 _DETAILS = ("auto", "low", "high", "original")
 _DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
@@ -18,7 +18,6 @@ _SIGNATURES = {
     "webp": re.compile(rb"RIFF....WEBP", re.DOTALL),
     "gif": re.compile(rb"GIF8[79]a"),
 }
-FORMATS = tuple(_SIGNATURES)
 # Of its digest, that stand for an image where no model counts: a few hundred tokens.
 _REPEATS = 12
 

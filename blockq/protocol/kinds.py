@@ -1,33 +1,20 @@
 """What a request asks for, and which fields go with each kind."""
 
 from collections.abc import Collection, Mapping
-from typing import Any, Literal
+from typing import Any
 
 from blockq.protocol.errors import Code, InvalidRequest, bad_field
+from blockq.protocol.fields import FIELDS, KINDS, with_role
+from blockq.protocol.fields import Kind as Kind
 
-Kind = Literal["generate", "embed", "rerank", "classify"]
-
-PROMPT_FIELDS = ("prompt", "messages", "prompt_token_ids")
-# The fields that hold what the model reads. A request has one prompt, or all of another kind's.
-INPUTS: dict[Kind, tuple[str, ...]] = {
-    "generate": PROMPT_FIELDS,
-    "embed": ("embed",),
-    "rerank": ("query", "document"),
-    "classify": ("classify",),
+INPUT_FIELDS = with_role("input")
+# A request has one prompt, or all the inputs of another kind.
+INPUTS = {
+    kind: tuple(name for name in INPUT_FIELDS if kind in FIELDS[name].kinds) for kind in KINDS
 }
-KINDS = tuple(INPUTS)
-INPUT_FIELDS = tuple(name for names in INPUTS.values() for name in names)
+PROMPT_FIELDS = INPUTS["generate"]
 POOLED_FIELDS = tuple(name for name in INPUT_FIELDS if name not in PROMPT_FIELDS)
-PAIR_LIMITS = ("max_tokens_per_query", "max_tokens_per_doc", "max_chunks_per_doc")
 
-_OF_EVERY_KIND = frozenset(
-    {"id", "priority", "tenant", "cache_salt", "timeout", "ttl", "metadata", "webhook", "model"}
-)
-_OF_POOLED = ("truncate", "truncate_prompt_tokens")  # of every kind but generating
-# Any other field belongs to generating.
-_OWNERS: dict[str, Kind] = {name: kind for kind, names in INPUTS.items() for name in names}
-_OWNERS |= dict.fromkeys(("dimensions", "prompt_name", "encoding_format", *_OF_POOLED), "embed")
-_OWNERS |= dict.fromkeys(PAIR_LIMITS, "rerank")
 _WORDS: dict[Kind, tuple[str, str]] = {
     "generate": ("generate text", "'prompt' or 'messages'"),
     "embed": ("embed texts", "'embed'"),
@@ -38,18 +25,17 @@ _WORDS: dict[Kind, tuple[str, str]] = {
 
 def kind_of(names: Collection[str]) -> Kind:
     """Of a request that has these fields. With no input at all, it is one that lacks its prompt."""
-    return next((_OWNERS[name] for name in INPUT_FIELDS if name in names), "generate")
+    return next((owner(name) for name in INPUT_FIELDS if name in names), "generate")
 
 
 def owner(name: str) -> Kind:
     """A kind of request that can have this field."""
-    return _OWNERS.get(name, "generate")
+    return FIELDS[name].kinds[0] if name in FIELDS else "generate"
 
 
 def applies(name: str, kind: Kind) -> bool:
-    if name in _OF_POOLED:
-        return kind != "generate"
-    return name in _OF_EVERY_KIND or owner(name) == kind
+    """A name that is no field's is one of OpenAI's, which are for generating."""
+    return kind in FIELDS[name].kinds if name in FIELDS else kind == "generate"
 
 
 def over_defaults(fields: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
@@ -65,7 +51,7 @@ def check_kind(used: Collection[str]) -> None:
     given = [name for name in INPUT_FIELDS if name in used]
     if given in (["query"], ["document"]):
         raise bad_field(given[0], f"needs {'document' if 'query' in used else 'query'!r}")
-    if len(given) != (2 if kind == "rerank" else 1) or _OWNERS[given[-1]] != kind:
+    if len(given) != (2 if kind == "rerank" else 1) or owner(given[-1]) != kind:
         raise InvalidRequest(
             "give exactly one of the fields 'prompt', 'messages' and 'prompt_token_ids', "
             "or else 'embed', 'classify', or 'query' with 'document'"

@@ -11,6 +11,7 @@ VARIANTS = 128
 LOGPROBS = 20
 LABELS = 1024
 TOOLS = 512
+CHUNKS = 1000  # of a document that is reranked
 IMAGES = 32
 IMAGE_BYTES = 10 << 20  # of one image's file; in base64 it still fits a request
 IMAGE_PIXELS = 50_000_000  # a phone's largest photo

@@ -7,6 +7,7 @@ import msgspec
 
 from blockq.protocol.chat import ToolCall
 from blockq.protocol.errors import Code, InvalidRequest
+from blockq.protocol.errors import RequestFailed as RequestFailed
 from blockq.protocol.vectors import Vector
 
 Status = Literal["done", "error", "cancelled", "expired"]

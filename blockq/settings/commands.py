@@ -1,9 +1,10 @@
 """Settings of the command line and of the local supervisor."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, make_dataclass
+from typing import Any, Literal
 
 from blockq.protocol.errors import SetupError
+from blockq.protocol.fields import FIELDS, Field
 from blockq.settings.declare import Settings, setting
 
 
@@ -107,65 +108,20 @@ class DeadSettings(Settings):
     all: bool = setting(False, "act on every dead letter")
 
 
-@dataclass(frozen=True, kw_only=True)
-class RequestSettings(Settings):
-    """A request's fields as flags. `Request` has their defaults and checks their values."""
+def _as_flag(field: Field) -> tuple[str, Any, Any]:
+    """What is neither a number nor a switch is given as text, and read like a table's cell."""
+    held = field.type if field.type in (int, float, bool) else str
+    help = field.help + ("; or a file that holds it" if field.flag == "file" else "")
+    if default := field.unset or field.default:
+        help += f" (default: {'on' if default is True else default})"
+    return field.name, Literal[field.choices] if field.choices else held, setting(None, help)
 
-    model: str | None = setting(None, "the served model that answers; only as a flag")
-    prompt: str | None = setting(None, "text to continue, used as it is")
-    messages: str | None = setting(None, "a conversation, as a JSON list")
-    prompt_token_ids: str | None = setting(None, "token ids, as a JSON list")
-    embed: str | None = setting(None, "text to embed; with a file, a template such as `{text}`")
-    query: str | None = setting(None, "what a reranker scores for; with a file, also a template")
-    document: str | None = setting(None, "what a reranker scores; with a file, a template")
-    classify: str | None = setting(None, "text for a classifier; with a file, a template")
-    dimensions: int | None = setting(None, "keep only this many numbers of an embedding")
-    prompt_name: str | None = setting(None, "which of an embedder's prompts to use, as `query`")
-    truncate: str | None = setting(
-        None, "what a long text to embed or score loses: `end`, `start`, or `none` to fail"
-    )
-    truncate_prompt_tokens: int | None = setting(None, "cut what is embedded or scored to this")
-    max_tokens_per_query: int | None = setting(None, "cut a reranker's query to this many tokens")
-    max_tokens_per_doc: int | None = setting(None, "the same for its document")
-    max_chunks_per_doc: int | None = setting(None, "score a document by its best of so many parts")
-    id: str | None = setting(None, "the same id and content again is the same request")
-    prefix: str | None = setting(None, "named prompt to put first")
-    max_tokens: int | None = setting(
-        None, "tokens to make at most; by default a chat runs to its end, and a raw prompt gets 256"
-    )
-    min_tokens: int | None = setting(None, "tokens to make before the answer may end")
-    stop: str | None = setting(None, "text that ends the answer, or a JSON list; may be repeated")
-    ignore_eos: bool | None = setting(None, "go on past the model's end tokens")
-    temperature: float | None = setting(None, "0 is greedy; by default the model's own")
-    top_p: float | None = setting(None, "sample from the likeliest tokens that add up to this")
-    top_k: int | None = setting(None, "sample from this many of the likeliest tokens")
-    min_p: float | None = setting(None, "drop tokens below this share of the likeliest")
-    seed: int | None = setting(None, "makes sampling repeatable")
-    repetition_penalty: float | None = setting(None, "above 1, tokens seen before are less likely")
-    presence_penalty: float | None = setting(None, "taken off the logits of tokens already made")
-    frequency_penalty: float | None = setting(None, "the same, once for each time they were made")
-    logit_bias: str | None = setting(None, "added to the logits of token ids, as a JSON object")
-    stream: bool | None = setting(None, "publish text as it is made")
-    n: int | None = setting(None, "variants to make")
-    logprobs: int | None = setting(None, "give token probabilities, with this many alternatives")
-    prompt_logprobs: int | None = setting(None, "the same for the tokens of the prompt")
-    labels: str | None = setting(None, "answers to score, as `yes,no` or as a JSON list")
-    whole_labels: bool | None = setting(None, "a label's score includes that the answer ends there")
-    json_schema: str | None = setting(None, "schema that the answer follows: JSON, or a file")
-    tools: str | None = setting(None, "functions that the model may call: a JSON list, or a file")
-    tool_choice: str | None = setting(None, "`auto`, `none`, `required` or a function's name")
-    parallel_tool_calls: bool | None = setting(None, "allow several calls in one answer")
-    prefer_strict: bool | None = setting(None, "hold tools to their schemas unless they opt out")
-    reasoning_effort: str | None = setting(None, "how much to think: `none`, `low`, `high`, ...")
-    max_reasoning_tokens: int | None = setting(None, "tokens to think for at most")
-    chat_template_kwargs: str | None = setting(None, "the chat template's variables, as JSON")
-    continue_final_message: bool | None = setting(None, "go on with the last message")
-    priority: Literal["interactive", "normal", "bulk"] | None = setting(
-        None, "who goes first; `bulk` for a file and `normal` otherwise"
-    )
-    tenant: str | None = setting(None, "tenants of one priority get equal shares")
-    cache_salt: str | None = setting(None, "only requests with the same salt reuse each other's KV")
-    timeout: float | None = setting(None, "seconds after which the request expires")
-    ttl: float | None = setting(None, "seconds for which the result stays; 7 days unless given")
-    metadata: str | None = setting(None, "text or JSON that comes back with the result")
-    webhook: str | None = setting(None, "URL to call with the result")
+
+# A request's fields as flags. Only those that are given count, and `parse_request` checks them.
+RequestSettings: type[Settings] = make_dataclass(
+    "RequestSettings",
+    [_as_flag(field) for field in FIELDS.values() if field.flag != "none"],
+    bases=(Settings,),
+    frozen=True,
+    kw_only=True,
+)

@@ -23,5 +23,5 @@ class Settings:
             if minimum is not None and value is not None and not minimum <= value < float("inf"):
                 raise SetupError(f"{flag} must be at least {minimum:g}, not {value}")
             choices = get_args(declared.type) if get_origin(declared.type) is Literal else ()
-            if choices and value not in choices:
+            if choices and value not in (*choices, declared.default):
                 raise SetupError(f"{flag} must be one of {', '.join(choices)}, not {value!r}")

@@ -35,9 +35,9 @@ def choices(declared: Field[Any]) -> tuple[str, ...]:
 def from_text(declared: Field[Any], text: str, origin: str) -> Any:
     """`origin` is the flag or the variable that gave the text."""
     if allowed := choices(declared):
-        if text not in allowed:
+        if (word := text.strip().lower()) not in allowed:
             raise SetupError(f"{origin} must be one of {', '.join(allowed)}, not {text!r}")
-        return text
+        return word
     wanted = kind(declared)
     try:
         return _BOOLEANS[text.strip().lower()] if wanted is bool else wanted(text)

@@ -11,10 +11,8 @@ from blockq.producer.openai.responses import (
     parse_response_call,
     unfinished_response,
 )
-from blockq.protocol.errors import Code, InvalidRequest, bad_field
-from blockq.protocol.request import shown
+from blockq.protocol.errors import Code, InvalidRequest, an_object, bad_field, shown, unsupported
 from blockq.protocol.result import Result
-from blockq.protocol.spellings import an_object, unsupported
 
 
 def parse_batch_row(row: object, endpoint: str | None = None) -> Call:

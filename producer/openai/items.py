@@ -8,10 +8,9 @@ from blockq.producer.openai.calls import CHAT, Json
 from blockq.producer.openai.replies import finish_reason, logprobs
 from blockq.protocol import limits
 from blockq.protocol.chat import ToolCall, tool_call
-from blockq.protocol.errors import Code, bad_field, shown
+from blockq.protocol.errors import Code, an_object, bad_field, shown, unsupported
 from blockq.protocol.images import Image
 from blockq.protocol.result import Result, TokenLogprob
-from blockq.protocol.spellings import an_object, unsupported
 
 _ROLES = ("system", "developer", "user", "assistant")
 _TEXT_PARTS = ("input_text", "output_text", "reasoning_text", "summary_text", "text")

@@ -3,8 +3,7 @@
 from typing import Any
 
 from blockq.producer.openai.calls import Json
-from blockq.protocol.errors import bad_field, shown
-from blockq.protocol.spellings import unsupported
+from blockq.protocol.errors import bad_field, shown, unsupported
 
 _QUERY, _DOCUMENT = {"prompt_name": "query"}, {"prompt_name": "document"}
 _START, _END, _NONE = ({"truncate": side} for side in ("start", "end", "none"))

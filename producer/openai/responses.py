@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from blockq.producer.openai.calls import RESPONSES, Call, Json, given_fields, request_fields
 from blockq.producer.openai.items import StoredItems, input_items, messages_of, output_items
 from blockq.producer.openai.replies import failure, finish_reason
-from blockq.protocol.errors import InvalidRequest, bad_field, shown
+from blockq.protocol.errors import InvalidRequest, an_object, bad_field, shown, unsupported
+from blockq.protocol.fields import FIELDS
 from blockq.protocol.result import Result
-from blockq.protocol.spellings import an_object, unsupported
 from blockq.protocol.values import PlainValues
 
 # What a response repeats of its call, with the values that hold where the call says nothing.
@@ -43,13 +43,6 @@ _UNSUPPORTED = (
     *("context_management", "conversation"),
     *("messages", "n", "prompt", "prompt_logprobs", "prompt_token_ids"),
 )
-_OWN_NAMES = {
-    "messages": "input",
-    "max_tokens": "max_output_tokens",
-    "json_schema": "text.format.schema",
-    "logprobs": "top_logprobs",
-    "reasoning_effort": "reasoning.effort",
-}
 # Chat nests what this API keeps flat.
 _WRAPPERS = re.compile(r"(?<=\d\])\.function\b|(?<=^tool_choice)\.allowed_tools")
 
@@ -81,7 +74,7 @@ def parse_response_call(
 def with_own_name(error: InvalidRequest) -> InvalidRequest:
     """An error of the chat request, with the field as a call of this API spells it."""
     field = error.field or ""
-    own = _OWN_NAMES.get(field) or _WRAPPERS.sub("", field)
+    own = (field in FIELDS and FIELDS[field].in_responses) or _WRAPPERS.sub("", field)
     message = str(error).replace(f"field {field!r}", f"field {own!r}", 1)
     return InvalidRequest(message, error.error_code, own or None)
 

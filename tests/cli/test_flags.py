@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from blockq.cli import COMMANDS, load, logs
-from blockq.protocol.request import FIELDS
+from blockq.protocol.fields import FIELDS
 from blockq.settings.commands import RequestSettings
 from blockq.settings.engine import EngineSettings
 from blockq.settings.variables import as_variables, flag
@@ -31,7 +31,7 @@ def test_every_flag_is_a_declared_setting_and_so_has_a_variable(command, name):
 
 def test_every_request_field_is_a_flag():
     flags = {declared.name for declared in fields(RequestSettings)}
-    assert flags == FIELDS - {"encoding_format"}  # a command decodes vectors whatever their form
+    assert flags == FIELDS.keys() - {"encoding_format"}  # a command decodes a vector of any form
 
 
 def test_flag_wins_over_its_variable(monkeypatch):

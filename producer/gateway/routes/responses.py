@@ -25,10 +25,10 @@ from blockq.producer.openai.responses import (
     with_own_name,
 )
 from blockq.producer.sdk.sender import Outgoing
-from blockq.protocol.errors import BlockqError, Code, InvalidRequest, bad_field, shown
-from blockq.protocol.request import DEFAULT_TTL, check_text
+from blockq.protocol.errors import BlockqError, Code, InvalidRequest, bad_field, shown, unsupported
+from blockq.protocol.fields import DEFAULT_TTL, with_trait
+from blockq.protocol.request import check_text
 from blockq.protocol.result import Result, error_result
-from blockq.protocol.spellings import unsupported
 from blockq.store.batch_api.catalog import new_id
 from blockq.store.queue import results
 from blockq.store.responses import Responses, StoredResponse
@@ -89,7 +89,8 @@ class _Desk:
         call = self._parse(request_id := new_id("count_"))
         if "webhook" in call.requests[0]:
             raise unsupported("webhook", " when tokens are counted")
-        call.requests[0] |= {"max_tokens": 1, "min_tokens": 0, "stream": False}
+        call.requests[0] |= dict.fromkeys(with_trait("within_max_tokens"))
+        call.requests[0] |= {"max_tokens": 1, "stream": False}
         tenant, defaults = key_tenant(self._request), {"ttl": DELIVERED_TTL}
         requests = requests_of(self._backend, call, request_id, tenant, defaults)
 

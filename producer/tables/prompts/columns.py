@@ -17,20 +17,19 @@ from blockq.producer.tables.prompts.fields import (
 )
 from blockq.producer.tables.read.records import Record
 from blockq.protocol.errors import Code, InvalidRequest, SetupError, shown
-from blockq.protocol.kinds import INPUT_FIELDS, KINDS, POOLED_FIELDS, Kind, applies
-from blockq.protocol.request import FIELDS
-from blockq.protocol.spellings import OPENAI_FIELDS
+from blockq.protocol.fields import FIELDS, KINDS, Kind
+from blockq.protocol.kinds import INPUT_FIELDS, POOLED_FIELDS, applies
+from blockq.protocol.spellings import KNOWN_NAMES
 
 log = logging.getLogger(__name__)
 
 COLUMNS = 4096  # more than this are not noted, so that memory stays flat
 _JUDGED = 1000  # a column is judged by its values in this many rows
 _WARNINGS = 10
-_NAMES = FIELDS | OPENAI_FIELDS
 # As names of columns these are far more often data, so only `--fields` makes them fields.
 _EVERYDAY = frozenset(
-    {"audio", "modalities", "model", "moderation", "prediction", "store", "user", "verbosity"}
-    | {"truncate"}
+    {"audio", "modalities", "moderation", "prediction", "store", "user", "verbosity"}
+    | {name for name, field in FIELDS.items() if not field.column}
 )
 # A column that is nearly one of these is a slip. Near a short name it is just a word, as `title`.
 _DISTINCTIVE = sorted({name for name in FIELDS if "_" in name} | {"temperature", "logprobs"})
@@ -90,12 +89,12 @@ class Columns:
         for name in fields:
             if plain_name(name) in said_data:
                 raise SetupError(f"column {shown(name)} cannot be both data and a request field")
-            if plain_name(name) not in _NAMES:
+            if plain_name(name) not in KNOWN_NAMES:
                 raise SetupError(f"{wording.option('fields', name)}: there is no such field")
             if used and plain_name(name) in INPUT_FIELDS:
                 raise SetupError(f"{wording.option('fields', name)}: the template is the prompt")
         self._data = said_data
-        implied = {"id"} if used else _NAMES - _EVERYDAY
+        implied = {"id"} if used else KNOWN_NAMES - _EVERYDAY
         self._fields = set(implied - said_data) | self._forced
         self._evidence: dict[str, _Evidence] = {}
         self._rows = 0
@@ -252,4 +251,4 @@ def listed(names: Collection[str], most: int = 20) -> str:
 def _meant(name: str) -> str | None:
     """The field that a column's name misspells."""
     close = difflib.get_close_matches(name[:64], _DISTINCTIVE, n=1, cutoff=0.9)
-    return close[0] if close and name not in _NAMES else None
+    return close[0] if close and name not in KNOWN_NAMES else None

@@ -12,32 +12,15 @@ import msgspec
 
 from blockq.producer.tables.cells import cell_text, is_gap, prompt_text
 from blockq.producer.tables.read.records import Record
-from blockq.protocol import limits
 from blockq.protocol.chat import TOOL_CHOICES
-from blockq.protocol.errors import bad_field
-from blockq.protocol.kinds import INPUTS, POOLED_FIELDS, Kind, owner
-from blockq.protocol.request import (
-    FIELDS,
-    PROMPT_FIELDS,
-    Request,
-    parse_request,
-    shown,
-    typed_fields,
-)
-from blockq.protocol.spellings import SPELLINGS
+from blockq.protocol.errors import bad_field, shown
+from blockq.protocol.fields import FIELDS, SPELLINGS, Kind
+from blockq.protocol.kinds import INPUTS, PROMPT_FIELDS, owner
+from blockq.protocol.request import Request, parse_request, typed_fields
 from blockq.settings.commands import ChatSettings
 
 PROMPT_COLUMNS = (*PROMPT_FIELDS, "conversations", "conversation")  # the last are ShareGPT's
 
-_WHOLE = frozenset(
-    {"max_tokens", "top_k", "seed", "n", "logprobs", "max_completion_tokens", "top_logprobs"}
-    | {"min_tokens", "max_reasoning_tokens", "prompt_logprobs", "dimensions"}
-    | {"truncate_prompt_tokens", "max_tokens_per_query", "max_tokens_per_doc", "max_chunks_per_doc"}
-)
-_DECIMAL = frozenset(
-    {"temperature", "top_p", "min_p", "timeout", "ttl"}
-    | {"repetition_penalty", "presence_penalty", "frequency_penalty"}
-)
 _GROUPED = re.compile(r"[1-9]\d{0,2}([.,]\d{3})+")
 
 
@@ -54,19 +37,19 @@ def kind_asked(names: Collection[str]) -> Kind | None:
     return next((k for k, needs in INPUTS.items() if all(name in names for name in needs)), None)
 
 
-def field_value(field: str, value: Any, record: Record) -> Any:
-    """What a column's value sets its field to, or None. Raises InvalidRequest."""
+def field_value(name: str, value: Any, record: Record) -> Any:
+    """What a column's value sets the field `name` to, or None. Raises InvalidRequest."""
+    field = FIELDS.get(name)
     if record.typed:
         value = without_gaps(value)
-    if record.cells and field in ("prompt", "stop", "tenant", "prefix", *POOLED_FIELDS):
+    if record.cells and field and (name == "stop" or (field.type is str and name != "id")):
         value = cell_text(value)  # a sheet makes a number of `42`
-    if isinstance(value, bytes) and field in ("prompt", *POOLED_FIELDS):
-        return prompt_text(value)
-    if not isinstance(value, str) or field in ("prompt", *POOLED_FIELDS):
+    if field and field.role == "input" and field.type is str:
+        return prompt_text(value) if isinstance(value, bytes) else value
+    # Where values have types, a text that looks like a list or ends in a space is meant so.
+    if not isinstance(value, str) or (name in ("id", "stop", "metadata") and not record.cells):
         return value
-    if field in ("id", "stop", "metadata") and not record.cells:
-        return value
-    return cell_value(field, value) if value.strip() or (value and field == "stop") else None
+    return cell_value(name, value) if value.strip() or (value and name == "stop") else None
 
 
 def without_gaps(value: Any) -> Any:
@@ -81,29 +64,30 @@ def without_gaps(value: Any) -> Any:
     return None if is_gap(value) else value
 
 
-def cell_value(field: str, text: str) -> Any:
+def cell_value(name: str, text: str) -> Any:
     """Raises InvalidRequest. What stays text by mistake is left for `parse_request` to refuse."""
-    if field in _WHOLE or field in _DECIMAL:
+    field = FIELDS.get(name) or SPELLINGS.get(name)
+    if field is None:  # one of OpenAI's, of whatever type
+        with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
+            return msgspec.json.decode(text)
+    elif field.type in (int, float):
         text = text.strip()
-        if _GROUPED.fullmatch(text) and (field in _WHOLE or "," in text):
+        if _GROUPED.fullmatch(text) and (field.type is int or "," in text):
             raise bad_field(
-                field,
+                name,
                 f"is {shown(text)}, which reads in two ways: write it with no thousands separator",
             )
         if re.fullmatch(r"[-+]?\d*,\d+", text):
             text = text.replace(",", ".")
-    elif field in ("priority", "reasoning_effort"):
+    elif field.choices:
         text = text.strip().lower()
-    elif field in ("id", "tenant", "prefix", "webhook"):
+    elif field.is_name or name == "webhook":
         text = text.strip()
-    elif field == "labels" and not text.lstrip().startswith("["):
+    elif name == "labels" and not text.lstrip().startswith("["):
         return text.split(",")
-    elif field == "tool_choice" and text not in TOOL_CHOICES and not text.lstrip().startswith("{"):
+    elif name == "tool_choice" and text not in TOOL_CHOICES and not text.lstrip().startswith("{"):
         return {"type": "function", "function": {"name": text}}
-    elif field not in FIELDS and field not in SPELLINGS:  # one of OpenAI's, of whatever type
-        with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
-            return msgspec.json.decode(text)
-    return typed_fields({field: text})[field]
+    return typed_fields({name: text})[name]
 
 
 def probe(fields: Mapping[str, Any]) -> Request:
@@ -117,8 +101,6 @@ def probe(fields: Mapping[str, Any]) -> Request:
     rest: dict[str, Any] = {"messages": [{"role": last, "content": "-"}]}
     if "top_logprobs" in fields:
         rest["logprobs"] = True
-    if "min_tokens" in fields:
-        rest["max_tokens"] = limits.MAX_TOKENS
     if "whole_labels" in fields:
         rest["labels"] = ["-"]
     if fields.get("max_tokens") == 0:

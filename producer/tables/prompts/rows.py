@@ -28,8 +28,9 @@ from blockq.producer.tables.prompts.fillers import Fillers
 from blockq.producer.tables.read.records import Record
 from blockq.protocol import codec
 from blockq.protocol.errors import Code, InvalidRequest, SetupError, bad_field, shown
-from blockq.protocol.kinds import INPUTS, POOLED_FIELDS, Kind, applies, over_defaults
-from blockq.protocol.request import FIELDS, PROMPT_FIELDS, Request, closest_field, parse_request
+from blockq.protocol.fields import FIELDS, Kind
+from blockq.protocol.kinds import INPUTS, POOLED_FIELDS, PROMPT_FIELDS, applies, over_defaults
+from blockq.protocol.request import Request, closest_field, parse_request
 from blockq.protocol.result import Result, refusal_result
 from blockq.protocol.spellings import respelled
 from blockq.protocol.values import plain_text
@@ -108,7 +109,7 @@ class Rows:
             if "custom_id" in record.values and "body" in record.values:
                 batch_rows += 1
                 body = record.values["body"]
-                in_bodies |= FIELDS.intersection(body if isinstance(body, dict) else ())
+                in_bodies |= FIELDS.keys() & (body if isinstance(body, dict) else ())
                 embeds = record.values.get("url") in (EMBEDDINGS, EMBEDDINGS.removeprefix("/v1"))
                 kind: Kind = "embed" if embeds else "generate"
                 in_batch += [kind] * (kind not in in_batch)

@@ -15,7 +15,7 @@ from blockq.producer.tables.read.records import Needed, Record, read_text
 from blockq.producer.tables.read.source import Source
 from blockq.producer.tables.spreadsheets import is_output
 from blockq.protocol.errors import SetupError
-from blockq.protocol.request import FIELDS
+from blockq.protocol.fields import FIELDS
 from blockq.settings.commands import InputSettings
 
 log = logging.getLogger(__name__)
@@ -108,7 +108,7 @@ def _text_reader(
     header = headers.find_header(candidates, needed)
     is_table = bool(kind or settings.delimiter or needed[1:])
     # Among lines of plain text, one further down may well read "prompt".
-    if header and (is_table or header.start == 1 or len(header.names & FIELDS) > 1):
+    if header and (is_table or header.start == 1 or len(header.names & FIELDS.keys()) > 1):
         if any(line.strip() for line in sample.split("\n")[: header.start - 1]):
             log.info("taking line %d as the header, and skipping those above", header.start)
         names = headers.column_names(header, source.name, needed)

@@ -9,8 +9,9 @@ from blockq.producer.tables.prompts.columns import listed
 from blockq.producer.tables.prompts.fields import kind_asked, plain_name
 from blockq.producer.tables.read.records import Needed
 from blockq.protocol.errors import SetupError, shown
-from blockq.protocol.kinds import applies
-from blockq.protocol.request import FIELDS, PROMPT_FIELDS, closest_field
+from blockq.protocol.fields import FIELDS
+from blockq.protocol.kinds import PROMPT_FIELDS, applies
+from blockq.protocol.request import closest_field
 
 HEADER_LINES = 50  # the header is one of the first so many
 _NAME = re.compile(r"[\w#%()/. -]{1,30}(?<!\.)")  # what a column is usually called
@@ -58,7 +59,7 @@ def misfit(name: str, names: Sequence[str], place: str, width: int) -> SetupErro
 def find_header(candidates: Iterable[Header], needed: Needed) -> Header | None:
     """The line that names all of the columns that are needed, or with none, a prompt."""
     places = [set(map(plain_name, choices)) for choices in needed]
-    known = FIELDS.union(*places)
+    known = set(FIELDS).union(*places)
     best, most = None, 0
     for header in candidates:
         names = header.names

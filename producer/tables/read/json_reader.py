@@ -11,8 +11,7 @@ import msgspec
 
 from blockq.producer.tables.read.headers import repeats
 from blockq.producer.tables.read.records import FENCE, RECORD_CHARACTERS, Record, lines, undecodable
-from blockq.protocol.errors import Code, InvalidRequest, SetupError
-from blockq.protocol.request import shown
+from blockq.protocol.errors import Code, InvalidRequest, SetupError, shown
 
 Event = tuple[int, str, Any]
 

@@ -34,7 +34,7 @@ from blockq.producer.tables.read.sheet_survey import (
 from blockq.producer.tables.read.source import Source
 from blockq.producer.tables.spreadsheets import continued, is_output
 from blockq.protocol.errors import Code, InvalidRequest, SetupError, shown
-from blockq.protocol.request import FIELDS
+from blockq.protocol.fields import FIELDS
 
 log = logging.getLogger(__name__)
 

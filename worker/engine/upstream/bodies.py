@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from blockq.protocol.chat import earlier_calls, earlier_thoughts
 from blockq.protocol.errors import Code, bad_field
+from blockq.protocol.fields import FIELDS, with_role
 from blockq.protocol.request import Request
 from blockq.worker.engine.contract import Task
 from blockq.worker.engine.text.parsing.asking import as_plain_turns, call_schema, with_description
@@ -18,18 +19,9 @@ from blockq.worker.engine.text.turns import (
 )
 from blockq.worker.engine.upstream.dialects import Body, Dialect
 
-_STANDARD = ("temperature", "top_p", "presence_penalty", "frequency_penalty")
-# Fields that not every server has, each with the values that ask for nothing.
-_EXTRA: dict[str, tuple[float, ...]] = {
-    "top_k": (0, -1),
-    "min_p": (0,),
-    "repetition_penalty": (1,),
-    "ignore_eos": (),
-    "logit_bias": (),
-    "min_tokens": (),
-}
+_SAMPLING_FIELDS = with_role("sampling")
 # For variants that differ: the server's own defaults may be greedy in any of these.
-_SAMPLING = {"temperature": 1, "top_k": 50, "top_p": 0.95}
+_VARIED = {"temperature": 1, "top_k": 50, "top_p": 0.95}
 _USUAL_CONTEXT = 32_768
 SWITCHES = ("enable_thinking", "thinking")  # what templates call it
 _SEEDS = 2**32 - 1  # llama.cpp has 32 bits, and takes the highest value for "any"
@@ -40,9 +32,8 @@ def generation_body(dialect: Dialect, task: Task, seed: int | None) -> Body:
     request = task.request
     body = prompt_body(dialect, task)
     if request.n > 1 and request.temperature is None:
-        body |= _SAMPLING if "top_k" in dialect.extra else {"temperature": 1}
-    for name in filter(request.uses, _STANDARD):
-        body[name] = getattr(request, name)
+        body |= _VARIED if "top_k" in dialect.extra else {"temperature": 1}
+    body |= _sampling(dialect, request)
     if seed is not None:
         body["seed"] = seed % _SEEDS
     # A server would stop within a call, too, and Ollama would forget the model's own stop strings.
@@ -52,7 +43,7 @@ def generation_body(dialect: Dialect, task: Task, seed: int | None) -> Body:
         count = max(request.logprobs, 1)  # to llama.cpp, zero means none at all
         chat = {"logprobs": True, "top_logprobs": count}
         body |= chat if request.messages else {"logprobs": count}
-    return body | _extras(dialect, request) | _schema(dialect, request) | salt(dialect, request)
+    return body | _schema(dialect, request) | salt(dialect, request)
 
 
 def prompt_body(dialect: Dialect, task: Task) -> Body:
@@ -156,13 +147,13 @@ def _thinking(dialect: Dialect, request: Request) -> Body:
     return {"reasoning_effort": effort} if effort else {}
 
 
-def _extras(dialect: Dialect, request: Request) -> Body:
+def _sampling(dialect: Dialect, request: Request) -> Body:
     body: Body = {}
-    for name in filter(request.uses, _EXTRA):
+    for name in filter(request.uses, _SAMPLING_FIELDS):
         value = getattr(request, name)
         if name in dialect.extra:
             body[dialect.extra[name]] = -1 if name == "top_k" and value < 1 else value
-        elif value not in _EXTRA[name]:
+        elif value not in FIELDS[name].neutral:
             raise dialect.lacks(name)
     if any(int(token) >= dialect.vocabulary for token in request.logit_bias or ()):
         raise bad_field("logit_bias", "holds an id outside the vocabulary", Code.INVALID_TOKEN)

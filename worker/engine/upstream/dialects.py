@@ -6,13 +6,14 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from blockq.protocol.errors import Code, InvalidRequest, bad_field
+from blockq.protocol.fields import FIELDS
 
 Body = dict[str, Any]
 
 # What vLLM, Ollama and llama.cpp say if they were started with no support for tools.
 _NO_TOOLS = re.compile(r"--tool-call-parser|does not support tools|tools param requires")
 _NO_SYSTEM = re.compile("system role not supported", re.IGNORECASE)
-_VLLM_BUDGET = "thinking_token_budget"
+_VLLM_BUDGET = FIELDS["max_reasoning_tokens"].upstream["vllm"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,35 +66,22 @@ def ignored(name: str) -> InvalidRequest:
     return bad_field(name, "was ignored by the upstream server", Code.UNSUPPORTED)
 
 
-def _as_named(*names: str, **renamed: str) -> dict[str, str]:
-    return {name: name for name in names} | renamed
+def _dialect(name: str, **traits: Any) -> Dialect:
+    taken = (each for each in FIELDS.values() if name in each.upstream)
+    return Dialect(name, {each.name: each.upstream[name] or each.name for each in taken}, **traits)
 
 
-_COMMON = ("top_k", "min_p", "ignore_eos", "logit_bias", "chat_template_kwargs")
 _CONTINUE = {"continue_final_message": True, "add_generation_prompt": False}
 
-OPENAI = Dialect("openai", _as_named("logit_bias"))
-SGLANG = Dialect(
-    "sglang",
-    _as_named(*_COMMON, "repetition_penalty", "min_tokens", "cache_salt"),
-    {"continue_final_message": True},
-    "prompt",
-)
-VLLM = Dialect("vllm", {**SGLANG.extra, "max_reasoning_tokens": _VLLM_BUDGET}, _CONTINUE, "prompt")
-LLAMA_CPP = Dialect(
+OPENAI = _dialect("openai")
+SGLANG = _dialect("sglang", continue_chat={"continue_final_message": True}, tokenize_field="prompt")
+VLLM = _dialect("vllm", continue_chat=_CONTINUE, tokenize_field="prompt")
+LLAMA_CPP = _dialect(
     "llamacpp",
-    _as_named(
-        *_COMMON, repetition_penalty="repeat_penalty", max_reasoning_tokens="thinking_budget_tokens"
-    ),
-    _CONTINUE,
-    "content",
+    continue_chat=_CONTINUE,
+    tokenize_field="content",
     forces_calls=False,  # it lets the model talk first, for as long as it likes
 )
-OLLAMA = Dialect(
-    "ollama",
-    _as_named("top_k", "min_p", repetition_penalty="repeat_penalty"),
-    {},
-    forces_calls=False,
-)
+OLLAMA = _dialect("ollama", continue_chat={}, forces_calls=False)
 # But for Ollama, each name is also what the server gives as `owned_by` in /v1/models.
 DIALECTS = {dialect.name: dialect for dialect in (OPENAI, VLLM, SGLANG, LLAMA_CPP, OLLAMA)}

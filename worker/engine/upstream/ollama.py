@@ -8,16 +8,12 @@ from typing import Any
 
 import msgspec
 
+from blockq.protocol.fields import with_role
 from blockq.protocol.images import images_of
-from blockq.worker.engine.upstream.dialects import Body
+from blockq.worker.engine.upstream.dialects import OLLAMA, Body
 
-_OPTIONS = {"max_tokens": "num_predict"} | {
-    name: name
-    for name in (
-        *("temperature", "top_p", "top_k", "min_p", "seed", "stop"),
-        *("repeat_penalty", "repeat_last_n", "presence_penalty", "frequency_penalty"),
-    )
-}
+_SAMPLING = [OLLAMA.extra[name] for name in with_role("sampling") if name in OLLAMA.extra]
+_OPTIONS = {"max_tokens": "num_predict"} | {n: n for n in (*_SAMPLING, "stop", "repeat_last_n")}
 _REPEATS = re.compile(r"(.+?)\1{28}")  # it ends an answer that says one token some 30 times
 _MOST_INLINED = 100  # references in one tool; each may bring more of them
 
