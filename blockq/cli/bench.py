@@ -23,6 +23,7 @@ from blockq.protocol.fields import with_role
 from blockq.protocol.kinds import PROMPT_FIELDS
 from blockq.settings.bench import BenchSettings
 from blockq.settings.commands import ChatSettings, InputSettings, RequestSettings
+from blockq.settings.extras import missing_extra, require_extra
 from blockq.settings.queue import QueueSettings
 from blockq.settings.variables import flag
 from blockq.supervisor.plan import Plan
@@ -61,8 +62,7 @@ def _bench(arguments: Arguments) -> int:
     unused = [flag(name) for name in given if name != "model"]
     if unused and not files:
         log.warning("made-up workloads are fixed; ignoring %s", ", ".join(unused))
-    if not (find_spec("torch") and find_spec("transformers")):
-        raise SetupError("the benchmark needs torch; in blockq's folder: pip install '.[bench]'")
+    require_extra("bench", "the benchmark", "torch", "transformers")
     folder = Path(settings.report_dir)
     folder.mkdir(parents=True, exist_ok=True)
     say_default_model(arguments)
@@ -80,7 +80,7 @@ def _bench(arguments: Arguments) -> int:
 
         save_plots(report, folder)
     else:
-        log.warning("no plots without matplotlib; in blockq's folder: pip install '.[bench]'")
+        log.warning("%s", missing_extra("bench", "drawing the plots", "matplotlib"))
     log.info("the report is in %s", folder)
     return 0
 

@@ -8,6 +8,7 @@ from functools import partial
 
 from blockq.producer.sdk.core import Core
 from blockq.protocol.errors import SetupError
+from blockq.settings.extras import missing_extra
 from blockq.settings.http import GatewaySettings
 from blockq.settings.queue import QueueSettings
 
@@ -27,8 +28,7 @@ def run_gateway(queue: QueueSettings, settings: GatewaySettings, stop: threading
         from blockq.producer.gateway.backend import Backend
         from blockq.producer.gateway.connection import Connection
     except ModuleNotFoundError as error:
-        remedy = "in blockq's folder, run: pip install '.[gateway]'"
-        raise SetupError(f"the gateway needs {error.name}; {remedy}") from None
+        raise missing_extra("gateway", "the gateway", error.name) from None
 
     class Server(uvicorn.Server):
         def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]

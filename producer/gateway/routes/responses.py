@@ -40,26 +40,26 @@ def router(backend: Backend) -> APIRouter:
     routes = APIRouter()
     one = RESPONSES + "/{response_id}"
 
-    def route(method: str, path: str, action: Callable[["_Desk"], Response]) -> None:
+    def route(method: str, path: str, action: Callable[["_Handler"], Response]) -> None:
         async def handle(request: Request) -> Response:
-            desk = _Desk(backend, request, await request.body())
+            handler = _Handler(backend, request, await request.body())
             try:
-                return await asyncio.to_thread(action, desk)
+                return await asyncio.to_thread(action, handler)
             except InvalidRequest as error:
                 raise with_own_name(error) from None
 
         routes.add_api_route(path, handle, methods=[method])
 
-    route("POST", RESPONSES, _Desk.create)
-    route("POST", f"{RESPONSES}/input_tokens", _Desk.count_input_tokens)
-    route("GET", one, _Desk.retrieve)
-    route("DELETE", one, _Desk.delete)
-    route("POST", f"{one}/cancel", _Desk.cancel)
-    route("GET", f"{one}/input_items", _Desk.input_items)
+    route("POST", RESPONSES, _Handler.create)
+    route("POST", f"{RESPONSES}/input_tokens", _Handler.count_input_tokens)
+    route("GET", one, _Handler.retrieve)
+    route("DELETE", one, _Handler.delete)
+    route("POST", f"{one}/cancel", _Handler.cancel)
+    route("GET", f"{one}/input_items", _Handler.input_items)
     return routes
 
 
-class _Desk:
+class _Handler:
     """Serves one call, on a thread that may wait for Redis."""
 
     def __init__(self, backend: Backend, request: Request, content: bytes) -> None:
