@@ -7,15 +7,14 @@ from typing import NamedTuple
 
 import msgspec
 
-from blockq.aggregator.measure import Ruler, Size
-from blockq.protocol import codec, limits
-from blockq.protocol.catalog import Catalog
+from blockq.aggregator.measure import PromptSize, PromptSizer
+from blockq.protocol import codec
+from blockq.protocol.catalog import DEFAULT_PARTITION, Catalog
 from blockq.protocol.errors import InvalidRequest
 from blockq.protocol.request import Priority, Request
 from blockq.store import webhook_hosts
 from blockq.store.keys import entry_id
 from blockq.store.link import Link
-from blockq.store.model_link import link_at
 from blockq.store.queue import inbox
 from blockq.store.queue.models import catalog_of
 from blockq.store.queue.named_prompts import NamedPrompts, Versions, unknown_prefix
@@ -31,7 +30,7 @@ class Entry(NamedTuple):
     request_id: str
     request: Request
     fingerprint: str
-    place: str = ""  # of its model
+    partition: str = DEFAULT_PARTITION
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,25 +50,29 @@ class Rejection(NamedTuple):
 
 class Inbox:
     def __init__(self, link: Link, consumer: str) -> None:
-        self.has_more = self.worker_is_idle = False  # as of the last read
+        self.partitions: Sequence[str] = []  # those that a read asks about
+        self.has_more, self.idle_partitions = False, set[str]()  # as of the last read
         self._link, self._consumer = link, consumer
         self._named = NamedPrompts(link)
-        self._rulers = defaultdict[str, Ruler](Ruler)  # by the place of their model
+        self._sizers = defaultdict[str, PromptSizer](PromptSizer)  # by partition
         self._tails: list[str] = []
 
     @property
     def tokenizers(self) -> dict[str, str]:
-        """The digests of those in use."""
-        return {place: ruler.digest for place, ruler in self._rulers.items() if ruler.digest}
+        """The digests of those in use, by partition."""
+        return {at: sizer.digest for at, sizer in self._sizers.items() if sizer.digest}
 
     def read(self, most: int, holding_nothing: bool) -> tuple[list[Arrival], list[Rejection]]:
-        most = min(most, _READ_ENTRIES)
-        sizes = _READ_BYTES, limits.REQUEST_BYTES
-        found = inbox.collect(self._link, self._consumer, most, *sizes, holding_nothing)
+        bounds = min(most, _READ_ENTRIES), _READ_BYTES
+        found = inbox.collect(self._link, self._consumer, *bounds, holding_nothing, self.partitions)
         self._tails, self.has_more = found.tails, found.more
-        self.worker_is_idle = found.worker_is_idle
-        self.use_tokenizer("", found.tokenizer)
-        catalog = catalog_of(found.models, found.first_model)
+        states = dict(zip(self.partitions, found.partitions, strict=True))
+        self.idle_partitions = {at for at, state in states.items() if state.worker_is_idle}
+        for partition, state in states.items():
+            self._use_tokenizer(partition, state.tokenizer)
+        catalog = catalog_of(found.models)
+        if found.entries:  # they may be for a model that has only just come
+            self.partitions = catalog.partitions
         entries: list[Entry] = []
         rejections: list[Rejection] = []
         for decoded in map(_decode, found.entries):
@@ -85,11 +88,11 @@ class Inbox:
         """After a read that found nothing: block until there may be more."""
         inbox.wait(self._link, self._tails, milliseconds)
 
-    def use_tokenizer(self, place: str, digest: str) -> None:
-        if digest != self._rulers[place].digest:
-            packed = published_tokenizer(link_at(self._link, place))
+    def _use_tokenizer(self, partition: str, digest: str) -> None:
+        if digest != self._sizers[partition].digest:
+            packed = published_tokenizer(self._link, partition)
             if digest == (codec.digest(packed) if packed else ""):
-                self._rulers[place] = Ruler(digest, packed)
+                self._sizers[partition] = PromptSizer(digest, packed)
 
     def _deliverable(self, entries: Sequence[Entry], rejections: list[Rejection]) -> list[Entry]:
         refused = webhook_hosts.refusals(self._link, [entry.request for entry in entries])
@@ -119,7 +122,7 @@ class Inbox:
         sizes = self._sizes(good, prefixes)
         for entry, digest, (length, head, tokens) in zip(good, digests, sizes, strict=True):
             accepted_ms = min(entry_id(entry.id)[0], 2**53)
-            tokenizer = self._rulers[entry.place].digest if tokens else ""
+            tokenizer = self._sizers[entry.partition].digest if tokens else ""
             sealed = codec.Sealed(
                 codec.FORMAT, entry.request, accepted_ms, digest, tokenizer, tokens
             )
@@ -127,22 +130,21 @@ class Inbox:
             arrivals.append(Arrival(entry, accepted_ms, digest, length, head, payload))
         return arrivals
 
-    def _sizes(self, entries: Sequence[Entry], prefixes: Sequence[str | None]) -> list[Size]:
-        sizes: dict[int, Size] = {}
-        for place in {entry.place for entry in entries}:
-            own = [at for at, entry in enumerate(entries) if entry.place == place]
+    def _sizes(self, entries: Sequence[Entry], prefixes: Sequence[str | None]) -> list[PromptSize]:
+        sizes: dict[int, PromptSize] = {}
+        for partition in {entry.partition for entry in entries}:
+            own = [at for at, entry in enumerate(entries) if entry.partition == partition]
             given = [entries[at].request for at in own], [prefixes[at] for at in own]
-            sizes.update(zip(own, self._rulers[place].measure(*given), strict=True))
+            sizes.update(zip(own, self._sizers[partition].measure(*given), strict=True))
         return [sizes[at] for at in range(len(entries))]
 
 
 def _routed(entry: Entry, catalog: Catalog) -> Entry | Rejection:
-    """A lone model may be just changing, so there it is the worker who judges the name."""
     try:
-        place = catalog.route(entry.request).place if catalog.several else ""
+        partition = catalog.partition_for(entry.request)
     except InvalidRequest as error:
         return Rejection(entry, error)
-    return entry._replace(place=place) if place else entry
+    return entry if partition == entry.partition else entry._replace(partition=partition)
 
 
 def _decode(raw: inbox.Delivered) -> Entry | Rejection:

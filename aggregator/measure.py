@@ -20,13 +20,13 @@ _HEAD_BYTES = 16_384 * TOKEN_BYTES
 _SAMPLE_CHARACTERS = 1 << 16  # a longer text is judged by its start, in bounded time and memory
 
 
-class Size(NamedTuple):
+class PromptSize(NamedTuple):
     length: int
     head: bytes
     tokens: bytes = b""  # all ids of a plain prompt, so that the worker need not tokenize it again
 
 
-class Ruler:
+class PromptSizer:
     """With no tokenizer, as before the first worker or behind `--upstream`, it counts bytes."""
 
     def __init__(self, digest: str = "", packed: bytes | None = None) -> None:
@@ -42,34 +42,36 @@ class Ruler:
                 self._tokenizer.no_truncation()
                 self._tokenizer.no_padding()
 
-    def measure(self, requests: Sequence[Request], prefixes: Sequence[str | None]) -> list[Size]:
+    def measure(
+        self, requests: Sequence[Request], prefixes: Sequence[str | None]
+    ) -> list[PromptSize]:
         sizes = self._measure([_text(request) for request in requests])
         for index, (request, prefix) in enumerate(zip(requests, prefixes, strict=True)):
             if request.kind != "generate":  # it leaves no KV, so its start does not matter
                 given = request.embed if isinstance(request.embed, list) else ()
-                sizes[index] = Size(len(given) or sizes[index].length, b"")
+                sizes[index] = PromptSize(len(given) or sizes[index].length, b"")
             elif ids := request.prompt_token_ids:
-                sizes[index] = Size(len(ids), _head(ids))
+                sizes[index] = PromptSize(len(ids), _head(ids))
             elif prefix:
                 before, own = self._measure_prefix(prefix), sizes[index]
                 head = (before.head + own.head)[:_HEAD_BYTES]
-                sizes[index] = Size(before.length + own.length, head)
+                sizes[index] = PromptSize(before.length + own.length, head)
             elif request.messages:
                 sizes[index] = sizes[index]._replace(tokens=b"")
         return sizes
 
-    def _measure(self, texts: Sequence[str]) -> list[Size]:
+    def _measure(self, texts: Sequence[str]) -> list[PromptSize]:
         if self._tokenizer is None:
             contents = (text.encode() for text in texts)
-            return [Size(-(-len(raw) // TOKEN_BYTES), raw[:_HEAD_BYTES]) for raw in contents]
+            return [PromptSize(-(-len(raw) // TOKEN_BYTES), raw[:_HEAD_BYTES]) for raw in contents]
         samples = [text[:_SAMPLE_CHARACTERS] for text in texts]
         sizes = []
         for text, encoding in zip(texts, self._tokenizer.encode_batch_fast(samples), strict=True):
             ids = encoding.ids
             if len(text) > _SAMPLE_CHARACTERS:
-                sizes.append(Size(len(ids) * len(text) // _SAMPLE_CHARACTERS, _head(ids)))
+                sizes.append(PromptSize(len(ids) * len(text) // _SAMPLE_CHARACTERS, _head(ids)))
             else:
-                sizes.append(Size(len(ids), _head(ids), msgspec.msgpack.encode(ids)))
+                sizes.append(PromptSize(len(ids), _head(ids), msgspec.msgpack.encode(ids)))
         return sizes
 
 
@@ -84,3 +86,6 @@ def _text(request: Request) -> str:
 
 def _head(ids: Sequence[int]) -> bytes:
     return array("I", ids[: _HEAD_BYTES // TOKEN_BYTES]).tobytes()
+
+
+Ruler = PromptSizer  # TEMPORARY

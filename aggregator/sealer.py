@@ -12,10 +12,9 @@ from blockq.protocol.errors import InvalidRequest, id_conflict
 from blockq.protocol.request import PRIORITIES
 from blockq.settings.queue import AggregatorSettings
 from blockq.store.link import Link
-from blockq.store.model_link import link_at
 from blockq.store.queue import inbox
 from blockq.store.queue.results import Ending
-from blockq.store.queue.roster import live_workers
+from blockq.store.queue.roster import workers_of
 
 log = logging.getLogger(__name__)
 
@@ -27,22 +26,22 @@ _ROSTER_SECONDS = 1.0
 class Sealer:
     def __init__(self, link: Link, settings: AggregatorSettings) -> None:
         self._link, self._settings = link, settings
-        self._has_choice: dict[str, tuple[bool, float]] = {}  # by place, with when to ask again
+        self._has_choice: dict[str, tuple[bool, float]] = {}  # by partition, with when to ask again
 
     def seal(self, arrivals: Sequence[Arrival]) -> None:
         """`arrivals` are in the order in which they came."""
-        by_place: dict[str, list[Arrival]] = {}
+        by_partition: dict[str, list[Arrival]] = {}
         seen, repeats = set(), []
         for arrival in arrivals:
             if arrival.entry.request_id in seen:  # sorting must not let it take the first one's id
                 repeats.append([arrival])
             else:
                 seen.add(arrival.entry.request_id)
-                by_place.setdefault(arrival.entry.place, []).append(arrival)
-        for place, own in by_place.items():
-            self._write_all(place, self._blocks(place, own))
-        for place, blocks in groupby(repeats, lambda block: block[0].entry.place):
-            self._write_all(place, list(blocks))
+                by_partition.setdefault(arrival.entry.partition, []).append(arrival)
+        for partition, own in by_partition.items():
+            self._write_all(partition, self._blocks(partition, own))
+        for partition, blocks in groupby(repeats, lambda block: block[0].entry.partition):
+            self._write_all(partition, list(blocks))
 
     def reject(self, rejections: Sequence[Rejection]) -> None:
         bad = []
@@ -55,7 +54,7 @@ class Sealer:
         if bad:
             inbox.reject(self._link, bad)
 
-    def _blocks(self, place: str, arrivals: Sequence[Arrival]) -> list[Sequence[Arrival]]:
+    def _blocks(self, partition: str, arrivals: Sequence[Arrival]) -> list[Sequence[Arrival]]:
         lanes: dict[tuple[int, str], list[Arrival]] = {}
         for arrival in arrivals:
             request = arrival.entry.request
@@ -64,30 +63,29 @@ class Sealer:
         size, sort = self._settings.block_size, self._settings.sort == "length"
         blocks = [block for name in sorted(lanes) for block in pack(lanes[name], size, sort)]
         live = 1 < len(arrivals) <= _LIVE_REQUESTS
-        if live and any(map(_history, arrivals)) and self._can_choose_worker(place):
+        if live and any(map(_history, arrivals)) and self._can_choose_worker(partition):
             return [list(part) for block in blocks for _, part in groupby(block, _history)]
         return blocks
 
-    def _can_choose_worker(self, place: str) -> bool:
+    def _can_choose_worker(self, partition: str) -> bool:
         """Whether there are several, and none of them needs full blocks for its batches."""
-        choice, ask_at = self._has_choice.get(place, (False, 0.0))
+        choice, ask_at = self._has_choice.get(partition, (False, 0.0))
         if (now := time.monotonic()) >= ask_at:
-            kinds = [worker.batching for worker in live_workers(link_at(self._link, place))]
+            kinds = [worker.batching for worker in workers_of(self._link, partition)]
             choice = len(kinds) > 1 and set(kinds) == {"continuous"}
-            self._has_choice[place] = choice, now + _ROSTER_SECONDS
+            self._has_choice[partition] = choice, now + _ROSTER_SECONDS
         return choice
 
-    def _write_all(self, place: str, blocks: Sequence[Sequence[Arrival]]) -> None:
-        link = link_at(self._link, place)
+    def _write_all(self, partition: str, blocks: Sequence[Sequence[Arrival]]) -> None:
         step = math.ceil(_CALL_REQUESTS / self._settings.block_size)
         for start in range(0, len(blocks), step):
-            self._write(link, blocks, range(len(blocks))[start : start + step])
+            self._write(partition, blocks, range(len(blocks))[start : start + step])
 
-    def _write(self, link: Link, blocks: Sequence[Sequence[Arrival]], numbers: range) -> None:
+    def _write(self, partition: str, blocks: Sequence[Sequence[Arrival]], numbers: range) -> None:
         entries = [arrival.entry for at in numbers for arrival in blocks[at]]
         planned = [_block(blocks, at) for at in numbers]
         size, most, rejections = self._settings.block_size, self._settings.max_backlog, []
-        for position, code in inbox.seal(link, planned, size, most):
+        for position, code in inbox.seal(self._link, partition, planned, size, most):
             entry = entries[position]
             if code == "id_conflict":
                 error = id_conflict(entry.request_id)

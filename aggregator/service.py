@@ -12,8 +12,7 @@ from blockq.protocol.errors import Unavailable
 from blockq.settings.queue import AggregatorSettings
 from blockq.store.durability import risks, server_info
 from blockq.store.link import Link
-from blockq.store.model_link import link_at
-from blockq.store.queue.inbox import is_idle
+from blockq.store.queue.migration import migrate
 from blockq.store.queue.roster import process_name
 from blockq.store.queue.upkeep import leave, tend
 
@@ -29,6 +28,7 @@ def run_aggregator(link: Link, settings: AggregatorSettings, stop: threading.Eve
     with suppress(Unavailable):  # raised only once `stop` is set
         for risk in risks(link.retry_until_back(lambda: server_info(link), stop=stop)):
             log.warning("%s", risk)
+        link.retry_until_back(lambda: migrate(link), stop=stop)
         log.info("aggregating queue %r", link.keys.queue)
         while not stop.is_set():
             link.retry_until_back(aggregator.advance, stop=stop)
@@ -45,14 +45,14 @@ class _Aggregator:
         self._tend_at = 0.0
         self._buffer: list[Arrival] = []
         self._fill = _EMPTY
-        self._places: set[str] = set()  # of the models that the buffer has requests for
+        self._partitions: set[str] = set()  # that the buffer has requests for
 
     def advance(self) -> None:
         try:
             self._advance()
         except Unavailable:
             self._buffer, self._fill = [], _EMPTY  # Redis delivers them again, if it has them
-            self._places.clear()
+            self._partitions.clear()
             raise
 
     def leave(self) -> None:
@@ -60,18 +60,18 @@ class _Aggregator:
         leave(self._link, self._name)
 
     def _advance(self) -> None:
+        in_use = self._inbox.tokenizers
         if time.monotonic() >= self._tend_at:
-            in_use = self._inbox.tokenizers
-            tokenizers, more = tend(self._link, self._name, self._settings.max_backlog, in_use)
-            for place, digest in tokenizers.items():
-                self._inbox.use_tokenizer(place, digest)
-            more |= self._inbox.tokenizers != in_use  # to report that at once
-            self._tend_at = 0.0 if more else time.monotonic() + _TEND_SECONDS
+            tended = tend(self._link, self._name, self._settings.max_backlog, in_use)
+            self._inbox.partitions = tended.partitions
+            self._tend_at = 0.0 if tended.ended_any else time.monotonic() + _TEND_SECONDS
         room = self._settings.buffer_size - len(self._buffer)
         read_at = time.monotonic()  # a lull counts only as far as the inbox is known to be empty
         arrivals, rejections = self._inbox.read(room, holding_nothing=not self._buffer)
         self._admit(arrivals, rejections, read_at)
-        idle, more = any(map(self._is_idle, self._places)), self._inbox.has_more
+        if self._inbox.tokenizers != in_use:
+            self._tend_at = 0.0  # to report that at once
+        idle, more = bool(self._partitions & self._inbox.idle_partitions), self._inbox.has_more
         if self._buffer and self._policy.is_due(self._fill, read_at, idle, more):
             self._seal()
         elif arrivals or rejections or not self._tend_at:
@@ -81,16 +81,13 @@ class _Aggregator:
         else:
             self._inbox.wait(round(_TEND_SECONDS * 1000))
 
-    def _is_idle(self, place: str) -> bool:
-        return is_idle(link_at(self._link, place)) if place else self._inbox.worker_is_idle
-
     def _admit(self, arrivals: list[Arrival], rejections: list[Rejection], now: float) -> None:
         urgent = [each for each in arrivals if each.entry.request.priority == "interactive"]
         if others := [each for each in arrivals if each.entry.request.priority != "interactive"]:
             size = self._fill.bytes + sum(len(arrival.payload) for arrival in others)
             opened_at = self._fill.opened_at if self._buffer else now
             self._buffer += others
-            self._places.update(arrival.entry.place for arrival in others)
+            self._partitions.update(arrival.entry.partition for arrival in others)
             self._fill = Fill(len(self._buffer), size, opened_at, now)
         # An id belongs to the first request that came with it, which may still be in the buffer.
         early = {each.entry.request_id for each in urgent}
@@ -102,5 +99,5 @@ class _Aggregator:
 
     def _seal(self) -> None:
         buffer, self._buffer, self._fill = self._buffer, [], _EMPTY
-        self._places.clear()
+        self._partitions.clear()
         self._sealer.seal(buffer)

@@ -8,10 +8,12 @@ from functools import partial
 from typing import Any
 
 from blockq.protocol import codec
+from blockq.protocol.catalog import Catalog
 from blockq.protocol.errors import InvalidRequest
 from blockq.protocol.request import PRIORITIES, Priority
 from blockq.store.link import Link
 from blockq.store.queue import claims
+from blockq.store.queue.models import catalog_of
 from blockq.worker.engine.contract import Engine, Failed, Room
 from blockq.worker.holdings import Claim, Holdings
 from blockq.worker.lease import Lease
@@ -81,10 +83,12 @@ class Intake:
                 self._backlogged = []
                 return
             token = f"{self._lease.name}/{next(self._numbers)}"
-            terms = self._lease.milliseconds, self._engine.info.identity
-            found = claims.claim(self._link, token, *terms, self._holding(), self._wanted(rooms))
+            terms = token, self._lease.milliseconds, self._engine.info.identity
+            state = self._holding(), self._wanted(rooms)
+            found = claims.claim(self._link, self._lease.partition, *terms, *state)
             epoch = time.monotonic() - found.now_us / 1e6  # Redis's clock to ours
-            blocks = [self._hold(token, epoch, block) for block in found.blocks]
+            catalog = catalog_of(found.models)
+            blocks = [self._hold(token, epoch, catalog, block) for block in found.blocks]
         self._backlogged = found.backlogged
         self._ask_in = _SPARE_SECONDS if found.backlogged else None
         self._ask_in = _SUSPECT_SECONDS if found.suspects_wait else self._ask_in
@@ -116,7 +120,9 @@ class Intake:
             return "alone"
         return "suspect" if "suspect" in standings else "work" if standings else "nothing"
 
-    def _hold(self, token: str, epoch: float, block: claims.ClaimedBlock) -> Block:
+    def _hold(
+        self, token: str, epoch: float, catalog: Catalog, block: claims.ClaimedBlock
+    ) -> Block:
         claim = Claim(claims.Hold(block.name, token), block.standing)
         requests, damaged, tokens = [], [], block.tokens // len(block.ids)
         for request_id, payload in zip(block.ids, block.payloads, strict=True):
@@ -132,4 +138,4 @@ class Intake:
                 requests.append((held, sealed))
         self._publisher.publish(damaged)
         priority = (requests[0][0] if requests else held).request.priority
-        return Block(claim, priority, block.size, block.tokens / len(block.ids), requests)
+        return Block(claim, priority, block.size, block.tokens / len(block.ids), requests, catalog)

@@ -32,12 +32,14 @@ class Lease:
     def __init__(
         self,
         link: Link,
+        partition: str,
         settings: WorkerSettings,
         engine: Engine[Any],
         holdings: Holdings,
         mailbox: Mailbox,
     ) -> None:
-        self.name = process_name()
+        self.name, self.partition = process_name(), partition
+        self.offer = engine.info.offer
         self.milliseconds = round(settings.lease_seconds * 1000)
         self._link, self._settings, self._engine = link, settings, engine
         self._holdings, self._mailbox = holdings, mailbox
@@ -54,15 +56,15 @@ class Lease:
         info, load = self._engine.info, self._engine.load()
         tokenizer = self._tokenizer if self._send_tokenizer else b"", self.tokenizer_digest
         model = info.identity, info.model, self._settings.replace_model
-        offer = msgspec.json.encode(info.offer)
-        served = claims.Served(*model, *tokenizer, offer)
+        served = claims.Served(*model, *tokenizer, msgspec.json.encode(self.offer))
         news = self._report(load), [Count(name, getattr(load, name)) for name in _COUNTED]
         with self._holdings.exchange:
             if self.retired:
                 return
             held = self._holdings.claims()
             holds = [claim.hold for claim in held]
-            renewed = claims.renew(self._link, self.name, self.milliseconds, served, *news, holds)
+            terms = self.name, self.milliseconds, served
+            renewed = claims.renew(self._link, self.partition, *terms, *news, holds)
         codec.check_format(renewed.format)
         if renewed.refusal:
             raise self._refusal(renewed)
@@ -85,11 +87,11 @@ class Lease:
     def retire(self, died: bool) -> None:
         with self._holdings.exchange:
             self.retired = True
-            claims.retire(self._link, self.name, died)
+            claims.retire(self._link, self.partition, self.name, died)
 
     def _listen(self, until: float, on_blocks: Callable[[], None]) -> None:
         block_ms = round((until - time.monotonic()) * 1000)
-        self._signals = claims.read_signals(self._link, self._signals, block_ms)
+        self._signals = claims.read_signals(self._link, self.partition, self._signals, block_ms)
         if self._signals.new_blocks:
             on_blocks()
         if self._signals.dropped:
@@ -118,7 +120,8 @@ class Lease:
     def _refusal(self, renewed: claims.Renewed) -> SetupError:
         model, in_use = renewed.model, renewed.refusal == "workers"
         remedy = "stop its workers first" if in_use else "pass --replace-model"
+        queue = self._link.keys.label(self.partition)
         return SetupError(
-            f"queue {self._link.keys.queue!r} serves the model {model!r}, and this worker has "
+            f"queue {queue!r} serves the model {model!r}, and this worker has "
             f"another ({self._engine.info.model!r}): use another --queue, or {remedy}"
         )

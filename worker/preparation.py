@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from blockq.protocol import codec
+from blockq.protocol.catalog import Catalog
 from blockq.protocol.errors import Code, InvalidRequest, SetupError, Unavailable
 from blockq.protocol.images import has_images
 from blockq.protocol.kinds import wrong_model
@@ -26,8 +27,8 @@ from blockq.worker.engine.contract import Engine, Failed, Task
 from blockq.worker.engine.labels import scores_to_the_end
 from blockq.worker.gate import Gate
 from blockq.worker.holdings import Claim, Held
+from blockq.worker.lease import Lease
 from blockq.worker.mailbox import Mailbox, Parcel
-from blockq.worker.own_name import OwnName
 from blockq.worker.publisher import Publisher
 
 log = logging.getLogger(__name__)
@@ -44,6 +45,7 @@ class Block(NamedTuple):
     batch_size: int
     tokens_each: float
     requests: list[tuple[Held, codec.Sealed]]
+    catalog: Catalog  # as of the claim, so it has every name that was served when they were sent
 
 
 @dataclass(eq=False, slots=True)
@@ -65,15 +67,15 @@ class Preparation:
         self,
         link: Link,
         engine: Engine[Any],
-        tokenizer_digest: str,
+        lease: Lease,
         mailbox: Mailbox,
         publisher: Publisher,
         static: bool,
     ) -> None:
-        self._link, self._engine, self._tokenizer_digest = link, engine, tokenizer_digest
+        self._link, self._engine, self._lease = link, engine, lease
         self._mailbox, self._publisher = mailbox, publisher
         self._gate = Gate[Parcel]() if static else None
-        self._named, self._own_name = NamedPrompts(link), OwnName(link, engine.info)
+        self._named = NamedPrompts(link)
         self._claimed: deque[tuple[list[Block], Callable[[Parcel], bool]]] = deque()
         self._late: list[_Late] = []
         self._may_not_wait: Callable[[Parcel], bool] = lambda _: False
@@ -108,7 +110,7 @@ class Preparation:
                 self._mailbox.deliver(self._gate.flush(self._may_not_wait))
 
     def _start(self, block: Block, stop: threading.Event) -> None:
-        jobs = [partial(self._prepare, *each, block.tokens_each, stop) for each in block.requests]
+        jobs = [partial(self._prepare, block, *each, stop) for each in block.requests]
         slow = [at for at, (held, _) in enumerate(block.requests) if _may_be_slow(held.request)]
         if not slow:
             self._deliver(block, [job() for job in jobs])
@@ -145,7 +147,7 @@ class Preparation:
             self._mailbox.deliver([parcels])
 
     def _prepare(
-        self, held: Held, sealed: codec.Sealed, tokens: float, stop: threading.Event
+        self, block: Block, held: Held, sealed: codec.Sealed, stop: threading.Event
     ) -> Parcel | None:
         if held.dropped or stop.is_set():
             return None
@@ -156,8 +158,9 @@ class Preparation:
             info, request = self._engine.info, held.request
             if request.kind not in info.kinds:
                 raise wrong_model(info.model, info.kinds, request.kind, min(request.inputs))
-            task = self._link.retry_until_back(lambda: self._task(held, sealed), stop=stop)
-            return Parcel(held, self._engine.prepare(task), tokens, sealed.accepted_ms)
+            adapter = block.catalog.adapter_for(request, self._lease.partition, self._lease.offer)
+            task = self._link.retry_until_back(lambda: self._task(held, sealed, adapter), stop=stop)
+            return Parcel(held, self._engine.prepare(task), block.tokens_each, sealed.accepted_ms)
         except InvalidRequest as error:
             failed = Failed.of(held.key, error)
         except (SetupError, Unavailable):
@@ -170,13 +173,12 @@ class Preparation:
         self._publisher.publish([failed])
         return None
 
-    def _task(self, held: Held, sealed: codec.Sealed) -> Task:
-        tokenized = sealed.tokens and sealed.tokenizer_digest == self._tokenizer_digest
-        request = self._own_name.settled(held.request, held.accepted_at)
-        held.identity = self._engine.info.identity_of(request.model)
+    def _task(self, held: Held, sealed: codec.Sealed, adapter: str | None) -> Task:
+        tokenized = sealed.tokens and sealed.tokenizer_digest == self._lease.tokenizer_digest
+        held.identity = self._engine.info.identity_of(adapter)
         return Task(
             held.key,
-            request,
+            msgspec.structs.replace(held.request, model=adapter),
             self._named.text(sealed.prefix_digest) if sealed.prefix_digest else None,
             msgspec.msgpack.decode(sealed.tokens) if tokenized else None,
             self._published(held) if held.request.stream else {},

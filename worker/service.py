@@ -12,12 +12,13 @@ from contextlib import closing, suppress
 from functools import partial
 from typing import Any
 
+from blockq.protocol.catalog import DEFAULT_PARTITION
 from blockq.protocol.errors import Unavailable
 from blockq.protocol.request import PRIORITIES
 from blockq.settings.engine import EngineSettings
 from blockq.settings.queue import SharingSettings, WorkerSettings
-from blockq.store.link import Link
-from blockq.store.model_link import link_at
+from blockq.store.link import Link, temporary_link
+from blockq.store.queue.migration import migrate
 from blockq.store.queue.models import add_model
 from blockq.store.queue.results import expiry
 from blockq.worker.cores import SharedCores
@@ -45,19 +46,20 @@ def run_worker(
 ) -> None:
     """Return when `stop` is set. It waits for a Redis that is not there yet."""
     with suppress(Unavailable):  # raised only once `stop` is set
-        link.retry_until_back(link.touch, stop=stop)
+        link.retry_until_back(partial(migrate, link), stop=stop)
         cores = SharedCores(sharing.cores_file) if sharing and sharing.cores_file else None
+        partition = DEFAULT_PARTITION
         if sharing and sharing.extra_model:
             names = engine_settings.model, [*engine_settings.adapters], engine_settings.aliases
-            place = link.retry_until_back(partial(add_model, link, *names), stop=stop)
-            link = link_at(link, place)
+            partition = link.retry_until_back(partial(add_model, link, *names), stop=stop)
         gc.disable()  # loading makes a million objects that stay, which it would search in vain
         with closing(build_engine(engine_settings)) as engine:
             gc.freeze()
             gc.enable()
             # After each kernel call, this thread must get the interpreter back quickly.
             sys.setswitchinterval(0.001)
-            Worker(link, engine, settings, engine_settings.batching == "static", cores).run(stop)
+            static = engine_settings.batching == "static"
+            Worker(link, engine, settings, static, cores, partition).run(stop)
 
 
 class Worker:
@@ -68,16 +70,17 @@ class Worker:
         settings: WorkerSettings,
         static: bool = False,
         cores: SharedCores | None = None,
+        partition: str = DEFAULT_PARTITION,
     ) -> None:
         self._cores, self._share = cores if engine.info.device == "cpu" else None, Share(1, 0)
         self._link, self._engine, self._settings = link, engine, settings
         self._holdings, self._mailbox = Holdings(), Mailbox(engine.wake)
         publisher = PublisherAside if engine.info.device.startswith("cuda") else Publisher
-        self._publisher = publisher(link, self._holdings, self._mailbox)
-        self._lease = Lease(link, settings, engine, self._holdings, self._mailbox)
+        self._publisher = publisher(temporary_link(link, partition), self._holdings, self._mailbox)
+        self._lease = Lease(link, partition, settings, engine, self._holdings, self._mailbox)
         outlets = self._mailbox, self._publisher
         self._preparations = {
-            priority: Preparation(link, engine, self._lease.tokenizer_digest, *outlets, static)
+            priority: Preparation(link, engine, self._lease, *outlets, static)
             for priority in PRIORITIES
         }
         self._intake = Intake(
@@ -88,10 +91,10 @@ class Worker:
 
     def run(self, stop: threading.Event) -> None:
         self._link.retry_until_back(self._lease.renew, stop=stop)
-        info = self._engine.info
+        info, queue = self._engine.info, self._link.keys.label(self._lease.partition)
         log.info(
             "serving queue %r with %s on %s: %s, %s batching, %s",
-            *(self._link.keys.queue, info.model, info.device, info.dtype, info.batching, info.path),
+            *(queue, info.model, info.device, info.dtype, info.batching, info.path),
         )
         ending = threading.Event()
         self._advanced_at = time.monotonic()

@@ -11,13 +11,12 @@ from blockq.monitor.outages import operator_words
 from blockq.protocol.errors import Unavailable
 from blockq.settings.http import GatewaySettings, JobsSettings
 from blockq.store.link import Link
-from blockq.store.queue.models import all_workers
-from blockq.store.queue.roster import live_aggregators
+from blockq.store.queue.roster import live_aggregators, live_workers
 from blockq.supervisor.pipeline import gateway_url
 
 
 def _worker(arguments: Arguments) -> bool:
-    return any(worker.host == socket.gethostname() for worker in all_workers(open_link(arguments)))
+    return any(worker.host == socket.gethostname() for worker in live_workers(open_link(arguments)))
 
 
 def _aggregator(arguments: Arguments) -> bool:

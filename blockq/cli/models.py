@@ -6,10 +6,9 @@ from blockq.cli.connect import open_link
 from blockq.cli.output import print_json
 from blockq.cli.parser import Arguments, Command, Parser
 from blockq.protocol.errors import SetupError, shown
-from blockq.store.keys import place_of
-from blockq.store.link import Link
-from blockq.store.model_link import link_at
-from blockq.store.queue.models import read_catalog, remove_model, workers_by_place
+from blockq.store.keys import extra_partition
+from blockq.store.queue.models import read_catalog, remove_model
+from blockq.store.queue.roster import workers_of
 
 log = logging.getLogger(__name__)
 
@@ -28,24 +27,20 @@ def _model(arguments: Arguments) -> int:
     link = open_link(arguments)
     catalog = link.retry(lambda: read_catalog(link))
     if arguments.action == "list":
-        workers = workers_by_place(link, catalog)
-        for place, model in catalog.models.items():
+        for partition, model in catalog.models.items():
             about = {"model": model.name, "kinds": model.kinds}
             about |= {"adapters": model.adapters, "aliases": model.aliases}
-            print_json(about | {"queue": link.keys.queue_at(place), "workers": len(workers[place])})
-    elif not arguments.name:
+            workers = len(workers_of(link, partition))
+            print_json(about | {"queue": link.keys.label(partition), "workers": workers})
+        return 0
+    if not (name := arguments.name):
         raise SetupError("give the name of the model to remove")
-    elif (place := place_of(arguments.name)) in catalog.models:
-        _remove(link_at(link, place), arguments.name)
-    else:
-        raise SetupError(f"{shown(arguments.name)} is no extra model; see `blockq model list`")
-    return 0
-
-
-def _remove(link: Link, name: str) -> None:
-    if cause := remove_model(link, False):
+    if (partition := extra_partition(name)) not in catalog.models:
+        raise SetupError(f"{shown(name)} is no extra model; see `blockq model list`")
+    if cause := remove_model(link, partition, False):
         raise SetupError(f"the model {name!r} {_KEPT_BY[cause]}")
     log.info("removed %r", name)
+    return 0
 
 
 MODEL = Command(_configure, _model)

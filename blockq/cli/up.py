@@ -48,7 +48,7 @@ def _up(arguments: Arguments) -> int:
         jobs=arguments.read(JobsSettings),
         data_dir=arguments.read(StorageSettings).data_dir or str(default_data_dir()),
     )
-    plan = plan.serving(arguments.typed("model") or plan.models)
+    plan = plan.serving(arguments.typed("model") or [plan.engine.model])
     say_default_model(arguments)
     try:
         with Pipeline(plan) as pipeline:

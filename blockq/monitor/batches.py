@@ -27,10 +27,6 @@ class BatchProgress(msgspec.Struct, frozen=True):
         return cls(batch.id, batch.tenant, batch.status, *counts, _reason(batch))
 
 
-def unsent_rows(batch: Batch) -> int:
-    return max(batch.total - batch.tail.row, 0) if batch.status == "in_progress" else 0
-
-
 def longest_first(batches: Iterable[Batch]) -> list[Batch]:
     """By their size, which keeps each in its place while it runs."""
     return sorted(batches, key=lambda batch: (-batch.total, batch.id))

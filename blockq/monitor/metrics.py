@@ -10,15 +10,14 @@ from prometheus_client.core import HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 from redis import RedisError
 
-from blockq.monitor.readings import take_readings
 from blockq.monitor.samples import bucket_counts
-from blockq.monitor.snapshot import Snapshot
+from blockq.monitor.snapshot import Partition, QueueSnapshot, Workload, take_snapshot
 from blockq.monitor.status import MOST_TENANTS, STATUSES
-from blockq.protocol.catalog import Model
 from blockq.protocol.errors import BlockqError
-from blockq.protocol.request import PRIORITIES
+from blockq.protocol.request import PRIORITIES, Priority
 from blockq.store.durability import risks
 from blockq.store.link import Link
+from blockq.store.queue.roster import WorkerReport
 from blockq.store.queue.usage import BUCKETS_MS
 
 _Series = Iterable[tuple[Mapping[str, str], float]]
@@ -58,25 +57,26 @@ class _Collector(Collector):
 
     def collect(self) -> Iterable[Metric]:
         try:
-            readings = take_readings(self.link)
+            snapshot = take_snapshot(self.link)
         except (BlockqError, RedisError):  # such as a refused password
-            readings = []
-        whole = _Queue(self.link.keys.queue, self.tenant)
-        families = {f.name: f for f in whole.shared(readings[0].snapshot if readings else None)}
-        for model, snapshot, _ in readings:
-            for family in _Queue(snapshot.queue, self.tenant).own(model, snapshot):
+            return _Families(self.link.keys.queue, self.tenant).shared(None)
+        families = {f.name: f for f in _Families(snapshot.queue, self.tenant).shared(snapshot)}
+        for partition in snapshot.partitions:
+            for family in _Families(partition.label, self.tenant).own(snapshot, partition):
                 if (known := families.setdefault(family.name, family)) is not family:
                     known.samples += family.samples
         return families.values()
 
 
 @dataclass(frozen=True)
-class _Queue:
-    name: str
+class _Families:
+    """Makes the metrics that have one value of the label `queue`."""
+
+    queue: str
     tenant: str | None
 
-    def shared(self, snapshot: Snapshot | None) -> Iterator[Metric]:
-        """What all models have in common stands once, under the first one's queue."""
+    def shared(self, snapshot: QueueSnapshot | None) -> Iterator[Metric]:
+        """What all models have in common stands once, under the queue's own name."""
         yield self._gauge("redis_up", "Whether the queue can be read.", snapshot is not None)
         if not snapshot:
             return
@@ -90,20 +90,24 @@ class _Queue:
         yield self._gauge("failing_webhook_hosts", "Hosts whose last webhook failed.", hosts)
         yield from self._server(snapshot)
 
-    def own(self, model: Model | None, snapshot: Snapshot) -> Iterator[Metric]:
+    def own(self, snapshot: QueueSnapshot, partition: Partition) -> Iterator[Metric]:
+        model, workload = partition.model, partition.workload
         facts = [({"model": model.name, "kinds": ",".join(model.kinds)}, 1)] if model else []
         yield self._gauge("model_info", "The model of each queue.", facts)
-        yield from self._backlog(snapshot)
-        yield from self._results(snapshot)
-        yield from self._timings(snapshot)
-        yield from self._roles(snapshot)
+        # These two are shared, but alerts match them with the others by the label `queue`.
+        yield self._gauge("backlog_limit_requests", "The --max-backlog.", snapshot.max_backlog)
+        yield self._gauge("aggregators", "Live aggregators.", len(snapshot.aggregators))
+        yield from self._backlog(workload)
+        yield from self._results(workload.now.counters)
+        yield from self._timings(workload.now.counters)
+        yield from self._workers(workload.workers)
 
-    def _backlog(self, snapshot: Snapshot) -> Iterator[Metric]:
-        by_priority = _labelled("priority", snapshot.by_priority)
+    def _backlog(self, workload: Workload) -> Iterator[Metric]:
+        by_priority = _labelled("priority", workload.by_priority)
         yield self._gauge("backlog_requests", "Unfinished requests.", by_priority)
-        by_stage = _labelled("stage", snapshot.by_stage)
+        by_stage = _labelled("stage", workload.by_stage)
         yield self._gauge("stage_requests", "Unfinished requests, by where they are.", by_stage)
-        lanes = snapshot.lanes_of(self.tenant).most_common(MOST_TENANTS)
+        lanes = workload.lanes_of(self.tenant).most_common(MOST_TENANTS)
         yield self._gauge(
             "tenant_backlog_requests",
             f"Unfinished requests in the {MOST_TENANTS} longest lanes.",
@@ -115,32 +119,23 @@ class _Queue:
         yield self._gauge(
             "oldest_wait_seconds",
             "Age of the oldest unfinished request.",
-            (({"priority": each}, snapshot.oldest_seconds.get(each, 0)) for each in PRIORITIES),
+            (({"priority": each}, workload.oldest_seconds.get(each, 0)) for each in PRIORITIES),
         )
-        yield self._gauge("backlog_limit_requests", "The --max-backlog.", snapshot.max_backlog)
 
-    def _results(self, snapshot: Snapshot) -> Iterator[Metric]:
-        counters = snapshot.now.counters
+    def _results(self, counters: Counter[str]) -> Iterator[Metric]:
         by_status = _labelled("status", {status: counters[status] for status in STATUSES})
         yield self._family("counter", "requests", "Requests that have a result.", by_status)
         for field, (name, text) in _COUNTERS.items():
             yield self._family("counter", name, text, [({}, counters[field])])
 
-    def _timings(self, snapshot: Snapshot) -> Iterator[Metric]:
-        queue, counters = snapshot.queue, snapshot.now.counters
+    def _timings(self, counters: Counter[str]) -> Iterator[Metric]:
         for timing, (name, text) in _HISTOGRAMS.items():
-            whole = HistogramMetricFamily(f"blockq_{name}", text, labels=["queue"])
-            whole.add_metric([queue], *_histogram(counters, timing))
-            yield whole
-            labels = ["queue", "priority"]
-            split = HistogramMetricFamily(f"blockq_priority_{name}", text, labels=labels)
+            family = HistogramMetricFamily(f"blockq_{name}", text, labels=["queue", "priority"])
             for priority in PRIORITIES:
-                split.add_metric([queue, priority], *_histogram(counters, f"{priority}:{timing}"))
-            yield split
+                family.add_metric([self.queue, priority], *_histogram(counters, timing, priority))
+            yield family
 
-    def _roles(self, snapshot: Snapshot) -> Iterator[Metric]:
-        workers = snapshot.workers
-        yield self._gauge("aggregators", "Live aggregators.", len(snapshot.aggregators))
+    def _workers(self, workers: list[WorkerReport]) -> Iterator[Metric]:
         yield self._gauge("workers", "Live workers.", len(workers))
         facts = ("model", "device", "dtype", "batching")
         yield self._gauge(
@@ -156,7 +151,7 @@ class _Queue:
             values = {worker.name: getattr(worker, field) for worker in workers}
             yield self._gauge(name, text, _labelled("worker", values))
 
-    def _server(self, snapshot: Snapshot) -> Iterator[Metric]:
+    def _server(self, snapshot: QueueSnapshot) -> Iterator[Metric]:
         used, limit = snapshot.memory
         durable = not risks(snapshot.server) if snapshot.server else None
         yield self._gauge("redis_memory_bytes", "Memory that Redis uses.", used)
@@ -173,15 +168,17 @@ class _Queue:
         family = Metric(f"blockq_{name}", text, kind)
         sample = family.name + ("_total" if kind == "counter" else "")
         for labels, value in series:
-            family.add_sample(sample, {"queue": self.name, **labels}, value)
+            family.add_sample(sample, {"queue": self.queue, **labels}, value)
         return family
 
 
-def _histogram(counters: Counter[str], timing: str) -> tuple[list[tuple[str, int]], float]:
+def _histogram(
+    counters: Counter[str], timing: str, priority: Priority
+) -> tuple[list[tuple[str, int]], float]:
     """Its buckets and its sum."""
     bounds = [*(str(bound / 1000) for bound in BUCKETS_MS), "+Inf"]
-    buckets = zip(bounds, accumulate(bucket_counts(counters, timing)), strict=True)
-    return list(buckets), counters[f"{timing}:sum"] / 1000
+    buckets = zip(bounds, accumulate(bucket_counts(counters, timing, [priority])), strict=True)
+    return list(buckets), counters[f"{priority}:{timing}:sum"] / 1000
 
 
 def _labelled(label: str, values: Mapping[str, float]) -> _Series:

@@ -1,16 +1,17 @@
 """What is wrong with a queue, and what to change, in words."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import Literal
 
 import msgspec
+from msgspec.structs import replace
 
 from blockq.monitor import outages
-from blockq.monitor.samples import Change, Sample
-from blockq.monitor.snapshot import Snapshot
-from blockq.monitor.words import counted, duration, percent
+from blockq.monitor.samples import Change
+from blockq.monitor.snapshot import Partition, QueueSnapshot, Workload
+from blockq.monitor.words import counted, duration, percent, start_command
 from blockq.store.durability import risks
 
 _TREND_SECONDS = 45  # of samples, before anything is said about a trend
@@ -27,21 +28,24 @@ class Problem(msgspec.Struct, frozen=True):
     message: str
 
 
-def find_problems(snapshot: Snapshot, samples: Sequence[Sample], for_tenant: bool) -> list[Problem]:
+def find_problems(snapshot: QueueSnapshot, for_tenant: bool) -> list[Problem]:
     """The worst first. A tenant is not told the hosts of webhooks, which may be another's."""
-    found = list(_refusals(snapshot))
-    if not found:  # else no role can say that it is there, and starting more would not help
-        found += [*_roles(snapshot), *_runners(snapshot), *_trends(snapshot, samples)]
-    found += [
-        *_room(snapshot),
-        *_results(snapshot, samples),
-        *_webhooks(snapshot, samples, for_tenant),
-    ]
+    refusals, found = list(_refusals(snapshot)), []
+    # Each model is judged by itself, so that one that is well does not hide another that is not.
+    for partition in snapshot.partitions:
+        own = list(_kv_cache(partition.workload))
+        if not refusals:
+            own = [*_workers(partition), *_trends(snapshot, partition.workload), *own]
+        where = "" if snapshot.has_one_model else f"Queue {partition.label}: "
+        found += [replace(problem, message=where + problem.message) for problem in own]
+    # Under a refusal no role can say that it is there, and starting more would not help.
+    found += refusals or [*_roles(snapshot), *_runners(snapshot)]
+    found += [*_room(snapshot), *_results(snapshot), *_webhooks(snapshot, for_tenant)]
     found += [Problem("warning", "redis_unsafe", f"{risk}.") for risk in risks(snapshot.server)]
     return sorted(found, key=lambda problem: problem.severity != "critical")
 
 
-def _refusals(snapshot: Snapshot) -> Iterator[Problem]:
+def _refusals(snapshot: QueueSnapshot) -> Iterator[Problem]:
     """Why Redis takes no writes."""
     server = snapshot.server
     if snapshot.disk_has_failed or outages.cannot_save(server):
@@ -53,7 +57,7 @@ def _refusals(snapshot: Snapshot) -> Iterator[Problem]:
             yield Problem("critical", "redis_read_only", outages.NO_REPLICAS)
 
 
-def _roles(snapshot: Snapshot) -> Iterator[Problem]:
+def _roles(snapshot: QueueSnapshot) -> Iterator[Problem]:
     for host in sorted({role.rsplit(":", 2)[0] for role in snapshot.unattended}):
         yield Problem(
             "warning",
@@ -61,49 +65,53 @@ def _roles(snapshot: Snapshot) -> Iterator[Problem]:
             f"`blockq up` on {host} is frozen, as after Ctrl-Z. It restarts no role that dies, and "
             "its roles stop once their logs back up: resume it with `fg` or `kill -CONT`.",
         )
-    if not snapshot.workers:
-        # A queue that has scaled to zero has no worker either, and is well.
-        yield Problem(
-            "critical" if snapshot.now.backlog else "warning",
-            "no_worker",
-            "No worker is running, so no request is answered: start `blockq worker`, "
-            "or wait for one to load its model.",
-        )
-    for reason, count in Counter(each.paused for each in snapshot.workers if each.paused).items():
-        who = "A worker is paused" if count == 1 else f"{count} workers are paused"
-        yield Problem(
-            "critical" if snapshot.now.backlog and _all_paused(snapshot) else "warning",
-            "worker_paused",
-            f"{who}: {reason}. Requests wait, and go on once that is mended. "
-            "The worker's log says more.",
-        )
     if not snapshot.aggregators:
         yield Problem(
             "critical",
             "no_aggregator",
             "No aggregator is running, so new requests reach no worker: start `blockq aggregator`.",
         )
-    if not (snapshot.max_backlog or snapshot.model or snapshot.now.backlog):
+    if not (snapshot.max_backlog or snapshot.default_model or snapshot.total.now.backlog):
         message = "Nothing has ever used this queue: check --queue and --redis."
         yield Problem("warning", "unused_queue", message)
 
 
-def _all_paused(snapshot: Snapshot) -> bool:
-    return all(worker.paused for worker in snapshot.workers)
+def _workers(partition: Partition) -> Iterator[Problem]:
+    workload, command = partition.workload, start_command("worker", partition.name)
+    if not workload.workers:
+        # A queue that has scaled to zero has no worker either, and is well.
+        yield Problem(
+            "critical" if workload.now.backlog else "warning",
+            "no_worker",
+            f"No worker is running, so no request is answered: start {command}, "
+            "or wait for one to load its model.",
+        )
+    for reason, count in Counter(each.paused for each in workload.workers if each.paused).items():
+        who = "A worker is paused" if count == 1 else f"{count} workers are paused"
+        yield Problem(
+            "critical" if workload.now.backlog and _all_paused(workload) else "warning",
+            "worker_paused",
+            f"{who}: {reason}. Requests wait, and go on once that is mended. "
+            "The worker's log says more.",
+        )
 
 
-def _runners(snapshot: Snapshot) -> Iterator[Problem]:
+def _all_paused(workload: Workload) -> bool:
+    return all(worker.paused for worker in workload.workers)
+
+
+def _runners(snapshot: QueueSnapshot) -> Iterator[Problem]:
     batches, (used, limit) = snapshot.batches, snapshot.memory
-    if snapshot.lacks_runner:
+    if not snapshot.runners:
         if batches or snapshot.waiting_webhooks:
             waiting = {"batch": len(batches), "webhook": snapshot.waiting_webhooks}
             work = " and ".join(counted(count, kind) for kind, count in waiting.items() if count)
             message = f"No job runner is running, so {work} cannot go on: start `blockq jobs`."
             yield Problem("critical" if batches else "warning", "no_job_runner", message)
     elif batches and not snapshot.batches_are_held:
-        overdue = min(batch.created_at for batch in batches) < snapshot.now.time - _UNTAKEN_SECONDS
+        waited = snapshot.total.now.time - min(batch.created_at for batch in batches)
         # On a full Redis a runner works without holding its batch.
-        if overdue and not (used and limit and used >= _NEARLY_FULL * limit):
+        if waited > _UNTAKEN_SECONDS and not (used and limit and used >= _NEARLY_FULL * limit):
             yield Problem(
                 "critical",
                 "no_job_runner",
@@ -112,7 +120,7 @@ def _runners(snapshot: Snapshot) -> Iterator[Problem]:
             )
 
 
-def _room(snapshot: Snapshot) -> Iterator[Problem]:
+def _room(snapshot: QueueSnapshot) -> Iterator[Problem]:
     used, limit = snapshot.memory
     if used and limit and used >= _NEARLY_FULL * limit:
         yield Problem(
@@ -121,7 +129,7 @@ def _room(snapshot: Snapshot) -> Iterator[Problem]:
             f"Redis uses {percent(used / limit)} of its maxmemory, where it refuses new requests: "
             "raise it, or give results a shorter `ttl`.",
         )
-    backlog, most = snapshot.now.backlog, snapshot.max_backlog
+    backlog, most = snapshot.total.now.backlog, snapshot.max_backlog
     if most and backlog >= _NEARLY_FULL * most:
         yield Problem(
             "critical" if backlog >= most else "warning",
@@ -131,8 +139,8 @@ def _room(snapshot: Snapshot) -> Iterator[Problem]:
         )
 
 
-def _results(snapshot: Snapshot, samples: Sequence[Sample]) -> Iterator[Problem]:
-    change = Change.between(samples[0], samples[-1])
+def _results(snapshot: QueueSnapshot) -> Iterator[Problem]:
+    change = snapshot.total.change
     counters, lately = change.counters, f"in the last {duration(change.seconds)}"
     if snapshot.dead_letters:
         yield Problem(
@@ -141,8 +149,8 @@ def _results(snapshot: Snapshot, samples: Sequence[Sample]) -> Iterator[Problem]
             f"{counted(snapshot.dead_letters, 'dead letter')}, set aside after killing workers: "
             "see `blockq dead list`, then `retry` or `drop`.",
         )
-    waited = snapshot.oldest_seconds.get("interactive", 0)
-    if waited > _INTERACTIVE_SECONDS and snapshot.workers and snapshot.aggregators:
+    waited = snapshot.total.oldest_seconds.get("interactive", 0)
+    if waited > _INTERACTIVE_SECONDS and snapshot.total.workers and snapshot.aggregators:
         yield Problem(
             "warning",
             "interactive_slow",
@@ -156,7 +164,7 @@ def _results(snapshot: Snapshot, samples: Sequence[Sample]) -> Iterator[Problem]
             f"{counted(counters['leases_lost'], 'worker')} died or went silent {lately}: "
             "look in the logs for a crash or a lack of memory.",
         )
-    results = counters["done"] + counters["error"] + counters["expired"]
+    results = _result_count(change)
     for status, code, verb, remedy in (
         ("error", "failing", "failed", "their results' `error` says why"),
         ("expired", "expiring", "expired", "add workers, or raise their `timeout`"),
@@ -164,28 +172,37 @@ def _results(snapshot: Snapshot, samples: Sequence[Sample]) -> Iterator[Problem]
         if counters[status] >= max(_FAILING_COUNT, _FAILING_SHARE * results):
             message = f"{counters[status]:,} of {results:,} requests {verb} {lately}: {remedy}."
             yield Problem("warning", code, message)
-    if counters["preemptions"] >= max(_FAILING_COUNT, _PREEMPTED_SHARE * results):
+
+
+def _kv_cache(workload: Workload) -> Iterator[Problem]:
+    change = workload.change
+    preempted = change.counters["preemptions"]
+    if preempted >= max(_FAILING_COUNT, _PREEMPTED_SHARE * _result_count(change)):
         yield Problem(
             "warning",
             "kv_full",
-            f"The KV cache ran out, and {counters['preemptions']:,} sequences had to start again "
-            f"{lately}: raise --kv-memory-mb, or lower --max-sequences.",
+            f"The KV cache ran out, and {preempted:,} sequences had to start again in the last "
+            f"{duration(change.seconds)}: raise --kv-memory-mb, or lower --max-sequences.",
         )
 
 
-def _webhooks(snapshot: Snapshot, samples: Sequence[Sample], for_tenant: bool) -> Iterator[Problem]:
+def _result_count(change: Change) -> int:
+    return sum(change.counters[status] for status in ("done", "error", "expired"))
+
+
+def _webhooks(snapshot: QueueSnapshot, for_tenant: bool) -> Iterator[Problem]:
     if for_tenant and snapshot.failing_hosts:
         message = "Webhooks to some hosts fail, and are tried again: `blockq status` names them."
         yield Problem("warning", "webhook_failing", message)
     for host in () if for_tenant else snapshot.failing_hosts:
-        lasting = duration(max(snapshot.now.time - host.since_ms / 1000, 1))
+        lasting = duration(max(snapshot.total.now.time - host.since_ms / 1000, 1))
         yield Problem(
             "warning",
             "webhook_failing",
             f"Webhooks to {host.host} have failed {counted(host.failures, 'time')} in {lasting} "
             f"({host.reason}): check that server. They are tried again.",
         )
-    if dropped := Change.between(samples[0], samples[-1]).counters["webhooks_dropped"]:
+    if dropped := snapshot.total.change.counters["webhooks_dropped"]:
         yield Problem(
             "warning",
             "webhook_dropped",
@@ -194,10 +211,10 @@ def _webhooks(snapshot: Snapshot, samples: Sequence[Sample], for_tenant: bool) -
         )
 
 
-def _trends(snapshot: Snapshot, samples: Sequence[Sample]) -> Iterator[Problem]:
+def _trends(snapshot: QueueSnapshot, workload: Workload) -> Iterator[Problem]:
+    samples, change = workload.samples, workload.change
     first, last = samples[0], samples[-1]
-    change = Change.between(first, last)
-    if change.seconds < _TREND_SECONDS or not snapshot.workers or _all_paused(snapshot):
+    if change.seconds < _TREND_SECONDS or not workload.workers or _all_paused(workload):
         return
     if not last.did_work_since(first):
         # With no aggregator, requests wait for that reason.

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from blockq.protocol.request import PRIORITIES, Priority
 from blockq.store.queue.usage import BUCKETS_MS
 
 _WORK = ("done", "computed_tokens", "generated_tokens")
@@ -39,9 +40,11 @@ class Change:
     def share(self, part: str, whole: str) -> float | None:
         return self.counters[part] / self.counters[whole] if self.counters[whole] else None
 
-    def percentile(self, timing: str, share: float) -> float | None:
+    def percentile(
+        self, timing: str, share: float, priorities: Sequence[Priority] = PRIORITIES
+    ) -> float | None:
         """In milliseconds, as if timings were spread evenly within each bucket."""
-        buckets = bucket_counts(self.counters, timing)
+        buckets = bucket_counts(self.counters, timing, priorities)
         rank, lower = share * sum(buckets), 0
         if not rank:
             return None
@@ -52,9 +55,28 @@ class Change:
         return lower
 
 
-def bucket_counts(counters: Counter[str], timing: str) -> list[int]:
+def bucket_counts(counters: Counter[str], timing: str, priorities: Sequence[Priority]) -> list[int]:
     """One for each of BUCKETS_MS, and one for all that is longer."""
-    return [counters[f"{timing}:{bound}"] for bound in (*BUCKETS_MS, "inf")]
+    return [
+        sum(counters[f"{priority}:{timing}:{bound}"] for priority in priorities)
+        for bound in (*BUCKETS_MS, "inf")
+    ]
+
+
+def summed(samples: Sequence[Sample]) -> Sample:
+    """Of several partitions, at about the same time."""
+    counters = sum((sample.counters for sample in samples), Counter[str]())
+    return Sample(samples[0].time, sum(sample.backlog for sample in samples), counters)
+
+
+def added_up(histories: Sequence[Sequence[Sample]]) -> list[Sample]:
+    """Of several partitions, at the times of the first."""
+
+    def nearest(samples: Sequence[Sample], moment: Sample) -> Sample:
+        return min(samples, key=lambda sample: abs(sample.time - moment.time))
+
+    first, *others = histories
+    return [summed([at, *(nearest(other, at) for other in others if other)]) for at in first]
 
 
 def since_load_came(samples: Sequence[Sample]) -> Sequence[Sample]:

@@ -1,62 +1,64 @@
 """Reads what Redis holds about a queue, at a cost that does not grow with the backlog."""
 
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from blockq.monitor.batches import unsent_rows
-from blockq.monitor.samples import Sample
+from blockq.monitor.samples import Change, Sample, added_up, summed
 from blockq.protocol import codec
+from blockq.protocol.catalog import ServedModel
 from blockq.protocol.errors import InvalidRequest
 from blockq.protocol.request import PRIORITIES, Priority
 from blockq.store.batch_api.batches import Batch, Batches
 from blockq.store.durability import server_info
 from blockq.store.keys import entry_id
 from blockq.store.link import Link
-from blockq.store.queue import presence, unsent, view
-from blockq.store.queue.roster import WorkerReport, live_aggregators, live_workers
+from blockq.store.queue import roster, unsent, view
+from blockq.store.queue.models import read_catalog
+from blockq.store.queue.roster import WorkerReport
 from blockq.store.webhook_hosts import FailingHost, failing_hosts
 
 MOST_LANES = MOST_BATCHES = 1000
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Snapshot:
-    queue: str
-    model: str | None
-    now: Sample
-    max_backlog: int | None
+class Workload:
+    """The requests and the workers of one partition, or of all together."""
+
+    samples: Sequence[Sample]  # the last is of now
     inboxes: dict[Priority, int]
     sealed: int
     lanes: Counter[tuple[Priority, str]]  # sealed requests; of about MOST_LANES lanes at most
     oldest_seconds: dict[Priority, float]  # no entry where none was found
     waiting_blocks: int
     held_blocks: int
-    dead_letters: int
     workers: list[WorkerReport]
-    aggregators: list[str]
-    server: dict[str, str]  # Redis's INFO
-    disk_has_failed: bool
-    unattended: list[str]  # roles whose `blockq up` is frozen
-    runners: list[str]
-    batches: list[Batch]  # the unfinished ones
-    batches_are_held: bool  # whether a job works on any of them
-    announced_rows: int  # that files and tables have yet to send
-    waiting_webhooks: int
-    failing_hosts: list[FailingHost]
+
+    @classmethod
+    def total(cls, parts: Sequence["Workload"]) -> "Workload":
+        waits = {
+            p: [w.oldest_seconds[p] for w in parts if p in w.oldest_seconds] for p in PRIORITIES
+        }
+        earlier = added_up([part.samples for part in parts])[:-1]
+        return cls(
+            samples=[*earlier, summed([part.now for part in parts])],
+            inboxes={p: sum(part.inboxes[p] for part in parts) for p in PRIORITIES},
+            sealed=sum(part.sealed for part in parts),
+            lanes=sum((part.lanes for part in parts), Counter()),
+            oldest_seconds={priority: max(some) for priority, some in waits.items() if some},
+            waiting_blocks=sum(part.waiting_blocks for part in parts),
+            held_blocks=sum(part.held_blocks for part in parts),
+            workers=[worker for part in parts for worker in part.workers],
+        )
 
     @property
-    def unsent_batch_rows(self) -> int:
-        return sum(map(unsent_rows, self.batches))
+    def now(self) -> Sample:
+        return self.samples[-1]
 
     @property
-    def unsent_rows(self) -> int:
-        return self.announced_rows + self.unsent_batch_rows
-
-    @property
-    def lacks_runner(self) -> bool:
-        # A runner of an earlier version does not check in, but it holds its batch.
-        return not (self.runners or self.batches_are_held)
+    def change(self) -> Change:
+        return Change.between(self.samples[0], self.now)
 
     def lanes_of(self, tenant: str | None) -> Counter[tuple[Priority, str]]:
         """None stands for every tenant."""
@@ -82,6 +84,46 @@ class Snapshot:
             "workers": taken,
         }
 
+
+@dataclass(frozen=True, slots=True)
+class Partition:
+    name: str
+    label: str
+    model: ServedModel | None  # None until a worker has come
+    workload: Workload
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class QueueSnapshot:
+    queue: str
+    default_model: str | None
+    partitions: list[Partition]
+    total: Workload
+    max_backlog: int | None
+    dead_letters: int
+    aggregators: list[str]
+    server: dict[str, str]  # Redis's INFO
+    disk_has_failed: bool
+    unattended: list[str]  # roles whose `blockq up` is frozen
+    runners: list[str]
+    batches: list[Batch]  # the unfinished ones
+    batches_are_held: bool  # whether a job works on any of them
+    announced_rows: int  # that files and tables have yet to send
+    waiting_webhooks: int
+    failing_hosts: list[FailingHost]
+
+    @property
+    def has_one_model(self) -> bool:
+        return len(self.partitions) == 1
+
+    @property
+    def unsent_batch_rows(self) -> int:
+        return sum(batch.unsent_rows for batch in self.batches)
+
+    @property
+    def unsent_rows(self) -> int:
+        return self.announced_rows + self.unsent_batch_rows
+
     @property
     def memory(self) -> tuple[int | None, int | None]:
         """The bytes that Redis uses, and its limit."""
@@ -89,8 +131,51 @@ class Snapshot:
         return used or None, limit or None
 
 
-def take_snapshot(link: Link) -> Snapshot:
-    found = view.snapshot(link, MOST_LANES)
+def take_snapshot(link: Link, seconds: float = 0) -> QueueSnapshot:
+    """With the samples of the last `seconds`."""
+    catalog = read_catalog(link)
+    views = {name: view.snapshot(link, name, MOST_LANES) for name in catalog.partitions}
+    partitions = [
+        Partition(
+            name,
+            link.keys.label(name),
+            catalog.models.get(name),
+            _workload(link, name, found, seconds),
+        )
+        for name, found in views.items()
+    ]
+    total = Workload.total([partition.workload for partition in partitions])
+    shared = next(iter(views.values()))  # each view has what the partitions share
+    aggregators = roster.live_aggregators(link)
+    roles = [worker.name for worker in total.workers] + aggregators
+    store = Batches(link)
+    batches = store.unfinished(MOST_BATCHES)
+    return QueueSnapshot(
+        queue=link.keys.queue,
+        default_model=catalog.default_name or None,
+        partitions=partitions,
+        total=total,
+        max_backlog=shared.max_backlog or None,
+        dead_letters=shared.dead_letters,
+        aggregators=aggregators,
+        server=server_info(link),
+        disk_has_failed=view.disk_has_failed(link),
+        unattended=roster.unattended(link, roles, shared.now_ms),
+        runners=roster.live_runners(link, shared.now_ms),
+        batches=batches,
+        batches_are_held=bool({batch.id for batch in batches} - {*store.unheld(MOST_BATCHES)}),
+        announced_rows=unsent.announced(link),
+        waiting_webhooks=view.waiting_webhooks(link),
+        failing_hosts=failing_hosts(link),
+    )
+
+
+def whole_history(link: Link, now: float, seconds: float) -> list[Sample]:
+    """The samples of the `seconds` before `now`, for all models together."""
+    return added_up([_history(link, at, now, seconds) for at in read_catalog(link).partitions])
+
+
+def _workload(link: Link, partition: str, found: view.PartitionView, seconds: float) -> Workload:
     codec.check_format(found.format)
     inboxes, oldest = {}, {}
     for priority, (length, head, payloads) in zip(PRIORITIES, found.priorities, strict=True):
@@ -102,41 +187,21 @@ def take_snapshot(link: Link) -> Snapshot:
         if accepted:
             oldest[priority] = max(found.now_ms - min(accepted), 0) / 1000
     backlog = found.sealed + sum(inboxes.values())
-    workers, aggregators = live_workers(link), live_aggregators(link)
-    roles = [worker.name for worker in workers] + aggregators
-    store = Batches(link)
-    batches = store.unfinished(MOST_BATCHES)
-    return Snapshot(
-        queue=link.keys.queue,
-        model=found.model or None,
-        now=Sample(found.now_ms / 1000, backlog, view.counters(found.stats)),
-        max_backlog=found.max_backlog or None,
+    now = Sample(found.now_ms / 1000, backlog, view.counters(found.stats))
+    return Workload(
+        samples=[*(_history(link, partition, now.time, seconds) if seconds else ()), now],
         inboxes=inboxes,
         sealed=found.sealed,
         lanes=Counter({(lane.priority, lane.tenant): lane.requests for lane in found.lanes}),
         oldest_seconds=oldest,
         waiting_blocks=found.waiting_blocks,
         held_blocks=found.held_blocks,
-        dead_letters=found.dead_letters,
-        workers=workers,
-        aggregators=aggregators,
-        server=server_info(link),
-        disk_has_failed=view.disk_has_failed(link),
-        unattended=presence.unattended(link, roles, found.now_ms),
-        runners=presence.live_runners(link, found.now_ms),
-        batches=batches,
-        batches_are_held=bool({batch.id for batch in batches} - {*store.unheld(MOST_BATCHES)}),
-        announced_rows=unsent.announced(link),
-        waiting_webhooks=view.waiting_webhooks(link),
-        failing_hosts=failing_hosts(link),
+        workers=roster.workers_of(link, partition),
     )
 
 
-def read_history(link: Link, now: float, seconds: float) -> list[Sample]:
-    """The samples of the `seconds` before `now`.
-
-    Aggregators take them. Where none has run for that long, the last one that there is stands in.
-    """
+def _history(link: Link, partition: str, now: float, seconds: float) -> list[Sample]:
+    """Aggregators take the samples. Where none has run for that long, the last one stands in."""
     end = round(now * 1000) - 1
-    found = view.history(link, end - round(seconds * 1000), end)
+    found = view.history(link, partition, end - round(seconds * 1000), end)
     return [Sample(ms / 1000, counters.pop("backlog", 0), counters) for ms, counters in found]

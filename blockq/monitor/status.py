@@ -1,19 +1,15 @@
 """A queue's status, as `blockq status --json` prints it. docs/monitoring.md lists the fields."""
 
-import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Literal
 
 import msgspec
-from msgspec.structs import replace
 
 from blockq.monitor.batches import BatchProgress, ended_batches, longest_first
 from blockq.monitor.problems import Problem, find_problems
-from blockq.monitor.readings import added_up, take_readings
-from blockq.monitor.samples import Change, Sample, since_load_came, since_work_began
-from blockq.monitor.snapshot import Snapshot
+from blockq.monitor.samples import Change, since_load_came, since_work_began
+from blockq.monitor.snapshot import QueueSnapshot, Workload, take_snapshot
 from blockq.monitor.words import counted, duration
-from blockq.protocol.catalog import Model
 from blockq.protocol.request import PRIORITIES, Priority
 from blockq.store.batch_api.batches import Batch
 from blockq.store.link import Link
@@ -28,7 +24,6 @@ _SHOWN_BATCHES, _SHOWN_ENDED = 20, 6
 # A job's first few results say little, since many more are nearly done by then.
 _ENOUGH_RESULTS, _ENOUGH_SECONDS = 16, 30
 _TOTALS = (*STATUSES, "prompt_tokens", "cached_tokens", "completion_tokens")
-_OF_ONE_MODEL = ("no_worker", "worker_paused", "stalled", "falling_behind", "kv_full")
 # The problems under which no time left is promised, each with its words for the summary.
 _STOPS = {
     "redis_disk": "Redis takes no writes",
@@ -102,82 +97,28 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
     ended_batches: list[BatchProgress]
     redis_memory_bytes: int | None
     redis_memory_limit_bytes: int | None
-    models: list[ModelStatus] = []
+    models: list[ModelStatus]
 
 
 def read_status(link: Link, tenant: str | None = None) -> Status:
     """With a `tenant`, the figures are still the whole queue's, but no other tenant is named."""
-    readings = take_readings(link, WINDOW_SECONDS)
-    whole = added_up(readings)
-    status = summarise(whole.snapshot, whole.samples, ended_batches(link, tenant), tenant)
-    if len(readings) == 1:
-        return replace(status, models=[_of_model(whole.model, status)] if whole.model else [])
-    # Rows that are yet to be sent are no one model's.
-    own = (dataclasses.replace(each.snapshot, announced_rows=0, batches=[]) for each in readings)
-    parts = [
-        summarise(snapshot, each.samples) for snapshot, each in zip(own, readings, strict=True)
-    ]
-    named = zip((each.model for each in readings), parts, strict=True)
-    models = [_of_model(model, part) for model, part in named if model]
-    return _with_parts(replace(status, models=models), parts)
-
-
-def _of_model(model: Model, status: Status) -> ModelStatus:
-    return ModelStatus(
-        model=model.name,
-        queue=status.queue,
-        kinds=model.kinds,
-        workers=len(status.workers),
-        backlog=status.backlog.total,
-        drain_seconds=status.drain_seconds,
-        requests_per_second=status.requests_per_second,
-        tokens_per_second=status.tokens_per_second,
-        prompt_tokens_per_second=status.prompt_tokens_per_second,
-        totals=status.totals,
-    )
-
-
-def _with_parts(status: Status, parts: Sequence[Status]) -> Status:
-    """One model that is well must not hide another that is not, nor a fast one a slow one."""
-    problems = [problem for problem in status.problems if problem.code not in _OF_ONE_MODEL]
-    for part in parts:
-        for problem in filter(lambda problem: problem.code in _OF_ONE_MODEL, part.problems):
-            message = problem.message
-            if part is not parts[0]:
-                message = message.replace("`blockq worker`", "`blockq worker --extra-model`")
-            problems.append(replace(problem, message=f"Queue {part.queue}: {message}"))
-    problems.sort(key=lambda problem: problem.severity != "critical")
-    drain, summary = status.drain_seconds, status.summary
-    times = [part.drain_seconds for part in parts]
-    to_go = counted(status.backlog.total + status.backlog.unsent_rows, "request")
-    if stuck := [part.queue for part in parts if part.backlog.total and not part.workers]:
-        drain, summary = None, f"{to_go} to go, and queue {stuck[0]} has no worker."
-    elif drain and None in times:
-        drain, summary = None, f"{to_go} to go; the time left is not known yet."
-    elif drain and (longest := max(filter(None, times), default=0)) > drain:
-        drain, summary = longest, f"{to_go} to go, done in about {duration(max(longest, 1))}."
-    health: Health = problems[0].severity if problems else "ok"
-    return replace(status, problems=problems, health=health, drain_seconds=drain, summary=summary)
+    return summarise(take_snapshot(link, WINDOW_SECONDS), ended_batches(link, tenant), tenant)
 
 
 def summarise(
-    snapshot: Snapshot,
-    samples: Sequence[Sample],
-    ended: Sequence[Batch] = (),
-    tenant: str | None = None,
+    snapshot: QueueSnapshot, ended: Sequence[Batch] = (), tenant: str | None = None
 ) -> Status:
-    """`samples` end with `snapshot.now`."""
-    now, problems = snapshot.now, find_problems(snapshot, samples, tenant is not None)
-    window, ever = Change.between(samples[0], now), Change(0, now.counters)
-    loaded = since_work_began(since_load_came(samples))
-    recent = loaded if loaded.counters["done"] else since_work_began(samples)
-    drain, summary = _outlook(snapshot, loaded, problems)
+    total, problems = snapshot.total, find_problems(snapshot, tenant is not None)
+    window, ever, recent = total.change, Change(0, total.now.counters), _recent(total)
+    stops = [p.code for p in problems if p.severity == "critical" and p.code in _STOPS]
+    drains = [_drain_seconds(snapshot, each.workload, stops) for each in snapshot.partitions]
+    drain, summary = _outlook(snapshot, stops, drains)
     batches = longest_first(batch for batch in snapshot.batches if tenant in (None, batch.tenant))
     memory, memory_limit = snapshot.memory
     return Status(
-        time=now.time,
+        time=total.now.time,
         queue=snapshot.queue,
-        model=snapshot.model,
+        model=snapshot.default_model,
         health=problems[0].severity if problems else "ok",
         summary=summary,
         problems=problems,
@@ -187,13 +128,13 @@ def summarise(
         requests_per_second=round(recent.rate("done"), 3),
         tokens_per_second=round(recent.rate("generated_tokens"), 3),
         prompt_tokens_per_second=round(recent.rate("prompt_tokens"), 3),
-        latency=_latency(window),
-        latency_by_priority={each: _latency(window, f"{each}:") for each in PRIORITIES},
+        latency=_latency(window, PRIORITIES),
+        latency_by_priority={each: _latency(window, [each]) for each in PRIORITIES},
         block_fill=_share(window, ever, "sealed", "block_slots"),
         prefix_hit_rate=_share(window, ever, "cached_tokens", "prompt_tokens"),
-        totals={name: now.counters[name] for name in _TOTALS},
+        totals=_totals(total),
         dead_letters=snapshot.dead_letters,
-        workers=snapshot.workers,
+        workers=total.workers,
         aggregators=snapshot.aggregators,
         job_runners=snapshot.runners,
         unfinished_batches=len(batches),
@@ -201,19 +142,53 @@ def summarise(
         ended_batches=[BatchProgress.of(batch) for batch in _worth_showing(ended)],
         redis_memory_bytes=memory,
         redis_memory_limit_bytes=memory_limit,
+        models=list(_models(snapshot, drains)),
     )
 
 
-def _backlog(snapshot: Snapshot, tenant: str | None) -> Backlog:
-    largest = snapshot.lanes_of(tenant).most_common(MOST_TENANTS)
-    oldest = snapshot.oldest_seconds
+def _models(snapshot: QueueSnapshot, drains: Sequence[float | None]) -> Iterator[ModelStatus]:
+    for partition, drain in zip(snapshot.partitions, drains, strict=True):
+        if partition.model:
+            workload, recent = partition.workload, _recent(partition.workload)
+            yield ModelStatus(
+                model=partition.model.name,
+                queue=partition.label,
+                kinds=partition.model.kinds,
+                workers=len(workload.workers),
+                backlog=workload.now.backlog,
+                drain_seconds=_rounded(drain),
+                requests_per_second=round(recent.rate("done"), 3),
+                tokens_per_second=round(recent.rate("generated_tokens"), 3),
+                prompt_tokens_per_second=round(recent.rate("prompt_tokens"), 3),
+                totals=_totals(workload),
+            )
+
+
+def _recent(workload: Workload) -> Change:
+    """The time that rates are taken over."""
+    loaded = _under_load(workload)
+    return loaded if loaded.counters["done"] else since_work_began(workload.samples)
+
+
+def _under_load(workload: Workload) -> Change:
+    return since_work_began(since_load_came(workload.samples))
+
+
+def _totals(workload: Workload) -> dict[str, int]:
+    return {name: workload.now.counters[name] for name in _TOTALS}
+
+
+def _backlog(snapshot: QueueSnapshot, tenant: str | None) -> Backlog:
+    total = snapshot.total
+    largest = total.lanes_of(tenant).most_common(MOST_TENANTS)
+    oldest = total.oldest_seconds
     return Backlog(
-        total=snapshot.now.backlog,
-        by_priority=snapshot.by_priority,
-        by_stage=snapshot.by_stage,
+        total=total.now.backlog,
+        by_priority=total.by_priority,
+        by_stage=total.by_stage,
         by_tenant=[Lane(*lane, count) for lane, count in largest],
-        waiting_blocks=snapshot.waiting_blocks,
-        held_blocks=snapshot.held_blocks,
+        waiting_blocks=total.waiting_blocks,
+        held_blocks=total.held_blocks,
         unsent_rows=snapshot.unsent_rows,
         unsent_batch_rows=snapshot.unsent_batch_rows,
         oldest_wait_seconds=max(oldest.values(), default=None),
@@ -221,32 +196,50 @@ def _backlog(snapshot: Snapshot, tenant: str | None) -> Backlog:
     )
 
 
+def _drain_seconds(
+    snapshot: QueueSnapshot, workload: Workload, stops: Sequence[str]
+) -> float | None:
+    left, loaded = workload.now.backlog, _under_load(workload)
+    # Rows that are yet to be sent are no one model's, unless there is only one.
+    if workload is snapshot.total or snapshot.has_one_model:
+        left += snapshot.unsent_rows
+        if snapshot.batches and not left:  # a job runner has yet to count their rows
+            return None
+    if not left:
+        return 0.0
+    done = loaded.counters["done"]
+    too_early = done < min(_ENOUGH_RESULTS, left) and loaded.seconds < _ENOUGH_SECONDS
+    # Another model's lack of workers does not hold this one up.
+    if {*stops} - {"no_worker"} or too_early or not (done and workload.workers):
+        return None
+    return left / loaded.rate("done")
+
+
 def _outlook(
-    snapshot: Snapshot, loaded: Change, problems: Sequence[Problem]
+    snapshot: QueueSnapshot, stops: Sequence[str], drains: Sequence[float | None]
 ) -> tuple[float | None, str]:
-    """The seconds that are left, and a sentence that says so."""
-    left, rate = snapshot.now.backlog + snapshot.unsent_rows, loaded.rate("done")
-    stops = [_STOPS[p.code] for p in problems if p.severity == "critical" and p.code in _STOPS]
-    if not snapshot.workers:  # only a warning, while no request has reached the queue
-        stops.append(_STOPS["no_worker"])
+    """The seconds that are left, and a sentence that says so. The slowest model decides."""
+    left = snapshot.total.now.backlog + snapshot.unsent_rows
     if not (left or snapshot.batches):
         return 0.0, "Idle: no request is waiting."
-    # A batch has no number of rows until a job runner has read its file.
     to_go = counted(left, "request") if left else counted(len(snapshot.batches), "batch")
-    if stops:
-        return None, f"{to_go} to go, and {stops[0]}."
-    too_early = (
-        loaded.counters["done"] < min(_ENOUGH_RESULTS, left) and loaded.seconds < _ENOUGH_SECONDS
-    )
-    if too_early or not (left and rate):
+    stuck = [p for p in snapshot.partitions if p.workload.now.backlog and not p.workload.workers]
+    if stuck and not snapshot.has_one_model:
+        return None, f"{to_go} to go, and queue {stuck[0].label} has no worker."
+    # No worker is only a warning, while no request has reached the queue.
+    if stops or not snapshot.total.workers:
+        return None, f"{to_go} to go, and {_STOPS[stops[0] if stops else 'no_worker']}."
+    times = [_drain_seconds(snapshot, snapshot.total, stops), *drains]
+    if None in times:
         return None, f"{to_go} to go; the time left is not known yet."
-    return left / rate, f"{to_go} to go, done in about {duration(max(left / rate, 1))}."
+    longest = max(filter(None, times))
+    return longest, f"{to_go} to go, done in about {duration(max(longest, 1))}."
 
 
-def _latency(window: Change, prefix: str = "") -> Latency:
+def _latency(window: Change, priorities: Sequence[Priority]) -> Latency:
     return {
         timing: {
-            f"p{n}": _rounded(window.percentile(prefix + timing, n / 100)) for n in (50, 95, 99)
+            f"p{n}": _rounded(window.percentile(timing, n / 100, priorities)) for n in (50, 95, 99)
         }
         for timing in TIMINGS
     }

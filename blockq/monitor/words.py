@@ -1,4 +1,6 @@
-"""Figures as people read them."""
+"""Figures and advice as people read them."""
+
+from blockq.protocol.catalog import DEFAULT_PARTITION
 
 
 def duration(seconds: float | None) -> str:
@@ -27,3 +29,8 @@ def percent(share: float | None) -> str:
 def counted(count: int, noun: str) -> str:
     plural = "es" if noun.endswith("ch") else "s"
     return f"{count:,} {noun}{'' if count == 1 else plural}"
+
+
+def start_command(role: str, partition: str) -> str:
+    extra = role == "worker" and partition != DEFAULT_PARTITION
+    return f"`blockq {role}{' --extra-model' if extra else ''}`"

@@ -1,4 +1,8 @@
-"""The models behind one address, and the rules by which a request finds its own."""
+"""The models behind one address, and the rules by which a request finds its own.
+
+A queue has a partition for each model: its own blocks, workers and counters. All other things are
+shared. No other module interprets a request's `model`.
+"""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -9,13 +13,17 @@ import msgspec
 from blockq.protocol.errors import Code, InvalidRequest, bad_field, shown
 from blockq.protocol.kinds import Kind, wrong_model
 from blockq.protocol.request import Request
-from blockq.settings.engine import ANY_NAME
+
+# Of the model that is started without --extra-model. It is there before any worker has come, and
+# gets the requests that name no model, and those that cannot be judged yet.
+DEFAULT_PARTITION = ""
+ANY_NAME = "*"  # as an alias
 
 _LISTED = 20
 
 
-class Model(msgspec.Struct, frozen=True):
-    """What the workers of one queue serve."""
+class ServedModel(msgspec.Struct, frozen=True):
+    """What a worker offers, or all the workers of a partition together."""
 
     name: str
     kinds: tuple[str, ...] = ()  # empty until a worker has loaded it
@@ -30,29 +38,41 @@ class Model(msgspec.Struct, frozen=True):
         return self.name, *self.adapters
 
 
+Model = ServedModel  # TEMPORARY
+
+
 class Route(NamedTuple):
-    place: str  # the model's queue: empty for the first model, see `Keys`
+    partition: str
     name: str  # of the model or the adapter that answers
-    asked: str | None  # what `model` must be in that queue: None, but for an adapter
+    adapter: str | None  # the same name, unless it is known to be the model's own
     identity: str = ""  # of what answers, as its results have it; empty until a worker has said
     chat: bool | None = None  # whether it has a chat template, once a worker has said
 
+    @property
+    def place(self) -> str:  # TEMPORARY
+        return self.partition
+
 
 class Catalog:
-    """`models` are by their places. It is empty until a worker has come."""
+    """`models` are by their partitions. It is empty until a worker has come."""
 
-    def __init__(self, models: dict[str, Model]) -> None:
+    def __init__(self, models: dict[str, ServedModel]) -> None:
         self.models = dict(sorted(models.items()))
+        self.partitions = sorted({DEFAULT_PARTITION, *models})
+        default = models.get(DEFAULT_PARTITION)
+        self.default_name = default.name if default else ""
+        self.first = self.default_name  # TEMPORARY
         self._routes = [
-            _route_to(place, model, name)
-            for place, model in self.models.items()
+            _route_to(partition, model, name)
+            for partition, model in self.models.items()
             for name in model.names
         ]
+        self._own_routes = [route for route in self._routes if route.adapter is None]
         self._choose = lru_cache(256)(self._route)
 
     @property
     def names(self) -> list[str]:
-        """Of models and adapters. The first model comes first."""
+        """Of models and adapters. The default model comes first."""
         return list(dict.fromkeys(route.name for route in self._routes))
 
     @property
@@ -60,19 +80,6 @@ class Catalog:
         """Those that are names, and no model's or adapter's own."""
         given = dict.fromkeys(alias for model in self.models.values() for alias in model.aliases)
         return [alias for alias in given if alias not in (ANY_NAME, *self.names)]
-
-    @property
-    def first(self) -> str:
-        return self.models[""].name if "" in self.models else ""
-
-    @property
-    def places(self) -> list[str]:
-        """The first queue is always there."""
-        return list(dict.fromkeys(["", *self.models]))
-
-    @property
-    def several(self) -> bool:
-        return any(self.models)
 
     def find(self, name: str) -> Route | None:
         """By its whole name, or else by what follows the last slash, if that is one model's."""
@@ -100,13 +107,41 @@ class Catalog:
         """Raises InvalidRequest."""
         return self._choose(request.model, request.kind, min(request.inputs, default="model"))
 
+    def partition_for(self, request: Request, served_now: bool = False) -> str:
+        """Where a request waits. Raises InvalidRequest if it would wait in vain.
+
+        A lone model may be just changing, and its successor may have other names. So there it is
+        the worker who judges the name, unless the caller knows that one is at work: `served_now`.
+        """
+        if len(self.partitions) > 1:
+            return self.route(request).partition
+        if served_now and request.model is not None:
+            self.check_name(request.model)
+        return DEFAULT_PARTITION
+
+    def adapter_for(self, request: Request, partition: str, offer: ServedModel) -> str | None:
+        """What answers in the worker that has the request: an adapter, or None for its model.
+
+        Raises InvalidRequest.
+        """
+        if request.model in offer.adapters:
+            return request.model
+        if request.model in (None, offer.name):
+            return None
+        route = self.route(request)
+        if route.partition == partition and route.adapter in (None, *offer.adapters):
+            return route.adapter
+        cure = "give all of a model's workers the same --lora" if route.adapter else "send it again"
+        problem = f"is {shown(request.model)}, which the worker that got it does not have"
+        raise bad_field("model", f"{problem}; {cure}", Code.MODEL_NOT_FOUND)
+
     def answering(self, request: Request | None) -> str:
         """The name to put into a reply."""
         try:
             name = self.route(request).name if request else ""
         except InvalidRequest:
             name = ""
-        return name if name in self.names else self.first
+        return name if name in self.names else self.default_name
 
     def _named(self, name: str) -> list[Route]:
         """A whole name counts first, then an alias, which models may share, then a last part."""
@@ -116,42 +151,39 @@ class Catalog:
         return self._aliased(name) or ([found] if found else self._aliased(ANY_NAME))
 
     def _aliased(self, alias: str) -> list[Route]:
-        own = (route for route in self._routes if route.asked is None)
-        return [route for route in own if alias in self.models[route.place].aliases]
+        return [r for r in self._own_routes if alias in self.models[r.partition].aliases]
+
+    def _kinds(self, route: Route) -> tuple[str, ...]:
+        return self.models[route.partition].kinds
 
     def _route(self, name: str | None, kind: Kind, field: str) -> Route:
-        own = [route for route in self._routes if route.asked is None]
-        named = own if name is None else self._named(name)
-        able = [route for route in named if kind in self.models[route.place].kinds]
+        named = self._own_routes if name is None else self._named(name)
+        able = [route for route in named if kind in self._kinds(route)]
         # A model that is still loading may turn out to be the one.
-        possible = able or [route for route in named if not self.models[route.place].kinds]
+        possible = able or [route for route in named if not self._kinds(route)]
         if name is None:
             is_clear = bool(able) and kind != "generate"
         else:
             is_clear = bool(self.find(name) or (possible and name in self.aliases))
-        if not (self.first or is_clear):
-            return Route("", name or "", name)  # the first model's worker has yet to say its names
+        if not (self.default_name or is_clear):  # its worker has yet to say its names
+            return Route(DEFAULT_PARTITION, name or "", name)
         if name is not None:
             self.check_name(name)
         if not possible:
-            others = [route for route in self._routes if kind in self.models[route.place].kinds]
-            raise self._wrong_kind(named[0], kind, "model" if others else field, others)
+            others = _names([route for route in self._routes if kind in self._kinds(route)])
+            field = "model" if others else field
+            raise wrong_model(named[0].name, self._kinds(named[0]), kind, field, others)
         # Some engines take every kind, and a model that is made for this one is the better guess.
-        choices = [r for r in able if "generate" not in self.models[r.place].kinds] or possible
-        if choices[0].place and choices[1:]:
+        choices = [route for route in able if "generate" not in self._kinds(route)] or possible
+        if choices[1:] and choices[0].partition != DEFAULT_PARTITION:
             problem = "is needed, to" if name is None else f"is {shown(name)}, which does not"
             raise bad_field("model", f"{problem} choose among {_listed(_names(choices))}")
         return choices[0]
 
-    def _wrong_kind(
-        self, route: Route, kind: Kind, field: str, able: Sequence[Route]
-    ) -> InvalidRequest:
-        return wrong_model(route.name, self.models[route.place].kinds, kind, field, _names(able))
 
-
-def _route_to(place: str, model: Model, name: str) -> Route:
-    asked = None if name == model.name else name
-    return Route(place, name, asked, model.identities.get(name, ""), model.chat)
+def _route_to(partition: str, model: ServedModel, name: str) -> Route:
+    adapter = None if name == model.name else name
+    return Route(partition, name, adapter, model.identities.get(name, ""), model.chat)
 
 
 def _names(routes: Sequence[Route]) -> list[str]:

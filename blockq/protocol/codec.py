@@ -95,8 +95,8 @@ def digest(content: bytes) -> str:
 def fingerprint(request: Request) -> str:
     """Equal for equal content, however it was sent, and in releases that have more fields.
 
-    The order of a schema's keys is that of the answer's. It adds a part after a dot, which the
-    first release left out; see `same` in moves.lua.
+    The order of a schema's keys is that of the answer's. It adds a part after a dot; see `same`
+    in moves.lua.
     """
     fields = request.fields()
     for name in ("id", "cache_salt", "encoding_format"):

@@ -5,12 +5,12 @@ from typing import Literal
 
 import msgspec
 
+from blockq.protocol.catalog import ANY_NAME
 from blockq.protocol.errors import SetupError
 from blockq.settings.declare import Settings, setting
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ECHO_MODEL = "blockq:echo"
-ANY_NAME = "*"  # as an alias
 
 
 def is_echo(model: str) -> bool:

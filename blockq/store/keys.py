@@ -3,6 +3,7 @@
 import hashlib
 import re
 
+from blockq.protocol.catalog import DEFAULT_PARTITION
 from blockq.protocol.errors import SetupError
 from blockq.protocol.request import PRIORITIES, shown
 
@@ -17,14 +18,13 @@ FIXED = (
     *("prompts", "prompt_texts", "prompt_uses", "prompt_changes"),
     *("backlog", "stats", "history", "recent", "unsent", "models", "model_requests", "offers"),
 )
-# Each extra model has these for itself. It shares the rest, so that producers see one queue.
-_OF_EACH_MODEL = frozenset(
+# Each partition has these for itself. It shares the rest, so that producers see one queue.
+_OF_EACH_PARTITION = frozenset(
     {"shares:interactive", "shares:normal", "shares:bulk", "deadlines"}
     | {"blocks", "lanes", "suspects", "holders", "signals", "starts", "warm"}
     | {"workers", "loads", "roster", "counted", "meta", "tokenizer"}
     | {"backlog", "stats", "history", "recent", "offers"}
 )
-_PLACE = r"[A-Za-z0-9_./+-]{1,100}"
 
 RESULT_ENTRY, BEFORE_RESULT = (1000, 0), (999, 0)  # pieces are 1-1, 1-2, ...
 
@@ -43,31 +43,41 @@ def check_queue_name(queue: str) -> None:
         )
 
 
-def place_of(model: str) -> str:
-    """An extra model's part in the names of its queue and its keys. Its name, if that fits."""
-    if re.fullmatch(_PLACE, model):
+def extra_partition(model: str) -> str:
+    """That of a model which is served with --extra-model: its name, made safe for a key."""
+    if re.fullmatch(r"[A-Za-z0-9_./+-]{1,100}", model):
         return model
     digest = hashlib.blake2b(model.encode(errors="replace"), digest_size=4).hexdigest()
     return f"{re.sub(r'[^A-Za-z0-9_./-]', '_', model)[-90:]}+{digest}"
 
 
 class Keys:
-    """`queue` is a user's name for it, with `#` and a place after it for an extra model's."""
+    """The default partition's keys have no infix, and its `meta` is also the whole queue's."""
 
     def __init__(self, queue: str) -> None:
         self.queue = queue
-        self.first, _, self.place = queue.partition("#")
-        check_queue_name(self.first if re.fullmatch(_PLACE, self.place) else queue)
-        self.prefix = f"blockq:{{{self.first}}}:"
-        self._own = f"{self.prefix}model:{self.place}:" if self.place else self.prefix
-        self.fixed = tuple(self[name].encode() for name in FIXED)
-        self.inboxes = self.fixed[: len(PRIORITIES)]
+        queue, _, self.temporary = queue.partition("#")  # TEMPORARY
+        check_queue_name(queue)
+        self.prefix = f"blockq:{{{queue}}}:"
+        self._fixed: dict[str, tuple[bytes, ...]] = {}
+        self.inboxes = self.fixed(DEFAULT_PARTITION)[: len(PRIORITIES)]
 
     def __getitem__(self, name: str) -> str:
-        return (self._own if name in _OF_EACH_MODEL else self.prefix) + name
+        return self.prefix + name
+
+    def of(self, partition: str, name: str) -> str:
+        if partition == DEFAULT_PARTITION or name not in _OF_EACH_PARTITION:
+            return self[name]
+        return self[f"model:{partition}:{name}"]
+
+    def fixed(self, partition: str) -> tuple[bytes, ...]:
+        if partition not in self._fixed:
+            self._fixed[partition] = tuple(self.of(partition, name).encode() for name in FIXED)
+        return self._fixed[partition]
 
     def out(self, request_id: str) -> str:
         return f"{self.prefix}out:{request_id}"
 
-    def queue_at(self, place: str) -> str:
-        return f"{self.first}#{place}" if place else self.first
+    def label(self, partition: str) -> str:
+        """What a status, a metric or a message calls the partition."""
+        return self.queue if partition == DEFAULT_PARTITION else f"{self.queue}#{partition}"

@@ -20,12 +20,15 @@ from blockq.settings.http import GatewaySettings
 from blockq.settings.variables import as_variables
 from blockq.store import webhook_hosts
 from blockq.store.durability import risks, server_info
-from blockq.store.keys import check_queue_name, place_of
+from blockq.store.keys import check_queue_name
 from blockq.store.link import Link
-from blockq.store.model_link import link_at
-from blockq.store.queue.models import all_workers, read_catalog, remove_model
-from blockq.store.queue.presence import supervisor_is_here
-from blockq.store.queue.roster import live_aggregators, tokenizer_is_loaded
+from blockq.store.queue.models import read_catalog, remove_model
+from blockq.store.queue.roster import (
+    live_aggregators,
+    live_workers,
+    supervisor_is_here,
+    tokenizer_is_loaded,
+)
 from blockq.supervisor.child import Child
 from blockq.supervisor.plan import Plan
 from blockq.supervisor.redis_server import RedisServer
@@ -133,9 +136,8 @@ class Pipeline:
 
     def _retire_other_models(self) -> None:
         """Those of an earlier start. Nobody else serves a Redis that has only just been started."""
-        wanted = {"", *map(place_of, self.plan.extra_models)}
-        for place, model in self.link.retry(lambda: read_catalog(self.link)).models.items():
-            if place in wanted or not remove_model(link_at(self.link, place), True):
+        for partition, model in self.link.retry(lambda: read_catalog(self.link)).models.items():
+            if partition in self.plan.engines or not remove_model(self.link, partition, True):
                 continue
             waiting = f"requests wait for {model.name!r} as an extra model"
             if model.name == self.plan.engine.model:
@@ -143,8 +145,7 @@ class Pipeline:
             log.warning("%s, and will until it is given with --model again", waiting)
 
     def _tokenizers_are_loaded(self) -> bool:
-        places = ["", *map(place_of, self.plan.extra_models)]
-        return all(tokenizer_is_loaded(link_at(self.link, place)) for place in places)
+        return all(tokenizer_is_loaded(self.link, partition) for partition in self.plan.engines)
 
     def _stop(self) -> None:
         kept = self.plan.queue.redis or self.plan.data_dir
@@ -178,7 +179,7 @@ class Pipeline:
 
     def _registered(self) -> dict[str, str]:
         """For each worker and aggregator that is at work, the name by which the queue knows it."""
-        names = [worker.name for worker in all_workers(self.link)] + live_aggregators(self.link)
+        names = [worker.name for worker in live_workers(self.link)] + live_aggregators(self.link)
         children = {f"{socket.gethostname()}:{pid}": child for child, pid in self.pids.items()}
         return {child: name for name in names if (child := children.get(name.rpartition(":")[0]))}
 

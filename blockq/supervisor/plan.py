@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, fields, replace
 from importlib import metadata
 from typing import Any, Self
 
+from blockq.protocol.catalog import DEFAULT_PARTITION
 from blockq.protocol.errors import SetupError
 from blockq.settings.commands import LogSettings, PipelineSettings
 from blockq.settings.declare import Settings
@@ -17,6 +18,7 @@ from blockq.settings.engine import EngineSettings, is_echo
 from blockq.settings.http import GatewaySettings, JobsSettings
 from blockq.settings.queue import AggregatorSettings, QueueSettings, SharingSettings, WorkerSettings
 from blockq.settings.variables import as_variables, from_text
+from blockq.store.keys import extra_partition
 
 # The settings that `run`, `up` and `blockq.local` take alike, by their names in a Plan.
 GROUPS: dict[str, type[Settings]] = {
@@ -41,9 +43,7 @@ class Plan:
     gateway: GatewaySettings | None = None
     jobs: JobsSettings | None = None
     data_dir: str | None = None
-    extra_models: tuple[
-        str, ...
-    ] = ()  # served beside `engine.model`, with its settings but no adapter
+    extra_models: tuple[str, ...] = ()  # served beside `engine.model`
 
     @classmethod
     def read(cls, read: Callable[[type[Settings]], Any]) -> Self:
@@ -71,33 +71,42 @@ class Plan:
         return replace(cls.read(read), data_dir=None if data_dir is None else os.fspath(data_dir))
 
     @property
-    def models(self) -> tuple[str, ...]:
-        return self.engine.model, *self.extra_models
+    def engines(self) -> dict[str, EngineSettings]:
+        """By partition. They differ in their model, and only the default one has adapters."""
+        return {DEFAULT_PARTITION: self.engine} | {
+            extra_partition(model): replace(self.engine, model=model, lora=None)
+            for model in self.extra_models
+        }
 
     def serving(self, models: Sequence[str]) -> Self:
+        """The first is the default model."""
         first, *others = dict.fromkeys(models)
         return replace(self, engine=replace(self.engine, model=first), extra_models=tuple(others))
 
     def worker_environments(self, cores_file: str | None = None) -> list[dict[str, str]]:
-        """Each model has the same number of workers. The first model's come first."""
-        engine = self.engine
-        local = [model for model in self.models if not (engine.upstream or is_echo(model))]
-        gpus = _visible_gpus() if local and engine.device in ("auto", "cuda") else []
+        """Each model has the same number of workers."""
+        engines = self.engines
+        gpus = _visible_gpus() if any(map(_may_use_gpu, engines.values())) else []
         count = self.pipeline.workers
         count = len(gpus) or 1 if count is None else count
-        if count > 1 and engine.threads is None:
-            engine = replace(engine, threads=max(1, _cores() // count))
-        models = [model for model in self.models for _ in range(count)]
-        chosen = [gpus[at % len(gpus)] if gpus else "" for at in range(len(models))]
+        partitions = [partition for partition in engines for _ in range(count)]
+        chosen = [gpus[at % len(gpus)] if gpus else "" for at in range(len(partitions))]
         environments = []
-        for model, gpu in zip(models, chosen, strict=True):
-            own = engine if model == engine.model else replace(engine, model=model, lora=None)
+        for partition, gpu in zip(partitions, chosen, strict=True):
+            engine = engines[partition]
+            if count > 1 and engine.threads is None:
+                engine = replace(engine, threads=max(1, _cores() // count))
             if gpu:
-                own = replace(own, gpu_share=engine.gpu_share / chosen.count(gpu))
-            sharing = SharingSettings(extra_model=model != engine.model, cores_file=cores_file)
-            variables = as_variables(own, self.worker, sharing)
+                engine = replace(engine, gpu_share=engine.gpu_share / chosen.count(gpu))
+            extra = partition != DEFAULT_PARTITION
+            sharing = SharingSettings(extra_model=extra, cores_file=cores_file)
+            variables = as_variables(engine, self.worker, sharing)
             environments.append(variables | {"CUDA_VISIBLE_DEVICES": gpu} if gpu else variables)
         return environments
+
+
+def _may_use_gpu(engine: EngineSettings) -> bool:
+    return engine.device in ("auto", "cuda") and not (engine.upstream or is_echo(engine.model))
 
 
 def _cores() -> int:

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -14,15 +14,14 @@ from blockq.monitor.outages import DISK_FULL, cannot_save, public_words
 from blockq.producer.gateway.wire import Refusal
 from blockq.producer.sdk.core import Core
 from blockq.producer.sdk.sender import Outgoing, absence
-from blockq.protocol.catalog import Catalog
+from blockq.protocol.catalog import DEFAULT_PARTITION, Catalog
 from blockq.protocol.errors import BlockqError, InvalidRequest
-from blockq.protocol.kinds import INPUTS, kind_of
-from blockq.protocol.request import Priority, Request, parse_request
+from blockq.protocol.request import Priority, Request
 from blockq.settings.http import GatewaySettings
 from blockq.store.durability import server_info
 from blockq.store.queue import results
-from blockq.store.queue.models import read_catalog, workers_by_place
-from blockq.store.queue.roster import live_aggregators
+from blockq.store.queue.models import read_catalog
+from blockq.store.queue.roster import live_aggregators, workers_of
 
 log = logging.getLogger(__name__)
 
@@ -36,16 +35,20 @@ _CANCEL_SECONDS = 3.0
 class Backend:
     def __init__(self, core: Core, settings: GatewaySettings) -> None:
         self.core, self.link, self.settings = core, core.link, settings
-        self.model: str | None = None
         self.catalog = Catalog({})
         self.workers = self.aggregators = 0
-        self.unserved: dict[str, float] = {}  # the places of models with no worker, and since when
+        self.unserved: dict[str, float] = {}  # the partitions with no worker, and since when
         self.reachable = self._disk_full = False
         self._outage: tuple[str, str] | None = None  # code, message
         self._outage_since = 0.0
         # Threads of their own: while Redis is away, cancels must not hold up the calls that say so.
         self._cancelling = ThreadPoolExecutor(2, "blockq-cancel")
         self._retry_until = float("inf")
+
+    @property
+    def model(self) -> str | None:
+        """The default one, once a worker has said."""
+        return self.catalog.default_name or None
 
     def close(self) -> None:
         """Finish the cancels, which need the core open. They share one wait for an absent Redis."""
@@ -91,7 +94,7 @@ class Backend:
             self.reachable = True
             counts = {"worker": self.workers, "aggregator": self.aggregators}
             absent = [role for role, count in counts.items() if not count]
-            outage = (f"no_{absent[0]}", absence(self.link.keys.queue, absent)) if absent else None
+            outage = self._lack_of(absent, DEFAULT_PARTITION) if absent else None
             if absent and self._disk_full:  # then the roles cannot say that they are there
                 outage = ("unavailable", DISK_FULL)
         if outage and not self._outage:
@@ -108,19 +111,11 @@ class Backend:
         limit = self.settings.default_max_tokens
         return {"priority": priority} | ({"max_tokens": limit} if limit else {})
 
-    def check_model(self, fields: Mapping[str, Any]) -> None:
-        """Raises InvalidRequest if no model answers these fields."""
-        kind = kind_of(fields)
-        # Only its kind matters here, and a long prompt should not be checked twice.
-        inputs = dict.fromkeys(INPUTS[kind] if kind != "generate" else ["prompt"], "-")
-        request = parse_request({"model": fields["model"], **inputs})
-        name = request.model
-        if name is not None and not self.catalog.serves(name):  # it may have come just now
-            self.catalog = self.retry(lambda: read_catalog(self.link))
-        if self.catalog.several:  # the aggregator chooses, but a call should fail at once
-            self.catalog.route(request)
-        elif name is not None and self.workers:  # with no worker, the next may have other names
-            self.catalog.check_name(name)
+    def check_model(self, request: Request) -> None:
+        """Raises InvalidRequest if no model answers it, so that a call fails at once."""
+        if request.model is not None and not self.catalog.serves(request.model):
+            self.catalog = self.retry(lambda: read_catalog(self.link))  # it may have come just now
+        self.catalog.partition_for(request, served_now=bool(self.workers))
 
     async def model_name(self, request: Request | None = None) -> str:
         """For the reply to that request."""
@@ -129,15 +124,15 @@ class Backend:
         return self.answering(request)
 
     def answering(self, request: Request | None) -> str:
-        return self.catalog.answering(request) or self.model or ""
+        return self.catalog.answering(request)
 
     def patience(self, started: float, request: Request | None) -> float:
         """How long a call may wait before it asks again. Raises once an outage has lasted."""
         seconds, outage, since = self.settings.outage_seconds, self._outage, self._outage_since
         if request and self.unserved and not outage:
             with suppress(InvalidRequest, KeyError):
-                since = self.unserved[place := self.catalog.route(request).place]
-                outage = "no_worker", absence(self.link.keys.queue_at(place), ["worker"])
+                partition = self.catalog.partition_for(request)
+                since, outage = self.unserved[partition], self._lack_of(["worker"], partition)
         if outage:
             seconds += max(started, since) - time.monotonic()
             if seconds <= 0:
@@ -147,9 +142,11 @@ class Backend:
 
     def refresh(self) -> None:
         self.catalog = read_catalog(self.link)
-        self.model = self.catalog.first or self.model
-        workers, now = workers_by_place(self.link, self.catalog), time.monotonic()
-        self.workers = sum(map(len, workers.values()))
+        workers = {at: len(workers_of(self.link, at)) for at in self.catalog.partitions}
+        self.workers, now = sum(workers.values()), time.monotonic()
         self.unserved = {at: self.unserved.get(at, now) for at in workers if not workers[at]}
         self.aggregators = len(live_aggregators(self.link))
         self._disk_full = not self.aggregators and cannot_save(server_info(self.link))
+
+    def _lack_of(self, roles: list[str], partition: str) -> tuple[str, str]:
+        return f"no_{roles[0]}", absence(self.link.keys, partition, roles)

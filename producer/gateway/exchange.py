@@ -53,9 +53,9 @@ def requests_of(
     requests: list[Outgoing] = []
     for index, given in enumerate(call.requests):
         fields = over_defaults(given, defaults) | {"id": f"{base}-{index}" if several else base}
-        if index == 0 and "model" in fields:
-            backend.check_model(fields)
         requests.append(Outgoing.of(within_tenant(fields, tenant), caller))
+        if index == 0 and "model" in fields:
+            backend.check_model(requests[0].request)
         if index == 0 and (several or call.echo):
             check_expansion(call, requests[0].request, int(settings.max_body_mb * 2**20))
     return requests

@@ -9,13 +9,14 @@ from typing import Any
 
 import msgspec
 
+from blockq.monitor.words import start_command
 from blockq.protocol import codec
 from blockq.protocol.errors import BlockqError, Code, InvalidRequest, QueueFull, id_conflict
 from blockq.protocol.request import Request, parse_request
 from blockq.protocol.result import Result
 from blockq.store import webhook_hosts
+from blockq.store.keys import Keys
 from blockq.store.link import Link
-from blockq.store.model_link import link_at
 from blockq.store.queue import claims, inbox, results
 from blockq.store.queue.models import read_catalog
 from blockq.store.queue.named_prompts import unknown_prefix
@@ -77,7 +78,8 @@ class Sender:
         """It also warns if these wait in vain."""
         found = self.link.retry(lambda: results.locate(self.link, ids))
         if ids and found.absent_roles:
-            self.warn(f"still waiting: {absence(found.queue(self.link.keys), found.absent_roles)}")
+            cause = absence(self.link.keys, found.partition, found.absent_roles)
+            self.warn(f"still waiting: {cause}")
         return found
 
     def cancel(self, request_id: str) -> bool:
@@ -98,8 +100,8 @@ class Sender:
 
     def flush(self) -> None:
         def flush_all() -> None:
-            for place in read_catalog(self.link).places:
-                claims.flush(link_at(self.link, place))
+            for partition in read_catalog(self.link).partitions:
+                claims.flush(self.link, partition)
 
         self.link.retry(flush_all)
 
@@ -147,12 +149,10 @@ class Sender:
         return None
 
 
-def absence(queue: str, roles: list[str]) -> str:
+def absence(keys: Keys, partition: str, roles: list[str]) -> str:
     lacks = " and ".join(f"no {role}" for role in roles)
-    commands = " and ".join(f"`blockq {role}`" for role in roles)
-    if "#" in queue:
-        commands = commands.replace("worker", "worker --extra-model")
-    return f"queue {queue!r} has {lacks}; start {commands}"
+    commands = " and ".join(start_command(role, partition) for role in roles)
+    return f"queue {keys.label(partition)!r} has {lacks}; start {commands}"
 
 
 def _cancellation(request: Request) -> Ending:

@@ -45,26 +45,26 @@ class Ticket:
 
     def pieces(self, timeout: float | None, after: EntryId = (0, 0)) -> Iterator[list[Piece]]:
         """Those of all variants, as they come. Afterwards `result` is set."""
-        reading = _Reading(self, after)
-        while not reading.done:
+        cursor = _Cursor(self, after)
+        while not cursor.done:
             try:
-                with self.watch(reading.after) as watch:
-                    while not reading.done:
-                        yield reading.absorb(watch.next(timeout))
+                with self.watch(cursor.after) as watch:
+                    while not cursor.done:
+                        yield cursor.absorb(watch.next(timeout))
             except (Missing, TimeoutError) as cause:
-                yield reading.recover(cause, timeout)
+                yield cursor.recover(cause, timeout)
 
     async def pieces_async(
         self, timeout: float | None, after: EntryId = (0, 0)
     ) -> AsyncIterator[list[Piece]]:
-        reading = _Reading(self, after)
-        while not reading.done:
+        cursor = _Cursor(self, after)
+        while not cursor.done:
             try:
-                with self.watch(reading.after) as watch:
-                    while not reading.done:
-                        yield reading.absorb(await watch.next_async(timeout))
+                with self.watch(cursor.after) as watch:
+                    while not cursor.done:
+                        yield cursor.absorb(await watch.next_async(timeout))
             except (Missing, TimeoutError) as cause:
-                yield await asyncio.to_thread(reading.recover, cause, timeout)
+                yield await asyncio.to_thread(cursor.recover, cause, timeout)
 
     def watch(self, after: EntryId = BEFORE_RESULT) -> Watch:
         return self._watcher.watch(self.id, after, self.outgoing is not None)
@@ -88,7 +88,7 @@ class Ticket:
         self.result = error_result(self.id, error_code, error, metadata, field)
 
 
-class _Reading:
+class _Cursor:
     """One pass over a request's pieces."""
 
     def __init__(self, ticket: Ticket, after: EntryId) -> None:
@@ -128,7 +128,7 @@ class _Reading:
             found = results.locate(link, [ticket.id])
             roles = found.absent_roles
             ticket.result = ticket.sender.results([ticket.id])[0]
-            cause = f": {absence(found.queue(link.keys), roles)}" if roles else ""
+            cause = f": {absence(link.keys, found.partition, roles)}" if roles else ""
         except BlockqError as error:
             cause = f": {error}"
         if ticket.result is None:

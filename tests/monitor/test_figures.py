@@ -8,10 +8,11 @@ import pytest
 
 from blockq.monitor.outages import public_words
 from blockq.monitor.samples import Change, Sample
-from blockq.monitor.snapshot import Snapshot
+from blockq.monitor.snapshot import Partition, QueueSnapshot, Workload
 from blockq.monitor.status import summarise
 from blockq.monitor.words import duration
 from blockq.producer.gateway.dashboard.panels import chart_points
+from blockq.protocol.catalog import ServedModel
 from blockq.protocol.errors import QueueFull, SetupError, Unavailable
 from blockq.protocol.request import PRIORITIES
 from blockq.protocol.result import Result
@@ -39,21 +40,31 @@ def minute(backlog=lambda second: 100, **rates):
     ]
 
 
-def status_of(samples, ended=(), tenant=None, **facts):
-    now = samples[-1]
-    snapshot = Snapshot(
-        queue="q",
-        model="m",
-        now=now,
-        max_backlog=10**6,
+def workload_of(samples, workers=(WORKER,), oldest_seconds=None):
+    return Workload(
+        samples=samples,
         inboxes=dict.fromkeys(PRIORITIES, 0),
-        sealed=now.backlog,
-        lanes=Counter({("bulk", "t"): now.backlog}),
-        oldest_seconds={},
+        sealed=samples[-1].backlog,
+        lanes=Counter({("bulk", "t"): samples[-1].backlog}),
+        oldest_seconds=oldest_seconds or {},
         waiting_blocks=1,
         held_blocks=1,
+        workers=list(workers),
+    )
+
+
+def status_of(samples, ended=(), tenant=None, extra=None, **facts):
+    """`extra` is the workload of a second model."""
+    own = {name: facts.pop(name) for name in ("workers", "oldest_seconds") if name in facts}
+    partitions = [Partition("", "q", ServedModel("m"), workload_of(samples, **own))]
+    partitions += [Partition("x", "q#x", ServedModel("x"), extra)] if extra else []
+    snapshot = QueueSnapshot(
+        queue="q",
+        default_model="m",
+        partitions=partitions,
+        total=Workload.total([partition.workload for partition in partitions]),
+        max_backlog=10**6,
         dead_letters=0,
-        workers=[WORKER],
         aggregators=["a"],
         server={},
         disk_has_failed=False,
@@ -65,7 +76,7 @@ def status_of(samples, ended=(), tenant=None, **facts):
         waiting_webhooks=0,
         failing_hosts=[],
     )
-    return summarise(replace(snapshot, **facts), samples, ended, tenant)
+    return summarise(replace(snapshot, **facts), ended, tenant)
 
 
 def test_time_to_drain_is_the_backlog_at_the_recent_rate():
@@ -73,6 +84,28 @@ def test_time_to_drain_is_the_backlog_at_the_recent_rate():
     assert (status.requests_per_second, status.tokens_per_second) == (10, 300)
     assert status.drain_seconds == 600
     assert (status.health, status.summary) == ("ok", "6,000 requests to go, done in about 10 min.")
+
+
+def test_slowest_model_decides_the_time_left():
+    status = status_of(minute(done=10), extra=workload_of(minute(done=1)))
+    assert [model.drain_seconds for model in status.models] == [10, 100]
+    assert (status.drain_seconds, status.requests_per_second) == (100, 11)
+
+
+@pytest.mark.parametrize(
+    ("extra", "code", "summary"),
+    [
+        (workload_of(minute()), "stalled", "; the time left is not known yet."),
+        (workload_of(minute(), workers=[]), "no_worker", ", and queue q#x has no worker."),
+    ],
+)
+def test_model_that_is_well_does_not_hide_one_that_is_not(extra, code, summary):
+    status = status_of(minute(done=10), extra=extra)
+    (problem,) = status.problems
+    assert problem.code == code and problem.message.startswith("Queue q#x: ")
+    assert ("--extra-model" in problem.message) == (code == "no_worker")
+    assert status.summary == f"200 requests to go{summary}"
+    assert [model.drain_seconds for model in status.models] == [10, None]
 
 
 def test_idle_time_before_a_job_does_not_slow_its_estimate():
@@ -213,7 +246,9 @@ def test_percentiles_of_evenly_spread_timings_are_exact(share):
 
 
 def test_latency_forgets_what_came_before_the_window():
-    status = status_of(minute(**{"total_ms:70000": lambda second: 1000, "total_ms:20": 1}))
+    status = status_of(
+        minute(**{"bulk:total_ms:70000": lambda second: 1000, "normal:total_ms:20": 1})
+    )
     assert 10 < status.latency["total_ms"]["p99"] <= 20
     assert status.latency["queue_ms"]["p50"] is None
 
@@ -256,7 +291,12 @@ def test_latency_forgets_what_came_before_the_window():
         (minute(done=10), {"unattended": ["h:1:a", "h:2:b"]}, "warning up_frozen"),
         (minute(done=10), {"runners": []}, None),
         (minute(done=10), {"runners": [], "batches": [BATCH]}, "critical no_job_runner"),
-        (minute(done=10), {"runners": [], "batches": [BATCH], "batches_are_held": True}, None),
+        (minute(done=10), {"batches": [BATCH], "batches_are_held": True}, None),
+        (
+            minute(done=10),
+            {"runners": [], "batches": [BATCH], "batches_are_held": True},
+            "critical no_job_runner",
+        ),
         (minute(done=10), {"batches": [BATCH]}, "critical no_job_runner"),
         (minute(done=10), {"runners": [], "waiting_webhooks": 2}, "warning no_job_runner"),
         (minute(done=10, webhooks_dropped=0.1), {}, "warning webhook_dropped"),

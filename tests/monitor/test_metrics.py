@@ -50,8 +50,10 @@ def test_metrics_follow_the_conventions_and_the_queue(services, roles, client, l
     assert value(done, "blockq_requests_total", status="done") == 2
     assert value(done, "blockq_requests_total", status="cancelled") == 1
     assert value(done, "blockq_completion_tokens_total") == 4
-    assert value(done, "blockq_request_duration_seconds_bucket", le="1000.0") == 2
-    assert abs(value(done, "blockq_request_duration_seconds_sum") - seconds) < 0.002
+    assert value(done, "blockq_request_duration_seconds_bucket", priority="bulk", le="1000.0") == 2
+    assert (
+        abs(value(done, "blockq_request_duration_seconds_sum", priority="bulk") - seconds) < 0.002
+    )
     assert value(done, "blockq_worker_info", model="blockq:echo") == 1
     for text in (waiting, done):
         promtool("check", "metrics", input=text)

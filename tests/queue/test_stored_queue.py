@@ -7,6 +7,7 @@ import pytest
 
 from blockq.protocol.errors import SetupError
 from blockq.store.queue import dead
+from blockq.store.queue.models import read_catalog
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "queue-1.jsonl"
 
@@ -33,6 +34,18 @@ def test_stored_results_prompts_and_dead_letters_open(stored, client, link):
     assert result.metadata == {"row": 1}
     assert client.list_prompts() == {"greeting": "Hi, "}
     assert [letter.request.prompt for letter in dead.dead_letters(link)] == ["a poison"]
+
+
+def test_model_of_a_stored_queue_is_listed_before_a_worker_comes(stored, roles, link):
+    roles.aggregator()
+    (model,) = read_catalog(link).models.values()
+    assert (model.name, model.kinds) == ("blockq:echo", ("generate",))
+
+
+def test_migration_leaves_what_workers_have_said(stored, roles, link):
+    roles.worker(alias="other")
+    roles.aggregator()
+    assert read_catalog(link).aliases == ["other"]
 
 
 def test_queue_of_a_later_format_is_refused(link, roles):

@@ -9,10 +9,12 @@ import pytest
 
 from blockq.producer.sdk.sender import Outgoing
 from blockq.protocol import codec
+from blockq.protocol.catalog import DEFAULT_PARTITION
 from blockq.protocol.request import PRIORITIES
 from blockq.protocol.result import Piece, Result
 from blockq.store.batch_api import catalog
 from blockq.store.queue import claims, dead, inbox, results, roster, unsent, upkeep, view
+from blockq.store.queue.models import read_catalog
 from blockq.store.queue.named_prompts import NamedPrompts, Versions
 from blockq.store.queue.results import Ending
 from blockq.store.queue.usage import Count
@@ -39,13 +41,16 @@ class Queue:
     def do(self, transition, *args, **options):
         return [transition(self.link, *args, **options) for _ in range(self.times)][0]  # noqa: RUF015
 
+    def in_partition(self, transition, *args):
+        return self.do(transition, DEFAULT_PARTITION, *args)
+
     def submit(self, *ids, **fields):
         sent = [Outgoing.of({"id": each, "prompt": "p", **fields}) for each in ids]
         self.requests = {each.id: each.request for each in sent} | self.requests
         return self.do(inbox.submit, [inbox.Submission.of(o.request, o.packed) for o in sent])
 
     def collect(self, consumer="a"):
-        return self.do(inbox.collect, consumer, 100, 1 << 20, 1 << 20, True)
+        return self.do(inbox.collect, consumer, 100, 1 << 20, True, [DEFAULT_PARTITION])
 
     def seal(self, deadline_ms=0, max_backlog=100, starts=""):
         sealings = []
@@ -55,15 +60,16 @@ class Queue:
             place = raw.priority, raw.entry, request.id, codec.fingerprint(request)
             sealings.append(inbox.Sealing(*place, "", deadline_ms, 10, 30, payload))
         block = inbox.Block(request.priority, request.tenant, sealings, starts, starts)
-        return self.do(inbox.seal, [block], 16, max_backlog)
+        return self.in_partition(inbox.seal, [block], 16, max_backlog)
 
     def renew(self, worker="w", held=(), identity="m", counters=()):
-        served = claims.Served(identity, identity, False, b"json", "digest")
-        return self.do(claims.renew, worker, 60_000, served, b"{}", counters, held)
+        offer = b'{"name":"%s"}' % identity.encode()
+        served = claims.Served(identity, identity, False, b"json", "digest", offer)
+        return self.in_partition(claims.renew, worker, 60_000, served, b"{}", counters, held)
 
     def claim(self, claim="w/0", holding="nothing", repeated=True):
         rooms = [claims.Wanted(1, 1000)] * len(PRIORITIES)
-        given = claim, 60_000, "m", holding, rooms
+        given = DEFAULT_PARTITION, claim, 60_000, "m", holding, rooms
         return self.do(claims.claim, *given) if repeated else claims.claim(self.link, *given)
 
     def taken(self, claim, holding="work"):
@@ -83,7 +89,7 @@ class Queue:
         new = [claims.NewPiece(i, claim, n, codec.encode_piece(Piece("x"))) for i, n in pieces]
         endings = [Ending.of(self.requests[i], Result(id=i, status="done")) for i in done]
         finished = [claims.NewResult(claim, dead, 5, ending) for ending in endings]
-        return self.do(claims.commit, new, finished, ended, [Count("made", 7)])
+        return self.in_partition(claims.commit, new, finished, ended, [Count("made", 7)])
 
     def cancel(self, request_id, *unsealed):
         ending = Ending.failure(
@@ -101,7 +107,7 @@ class Queue:
         return results.read_results(self.link, [request_id]).get(request_id)
 
     def snapshot(self):
-        return self.do(view.snapshot, 10)
+        return self.in_partition(view.snapshot, 10)
 
     def count(self, name):
         return view.counters(self.snapshot().stats)[name]
@@ -128,13 +134,20 @@ def test_collect_delivers_by_priority_and_again_once_the_holder_has_left(q):
     assert q.collect("b").entries == entries
 
 
+def test_collect_tells_of_each_partition_whether_a_worker_is_idle(q):
+    served = claims.Served("m", "m", False, b"json", "digest", b'{"name":"m"}')
+    q.do(claims.renew, "m", "w", 60_000, served, b"{}", [], [])
+    found = q.do(inbox.collect, "a", 1, 1, True, [DEFAULT_PARTITION, "m"])
+    assert found.partitions == [(False, ""), (True, "digest")]
+
+
 def test_seal_moves_requests_into_one_block(q):
     q.submit("a", "b", tenant="t")
     assert q.seal() == []
     found = q.snapshot()
     assert (found.sealed, found.waiting_blocks, q.count("sealed")) == (2, 1, 2)
     assert found.lanes == [view.Lane("normal", "t", 2)]
-    assert q.do(view.recent, 5) == [view.RecentBlock("normal", "t", 16, [10, 10])]
+    assert q.in_partition(view.recent, 5) == [view.RecentBlock("normal", "t", 16, [10, 10])]
     assert (q.stage("a"), list(inbox.entries(q.link))) == ("sealed", [])
 
 
@@ -186,7 +199,8 @@ def test_commit_publishes_once_and_only_for_the_holder(q):
 def test_renew_sets_right_what_a_worker_believes(q):
     hold, imagined = q.held("a"), claims.Hold("00000000000099", "w/7")
     assert q.renew(held=[hold, imagined]).lost == [1]
-    assert (roster.served_model(q.link), roster.published_tokenizer(q.link)) == ("m", b"json")
+    assert read_catalog(q.link).default_name == "m"
+    assert roster.published_tokenizer(q.link, DEFAULT_PARTITION) == b"json"
     assert q.renew("v", identity="other")[1:3] == ("workers", "m")
     q.renew(held=[])
     assert (q.snapshot().held_blocks, q.snapshot().waiting_blocks) == (0, 1)
@@ -202,7 +216,7 @@ def test_block_of_dying_workers_goes_step_by_step_to_the_dead_letters(q):
     q.held("a")
     standings = []
     for died in (False, True, True, True, True):
-        q.do(claims.retire, "w", died)
+        q.in_partition(claims.retire, "w", died)
         standings += [block.standing for block in q.claim().blocks]
     assert standings == ["ordinary", "ordinary", "suspect", "alone", "dead"]
     q.commit(done=["a"], dead=True)
@@ -224,7 +238,7 @@ def test_withdraw_ends_a_request_wherever_it_is(q):
     ]
     assert q.cancel("unknown") == []
     assert (q.count("cancelled"), q.snapshot().sealed, list(inbox.entries(q.link))) == (3, 0, [])
-    assert claims.read_signals(q.link, claims.Signals(), 0).dropped == {"held"}
+    assert claims.read_signals(q.link, DEFAULT_PARTITION, claims.Signals(), 0).dropped == {"held"}
 
 
 def test_forget_deletes_only_results_and_locate_then_misses_them(q):
@@ -242,17 +256,17 @@ def test_tend_ends_what_is_overdue_damaged_or_trimmed_away(q):
     q.link.call("HSET", q.link.keys["requests"], "damaged", b"\xc1")
     q.submit("trimmed")
     q.link.call("XTRIM", q.link.keys["in"], "MAXLEN", 0)
-    assert q.do(upkeep.tend, "a", 100, {}) == ({"": ""}, True)
+    assert q.do(upkeep.tend, "a", 100, {}) == ([DEFAULT_PARTITION], True)
     codes = [q.result(each).error_code for each in ("late", "damaged", "trimmed")]
     assert codes == ["expired", "malformed", "lost"]
-    assert upkeep.tend(q.link, "a", 100, {}) == ({"": ""}, False)
+    assert upkeep.tend(q.link, "a", 100, {}) == ([DEFAULT_PARTITION], False)
     assert roster.live_aggregators(q.link) == ["a"]
-    assert len(view.history(q.link, 0, round(time.time() * 1000) + 1000)) == 1
+    assert len(view.history(q.link, DEFAULT_PARTITION, 0, round(time.time() * 1000) + 1000)) == 1
 
 
 def test_flush_tells_workers_when(q):
-    q.do(claims.flush)
-    assert claims.read_signals(q.link, claims.Signals(), 0).new_blocks
+    q.in_partition(claims.flush)
+    assert claims.read_signals(q.link, DEFAULT_PARTITION, claims.Signals(), 0).new_blocks
     found = q.claim()
     assert 0 < found.flushed_ms <= found.now_us // 1000
 
@@ -282,7 +296,7 @@ def test_transact_runs_only_after_the_expected_reply(q):
 def last_try(q):
     q.held("suspect")
     for holder in ("w/1", "w/2", None):
-        q.do(claims.retire, "w", True)
+        q.in_partition(claims.retire, "w", True)
         assert not holder or q.taken(holder, "nothing") == ["suspect"]
     q.renew("w")
     q.renew("v")
@@ -323,7 +337,7 @@ def test_block_is_left_to_the_worker_that_has_its_start_unless_nothing_else_wait
     assert not q.link.call("EXISTS", q.link.keys["starts"])
 
 
-def test_request_that_the_first_release_stored_is_the_same_in_any_order_of_its_schema(q):
+def test_stored_fingerprint_with_no_order_matches_any_order_of_its_schema(q):
     old = Outgoing.of({"id": "old", "prompt": "p", "json_schema": {"a": 1, "b": 2}})
     sent = inbox.Submission.of(old.request, old.packed)
     q.do(inbox.submit, [sent._replace(fingerprint=sent.fingerprint.partition(".")[0])])

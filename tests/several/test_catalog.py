@@ -3,15 +3,16 @@
 import pytest
 from msgspec.structs import replace
 
-from blockq.protocol.catalog import Catalog, Model
+from blockq.producer.sdk.core import Core
+from blockq.protocol.catalog import Catalog, ServedModel
 from blockq.protocol.errors import InvalidRequest, SetupError
 from blockq.protocol.request import parse_request
-from blockq.store.keys import Keys, check_queue_name, place_of
+from blockq.store.keys import Keys, extra_partition
 
-CHAT, OTHER = Model("x/chat", ("generate",)), Model("x/other", ("generate",))
-TUNED = Model("x/tuned", ("generate",), ("legal",))
-EMBEDDER, LARGER = Model("x/embedder", ("embed",)), Model("y/embedder", ("embed",))
-LOADING = Model("x/loading")
+CHAT, OTHER = ServedModel("x/chat", ("generate",)), ServedModel("x/other", ("generate",))
+TUNED = ServedModel("x/tuned", ("generate",), ("legal",))
+EMBEDDER, LARGER = ServedModel("x/embedder", ("embed",)), ServedModel("y/embedder", ("embed",))
+LOADING = ServedModel("x/loading")
 
 
 def aliased(model, *aliases):
@@ -25,7 +26,7 @@ def route(models, **fields):
 
 
 @pytest.mark.parametrize(
-    ("models", "fields", "place", "asked"),
+    ("models", "fields", "partition", "adapter"),
     [
         ([CHAT, OTHER], {}, "", None),
         ([CHAT, OTHER], {"model": "x/other"}, "x/other", None),
@@ -55,9 +56,9 @@ def route(models, **fields):
         ([None, OTHER], {}, "", None),
     ],
 )
-def test_request_finds_its_model(models, fields, place, asked):
+def test_request_finds_its_model(models, fields, partition, adapter):
     found = route(models, **fields)
-    assert (found.place, found.asked) == (place, asked)
+    assert (found.partition, found.adapter) == (partition, adapter)
 
 
 @pytest.mark.parametrize(
@@ -95,8 +96,15 @@ def test_request_that_no_model_fits_is_told_why(models, fields, code, words):
 
 def test_any_name_of_a_model_makes_keys_of_its_own_on_the_queues_node():
     names = ["a b", "a_b", "a@b", "{a}", "a#b", "ä", "/" + "x" * 300, "/" + "x" * 301]
-    keys = [Keys(f"q#{place_of(name)}") for name in names]
-    assert len({each["lanes"] for each in keys} | {Keys("q")["lanes"]}) == len(names) + 1
-    assert all(key.startswith(b"blockq:{q}:") for each in keys for key in each.fixed)
+    keys, partitions = Keys("q"), list(map(extra_partition, names))
+    assert len({keys.of(each, "lanes") for each in partitions} | {keys["lanes"]}) == len(names) + 1
+    assert all(key.startswith(b"blockq:{q}:") for each in partitions for key in keys.fixed(each))
     with pytest.raises(SetupError):
-        check_queue_name("q#a")
+        Core(None, "q#a")
+
+
+def test_keys_are_where_stored_queues_have_them():
+    keys = Keys("q")
+    assert keys.of("", "lanes") == "blockq:{q}:lanes"
+    assert keys.of("x/chat", "lanes") == "blockq:{q}:model:x/chat:lanes"
+    assert keys.of("x/chat", "records") == "blockq:{q}:records"

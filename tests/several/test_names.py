@@ -10,7 +10,6 @@ from blockq.protocol.request import Request
 from blockq.settings.engine import ECHO_MODEL, EngineSettings
 from blockq.store.queue.models import read_catalog
 from blockq.supervisor.plan import Plan
-from blockq.worker.own_name import OwnName
 from tests.http.services import GatedEngine, Services
 from tests.support.servers import eventually
 
@@ -68,10 +67,9 @@ def test_queue_has_the_names_of_all_its_present_workers(roles, link):
         ["/the/same/weights", "legal"],
         ["b", "a", ECHO_MODEL],
     )
-    own = OwnName(link, lacking.info)
-    assert own.settled(Request(prompt="hi", model="a"), 0).model is None
+    assert catalog.adapter_for(Request(prompt="hi", model="a"), "", lacking.info.offer) is None
     with pytest.raises(InvalidRequest, match="the same --lora"):
-        own.settled(Request(prompt="hi", model="legal"), 0)
+        catalog.adapter_for(Request(prompt="hi", model="legal"), "", lacking.info.offer)
     stop()
     eventually(lambda: read_catalog(link).aliases == ["b"])
     assert read_catalog(link).names == ["/the/same/weights"]
@@ -126,8 +124,3 @@ def test_gateway_lists_the_model_and_its_adapters(roles, redis_url, queue):
             ECHO_MODEL,
             "legal",
         ]
-
-
-def test_worker_of_the_first_release_counts_as_one_that_generates(link):
-    link.call("HSET", link.keys["meta"], "model", "old")
-    assert read_catalog(link).models[""].kinds == ("generate",)

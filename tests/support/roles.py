@@ -8,8 +8,7 @@ from blockq.aggregator.service import run_aggregator
 from blockq.settings.engine import ECHO_MODEL, EngineSettings
 from blockq.settings.queue import AggregatorSettings, WorkerSettings
 from blockq.store.link import Link
-from blockq.store.model_link import link_at
-from blockq.store.queue.models import add_model, all_workers
+from blockq.store.queue.models import add_model
 from blockq.store.queue.roster import live_aggregators, live_workers
 from blockq.worker.engine.factory import build_engine
 from blockq.worker.service import Worker
@@ -44,9 +43,9 @@ class Roles:
         """An echo engine under that name, beside the first model. Returns it, and its stopper."""
         engine = engine or build_engine(EngineSettings(model=ECHO_MODEL))
         engine.info = replace(engine.info, model=name, identity=name, kinds=kinds)
-        link = link_at(Link(self.url, self.queue), add_model(self._link, name))
-        worker = Worker(link, engine, WorkerSettings(lease_seconds=60.0))
-        return engine, self._start(all_workers, worker.run)
+        link, partition = Link(self.url, self.queue), add_model(self._link, name)
+        worker = Worker(link, engine, WorkerSettings(lease_seconds=60.0), partition=partition)
+        return engine, self._start(live_workers, worker.run)
 
     def close(self):
         for stop, _ in self._stoppers:

@@ -38,17 +38,24 @@ class Claimed(NamedTuple):
     ask_soon: bool  # a block is left, for a moment, to a worker that has its start
     now_us: int
     flushed_ms: int
+    models: list[Any]  # for `catalog_of`, if there are blocks
 
 
 @script
 def claim(
-    link: Link, token: str, lease_ms: int, identity: str, holding: Holding, rooms: list[Wanted]
+    link: Link,
+    partition: str,
+    token: str,
+    lease_ms: int,
+    identity: str,
+    holding: Holding,
+    rooms: list[Wanted],
 ) -> Claimed:
     """Take blocks for the room at each priority. `token` is the worker's name, `/` and a number."""
 
 
 @script
-def flush(link: Link) -> None:
+def flush(link: Link, partition: str) -> None:
     """Tell static workers not to wait for a full batch with what has been accepted so far."""
 
 
@@ -71,9 +78,14 @@ class NewResult(NamedTuple):
     ending: Ending
 
 
+def commit(link: Link, *values: Any) -> list[int]:  # TEMPORARY
+    return _commit(link, *values)
+
+
 @script
-def commit(
+def _commit(
     link: Link,
+    partition: str,
     pieces: list[NewPiece],
     results: list[NewResult],
     ended: list[Hold],
@@ -86,14 +98,14 @@ class Served(NamedTuple):
     identity: str
     model: str
     replace: bool  # whether it may take over the backlog of another model
-    tokenizer: bytes  # empty once the queue has it
+    tokenizer: bytes  # empty once the partition has it
     tokenizer_digest: str
-    offer: bytes = b""  # its `Model`, for the catalog
+    offer: bytes = b'{"name":"m"}'  # TEMPORARY default; its `ServedModel`, for the catalog
 
 
 class Renewed(NamedTuple):
     format: int
-    refusal: Literal["", "workers", "backlog"]  # what another model still has in the queue
+    refusal: Literal["", "workers", "backlog"]  # what another model still has in the partition
     model: str  # that other one
     has_tokenizer: bool
     lost: list[int]  # places in `holds`
@@ -102,6 +114,7 @@ class Renewed(NamedTuple):
 @script
 def renew(
     link: Link,
+    partition: str,
     worker: str,
     lease_ms: int,
     served: Served,
@@ -114,7 +127,7 @@ def renew(
 
 
 @script
-def retire(link: Link, worker: str, died: bool) -> None:
+def retire(link: Link, partition: str, worker: str, died: bool) -> None:
     """A worker leaves, and its blocks go back at once. One that hung or failed counts as dead."""
 
 
@@ -124,9 +137,10 @@ class Signals(NamedTuple):
     dropped: frozenset[str] = frozenset()  # requests that were ended while a worker held them
 
 
-def read_signals(link: Link, after: Signals, block_ms: int) -> Signals:
+def read_signals(link: Link, partition: str, after: Signals, block_ms: int) -> Signals:
     blocking = ("BLOCK", block_ms) if block_ms > 0 else ()
-    reply = link.call("XREAD", *blocking, "STREAMS", link.keys["signals"], after.last)
+    key = link.keys.of(partition, "signals")
+    reply = link.call("XREAD", *blocking, "STREAMS", key, after.last)
     if not reply:
         return Signals(after.last)
     entries = reply[0][1]

@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
-from blockq.protocol import codec
+from blockq.protocol import codec, limits
 from blockq.protocol.request import PRIORITIES, Priority, Request
 from blockq.settings.queue import AggregatorSettings
 from blockq.store.link import Link
 from blockq.store.queue.results import Ending
-from blockq.store.queue.script import Id, script
+from blockq.store.queue.script import Id, Key, script
 
 Verdict = Literal["ok", "id_conflict", "unknown_prefix", "queue_full"]
 
@@ -43,26 +43,55 @@ class Delivered(NamedTuple):
     largest_field: bytes
 
 
+class _PartitionKeys(NamedTuple):
+    lanes: Key
+    loads: Key
+    meta: Key
+
+
+class PartitionState(NamedTuple):
+    worker_is_idle: bool  # one has nothing to do, and no block waits for it
+    tokenizer: str  # its digest
+
+
 class Collected(NamedTuple):
     entries: list[Delivered]
     tails: list[str]  # for `wait`
     more: bool
-    worker_is_idle: bool
-    tokenizer: str  # its digest
-    first_model: str  # this and `models` are for `catalog_of`, if there are entries
-    models: list[Any]
+    partitions: list[PartitionState]
+    models: list[Any]  # for `catalog_of`, if there are entries
 
 
 @script
-def collect(
-    link: Link, consumer: str, wanted: int, budget: int, entry_bytes: int, holds_nothing: bool
+def _collect(
+    link: Link,
+    consumer: str,
+    wanted: int,
+    budget: int,
+    entry_bytes: int,
+    holds_nothing: bool,
+    partitions: list[_PartitionKeys],
 ) -> Collected:
-    """Deliver up to `wanted` entries to an aggregator, or as many as reach `budget` bytes."""
+    """An entry of more than `entry_bytes` is cut."""
 
 
-@script
-def is_idle(link: Link) -> bool:
-    """Whether a worker of this model has nothing to do, and no block waits for it."""
+def collect(
+    link: Link,
+    consumer: str,
+    wanted: int,
+    budget: int,
+    holds_nothing: bool,
+    partitions: Sequence[str],
+) -> Collected:
+    """Deliver up to `wanted` entries to an aggregator, or as many as reach `budget` bytes.
+
+    The same call tells the state of these partitions.
+    """
+    keys = [
+        _PartitionKeys._make(link.keys.of(partition, name) for name in _PartitionKeys._fields)
+        for partition in partitions
+    ]
+    return _collect(link, consumer, wanted, budget, limits.REQUEST_BYTES, holds_nothing, keys)
 
 
 def wait(link: Link, tails: Sequence[str], milliseconds: int) -> None:
@@ -105,7 +134,9 @@ class Refused(NamedTuple):
 
 
 @script
-def seal(link: Link, blocks: list[Block], block_size: int, max_backlog: int) -> list[Refused]:
+def seal(
+    link: Link, partition: str, blocks: list[Block], block_size: int, max_backlog: int
+) -> list[Refused]:
     """Move inbox entries into blocks. Returns those that must be rejected instead."""
 
 

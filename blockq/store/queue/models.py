@@ -7,71 +7,71 @@ from typing import Literal
 import msgspec
 
 from blockq.protocol import codec
-from blockq.protocol.catalog import Catalog, Model
-from blockq.store.keys import place_of
+from blockq.protocol.catalog import DEFAULT_PARTITION, Catalog, ServedModel
+from blockq.store.keys import extra_partition
 from blockq.store.link import Link
-from blockq.store.model_link import link_at
-from blockq.store.queue.roster import WorkerReport, live_workers
 from blockq.store.queue.script import script
 
 
-class _Record(Model, frozen=True):
-    """The offer of a queue's newest worker, and those of its other workers that differ."""
+class _Record(ServedModel, frozen=True):
+    """The offer of a partition's newest worker, and those of its other workers that differ."""
 
-    others: tuple[Model, ...] = ()
+    others: tuple[ServedModel, ...] = ()
 
-    def merged(self) -> Model:
+    def merged(self) -> ServedModel:
         offers = (self, *self.others)
         adapters = dict.fromkeys(name for offer in offers for name in offer.adapters)
         aliases = dict.fromkeys(name for offer in offers for name in offer.aliases)
         # Workers may spell the model's name differently, as two paths to the same weights do.
         aliases |= {offer.name: None for offer in offers if offer.name != self.name}
         identities = {k: value for offer in offers[::-1] for k, value in offer.identities.items()}
-        return Model(self.name, self.kinds, tuple(adapters), tuple(aliases), identities, self.chat)
+        names = tuple(adapters), tuple(aliases)
+        return ServedModel(self.name, self.kinds, *names, identities, self.chat)
 
 
 def read_catalog(link: Link) -> Catalog:
-    meta = link_at(link, "").keys["meta"]
-    flat, first = link.pipeline([("HGETALL", link.keys["models"]), ("HGET", meta, "model")])
-    return catalog_of(flat, (first or b"").decode())
+    return catalog_of(link.call("HGETALL", link.keys["models"]))
 
 
-def catalog_of(flat: Sequence[bytes], first: str) -> Catalog:
-    """From the `models` hash, and the model that the first queue's `meta` names."""
-    return _catalog(tuple(flat), first)
+def catalog_of(flat: Sequence[bytes]) -> Catalog:
+    """From the `models` hash, which some scripts give along with the requests that need it."""
+    return _catalog(tuple(flat))
 
 
 @lru_cache(16)
-def _catalog(flat: tuple[bytes, ...], first: str) -> Catalog:
-    pairs = zip(flat[::2], flat[1::2], strict=True)
-    records = {place.decode(): msgspec.json.decode(raw, type=_Record) for place, raw in pairs}
-    for record in records.values():
+def _catalog(flat: tuple[bytes, ...]) -> Catalog:
+    models = {}
+    for partition, raw in zip(flat[::2], flat[1::2], strict=True):
+        record = msgspec.json.decode(raw, type=_Record)
         codec.check_format(record.format)
-    models = {place: record.merged() for place, record in records.items()}
-    if first and ("" not in models or first not in (models[""].name, *models[""].aliases)):
-        models[""] = Model(first, ("generate",))  # its worker is of the first release
+        models[partition.decode()] = record.merged()
     return Catalog(models)
 
 
-def workers_by_place(link: Link, catalog: Catalog) -> dict[str, list[WorkerReport]]:
-    return {place: live_workers(link_at(link, place)) for place in catalog.places}
+def all_workers(link: Link) -> Sequence[object]:  # TEMPORARY
+    from blockq.store.queue.roster import live_workers
+
+    return live_workers(link)
 
 
-def all_workers(link: Link) -> list[WorkerReport]:
-    return [each for some in workers_by_place(link, read_catalog(link)).values() for each in some]
+def list_model(link: Link, partition: str, model: ServedModel) -> None:
+    """Put a model into the catalog, unless the partition's workers have said what they serve."""
+    link.call("HSETNX", link.keys["models"], partition, msgspec.json.encode(model))
 
 
 def add_model(
     link: Link, name: str, adapters: Sequence[str] = (), aliases: Sequence[str] = ()
 ) -> str:
-    """Requests for it wait from now on, while it loads. Returns its place."""
-    if name == read_catalog(link).first:
-        return ""
-    loading = Model(name, (), tuple(adapters), tuple(aliases))
-    link.call("HSETNX", link.keys["models"], place_of(name), msgspec.json.encode(loading))
-    return place_of(name)
+    """Requests for it wait from now on, while it loads. Returns its partition."""
+    if name == read_catalog(link).default_name:
+        return DEFAULT_PARTITION
+    partition = extra_partition(name)
+    list_model(link, partition, ServedModel(name, (), tuple(adapters), tuple(aliases)))
+    return partition
 
 
 @script
-def remove_model(link: Link, even_if_served: bool) -> Literal["", "workers", "backlog"]:
-    """Take the extra model of this queue off the catalog, or else say what keeps it there."""
+def remove_model(
+    link: Link, partition: str, even_if_served: bool
+) -> Literal["", "workers", "backlog"]:
+    """Take its model off the catalog, or else say what keeps it there."""

@@ -7,12 +7,12 @@ from typing import Any, Literal, NamedTuple
 from redis import ResponseError
 
 from blockq.protocol import codec
+from blockq.protocol.catalog import DEFAULT_PARTITION
 from blockq.protocol.errors import Code
 from blockq.protocol.request import Priority, Request
 from blockq.protocol.result import Result, error_result
-from blockq.store.keys import BEFORE_RESULT, RESULT_ENTRY, EntryId, Keys, entry_id
+from blockq.store.keys import BEFORE_RESULT, RESULT_ENTRY, EntryId, entry_id
 from blockq.store.link import Link
-from blockq.store.model_link import link_at
 from blockq.store.queue.script import Id, script
 
 Entries = list[tuple[EntryId, codec.Flat]]
@@ -89,15 +89,12 @@ class Whereabouts(NamedTuple):
     workers: int
     aggregators: int
     all_taken: bool  # the workers have all the work there is
-    places: list[str]  # of the models that they wait for; empty while only the first has work
+    partition: str  # whose `workers` these are
+    waited_in: list[str]  # the partitions to ask; none while only the default one has work
 
     @property
     def absent_roles(self) -> list[str]:
         return ["worker"] * (not self.workers) + ["aggregator"] * (not self.aggregators)
-
-    def queue(self, keys: Keys) -> str:
-        """The name of the one whose `workers` these are."""
-        return keys.queue_at(self.places[0]) if self.places else keys.queue
 
 
 class Found(NamedTuple):
@@ -109,20 +106,18 @@ class Found(NamedTuple):
 def locate(link: Link, ids: list[str]) -> Whereabouts:
     """Which of these the queue does not know, and whether anybody is there to work on them.
 
-    With several models, `workers` is for the one that has the fewest, which `places` then names.
+    Of several partitions that they wait in, it names the one with the fewest workers.
     """
-    found = _locate(link, ids)
-    if not found.places:
-        return found
-    each = {place: _locate(link_at(link, place), []) for place in set(found.places)}
-    fewest = min(each, key=lambda place: each[place].workers)
-    all_taken = all(one.all_taken for one in each.values())
-    return found._replace(workers=each[fewest].workers, all_taken=all_taken, places=[fewest])
+    found = _locate(link, DEFAULT_PARTITION, ids)
+    each = [_locate(link, partition, []) for partition in set(found.waited_in)] or [found]
+    fewest = min(each, key=lambda one: one.workers)
+    all_taken = all(one.all_taken for one in each)
+    return found._replace(workers=fewest.workers, all_taken=all_taken, partition=fewest.partition)
 
 
 @script
-def _locate(link: Link, ids: list[Id]) -> Whereabouts:
-    """It counts the workers of one model."""
+def _locate(link: Link, partition: str, ids: list[Id]) -> Whereabouts:
+    """It counts the workers of one partition."""
 
 
 @script
@@ -135,18 +130,18 @@ Stage = Literal["waiting", "running", "finished", "unknown"]
 
 class _Progress(NamedTuple):
     stage: Stage
-    place: str  # of the model that can tell
+    partition: str  # the one that can tell
 
 
 def progress(link: Link, request_id: str) -> Stage:
     """A request is running once a worker holds its block."""
-    stage, place = _progress(link, request_id)
-    return stage if place == link.keys.place else _progress(link_at(link, place), request_id).stage
+    stage, partition = _progress(link, DEFAULT_PARTITION, request_id)
+    return stage if partition == DEFAULT_PARTITION else _progress(link, partition, request_id).stage
 
 
 @script
-def _progress(link: Link, id: Id) -> _Progress:
-    """It sees the claims of one model."""
+def _progress(link: Link, partition: str, id: Id) -> _Progress:
+    """It sees the claims of one partition."""
 
 
 @script
@@ -162,18 +157,19 @@ class Unsealed(NamedTuple):
 
 class _Withdrawn(NamedTuple):
     ended: list[str]
-    elsewhere: list[str]  # for each request that another model has, its place
+    elsewhere: list[str]  # the partitions that have the others
 
 
 @script
 def _withdraw(
     link: Link,
+    partition: str,
     endings: list[Ending],
     hints: Sequence[Unsealed],
     only_lost: bool,
     callers: Sequence[str],
 ) -> _Withdrawn:
-    """Those in the inboxes, and in the blocks of one model."""
+    """Those in the inboxes, and in the blocks of one partition."""
 
 
 def withdraw(
@@ -188,9 +184,9 @@ def withdraw(
     A request that came by plain XADD and is still in an inbox must be pointed out in `hints`.
     With a caller at its place in `callers`, a request ends only if nobody else has sent it.
     """
-    ended, elsewhere = _withdraw(link, endings, hints, only_lost, callers)
-    for place in set(elsewhere):
-        ended += _withdraw(link_at(link, place), endings, hints, only_lost, callers).ended
+    ended, elsewhere = _withdraw(link, DEFAULT_PARTITION, endings, hints, only_lost, callers)
+    for partition in set(elsewhere):
+        ended += _withdraw(link, partition, endings, hints, only_lost, callers).ended
     return ended
 
 

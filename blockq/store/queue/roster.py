@@ -1,4 +1,7 @@
-"""Who is working on a queue now, and with which model."""
+"""Who is working on a queue now.
+
+Workers and aggregators hold leases. Job runners and `blockq up` itself only give signs of life.
+"""
 
 import os
 import socket
@@ -7,6 +10,11 @@ from typing import Any
 import msgspec
 
 from blockq.store.link import Link
+from blockq.store.queue.models import read_catalog
+from blockq.store.queue.script import Key, script
+
+_SILENT_MS = 5000  # each checks in once a second
+_SUPERVISED_KEPT_MS = 86_400_000  # here it is the silence that matters
 
 
 class WorkerReport(msgspec.Struct, frozen=True, kw_only=True):
@@ -32,33 +40,65 @@ def process_name() -> str:
     return f"{socket.gethostname()}:{os.getpid()}:{os.urandom(3).hex()}"
 
 
-def live_workers(link: Link) -> list[WorkerReport]:
-    names = _live(link, "workers")
-    reports = link.call("HMGET", link.keys["roster"], *names) if names else []
+def workers_of(link: Link, partition: str) -> list[WorkerReport]:
+    names = _live(link, link.keys.of(partition, "workers"))
+    reports = link.call("HMGET", link.keys.of(partition, "roster"), *names) if names else []
     return [msgspec.json.decode(report, type=WorkerReport) for report in reports if report]
 
 
+def live_workers(link: Link) -> list[WorkerReport]:
+    """Of all models."""
+    partitions = read_catalog(link).partitions
+    return [worker for partition in partitions for worker in workers_of(link, partition)]
+
+
 def live_aggregators(link: Link) -> list[str]:
-    return [name.decode() for name in _live(link, "aggregators")]
+    return [name.decode() for name in _live(link, link.keys["aggregators"])]
 
 
-def served_model(link: Link) -> str:
-    """Empty until a worker has come. It also shows that Redis answers."""
-    return str((link.call("HGET", link.keys["meta"], "model") or b"").decode())
+def published_tokenizer(link: Link, partition: str) -> bytes:
+    return bytes(link.call("GET", link.keys.of(partition, "tokenizer")) or b"")
 
 
-def published_tokenizer(link: Link) -> bytes:
-    return bytes(link.call("GET", link.keys["tokenizer"]) or b"")
-
-
-def tokenizer_is_loaded(link: Link) -> bool:
+def tokenizer_is_loaded(link: Link, partition: str) -> bool:
     """Whether an aggregator has the workers' tokenizer, which a first request would wait for."""
-    published, in_use = link.call("HMGET", link.keys["meta"], "tokenizer", "tokenizer_in_use")
+    meta = link.keys.of(partition, "meta")
+    published, in_use = link.call("HMGET", meta, "tokenizer", "tokenizer_in_use")
     return published in (None, in_use)
 
 
-def _live(link: Link, role: str) -> list[bytes]:
+def _live(link: Link, leases: str) -> list[bytes]:
     seconds, microseconds = link.call("TIME")
     now_ms = int(seconds) * 1000 + int(microseconds) // 1000
-    names: Any = link.call("ZRANGEBYSCORE", link.keys[role], now_ms, "+inf")
+    names: Any = link.call("ZRANGEBYSCORE", leases, now_ms, "+inf")
     return sorted(names)
+
+
+@script
+def _check_in(link: Link, register: Key, names: list[str], kept_ms: int) -> None:
+    """It also forgets names that have been silent for `kept_ms`. It works on a full server."""
+
+
+def runner_is_here(link: Link, name: str) -> None:
+    _check_in(link, link.keys["runners"], [name], _SILENT_MS)
+
+
+def runner_has_left(link: Link, name: str) -> None:
+    link.call("ZREM", link.keys["runners"], name)
+
+
+def live_runners(link: Link, now_ms: int) -> list[str]:
+    names = link.call("ZRANGEBYSCORE", link.keys["runners"], now_ms - _SILENT_MS, "+inf")
+    return sorted(name.decode() for name in names)
+
+
+def supervisor_is_here(link: Link, roles: list[str]) -> None:
+    """`roles` are the names of its workers and its aggregator."""
+    _check_in(link, link.keys["supervised"], roles, _SUPERVISED_KEPT_MS)
+
+
+def unattended(link: Link, live_roles: list[str], now_ms: int) -> list[str]:
+    """The roles whose supervisor is silent. It is frozen, since a dead one takes them along."""
+    times = link.call("ZMSCORE", link.keys["supervised"], *live_roles) if live_roles else []
+    seen = zip(live_roles, times, strict=True)
+    return [role for role, at_ms in seen if at_ms and float(at_ms) < now_ms - _SILENT_MS]

@@ -3,6 +3,9 @@
 So neither side counts positions. In Lua each parameter is a variable of the same name, a
 NamedTuple is a table with the same fields, and a list is a list. In the script's reply, a field
 that is left out is empty, zero or false.
+
+A parameter `partition`, right after the Link, chooses whose keys the script gets, and is PARTITION
+in Lua. Without one it gets the default partition's, to which all that is in an inbox counts.
 """
 
 import hashlib
@@ -15,6 +18,7 @@ from typing import Annotated, Any, NamedTuple, TypeVar, cast, get_args, get_orig
 
 from redis.exceptions import NoScriptError
 
+from blockq.protocol.catalog import DEFAULT_PARTITION
 from blockq.protocol.request import PRIORITIES, Priority
 from blockq.store.keys import FIXED, Keys
 from blockq.store.link import Link
@@ -26,7 +30,8 @@ Key = Annotated[str, "a key that the script uses"]
 
 _LUA = files(__package__) / "lua"
 _NAMES = ", ".join(f'["{name}"] = KEYS[{index}]' for index, name in enumerate(FIXED, 1))
-_SHARED = f"local K, FIXED = {{{_NAMES}}}, {len(FIXED)}\n" + "".join(
+_CONSTANTS = f"local K, FIXED, DEFAULT = {{{_NAMES}}}, {len(FIXED)}, {DEFAULT_PARTITION!r}\n"
+_SHARED = _CONSTANTS + "".join(
     (_LUA / "shared" / f"{name}.lua").read_text() for name in ("calls", "records", "moves")
 )
 
@@ -35,6 +40,8 @@ def script(declared: F) -> F:
     """The first parameter is the Link."""
     signature = inspect.signature(declared)
     _, *parameters = signature.parameters.values()
+    partitioned = "partition" in signature.parameters
+    parameters = parameters[partitioned:]
     given, reply = (
         {p.name: _wire(p.annotation) for p in parameters},
         _wire(signature.return_annotation),
@@ -49,8 +56,14 @@ def script(declared: F) -> F:
 
     @wraps(declared)
     def run(link: Link, *values: Any, **named: Any) -> Any:
+        partition = DEFAULT_PARTITION
+        old = {"claim": 5, "renew": 6, "_commit": 4}  # TEMPORARY
+        if len(values) == old.get(declared.__name__):
+            partition = link.keys.temporary
+        elif partitioned:
+            partition, values = values[0], values[1:]
         rest = (named.get(each.name, each.default) for each in parameters[len(values) :])
-        call = _Call(link.keys, [*link.keys.fixed], [])
+        call = _Call(link.keys, [*link.keys.fixed(partition)], [partition])
         for wire, value in zip(given.values(), (*values, *rest), strict=True):
             wire.pack(value, call)
         tail = (len(call.keys), *call.keys, *call.arguments)

@@ -1,13 +1,13 @@
 """What an aggregator does besides sealing: reclaim blocks, expire requests, notice losses."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from blockq.protocol import codec
 from blockq.protocol.errors import Code, InvalidRequest
 from blockq.protocol.request import Request
 from blockq.store.link import Link
-from blockq.store.model_link import link_at
+from blockq.store.queue.models import catalog_of
 from blockq.store.queue.results import Ending, expiry, withdraw
 from blockq.store.queue.script import script
 
@@ -19,25 +19,28 @@ class _Overdue(NamedTuple):
     payload: bytes
 
 
-class _Tended(NamedTuple):
+class _Chores(NamedTuple):
     format: int
-    tokenizer: str
-    overdue: list[_Overdue]
     lost: list[str]  # trimmed off an inbox
-    sampled: bool
-    places: list[str]  # of all models
+    sample_is_due: bool
+    models: list[Any]  # for `catalog_of`
 
 
 class Tended(NamedTuple):
-    tokenizers: dict[str, str]  # the digest of each model's, by its place
+    partitions: list[str]
     ended_any: bool
 
 
 @script
-def _tend(
-    link: Link, name: str, format: int, max_backlog: int, tokenizer: str, sample: bool
-) -> _Tended:
-    """It also points out the requests that must be ended."""
+def _tend(link: Link, name: str, format: int) -> _Chores:
+    """What all partitions share."""
+
+
+@script
+def _tend_partition(
+    link: Link, partition: str, max_backlog: int, tokenizer: str, sample: bool
+) -> list[_Overdue]:
+    """Returns the requests that must be ended."""
 
 
 @script
@@ -46,23 +49,19 @@ def leave(link: Link, aggregator: str) -> None:
 
 
 def tend(link: Link, name: str, max_backlog: int, tokenizers_in_use: Mapping[str, str]) -> Tended:
-    """The queue of every model."""
-
-    def one(place: str, sample: bool) -> _Tended:
-        own, in_use = link_at(link, place), tokenizers_in_use.get(place, "")
-        found = _tend(own, name, codec.FORMAT, max_backlog, in_use, sample)
-        codec.check_format(found.format)
-        if found.overdue:
-            withdraw(own, [_expired(*each) for each in found.overdue])
-        if found.lost:
-            endings = [Ending.failure(Request(id=each), Code.LOST, _LOST) for each in found.lost]
-            withdraw(own, endings, only_lost=True)
-        return found
-
-    first = one("", False)
-    found = {"": first} | {place: one(place, first.sampled) for place in first.places if place}
-    tokenizers = {place: each.tokenizer for place, each in found.items()}
-    return Tended(tokenizers, any(each.overdue or each.lost for each in found.values()))
+    """The tokenizers are digests, by partition."""
+    chores = _tend(link, name, codec.FORMAT)
+    codec.check_format(chores.format)
+    if chores.lost:
+        endings = [Ending.failure(Request(id=each), Code.LOST, _LOST) for each in chores.lost]
+        withdraw(link, endings, only_lost=True)
+    partitions, ended_any = catalog_of(chores.models).partitions, bool(chores.lost)
+    for partition in partitions:
+        tokenizer = tokenizers_in_use.get(partition, "")
+        if late := _tend_partition(link, partition, max_backlog, tokenizer, chores.sample_is_due):
+            withdraw(link, [_expired(*each) for each in late])
+            ended_any = True
+    return Tended(partitions, ended_any)
 
 
 def _expired(request_id: str, payload: bytes) -> Ending:

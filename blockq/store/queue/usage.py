@@ -8,8 +8,7 @@ from blockq.protocol.request import Priority
 from blockq.protocol.result import Result
 
 TIMINGS = ("queue_ms", "first_token_ms", "total_ms")
-# Upper bounds. A timing adds 1 to the field `<timing>:<bound>`, or to `<timing>:inf`,
-# and to the same field with `<priority>:` before it.
+# Upper bounds. A timing adds 1 to the field `<priority>:<timing>:<bound>`, or to `...:inf`.
 BUCKETS_MS = tuple(step * 10**power for power in range(8) for step in (1, 2, 3, 5, 7))
 
 _BOUNDS = (*BUCKETS_MS, "inf")
@@ -28,9 +27,8 @@ def count_result(counters: Counter[str], result: Result, priority: Priority = "n
         if (value := getattr(result, name)) is None:  # an embedding has no first token
             continue
         bound = _BOUNDS[bisect_left(BUCKETS_MS, value)]
-        for timing in (name, f"{priority}:{name}"):
-            counters[f"{timing}:{bound}"] += 1
-            counters[f"{timing}:sum"] += round(value)
+        counters[f"{priority}:{name}:{bound}"] += 1
+        counters[f"{priority}:{name}:sum"] += round(value)
 
 
 def counts(counters: Counter[str]) -> list[Count]:

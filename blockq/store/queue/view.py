@@ -1,4 +1,4 @@
-"""Readings of a whole queue, for monitoring. Their cost does not grow with the backlog."""
+"""What monitoring reads of a queue. The cost does not grow with the backlog."""
 
 from collections import Counter
 from typing import Any, NamedTuple
@@ -22,10 +22,9 @@ class PriorityView(NamedTuple):
     oldest_payloads: list[bytes]  # of its oldest block
 
 
-class QueueView(NamedTuple):
+class PartitionView(NamedTuple):
     now_ms: int
     format: int
-    model: str
     max_backlog: int
     priorities: list[PriorityView]
     lanes: list[Lane]
@@ -44,18 +43,20 @@ class RecentBlock(NamedTuple):
 
 
 @script
-def snapshot(link: Link, most: int) -> QueueView:
+def snapshot(link: Link, partition: str, most: int) -> PartitionView:
     """One consistent view, of about `most` lanes at most. It works on a full server."""
 
 
 @script
-def recent(link: Link, most: int) -> list[RecentBlock]:
+def recent(link: Link, partition: str, most: int) -> list[RecentBlock]:
     """The blocks that were sealed last, the newest first."""
 
 
-def history(link: Link, start_ms: int, end_ms: int) -> list[tuple[int, Counter[str]]]:
+def history(
+    link: Link, partition: str, start_ms: int, end_ms: int
+) -> list[tuple[int, Counter[str]]]:
     """Samples of the counters, with their times. If there is none, the last before stands in."""
-    key = link.keys["history"]
+    key = link.keys.of(partition, "history")
     entries = link.call("XRANGE", key, start_ms, end_ms)
     entries = entries or link.call("XREVRANGE", key, end_ms, "-", "COUNT", 1)
     return [(entry_id(entry)[0], counters(fields)) for entry, fields in entries]

@@ -4,13 +4,12 @@ from collections.abc import Sequence
 from itertools import chain, islice
 from typing import Any
 
-from blockq.monitor.readings import whole_history
 from blockq.monitor.samples import Change, Sample
+from blockq.monitor.snapshot import whole_history
 from blockq.monitor.status import read_status
 from blockq.protocol.images import text_of
 from blockq.protocol.request import PRIORITIES, Request
 from blockq.store.link import Link
-from blockq.store.model_link import link_at
 from blockq.store.queue import dead, view
 from blockq.store.queue.models import read_catalog
 
@@ -42,7 +41,7 @@ def chart_points(samples: Sequence[Sample]) -> list[dict[str, float | None]]:
             "prompt_tokens": change.rate("prompt_tokens"),
         }
         for priority in PRIORITIES:
-            point[priority] = change.percentile(f"{priority}:total_ms", 0.5)
+            point[priority] = change.percentile("total_ms", 0.5, [priority])
         points.append({name: value and round(value, 2) for name, value in point.items()})
     return points
 
@@ -73,8 +72,8 @@ def _prompt(request: Request) -> str:
 
 def _recent_blocks(link: Link, viewer: str | None) -> list[dict[str, Any]]:
     blocks = []
-    places = read_catalog(link).places
-    each = (view.recent(link_at(link, at), -(-_SHOWN_BLOCKS // len(places))) for at in places)
+    partitions = read_catalog(link).partitions
+    each = (view.recent(link, at, -(-_SHOWN_BLOCKS // len(partitions))) for at in partitions)
     for priority, tenant, size, lengths in chain.from_iterable(each):
         if viewer not in (None, tenant):
             continue

@@ -177,5 +177,6 @@ reply.suspects_wait = not open or call('ZCARD', K.suspects) > 0
 if reply.blocks[1] then
   renew_lease(worker, lease_ms)
   call('ZINCRBY', K.loads, whole(#reply.blocks), worker)
+  reply.models = call('HGETALL', K.models)
 end
 return reply

@@ -61,9 +61,11 @@ for priority, inbox in ipairs(INBOX) do
   local last = #entries == 0 and filled[priority] and call('XREVRANGE', inbox, '+', '-', 'COUNT', '1')[1]
   tails[priority] = last and last[1] or '0-0'
 end
-local meta = call('HMGET', K.meta, 'tokenizer', 'model')
+local states = write_list(partitions, function(keys)
+  local idle = call('ZCARD', keys.lanes) == 0 and call('ZCOUNT', keys.loads, '0', '0') > 0
+  return {worker_is_idle = idle, tokenizer = call('HGET', keys.meta, 'tokenizer')}
+end)
 return {
   entries = entries, tails = tails, more = #entries >= wanted or budget <= 0,
-  worker_is_idle = worker_is_idle(), tokenizer = meta[1], first_model = meta[2],
-  models = entries[1] and call('HGETALL', K.models),
+  partitions = states, models = entries[1] and call('HGETALL', K.models),
 }

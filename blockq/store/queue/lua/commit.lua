@@ -3,7 +3,7 @@ local holders, refused, settled = {}, {}, {}
 
 local function owned(id, claim)
   local record = load_record(id)
-  if not record or record.place ~= PLACE then return end
+  if not record or record.partition ~= PARTITION then return end
   if holders[record.block] == nil then holders[record.block] = call('HGET', K.holders, record.block) end
   return holders[record.block] == claim and record
 end

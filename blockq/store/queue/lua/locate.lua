@@ -9,12 +9,13 @@ for _, inbox in ipairs(INBOX) do
 end
 reply.workers, reply.aggregators = live(K.workers), live(K.aggregators)
 reply.all_taken = call('ZCARD', K.lanes) + unsealed() == 0
--- The models that these wait for. With no ids, those that anything waits for.
-reply.places = call('HKEYS', K.model_requests)
-if reply.places[1] and ids[1] then
-  reply.places = {}
-  for _, id in ipairs(ids) do reply.places[#reply.places + 1] = (load_record(id) or {}).place end
-elseif reply.places[1] then
-  table.insert(reply.places, '')
+reply.partition = PARTITION
+-- The partitions that these wait in. With no ids, those that anything may wait in.
+local busy = call('HKEYS', K.model_requests)
+if busy[1] and ids[1] then
+  reply.waited_in = {}
+  for _, id in ipairs(ids) do reply.waited_in[#reply.waited_in + 1] = (load_record(id) or {}).partition end
+elseif busy[1] then
+  reply.waited_in = {DEFAULT, unpack(busy)}
 end
 return reply

@@ -1,4 +1,4 @@
 local record = load_record(id)
-if record and record.place ~= PLACE then return {stage = 'waiting', place = record.place} end
-if record and call('HEXISTS', K.holders, record.block) == 1 then return {stage = 'running', place = PLACE} end
-return {stage = finished(id) and 'finished' or known(id) and 'waiting' or 'unknown', place = PLACE}
+if not record then return {stage = finished(id) and 'finished' or known(id) and 'waiting' or 'unknown', partition = PARTITION} end
+local held = record.partition == PARTITION and call('HEXISTS', K.holders, record.block) == 1
+return {stage = held and 'running' or 'waiting', partition = record.partition}

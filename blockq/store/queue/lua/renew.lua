@@ -44,11 +44,9 @@ local function publish_offers()
   save_model(offers)
   call('HSET', K.meta, 'model', served.model)  -- the same weights may have come under another name
 end
-if served.offer ~= '' then
-  local new = (load_offer(worker) or {}).offer ~= served.offer
-  if new then save_offer(worker, now_us(), served.offer) end
-  if new or call('HLEN', K.offers) ~= call('ZCARD', K.workers) or call('HEXISTS', K.models, PLACE) == 0 then publish_offers() end
-end
+local new = (load_offer(worker) or {}).offer ~= served.offer
+if new then save_offer(worker, now_us(), served.offer) end
+if new or call('HLEN', K.offers) ~= call('ZCARD', K.workers) or call('HEXISTS', K.models, PARTITION) == 0 then publish_offers() end
 
 local held = claims_of(worker)
 for position, own in ipairs(holds) do

@@ -53,14 +53,14 @@ end
 
 local priorities = {}
 for priority, inbox in ipairs(INBOX) do
-  local head = PLACE == '' and call('XRANGE', inbox, '-', '+', 'COUNT', '1')[1]
+  local head = OWNS_INBOXES and call('XRANGE', inbox, '-', '+', 'COUNT', '1')[1]
   priorities[priority] = {unsealed = head and call('XLEN', inbox), first_entry = head and head[1], oldest_payloads = oldest_payloads(priority)}
 end
 
-local meta = call('HMGET', K.meta, 'format', 'model', 'max_backlog')
+local meta = call('HMGET', K.meta, 'format', 'max_backlog')
 return {
   now_ms = now_ms(), priorities = priorities, lanes = lanes, stats = call('HGETALL', K.stats),
-  format = tonumber(meta[1] or 0), model = meta[2], max_backlog = tonumber(meta[3] or 0),
+  format = tonumber(meta[1] or 0), max_backlog = tonumber(meta[2] or 0),
   sealed = own_sealed(), waiting_blocks = call('ZCARD', K.lanes) + call('ZCARD', K.suspects),
   held_blocks = call('HLEN', K.holders), dead_letters = call('HLEN', K.dead),
 }

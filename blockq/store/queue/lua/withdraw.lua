@@ -29,8 +29,8 @@ end
 
 for index, ending in ipairs(endings) do
   local caller, record = callers[index] or '', load_record(ending.id)
-  if record and record.place ~= PLACE then
-    elsewhere[#elsewhere + 1] = record.place
+  if record and record.partition ~= PARTITION then
+    elsewhere[#elsewhere + 1] = record.partition
   elseif caller == '' or leave(ending.id, caller) then
     end_request(ending, record, hints[index])
   end

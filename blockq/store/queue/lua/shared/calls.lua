@@ -4,7 +4,7 @@
 local call, ARGV, KEYS, tonumber = redis.call, ARGV, KEYS, tonumber  -- locals are faster
 local unpack = unpack or table.unpack
 local OUT = {}
-local PLACE = string.match(K.meta, '}:model:(.*):meta$') or ''  -- of the model whose queue this is
+local PARTITION = ARGV[1]  -- whose keys those are
 
 local wholes = {}  -- formatting is slow, and most numbers recur
 local function whole(value)
@@ -13,7 +13,7 @@ local function whole(value)
 end
 local function failed(reply) return type(reply) == 'table' and reply.err ~= nil end
 
-local arg_at, key_at = 0, FIXED
+local arg_at, key_at = 1, FIXED
 local function read_text()
   arg_at = arg_at + 1
   return ARGV[arg_at]
@@ -56,14 +56,3 @@ local function now_ms() return math.floor(now_us() / 1000) end
 -- At maxmemory, Redis lets a script go on writing once it has run a command that frees memory.
 -- Scripts that drain the queue start with this; those that fill it do not.
 local function write_even_when_full() call('HDEL', K.holders, '') end
-
--- Counters are summed here and written once, when the script ends.
-local backlog, stats = {}, {}
-local function count(tally, name, amount) tally[name] = (tally[name] or 0) + amount end
-local function write_counters()
-  for lane, amount in pairs(backlog) do
-    if call('HINCRBY', K.backlog, lane, whole(amount)) <= 0 then call('HDEL', K.backlog, lane) end
-    if PLACE ~= '' and call('HINCRBY', K.model_requests, PLACE, whole(amount)) == 0 then call('HDEL', K.model_requests, PLACE) end
-  end
-  for name, amount in pairs(stats) do call('HINCRBY', K.stats, name, whole(amount)) end
-end

@@ -3,6 +3,17 @@
 -- After this many dead workers, a block's requests become suspects, one to a block.
 local SUSPECT_TRIES = 2
 
+-- Counters are summed here and written once, when the script ends.
+local backlog, stats = {}, {}
+local function count(tally, name, amount) tally[name] = (tally[name] or 0) + amount end
+local function write_counters()
+  for lane, amount in pairs(backlog) do
+    if call('HINCRBY', K.backlog, lane, whole(amount)) <= 0 then call('HDEL', K.backlog, lane) end
+    add_sealed(amount)
+  end
+  for name, amount in pairs(stats) do call('HINCRBY', K.stats, name, whole(amount)) end
+end
+
 local function signal(kind, value) call('XADD', K.signals, 'MAXLEN', '~', '256', '*', kind, value) end
 
 local function release_prompt(digest)
@@ -41,7 +52,8 @@ local function finished(id)
   end
 end
 
--- What the first release stored lacks the part after the dot, and then matches by the rest.
+-- The part after the dot is for the order of keys. A stored fingerprint without it matches any order:
+-- a result does not keep its request, so nothing can add the part later.
 local function same(stored, fingerprint) return stored == fingerprint or stored == string.match(fingerprint, '^[^.]*') end
 
 -- The fingerprint of the request that has this id, at whatever stage it is.
@@ -84,15 +96,9 @@ local function unsealed()
 end
 local function unfinished() return call('HLEN', K.records) + unsealed() end
 
--- Of this model alone. The inboxes count as the first model's.
-local function own_sealed()
-  if PLACE ~= '' then return tonumber(call('HGET', K.model_requests, PLACE) or 0) end
-  local sealed = call('HLEN', K.records)
-  for _, others in ipairs(call('HVALS', K.model_requests)) do sealed = sealed - others end
-  return sealed
-end
-local function own_unfinished() return own_sealed() + (PLACE == '' and unsealed() or 0) end
-local function worker_is_idle() return call('ZCARD', K.lanes) == 0 and call('ZCOUNT', K.loads, '0', '0') > 0 end
+-- Of this partition alone.
+local OWNS_INBOXES = PARTITION == DEFAULT
+local function own_unfinished() return own_sealed() + (OWNS_INBOXES and unsealed() or 0) end
 
 -- Blocks -----------------------------------------------------------------------------------------
 

@@ -26,10 +26,10 @@ local function load_offer(worker)
   return offer and {since_us = tonumber(since_us), offer = offer}
 end
 
--- `models`: the first of a queue's offers, with the rest of them as its field `others`.
+-- `models`: the first of a partition's offers, with the rest of them as its field `others`.
 local function save_model(offers)
   local others = offers[2] and ',"others":[' .. table.concat(offers, ',', 2) .. ']' or ''
-  call('HSET', K.models, PLACE, string.sub(offers[1], 1, -2) .. others .. '}')
+  call('HSET', K.models, PARTITION, string.sub(offers[1], 1, -2) .. others .. '}')
 end
 
 -- `arrivals`: a request that the SDK has sent and no aggregator has sealed.
@@ -56,17 +56,30 @@ local function load_callers(id)
 end
 
 -- `records`: a sealed request. Its `prefix` is the digest of its named prompt, or empty.
--- All models share the hash, so the block of an extra model has `@` and its place after it.
-local function placed(block) return PLACE == '' and block or block .. '@' .. PLACE end
+-- All partitions share the hash, so a block has `@` and its partition after it, unless that is empty.
+local function qualified(block) return PARTITION == '' and block or block .. '@' .. PARTITION end
 local function save_record(id, record)
   local prefix = record.prefix == '' and '-' or record.prefix
-  call('HSET', K.records, id, record.fingerprint .. ' ' .. placed(record.block) .. ' ' .. prefix .. ' ' .. record.lane)
+  call('HSET', K.records, id, record.fingerprint .. ' ' .. qualified(record.block) .. ' ' .. prefix .. ' ' .. record.lane)
 end
 local function load_record(id)
   local text = call('HGET', K.records, id)
   if not text then return end
-  local fingerprint, block, place, prefix, lane = string.match(text, '^(%S+) ([^ @]+)@?(%S*) (%S+) (.*)$')
-  return {fingerprint = fingerprint, block = block, place = place, prefix = prefix == '-' and '' or prefix, lane = lane}
+  local fingerprint, block, partition, prefix, lane = string.match(text, '^(%S+) ([^ @]+)@?(%S*) (%S+) (.*)$')
+  return {fingerprint = fingerprint, block = block, partition = partition, prefix = prefix == '-' and '' or prefix, lane = lane}
+end
+
+-- `model_requests`: how many records each partition has. The default one has the rest.
+local function add_sealed(amount)
+  if PARTITION ~= DEFAULT and call('HINCRBY', K.model_requests, PARTITION, whole(amount)) == 0 then
+    call('HDEL', K.model_requests, PARTITION)
+  end
+end
+local function own_sealed()
+  if PARTITION ~= DEFAULT then return tonumber(call('HGET', K.model_requests, PARTITION) or 0) end
+  local sealed = call('HLEN', K.records)
+  for _, others in ipairs(call('HVALS', K.model_requests)) do sealed = sealed - others end
+  return sealed
 end
 
 -- `blocks`: `tries` counts the workers that died holding it, and `size` is the --block-size.
@@ -79,7 +92,7 @@ local function load_block(name)
   local text = call('HGET', K.blocks, name)
   if not text then return end
   local tries, size, tokens, cost, lane, rest = string.match(text, '^(%d+) (%d+) (%d+) (%d+) ([^\n]*)(.*)$')
-  local ids, all, own = {}, 0, placed(name)
+  local ids, all, own = {}, 0, qualified(name)
   for id in string.gmatch(rest, '[^\n]+') do
     all = all + 1
     if string.match(call('HGET', K.records, id) or '', '^%S+ (%S+)') == own then ids[#ids + 1] = id end

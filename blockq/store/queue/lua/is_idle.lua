@@ -1,1 +1,0 @@
-return worker_is_idle()
