@@ -30,7 +30,6 @@ from blockq.worker.lease import Lease
 from blockq.worker.mailbox import Mailbox
 from blockq.worker.preparation import Preparation
 from blockq.worker.publisher import Dropped, Publisher
-from blockq.worker.publisher_aside import PublisherAside
 
 log = logging.getLogger(__name__)
 
@@ -75,8 +74,10 @@ class Worker:
         self._cores, self._share = cores if engine.info.device == "cpu" else None, Share(1, 0)
         self._link, self._engine, self._settings = link, engine, settings
         self._holdings, self._mailbox = Holdings(), Mailbox(engine.wake)
-        publisher = PublisherAside if engine.info.device.startswith("cuda") else Publisher
-        self._publisher = publisher(temporary_link(link, partition), self._holdings, self._mailbox)
+        on_gpu = engine.info.device.startswith("cuda")
+        self._publisher = Publisher(
+            temporary_link(link, partition), self._holdings, self._mailbox, offload=on_gpu
+        )
         self._lease = Lease(link, partition, settings, engine, self._holdings, self._mailbox)
         outlets = self._mailbox, self._publisher
         self._preparations = {

@@ -2,7 +2,6 @@
 
 import socket
 from collections.abc import Callable
-from datetime import UTC, datetime, timedelta
 
 from blockq.cli.connect import open_link
 from blockq.cli.output import print_text
@@ -10,8 +9,7 @@ from blockq.cli.parser import Arguments, Command, Parser
 from blockq.monitor.outages import operator_words
 from blockq.protocol.errors import Unavailable
 from blockq.settings.http import GatewaySettings, JobsSettings
-from blockq.store.link import Link
-from blockq.store.queue.roster import live_aggregators, live_workers
+from blockq.store.queue.roster import live_aggregators, live_runners, live_workers
 from blockq.supervisor.pipeline import gateway_url
 
 
@@ -20,8 +18,15 @@ def _worker(arguments: Arguments) -> bool:
 
 
 def _aggregator(arguments: Arguments) -> bool:
-    names = live_aggregators(open_link(arguments))
-    return any(name.startswith(f"{socket.gethostname()}:") for name in names)
+    return _any_on_this_host(live_aggregators(open_link(arguments)))
+
+
+def _jobs(arguments: Arguments) -> bool:
+    return _any_on_this_host(live_runners(open_link(arguments)))
+
+
+def _any_on_this_host(process_names: list[str]) -> bool:
+    return any(name.startswith(f"{socket.gethostname()}:") for name in process_names)
 
 
 def _gateway(arguments: Arguments) -> bool:
@@ -32,23 +37,6 @@ def _gateway(arguments: Arguments) -> bool:
         return httpx.get(f"{url}/health", timeout=5, trust_env=False).is_success
     except httpx.HTTPError:
         return False
-
-
-def _jobs(arguments: Arguments) -> bool:
-    from rq import Queue, Worker
-
-    from blockq.producer.runner.rq_parts import ABANDONED_SECONDS
-    from blockq.producer.runner.service import rq_queue_name
-
-    link = open_link(arguments)
-    if rq_redis := arguments.read(JobsSettings).rq_redis:
-        link = Link(rq_redis, link.keys.queue)
-    queue = Queue(rq_queue_name(link.keys.queue, "batches"), link.client())
-    since = datetime.now(UTC) - timedelta(seconds=ABANDONED_SECONDS)
-    return any(
-        worker.hostname == socket.gethostname() and (worker.last_heartbeat or since) > since
-        for worker in Worker.all(queue=queue)
-    )
 
 
 _CHECKS: dict[str, Callable[[Arguments], bool]] = {

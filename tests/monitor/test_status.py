@@ -13,7 +13,7 @@ from blockq import Client
 from blockq.monitor.snapshot import MOST_LANES
 from blockq.monitor.status import MOST_TENANTS, read_status
 from blockq.store.link import Link
-from blockq.store.queue import presence, unsent
+from blockq.store.queue import roster, unsent
 from tests.http.services import GatedEngine, row, start_batch
 from tests.monitor.states import await_sealed, bury, frozen, send_in_the_past, send_many
 from tests.support.roles import Roles
@@ -159,10 +159,11 @@ def test_unsent_rows_of_a_batch_and_of_a_file_count_once(services, link):
 
 
 def test_killed_job_runner_stops_counting(link):
-    presence.runner_is_here(link, "r")
-    seen_ms = int(float(link.call("ZSCORE", link.keys["runners"], "r")))
-    assert presence.live_runners(link, seen_ms + 1000) == ["r"]
-    assert presence.live_runners(link, seen_ms + 6000) == []
+    roster.runner_is_here(link, "r")
+    link.call("ZINCRBY", link.keys["runners"], -1000, "r")
+    assert roster.live_runners(link) == ["r"]
+    link.call("ZINCRBY", link.keys["runners"], -5000, "r")
+    assert roster.live_runners(link) == []
 
 
 def test_latency_of_a_request_counts_under_its_priority(echo_pipeline, client, link):

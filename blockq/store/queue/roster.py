@@ -5,7 +5,6 @@ Workers and aggregators hold leases. Job runners and `blockq up` itself only giv
 
 import os
 import socket
-from typing import Any
 
 import msgspec
 
@@ -41,7 +40,7 @@ def process_name() -> str:
 
 
 def workers_of(link: Link, partition: str) -> list[WorkerReport]:
-    names = _live(link, link.keys.of(partition, "workers"))
+    names = _since(link, link.keys.of(partition, "workers"))
     reports = link.call("HMGET", link.keys.of(partition, "roster"), *names) if names else []
     return [msgspec.json.decode(report, type=WorkerReport) for report in reports if report]
 
@@ -53,7 +52,11 @@ def live_workers(link: Link) -> list[WorkerReport]:
 
 
 def live_aggregators(link: Link) -> list[str]:
-    return [name.decode() for name in _live(link, link.keys["aggregators"])]
+    return _since(link, link.keys["aggregators"])
+
+
+def live_runners(link: Link) -> list[str]:
+    return _since(link, link.keys["runners"], _SILENT_MS)
 
 
 def published_tokenizer(link: Link, partition: str) -> bytes:
@@ -67,11 +70,11 @@ def tokenizer_is_loaded(link: Link, partition: str) -> bool:
     return published in (None, in_use)
 
 
-def _live(link: Link, leases: str) -> list[bytes]:
+def _since(link: Link, register: str, ago_ms: int = 0) -> list[str]:
+    """The names whose time there is no further back than that, by Redis's clock."""
     seconds, microseconds = link.call("TIME")
     now_ms = int(seconds) * 1000 + int(microseconds) // 1000
-    names: Any = link.call("ZRANGEBYSCORE", leases, now_ms, "+inf")
-    return sorted(names)
+    return sorted(map(bytes.decode, link.call("ZRANGEBYSCORE", register, now_ms - ago_ms, "+inf")))
 
 
 @script
@@ -85,11 +88,6 @@ def runner_is_here(link: Link, name: str) -> None:
 
 def runner_has_left(link: Link, name: str) -> None:
     link.call("ZREM", link.keys["runners"], name)
-
-
-def live_runners(link: Link, now_ms: int) -> list[str]:
-    names = link.call("ZRANGEBYSCORE", link.keys["runners"], now_ms - _SILENT_MS, "+inf")
-    return sorted(name.decode() for name in names)
 
 
 def supervisor_is_here(link: Link, roles: list[str]) -> None:

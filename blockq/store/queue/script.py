@@ -61,7 +61,7 @@ def script(declared: F) -> F:
         if len(values) == old.get(declared.__name__):
             partition = link.keys.temporary
         elif partitioned:
-            partition, values = values[0], values[1:]
+            partition, values = link.keys.temporary or values[0], values[1:]
         rest = (named.get(each.name, each.default) for each in parameters[len(values) :])
         call = _Call(link.keys, [*link.keys.fixed(partition)], [partition])
         for wire, value in zip(given.values(), (*values, *rest), strict=True):
