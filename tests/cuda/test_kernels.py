@@ -13,12 +13,11 @@ import torch
 
 from blockq.worker.kernels import reference
 from blockq.worker.kernels.cuda import layers
-from blockq.worker.kernels.cuda.attention import TILE_FIELDS, Tiling
+from blockq.worker.kernels.cuda.attention import TILE_FIELDS, AttentionTiling
 from blockq.worker.kernels.reference import AttentionOptions
 from blockq.worker.model.cuda.checks import check_attention
-from blockq.worker.model.cuda.flash import FlashPrefill
-from blockq.worker.model.cuda.kv import Extras, TritonKV
-from blockq.worker.model.cuda.layout import Columns, Sections, lay_out, spans
+from blockq.worker.model.cuda.kv import AttentionExtras, FlashPrefill, TritonKV
+from blockq.worker.model.cuda.layout import Sections, StepColumns, lay_out, spans
 from blockq.worker.model.kv import LayerShape
 from blockq.worker.model.stock.packing import CannotPack
 from blockq.worker.scheduling.chunk import Chunk
@@ -73,7 +72,7 @@ def test_attention_reads_and_writes_fp8_pages(device):
     if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
         pytest.skip("this GPU has no FP8")
     step, options = [(70, 1), (20, 5)], AttentionOptions(0.25)
-    check_attention(SMALL, options, torch.float16, device, step, Extras(fp8=True))
+    check_attention(SMALL, options, torch.float16, device, step, AttentionExtras(fp8=True))
 
 
 def flash_as_documented(query, keys, values, **given):
@@ -102,23 +101,23 @@ def test_flash_attention_gets_the_prefills_and_is_checked(device, monkeypatch):
         device,
         [(9, 1), (30, 20), (0, 5)],
     )
-    check_attention(*given, Extras(flash=FlashPrefill(64)))
+    check_attention(*given, AttentionExtras(flash=FlashPrefill(64)))
     module.flash_attn_with_kvcache = lambda query, *_, **__: query
     with pytest.raises(CannotPack, match="attention kernel differs"):
-        check_attention(*given, Extras(flash=FlashPrefill(64)))
+        check_attention(*given, AttentionExtras(flash=FlashPrefill(64)))
 
 
 @pytest.mark.parametrize("seed", range(12))
 def test_tiles_cover_each_context_once_and_read_a_shared_prefix_once_for_a_group(seed):
     draw, pages = random.Random(seed), iter(range(10**6))
-    tiling, chunks, own_tokens = Tiling(32, 16, 132), [], 0
+    tiling, chunks, own_tokens = AttentionTiling(32, 16, 132), [], 0
     prefixes = [[next(pages) for _ in range(draw.randrange(40, 90))] for _ in range(3)]
     for _ in range(draw.choice([60, 300, 1024])):
         prefix, own = draw.choice(prefixes), draw.choice([0, 5, 16, 40, 40, 40, 40, 300])
         table = prefix + [next(pages) for _ in range(own // 16 + 1)]
         chunks.append(Chunk([0], 16 * len(prefix) + own, table, 1))
         own_tokens += own + 1
-    step = Columns(chunks)
+    step = StepColumns(chunks)
     numbers = lay_out(step, step.room, tiling)
     out = Sections(*(numbers[span] for span in spans(step.room, tiling)))
     decodes, stretches, read = out.decodes.reshape(-1, 3), [{} for _ in chunks], 0

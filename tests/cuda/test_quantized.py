@@ -16,7 +16,7 @@ from blockq.worker.model import probe
 from blockq.worker.model.build import build_runner
 from blockq.worker.model.cuda import checks, weights
 from blockq.worker.model.cuda.build import build_cuda_runner
-from blockq.worker.model.cuda.linear import FP8, QuantizedMatrix, in_fp8, in_torch, in_triton
+from blockq.worker.model.cuda.weights import FP8, QuantizedMatrix, in_fp8, in_torch, in_triton
 from blockq.worker.model.load import load_model
 from tests.model.test_quantized_checkpoints import AWQ, awq, compressed, quantize
 from tests.support.tiny_models import tiny_model

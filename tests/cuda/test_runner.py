@@ -15,7 +15,7 @@ from blockq.worker.model.cuda import branches, checks, graphs
 from blockq.worker.model.cuda.build import build_cuda_runner
 from blockq.worker.model.cuda.graphs import Graphs, bucket_sizes
 from blockq.worker.model.cuda.kv import TritonKV
-from blockq.worker.model.cuda.layout import Columns, Room
+from blockq.worker.model.cuda.layout import Room, StepColumns
 from blockq.worker.model.kv import LayerShape
 from blockq.worker.model.load import load_model
 from blockq.worker.scheduling.chunk import Chunk
@@ -123,14 +123,14 @@ def test_padding_writes_no_kv_and_keeps_nothing_of_a_larger_step(device):
         return kv.attend(plan, 0, rows, rows, rows, AttentionOptions(1))[plan.rows, 0]
 
     made = Graphs(SimpleNamespace(body=body), kv, Room(4, 4), graphs.recorder_for(device))
-    first, replay = made.load(Columns([Chunk([10 + page], 0, [page], 1) for page in range(4)]))
+    first, replay = made.load(StepColumns([Chunk([10 + page], 0, [page], 1) for page in range(4)]))
     replay()
     before = kv.stores[0].clone()
     before[6, :, 0], before[7, :, :2] = 31, 41
-    plan, replay = made.load(Columns([Chunk([30], 0, [6], 1), Chunk([40, 40], 0, [7], 1)]))
+    plan, replay = made.load(StepColumns([Chunk([30], 0, [6], 1), Chunk([40, 40], 0, [7], 1)]))
     replay()
     assert made.output[:2].tolist() == [[31] * 16, [41] * 16]
     assert torch.equal(kv.stores[0], before)
     assert plan is first, "a graph can only read the tensors that it was captured with"
     assert all(part.data_ptr() % 16 == 0 for part in plan)
-    assert made.load(Columns([Chunk([1] * 5, 0, [0], 1)])) is None
+    assert made.load(StepColumns([Chunk([1] * 5, 0, [0], 1)])) is None

@@ -11,7 +11,7 @@ from blockq.settings.engine import EngineSettings
 from blockq.worker.engine.echo import EchoEngine
 from blockq.worker.engine.local import padded
 from blockq.worker.engine.local.base import LocalEngine
-from blockq.worker.scheduling.draft_cost import DraftCost
+from blockq.worker.scheduling.drafts import DraftCost
 from tests.engine.driving import add, build, build_tight, one, run, step
 from tests.support.tiny_models import tiny_model
 

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from blockq.worker.scheduling.draft_cost import DraftCost
+from blockq.worker.scheduling.drafts import DraftCost
 from tests.engine.driving import add, build, build_tight, finish, one, run, step
 from tests.support.tiny_models import tiny_model
 

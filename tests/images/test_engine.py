@@ -14,8 +14,8 @@ from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor,
 from blockq.protocol import images
 from blockq.protocol.errors import InvalidRequest, Unavailable
 from blockq.worker.engine.images import encoder
+from blockq.worker.engine.images.fair_lock import FairLock
 from blockq.worker.engine.images.pixels import decode
-from blockq.worker.engine.images.turns import Turns
 from blockq.worker.model.describe import families
 from blockq.worker.model.images.families import FAMILIES, CannotSee, family_of
 from blockq.worker.model.images.processor import load_processor
@@ -192,7 +192,7 @@ def test_steps_go_on_between_the_layers_of_the_tower(engine, monkeypatch):
 
 
 def test_the_lowest_rank_has_the_next_turn():
-    turns, order = Turns(), []
+    turns, order = FairLock(), []
 
     def take(rank):
         with turns.turn(rank):

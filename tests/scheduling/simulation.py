@@ -6,7 +6,7 @@ from blockq.worker.scheduling.memory.snapshots import StatePool
 from blockq.worker.scheduling.recurrent import RecurrentScheduler
 from blockq.worker.scheduling.scheduler import Scheduler
 from blockq.worker.scheduling.sequence import Sequence
-from blockq.worker.scheduling.windows import Tiling, WindowPool, WindowScheduler
+from blockq.worker.scheduling.windows import WindowPool, WindowScheduler, WindowTiling
 
 PAGE = 8
 
@@ -127,7 +127,7 @@ class WindowSimulation(Simulation):
 
     def _parts(self, pages, idle_limit):
         self._places = places = [[0] * 4 * pages for _ in range(self._lasting + 3)]
-        tiling = Tiling(self._window, pages * len(places), places[:-3], places[-3:])
+        tiling = WindowTiling(self._window, pages * len(places), places[:-3], places[-3:])
         return WindowPool(PAGE, 4 * pages, idle_limit, tiling, self.tokens), WindowScheduler
 
     def _copy(self, source, target):

@@ -1,8 +1,7 @@
 import random
 from itertools import islice
 
-from blockq.worker.scheduling.draft_cost import DraftCost
-from blockq.worker.scheduling.drafts import Drafter
+from blockq.worker.scheduling.drafts import DraftCost, Drafter
 
 
 def following(prompt, output):

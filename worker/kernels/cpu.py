@@ -30,13 +30,13 @@ _LEAST_WIDENING_GAIN = 1.02
 _TRIAL_ROWS, _TRIAL_INPUTS, _TRIAL_OUTPUTS, _TRIALS = 96, 512, 128, 40
 
 
-class _Scratch(threading.local):
+class _ThreadArena(threading.local):
     def __init__(self) -> None:
-        self.arena = abi.Arena()
+        self.arena = abi.ArenaStruct()
 
     def grow(self) -> None:
         self.memory = allocate(2 * self.arena.needed)
-        self.arena = abi.Arena(self.memory.data_ptr(), len(self.memory))
+        self.arena = abi.ArenaStruct(self.memory.data_ptr(), len(self.memory))
 
 
 class Kernels:
@@ -54,32 +54,32 @@ class Kernels:
         for name, signature in abi.SIGNATURES.items():
             getattr(self.library, name).argtypes = signature
         self.keeps_widened = ctypes.c_int.in_dll(self.library, "keeps_widened")  # see c/matmul.h
-        self._scratch = _Scratch()
+        self._scratch = _ThreadArena()
 
     def run(self, name: str, *arguments: Any, threads: int = 0) -> None:
         """Calls a kernel that takes scratch memory and threads."""
         kernel, threads = getattr(self.library, name), threads or torch.get_num_threads()
         while (
             status := kernel(self._scratch.arena, threads, *arguments)
-        ) == abi.Status.ARENA_TOO_SMALL:
+        ) == abi.KernelStatus.ARENA_TOO_SMALL:
             self._scratch.grow()
         check(status)
 
 
 def check(status: int) -> None:
-    if status == abi.Status.BAD_CHUNK:
+    if status == abi.KernelStatus.BAD_CHUNK:
         raise ValueError("a chunk is empty, or lies outside its pages or outside the KV memory")
-    if status == abi.Status.BAD_TOKEN:
+    if status == abi.KernelStatus.BAD_TOKEN:
         raise IndexError("a token id is outside the vocabulary")
-    if status == abi.Status.BAD_EXPERT:
+    if status == abi.KernelStatus.BAD_EXPERT:
         raise IndexError("a chosen expert does not exist")
-    if status == abi.Status.BAD_ADAPTER:
+    if status == abi.KernelStatus.BAD_ADAPTER:
         raise IndexError("a chunk's adapter does not exist")
-    if status == abi.Status.INTERRUPTED:
+    if status == abi.KernelStatus.INTERRUPTED:
         raise InterruptedError
 
 
-class Step:
+class StepArrays:
     """A step's chunks as flat arrays."""
 
     def __init__(self, chunks: Sequence[Chunk]) -> None:
@@ -95,7 +95,7 @@ class Step:
             self.logits += chunk.logits
         self._arrays = [array("i", values) for values in (tokens, fields, tables)]
         self.tokens, *addresses = (values.buffer_info()[0] for values in self._arrays)
-        self.struct = abi.Step(*addresses, len(chunks))
+        self.struct = abi.StepStruct(*addresses, len(chunks))
 
 
 def allowed_levels() -> list[str]:
@@ -145,7 +145,9 @@ def _time_product(kernels: Kernels) -> float:
     inputs, outputs = _TRIAL_INPUTS, _TRIAL_OUTPUTS
     rows, out = torch.ones(2, _TRIAL_ROWS, inputs, dtype=torch.float32)
     weights = torch.ones(outputs, inputs, dtype=torch.bfloat16)
-    matrix = abi.Matrix(weights.data_ptr(), outputs=outputs, inputs=inputs, format=abi.Format.BF16)
+    matrix = abi.MatrixStruct(
+        weights.data_ptr(), outputs=outputs, inputs=inputs, format=abi.MatrixFormat.BF16
+    )
     began = time.perf_counter()
     kernels.run("linear", matrix, rows.data_ptr(), len(rows), inputs, out.data_ptr(), threads=1)
     return time.perf_counter() - began

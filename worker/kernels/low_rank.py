@@ -39,7 +39,7 @@ class PackedLowRanks:
     ) -> None:
         self._kernels = kernels
         self._kept: list[Tensor] = []
-        self._structs = (abi.LowRank * (1 + len(adapters)))()
+        self._structs = (abi.LowRankStruct * (1 + len(adapters)))()
         for number, parts in enumerate(adapters, 1):
             if any(parts):
                 down = torch.cat([part.down for part in parts if part])
@@ -53,7 +53,7 @@ class PackedLowRanks:
         self.address = ctypes.addressof(self._structs)
         self.largest_rank: int = max(own.rank for own in self._structs)
 
-    def _pack(self, down: Tensor, up: Tensor) -> abi.LowRank:
+    def _pack(self, down: Tensor, up: Tensor) -> abi.LowRankStruct:
         lanes, pair, panel = self._kernels.lanes, self._kernels.pair, self._kernels.panel
         rank, inputs = round_up(len(down), abi.RANK_ALIGN), round_up(down.shape[1], abi.ALIGN)
         # [tile, vector of inputs, output, input]
@@ -70,7 +70,7 @@ class PackedLowRanks:
         ]
         tensors.append(firsts.int())
         self._kept += tensors
-        return abi.LowRank(*(each.data_ptr() for each in tensors), rank, span)
+        return abi.LowRankStruct(*(each.data_ptr() for each in tensors), rank, span)
 
 
 def _spans(used: Tensor, multiple: int) -> tuple[Tensor, int]:

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from blockq.worker.kernels import abi
-from blockq.worker.kernels.abi import ALIGN, Format
+from blockq.worker.kernels.abi import ALIGN, MatrixFormat
 from blockq.worker.kernels.cpu import Kernels, check
 from blockq.worker.kernels.memory import round_up
 
@@ -35,13 +35,13 @@ class PackedMatrix:
         tensors: dict[str, Tensor],
         numbers: dict[str, int],
     ) -> None:
-        """`tensors` and `numbers` are fields of `abi.Matrix`."""
+        """`tensors` and `numbers` are fields of `abi.MatrixStruct`."""
         self.kernels = kernels
         self.outputs, self.inputs = shape
         self.dtype = tensors["data"].dtype
         self.nbytes = sum(tensor.nbytes for tensor in tensors.values())
         self._tensors = tensors
-        self.struct = abi.Matrix(
+        self.struct = abi.MatrixStruct(
             outputs=self.outputs,
             inputs=round_up(self.inputs, ALIGN),
             **{name: tensor.data_ptr() for name, tensor in tensors.items()},
@@ -60,7 +60,7 @@ class PackedMatrix:
 
     def look_up(self, ids: Tensor) -> Tensor:
         """`weight[ids]`, in float32."""
-        if self.struct.format == Format.INT8 or self.struct.order:
+        if self.struct.format == MatrixFormat.INT8 or self.struct.order:
             raise TypeError("a matrix of this format cannot serve as an embedding")
         ids = ids.int().contiguous()
         out = torch.empty(*ids.shape, self.struct.inputs, dtype=torch.float32)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from blockq.worker.kernels import abi
-from blockq.worker.kernels.abi import ALIGN, Format
+from blockq.worker.kernels.abi import ALIGN, MatrixFormat
 from blockq.worker.kernels.cpu import Kernels
 from blockq.worker.kernels.grouped import Layout
 from blockq.worker.kernels.matrix import PackedMatrix, pad
@@ -14,13 +14,17 @@ from blockq.worker.kernels.memory import Slabs, round_up
 
 Piece = tuple[Tensor, ...]  # some rows of a matrix: their weights, then any scales and offsets
 
-_FLOATS = {torch.float32: Format.F32, torch.bfloat16: Format.BF16, torch.float16: Format.F16}
+_FLOATS = {
+    torch.float32: MatrixFormat.F32,
+    torch.bfloat16: MatrixFormat.BF16,
+    torch.float16: MatrixFormat.F16,
+}
 _UNIT_STEPS = 8  # of four inputs each
 _HALF_EXPONENT = 14  # an output's largest factor is brought near 2**14, high in a half's range
 
 
 class Panels(ABC):
-    """A matrix while it is filled. `tensors` and `numbers` are fields of `abi.Matrix`."""
+    """A matrix while it is filled. `tensors` and `numbers` are fields of `abi.MatrixStruct`."""
 
     def __init__(self, kernels: Kernels, shape: tuple[int, int]) -> None:
         self.kernels, self.shape = kernels, shape
@@ -77,7 +81,7 @@ class Int8Panels(Panels):
         self._take(slabs, "scale", 1, torch.float32)
         self._take(slabs, "offset", 1, torch.int32)
         self.tensors["balance"] = balance
-        self.numbers["format"] = Format.INT8
+        self.numbers["format"] = MatrixFormat.INT8
 
     def write(self, rows: slice, piece: Piece) -> None:
         weights, scale = piece
@@ -111,7 +115,9 @@ class GroupedPanels(Panels):
             self.tensors["balance"] = balance
         if order is not None:
             self.tensors["order"] = torch.cat([order, torch.arange(shape[1], self.inputs)]).int()
-        self.numbers.update(format=Format.GROUPED, bits=bits, group=group, symmetric=symmetric)
+        self.numbers.update(
+            format=MatrixFormat.GROUPED, bits=bits, group=group, symmetric=symmetric
+        )
 
     def write(self, rows: slice, piece: Piece) -> None:
         codes, *others = piece[0], *(own.float() for own in piece[1:])

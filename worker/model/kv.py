@@ -14,7 +14,7 @@ from blockq.worker.kernels import reference
 from blockq.worker.kernels.reference import AttentionOptions
 from blockq.worker.model import machine
 from blockq.worker.scheduling.chunk import Chunk
-from blockq.worker.scheduling.windows import Tiling
+from blockq.worker.scheduling.windows import WindowTiling
 
 PAGE_SIZE = 16
 MIB = 1 << 20
@@ -49,7 +49,7 @@ def count_pages(page_bytes: int, context: int, settings: EngineSettings) -> int:
 class PagedKV(ABC):
     """A back end. Its `stores` are tensors, or views, with one page per index of dimension 0."""
 
-    window_tiling: Tiling | None = None  # if window layers can free their part of a page
+    window_tiling: WindowTiling | None = None  # if window layers can free their part of a page
 
     def __init__(self, stores: Sequence[Tensor], layout: str, page_size: int = PAGE_SIZE) -> None:
         self.stores = stores

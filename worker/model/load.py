@@ -22,9 +22,9 @@ from blockq.worker.model import machine
 from blockq.worker.model.cuda.weights import move_weights
 from blockq.worker.model.source import checkpoint
 from blockq.worker.model.source.adapters import Adapter, base_of, read_adapter
-from blockq.worker.model.source.formats import GgufSource, QuantizedFolder, Source, fingerprint
+from blockq.worker.model.source.formats import GgufSource, ModelSource, QuantizedFolder, fingerprint
 from blockq.worker.model.source.gguf.find import find_gguf
-from blockq.worker.model.source.hub import Files
+from blockq.worker.model.source.hub import ModelFiles
 from blockq.worker.model.source.quantized.layers import is_quantized
 from blockq.worker.model.stock.adapters import attach_adapters
 from blockq.worker.model.stock.packing import rope_settings
@@ -42,7 +42,7 @@ logger = logging.getLogger(__name__)
 _CONTEXT_FIELDS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 _UNSTATED_CONTEXT = 2048
 
-_Opened = tuple[Any, Any, Path, Source | None]  # a model, its tokenizer, and where it is from
+_Opened = tuple[Any, Any, Path, ModelSource | None]  # a model, its tokenizer, and where it is from
 
 
 @dataclass
@@ -57,7 +57,7 @@ class LoadedModel:
     identity: str  # the same for the same weights, wherever they lie and however they run
     folder: Path  # or a GGUF file
     quantized: bool = False  # in its files
-    source: Source | None = None  # unless transformers reads the files
+    source: ModelSource | None = None  # unless transformers reads the files
     to_fp8: bool = False  # as it moves to a GPU
     triton: bool = True  # may multiply its quantized weights there
     # By the `model` of a request, and counted from 1. None is there if the model is an adapter.
@@ -176,7 +176,7 @@ def _find_base(base: str | None, name: str) -> _Opened:
 
 def _adapters_tokenizer(name: str) -> Any:
     """Training often saves one, with the chat template that it used."""
-    if Files(name).find("tokenizer_config.json") and Files(name).find("tokenizer.json"):
+    if ModelFiles(name).find("tokenizer_config.json") and ModelFiles(name).find("tokenizer.json"):
         return read_tokenizer(str(Path(name).expanduser()))
     return None
 
@@ -210,7 +210,7 @@ def _find_folder(name: str) -> _Opened:
     try:
         return _open(name)
     except ConnectionError:
-        if Files(name).has_weights():  # what is wrong with them says more
+        if ModelFiles(name).has_weights():  # what is wrong with them says more
             raise cached from None
         raise
 
@@ -222,7 +222,7 @@ def cached_folder(name: str) -> Path:
     return Path(config).parent
 
 
-def _open_source(source: Source) -> _Opened:
+def _open_source(source: ModelSource) -> _Opened:
     return source.read(None), source.tokenizer(), source.path, source
 
 
@@ -235,7 +235,7 @@ def _open(name: str) -> _Opened:
         raise ValueError("it has no tokenizer files")
     if is_quantized(config):
         if not Path(name).is_dir():
-            shards = checkpoint.shard_names(Files(name).read(checkpoint.INDEX))
+            shards = checkpoint.shard_names(ModelFiles(name).read(checkpoint.INDEX))
             patterns = ["model*.safetensors", *shards, "generation_config.json"]
             folder = Path(snapshot_download(name, allow_patterns=patterns))
         return _open_source(QuantizedFolder(folder, config))

@@ -27,7 +27,7 @@ class Runner(ABC):
     """Owns the weights and the pages of KV memory. The scheduler says who uses which page."""
 
     rewinds = True  # a chunk may start before the end of the last one, and replace those tokens
-    takes_embeddings = False  # it heeds what a chunk is `given`
+    takes_embeddings = False  # it heeds a chunk's `image_inputs`
     adapted = False  # its model has adapters
 
     def __init__(self, kv: PagedKV, context: int, settings: EngineSettings, path: str) -> None:

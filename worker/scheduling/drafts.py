@@ -1,6 +1,11 @@
-"""Guesses how a sequence goes on, from where its last tokens stood before."""
+"""Guesses how a sequence goes on, and picks the guesses that are worth their cost.
 
-from collections.abc import Iterator
+A guess comes from where the last tokens stood before. Its cost is learned from the times of steps.
+"""
+
+from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
+from statistics import median
 
 # The chance that a match of 1, 2, ... tokens goes on, until the sequence has shown otherwise.
 _EXPECTED = (0.2, 0.35, 0.5, 0.6, 0.65, 0.7, 0.75, 0.85)
@@ -8,6 +13,14 @@ _LONG = len(_EXPECTED)  # all matches from this length on count alike
 _TRUST = 3.0  # those chances weigh as much as this many guesses
 _FADE = 0.95  # of what earlier guesses weigh, with each new one
 _COPYING = 3  # a match of this length marks the passage that is being copied
+
+_GUESSED_COST = 0.1  # of a plain step, for each drafted token
+_LEAST_COST = 0.02  # noise can make drafts look free
+_TRIAL_TOKENS = 4  # in a step, while their cost is a guess
+_ENOUGH = 2  # timings, to go by
+_PLAIN_EVERY = 40  # steps: one without drafts keeps the comparison fresh as sequences grow
+_FORGET_AFTER = 512  # steps without drafts: a busy moment must not turn them off for good
+_MARGIN = 1.05  # by which a step with drafts must be expected to win
 
 
 class Drafter:
@@ -62,3 +75,48 @@ class Drafter:
             if at < 0 and (at := text.rfind(last, 0, end)) < 0:
                 return
             self._source, self._matched = at + length, length
+
+
+class DraftCost:
+    """Steps with drafts are compared with plain steps of the same batch: a list of keys."""
+
+    def __init__(self) -> None:
+        self._batch: list[int] = []
+        self._plain: deque[float] = deque(maxlen=3)  # seconds
+        self._costs: dict[int, deque[float]] = defaultdict(lambda: deque(maxlen=7))  # by batch size
+        self._since_plain = self._since_drafts = 0
+
+    def most(self, batch: list[int]) -> float:
+        """How many drafted tokens the next step of these sequences may have."""
+        if batch != self._batch or len(self._plain) < _ENOUGH or self._since_plain >= _PLAIN_EVERY:
+            return 0
+        return _TRIAL_TOKENS if len(self._costs[len(batch)]) < _ENOUGH else float("inf")
+
+    def of_token(self, size: int) -> float:
+        """As a share of a plain step of `size` sequences."""
+        costs = self._costs[size]
+        return max(median(costs), _LEAST_COST) if len(costs) >= _ENOUGH else _GUESSED_COST
+
+    def worthwhile(self, size: int, chances: Sequence[float]) -> int:
+        """How many of the likeliest drafted tokens give the most tokens a second."""
+        cost, tokens = self.of_token(size), float(size)
+        best, best_rate = 0, size * _MARGIN
+        for count, chance in enumerate(chances, 1):
+            tokens += chance
+            if (rate := tokens / (1 + count * cost)) > best_rate:
+                best, best_rate = count, rate
+        return best
+
+    def record(self, batch: list[int], drafted: int, seconds: float) -> None:
+        if drafted:
+            plain = max(median(self._plain), 1e-9)
+            self._costs[len(batch)].append((seconds / plain - 1) / drafted)
+            self._since_plain, self._since_drafts = self._since_plain + 1, 0
+            return
+        if batch != self._batch:
+            self._batch = batch
+            self._plain.clear()
+        self._plain.append(seconds)
+        self._since_plain, self._since_drafts = 0, self._since_drafts + 1
+        if self._since_drafts % _FORGET_AFTER == 0:
+            self._costs.clear()

@@ -14,7 +14,7 @@ Item = TypeVar("Item")
 PATIENCE = 15  # turns that a lower priority lets pass before it takes one
 
 
-class Turns:
+class PriorityAging:
     """Orders the priorities so that none starves."""
 
     def __init__(self) -> None:
@@ -103,7 +103,7 @@ class Line(Generic[Item]):
     def __init__(self) -> None:
         self._levels = {priority: _Level[Item]() for priority in PRIORITIES}
         self._places: dict[Hashable, tuple[Priority, str]] = {}
-        self._turns = Turns()
+        self._turns = PriorityAging()
 
     def __len__(self) -> int:
         return len(self._places)

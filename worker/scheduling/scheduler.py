@@ -7,11 +7,11 @@ from itertools import chain
 from typing import Generic, TypeVar
 
 from blockq.protocol.request import PRIORITIES, Priority
-from blockq.worker.scheduling.line import Line, Turns
+from blockq.worker.scheduling.line import Line, PriorityAging
 from blockq.worker.scheduling.memory.pages import PagePool
 from blockq.worker.scheduling.pace import tokens_within
 from blockq.worker.scheduling.sequence import Sequence
-from blockq.worker.scheduling.shares import Census, Shares
+from blockq.worker.scheduling.shares import RunningCounts, Shares
 from blockq.worker.scheduling.step import Step
 
 S = TypeVar("S", bound=Sequence)
@@ -47,13 +47,13 @@ class Scheduler(Generic[S]):
         self.line = Line[S]()
         self.running: dict[Priority, list[S]] = {priority: [] for priority in PRIORITIES}
         self.preemptions = 0
-        self._census = {priority: Census() for priority in PRIORITIES}
+        self._census = {priority: RunningCounts() for priority in PRIORITIES}
         self._max_sequences = max_sequences
         self._copy_page = copy_page
         self._prefix_reuse = prefix_reuse
         self._before_start = before_start
         self._before_prefill = before_prefill
-        self._turns = Turns()
+        self._turns = PriorityAging()
 
     def add(self, sequence: S) -> None:
         _, known = self.pool.index.match(sequence.keys, sequence.wanted, [])

@@ -13,7 +13,7 @@ Key = TypeVar("Key")
 _REQUEST_SHARE = 0.25  # of the slots, for the variants or labels of one request
 
 
-class Census:
+class RunningCounts:
     """How many of a priority's running sequences each tenant and each request has."""
 
     def __init__(self) -> None:
@@ -38,7 +38,12 @@ class Shares(Generic[S]):
     """
 
     def __init__(
-        self, running: list[S], census: Census, waiting: Iterable[str], slots: int, tokens: int
+        self,
+        running: list[S],
+        census: RunningCounts,
+        waiting: Iterable[str],
+        slots: int,
+        tokens: int,
     ) -> None:
         """Moves the surplus to the end of `running`. `waiting` names the tenants in line."""
         in_line = set(waiting)

@@ -21,7 +21,7 @@ Places = Sequence[MutableSequence[int]]  # for each tile of a page, where it lie
 
 
 @dataclass(frozen=True, slots=True)
-class Tiling:
+class WindowTiling:
     """The pool writes the places, and attention reads them."""
 
     window: int  # tokens, the widest of the layers
@@ -37,7 +37,7 @@ class Tiling:
 class _WindowIndex(PrefixIndex):
     """Matches only as far as a sequence would find all that is in its window."""
 
-    def __init__(self, page_size: int, tiling: Tiling, whole: Container[int]) -> None:
+    def __init__(self, page_size: int, tiling: WindowTiling, whole: Container[int]) -> None:
         super().__init__(page_size)
         self._tiling, self._whole = tiling, whole
 
@@ -76,7 +76,12 @@ class WindowPool(PagePool):
     """
 
     def __init__(
-        self, page_size: int, page_count: int, idle_limit: int, tiling: Tiling, step_tokens: int
+        self,
+        page_size: int,
+        page_count: int,
+        idle_limit: int,
+        tiling: WindowTiling,
+        step_tokens: int,
     ) -> None:
         super().__init__(page_size, page_count, idle_limit=2 * page_count)
         self.tiling = tiling

@@ -12,8 +12,8 @@ from torch import Tensor
 from blockq.protocol.errors import Unavailable, bad_field
 from blockq.protocol.images import Image
 from blockq.protocol.request import PRIORITIES, Priority, Request
+from blockq.worker.engine.images.fair_lock import FairLock
 from blockq.worker.engine.images.pixels import decode
-from blockq.worker.engine.images.turns import Turns
 from blockq.worker.model.images.families import Family
 from blockq.worker.model.images.tower import Tower
 from blockq.worker.model.load import LoadedModel
@@ -35,12 +35,12 @@ class ImageEncoder:
     def __init__(
         self, loaded: LoadedModel, family: Family, processor: Any, placeholder: int
     ) -> None:
-        self.cores = Turns()
+        self.cores = FairLock()
         self.encoded = 0  # images, since the start
         self._family, self._processor = family, processor
         self._placeholder = placeholder
         self._open = partial(Tower, loaded.folder, family, loaded.device, loaded.dtype)
-        self._line = Turns()
+        self._line = FairLock()
         self._lock = threading.Lock()
         self._kept: OrderedDict[tuple[str | None, str], Encoded] = OrderedDict()
         self._kept_bytes = 0

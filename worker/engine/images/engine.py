@@ -37,5 +37,5 @@ class ImageEngine(ContinuousEngine):
         step = super()._schedule()
         if self.images.encoded:
             for sequence, chunk in zip(step.sequences, step.chunks, strict=True):
-                chunk.given = sequence.task.prompt.given
+                chunk.image_inputs = sequence.task.prompt.given
         return step

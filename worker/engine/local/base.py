@@ -11,7 +11,7 @@ from torch import Tensor
 from blockq.protocol.errors import Code, InvalidRequest
 from blockq.protocol.result import Alternative, Piece
 from blockq.worker.engine.contract import EngineInfo, Event, Failed, Share, Streamed, Task
-from blockq.worker.engine.local.picks import Meanwhile, Takers, pick
+from blockq.worker.engine.local.picks import LogitConsumers, Meanwhile, pick
 from blockq.worker.engine.local.preparer import Preparer
 from blockq.worker.engine.local.sequences import LocalTask, TaskSequence
 from blockq.worker.engine.sampling.draw import Sampler
@@ -93,15 +93,15 @@ class LocalEngine(ABC):
         self._preparer.close()
 
     def _take(
-        self, logits: Tensor, takers: Takers, meanwhile: Meanwhile | None = None
+        self, logits: Tensor, consumers: LogitConsumers, meanwhile: Meanwhile | None = None
     ) -> list[TaskSequence]:
         """Advance each sequence by its row of logits. Returns those that are done with it."""
-        picks = pick(logits, takers, self._sampler, meanwhile)
+        picks = pick(logits, consumers, self._sampler, meanwhile)
         for sequence in picks.not_finite:
             if not sequence.done:
                 self._fail_not_finite(sequence.task)
         done: list[TaskSequence] = []
-        for place, variant in enumerate(takers.variants):
+        for place, variant in enumerate(consumers.variants):
             token = picks.tokens[place]
             if variant.done:  # since the step began, or because another has failed the task
                 self._generated_tokens -= 1
@@ -123,13 +123,13 @@ class LocalEngine(ABC):
                 self._events.append(Streamed(variant.task.key, piece))
             if variant.done:
                 done.append(variant)
-        for (_, label), score in zip(takers.labels, picks.scores, strict=True):
+        for (_, label), score in zip(consumers.labels, picks.scores, strict=True):
             if label.done:  # its task has failed
                 continue
             label.accept(score)
             if label.done:
                 done.append(label)
-        self._generated_tokens += len(takers.variants)
+        self._generated_tokens += len(consumers.variants)
         return done
 
     def _retire(self, done: list[TaskSequence]) -> None:

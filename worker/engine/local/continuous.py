@@ -13,7 +13,7 @@ from blockq.settings.engine import EngineSettings
 from blockq.worker.engine.contract import EngineInfo, EngineLoad, Room, Task
 from blockq.worker.engine.local.base import LocalEngine, is_out_of_memory
 from blockq.worker.engine.local.lookahead import Launched, Lookahead
-from blockq.worker.engine.local.picks import Takers
+from blockq.worker.engine.local.picks import LogitConsumers
 from blockq.worker.engine.local.preparer import Preparer
 from blockq.worker.engine.local.prompt_scores import ScoreMemory
 from blockq.worker.engine.local.sequences import LocalTask, Reading, TaskSequence, Variant
@@ -201,11 +201,11 @@ class ContinuousEngine(LocalEngine):
             self._lookahead.pause()
 
     def _advance(self, step: Step[TaskSequence], logits: Tensor) -> list[TaskSequence]:
-        takers, leaders, readings, row, at = Takers(), [], [], 0, 0
+        consumers, leaders, readings, row, at = LogitConsumers(), [], [], 0, 0
         for place in [*step.prefill_places, len(step.chunks)]:
             if at < place:  # only variants decode
-                takers.variants += cast(list[Variant], step.sequences[at:place])
-                takers.rows += range(row, row := row + place - at)
+                consumers.variants += cast(list[Variant], step.sequences[at:place])
+                consumers.rows += range(row, row := row + place - at)
             at = place + 1
             if place == len(step.chunks) or not (count := step.chunks[place].logits):
                 continue
@@ -214,10 +214,10 @@ class ContinuousEngine(LocalEngine):
             if sequence.followers and -sequence.position < count:
                 leaders.append(sequence)
                 for follower in sequence.followers:
-                    takers.add(row - sequence.position, follower)
+                    consumers.add(row - sequence.position, follower)
             if not isinstance(sequence, Reading):
                 for own in range(row, row + count):
-                    takers.add(own, sequence)
+                    consumers.add(own, sequence)
             elif not sequence.done:
                 if sequence.scores.record(sequence.wanted, logits[row : row + count]):
                     readings.append((sequence, count))
@@ -225,8 +225,8 @@ class ContinuousEngine(LocalEngine):
                     self._fail_not_finite(sequence.task)
             row += count
         ahead = self._lookahead.may_launch()
-        launch = partial(self._launch_ahead, takers.variants) if ahead else None
-        done = self._take(logits, takers, launch)
+        launch = partial(self._launch_ahead, consumers.variants) if ahead else None
+        done = self._take(logits, consumers, launch)
         for reading, rows in readings:
             if not reading.done:  # else a variant has failed the task
                 done += self._advance_reading(reading, rows)

@@ -12,13 +12,13 @@ from blockq.settings.engine import EngineSettings
 from blockq.worker.engine.contract import EngineInfo, EngineLoad, Room
 from blockq.worker.engine.local.base import LocalEngine, is_out_of_memory
 from blockq.worker.engine.local.padded_model import PaddedBatch, PaddedModel
-from blockq.worker.engine.local.picks import Takers
+from blockq.worker.engine.local.picks import LogitConsumers
 from blockq.worker.engine.local.preparer import Preparer
 from blockq.worker.engine.local.sequences import LocalTask, Reading, TaskSequence
 from blockq.worker.engine.sampling.draw import Sampler
 from blockq.worker.model import machine
 from blockq.worker.model.load import LoadedModel
-from blockq.worker.scheduling.line import Line, Turns
+from blockq.worker.scheduling.line import Line, PriorityAging
 
 logger = logging.getLogger(__name__)
 
@@ -62,7 +62,7 @@ class PaddedEngine(LocalEngine):
         self._context = loaded.context
         self._capacity = _token_capacity(loaded, settings)
         self._line = Line[_Batch]()
-        self._turns = Turns()
+        self._turns = PriorityAging()
         self._active = {priority: deque[_Batch]() for priority in PRIORITIES}
         self._batches: dict[TaskSequence, _Batch] = {}
 
@@ -115,10 +115,10 @@ class PaddedEngine(LocalEngine):
             logits = (
                 self._start(batch) if batch.padded is None else self._decode(batch, batch.padded)
             )
-            takers = Takers()
+            consumers = LogitConsumers()
             for row, sequence in batch.running:
-                takers.add(row, sequence)
-            done = self._take(logits, takers)
+                consumers.add(row, sequence)
+            done = self._take(logits, consumers)
         except Exception as error:
             self._recover(batch, error)
             return

@@ -24,7 +24,7 @@ Meanwhile = Callable[[Tensor], None]  # gets the sampled tokens while they are s
 
 
 @dataclass(slots=True)
-class Takers:
+class LogitConsumers:
     """Who takes which row of logits. A label may come with several, in order."""
 
     variants: list[Variant] = field(default_factory=list)
@@ -48,12 +48,14 @@ class Picks:
     not_finite: list[TaskSequence]  # those whose logits hold NaN or overflow
 
 
-def pick(logits: Tensor, takers: Takers, sampler: Sampler, meanwhile: Meanwhile | None) -> Picks:
+def pick(
+    logits: Tensor, consumers: LogitConsumers, sampler: Sampler, meanwhile: Meanwhile | None
+) -> Picks:
     """What it picks for a variant that is done means nothing."""
-    variants, labels = takers.variants, takers.labels
+    variants, labels = consumers.variants, consumers.labels
     scored = _scores(logits, labels) if labels else None
-    if takers.rows != list(range(logits.shape[0])):
-        logits = logits.index_select(0, to_device(takers.rows, logits, torch.int64))
+    if consumers.rows != list(range(logits.shape[0])):
+        logits = logits.index_select(0, to_device(consumers.rows, logits, torch.int64))
     asking, biases, bans, penalties, masks, draws = {}, {}, {}, {}, {}, None
     for place in compress(range(len(variants)), [variant.adjusted for variant in variants]):
         if (variant := variants[place]).done:

@@ -15,11 +15,10 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from blockq.protocol.request import PRIORITIES
-from blockq.worker.engine.local.picks import Takers
+from blockq.worker.engine.local.picks import LogitConsumers
 from blockq.worker.engine.local.sequences import TaskSequence, Variant
 from blockq.worker.model.runner import Runner
-from blockq.worker.scheduling.draft_cost import DraftCost
-from blockq.worker.scheduling.drafts import Drafter
+from blockq.worker.scheduling.drafts import DraftCost, Drafter
 from blockq.worker.scheduling.memory.pages import PagePool
 from blockq.worker.scheduling.pace import tokens_within, work_of
 from blockq.worker.scheduling.step import Step
@@ -27,7 +26,7 @@ from blockq.worker.scheduling.step import Step
 logger = logging.getLogger(__name__)
 
 Drafts = dict[TaskSequence, list[int]]
-Take = Callable[[Tensor, Takers], list[TaskSequence]]
+Take = Callable[[Tensor, LogitConsumers], list[TaskSequence]]
 
 _SMALL_BATCH = 8
 MOST_ROWS = 24  # in a step with drafts
@@ -66,27 +65,27 @@ class Speculation:
     def verify(self, step: Step[TaskSequence], drafts: Drafts, take: Take) -> list[TaskSequence]:
         """Run the step with its drafts. Returns the sequences that are done."""
         self._drafted = sum(map(len, drafts.values()))
-        chunks, takers, row = [], Takers(), 0
+        chunks, consumers, row = [], LogitConsumers(), 0
         for sequence, chunk in zip(step.sequences, step.chunks, strict=True):
             tokens = [*chunk.tokens, *drafts.get(sequence, ())]
             chunks.append(replace(chunk, tokens=tokens, logits=len(tokens)))
             step.work += work_of(chunk.start, len(tokens)) - work_of(chunk.start, 1)
-            takers.add(row, sequence)
+            consumers.add(row, sequence)
             row += len(tokens)
         logits = self._runner.forward(chunks)
         expected = {sequence: iter(drafts.get(sequence, ())) for sequence in step.sequences}
-        done = take(logits, takers)
-        while (takers := _guessed_right(takers, expected)).variants:
+        done = take(logits, consumers)
+        while (consumers := _guessed_right(consumers, expected)).variants:
             try:
-                done += take(logits, takers)
+                done += take(logits, consumers)
             except Exception as error:  # what was taken so far stands
                 self.takes_blame(error)
                 break
             # The KV of wrong guesses lies past `computed`, where the next step writes over it.
-            for variant in takers.variants:
+            for variant in consumers.variants:
                 if variant.pages:  # else its task has failed
                     variant.computed += 1
-            step.tokens += len(takers.variants)
+            step.tokens += len(consumers.variants)
         return done
 
     def record(self, step: Step[TaskSequence], seconds: float) -> None:
@@ -133,10 +132,12 @@ class Speculation:
         return True
 
 
-def _guessed_right(takers: Takers, expected: dict[TaskSequence, Iterator[int]]) -> Takers:
+def _guessed_right(
+    consumers: LogitConsumers, expected: dict[TaskSequence, Iterator[int]]
+) -> LogitConsumers:
     """Those whose new token is the next of their draft, each with the row after that token."""
-    following = Takers()
-    for row, variant in zip(takers.rows, takers.variants, strict=True):
+    following = LogitConsumers()
+    for row, variant in zip(consumers.rows, consumers.variants, strict=True):
         if not variant.done and variant.tokens[-1] == next(expected[variant], None):
             following.add(row + 1, variant)
     return following

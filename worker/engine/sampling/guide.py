@@ -41,7 +41,7 @@ class GuideRules:
         return self.thoughts_only or self.grammar is not None
 
 
-class _Part(Enum):
+class _Phase(Enum):
     START = auto()  # where the model chooses whether to think
     THOUGHTS = auto()
     GAP = auto()
@@ -61,7 +61,7 @@ class Guide:
         self.strict = StrictCalls(rules.strict) if rules.strict else None
         self._rules = rules
         self._grammar = rules.grammar and rules.grammar.copy()
-        self._part = _Part.START if rules.thoughts else _Part.ANSWER
+        self._phase = _Phase.START if rules.thoughts else _Phase.ANSWER
         self._forced: deque[int] = deque()
         self._count = 0
         self._was_thought = False  # the last token was freely chosen within thoughts
@@ -71,19 +71,19 @@ class Guide:
 
     def allowed(self, width: int) -> Mask | None:
         """None if all tokens are. The bits past `width` mean nothing."""
-        rules, part, size = self._rules, self._part, -(-width // 8)
+        rules, phase, size = self._rules, self._phase, -(-width // 8)
         if self._forced:
             return _with(np.zeros(size, np.uint8), self._forced[0])
         if self.strict and (held := self.strict.allowed()) is not None:
             return held[:size]
         may_end = self._count >= rules.min_tokens
-        if self._grammar and part is not _Part.THOUGHTS:
+        if self._grammar and phase is not _Phase.THOUGHTS:
             mask = self._grammar.allowed()[:size]
-            if rules.thoughts and part is _Part.START:
+            if rules.thoughts and phase is _Phase.START:
                 mask = _with(mask, rules.thoughts.opening[0])
             if may_end:
                 return mask
-        elif may_end and not (rules.constrained and part is _Part.THOUGHTS):
+        elif may_end and not (rules.constrained and phase is _Phase.THOUGHTS):
             return None
         else:
             mask = np.full(size, 0xFF, np.uint8)
@@ -100,43 +100,43 @@ class Guide:
         self._count += 1
         if self.strict:
             self.strict.accept(token)
-        self._was_thought = self._part is _Part.THOUGHTS and not self._forced
+        self._was_thought = self._phase is _Phase.THOUGHTS and not self._forced
         if self._forced:
             self._forced.popleft()
-        if self._part is _Part.GAP:
+        if self._phase is _Phase.GAP:
             if not self._forced:
                 self._answer()
             return False
-        if self._part is _Part.START and rules.thoughts and rules.constrained:
+        if self._phase is _Phase.START and rules.thoughts and rules.constrained:
             if token == rules.thoughts.opening[0]:
-                self._part = _Part.THOUGHTS
+                self._phase = _Phase.THOUGHTS
                 self._forced.extend(rules.thoughts.opening[1:])
             else:
                 self._answer()
-        if self._part is _Part.ANSWER and self._grammar:
+        if self._phase is _Phase.ANSWER and self._grammar:
             self.complete = self._grammar.accept(token)
-        return not (self._part is _Part.ANSWER and rules.thoughts_only)
+        return not (self._phase is _Phase.ANSWER and rules.thoughts_only)
 
     def follow(self, *, thinking: bool, answering: bool) -> None:
         thoughts = self._rules.thoughts
-        if thinking and self._part is _Part.ANSWER and not self._rules.constrained:
-            self._part, self._cut_short = _Part.THOUGHTS, False  # gpt-oss may think again
-        if thoughts is None or self._part in (_Part.GAP, _Part.ANSWER):
+        if thinking and self._phase is _Phase.ANSWER and not self._rules.constrained:
+            self._phase, self._cut_short = _Phase.THOUGHTS, False  # gpt-oss may think again
+        if thoughts is None or self._phase in (_Phase.GAP, _Phase.ANSWER):
             return
         if thinking:
-            self._part, self.has_thought = _Part.THOUGHTS, True
+            self._phase, self.has_thought = _Phase.THOUGHTS, True
             self.thought_tokens += self._was_thought
             if self.thought_tokens >= thoughts.budget and not self._cut_short:
                 self._cut_short = True
                 self._forced.extend(thoughts.closing)
         elif answering:
             self._forced = deque(thoughts.gap if self._rules.constrained else ())
-            self._part = _Part.GAP
+            self._phase = _Phase.GAP
             if not self._forced:
                 self._answer()
 
     def _answer(self) -> None:
-        self._part, self.complete = _Part.ANSWER, self._rules.thoughts_only
+        self._phase, self.complete = _Phase.ANSWER, self._rules.thoughts_only
 
 
 def _with(mask: Mask, token: int) -> Mask:

@@ -27,7 +27,7 @@ _AS_CALLS: tuple[Change, ...] = (list, turns.one_call_each)  # which leave calls
 _LONGEST_KEY = 4096  # bytes, of the chats whose layout is remembered
 
 
-class Layout(NamedTuple):
+class ChatLayout(NamedTuple):
     """In the order in which they matter to the model."""
 
     tools_in_words: bool
@@ -51,7 +51,7 @@ class LeftOut(Exception):
         self.kind, self.index = kind, index  # of "messages" or of "tools"
 
 
-class Adapter:
+class ChatAdapter:
     def __init__(self, template: Template, format: CallFormat | None) -> None:
         """Without a `format`, the calls that the template asks for could not be read."""
         self._template = template
@@ -85,17 +85,17 @@ class Adapter:
             layout = self._layout(messages, tools, variables)
         return self._template.apply(*layout.of(messages, tools), **variables)
 
-    def _layout_of_roles(self, key: bytes) -> Layout:
+    def _layout_of_roles(self, key: bytes) -> ChatLayout:
         roles, variables = msgspec.json.decode(key)
         messages = [{"role": role, "content": "a" * has_text} for role, has_text in roles]
         return self._layout(messages, [], variables)
 
-    def _layout(self, messages: list[Json], tools: list[Tool], variables: Json) -> Layout:
+    def _layout(self, messages: list[Json], tools: list[Tool], variables: Json) -> ChatLayout:
         """From the plainest layout, each choice goes back to the mildest that loses nothing."""
         traced = _Traced(messages, tools, self._template.image_mark)
         tried: list[tuple[object, Exception | None]] = []
 
-        def fault(layout: Layout) -> Exception | None:
+        def fault(layout: ChatLayout) -> Exception | None:
             try:
                 chat = layout.of(traced.messages, traced.tools)
             except Exception as error:
@@ -110,13 +110,13 @@ class Adapter:
             tried.append((chat, found))
             return found
 
-        options = dict(zip(Layout._fields, self._choices, strict=True))
+        options = dict(zip(ChatLayout._fields, self._choices, strict=True))
         if not self._template.shows_calls and any("tool_calls" in each for each in messages):
             options["calls"] = [each for each in options["calls"] if each not in _AS_CALLS]
-        mildest = Layout(*(choices[0] for choices in options.values()))
+        mildest = ChatLayout(*(choices[0] for choices in options.values()))
         if (first := fault(mildest)) is None:
             return mildest
-        layout = Layout(*(choices[-1] for choices in options.values()))
+        layout = ChatLayout(*(choices[-1] for choices in options.values()))
         for name, choices in options.items():
             milder = (layout._replace(**{name: choice}) for choice in choices)
             layout = next((each for each in milder if fault(each) is None), layout)

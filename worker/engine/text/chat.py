@@ -11,7 +11,7 @@ from blockq.protocol.chat import earlier_calls
 from blockq.protocol.errors import Code, InvalidRequest, bad_field, shown
 from blockq.protocol.request import Request
 from blockq.protocol.spellings import Json
-from blockq.worker.engine.text.adapting import Adapter, LeftOut
+from blockq.worker.engine.text.adapting import ChatAdapter, LeftOut
 from blockq.worker.engine.text.effort import effort_variables
 from blockq.worker.engine.text.parsing.calls import CallReader
 from blockq.worker.engine.text.parsing.formats import (
@@ -45,7 +45,7 @@ class ChatTemplate:
         self._template = template = Template(tokenizer, image_mark)
         self._marks = thought_marks(template.source)
         own = self._own_format()
-        self._adapter = Adapter(template, own)
+        self._adapter = ChatAdapter(template, own)
         self._efforts = effort_variables(template)
         own = unwrapping(own or HERMES, template.source)
         # Of its calls. Where tools are described in words, the model is asked for Hermes' too.

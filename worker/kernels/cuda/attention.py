@@ -134,7 +134,7 @@ def _width(size: int) -> int:
     return max(_SMALLEST_DOT, 1 << (size - 1).bit_length())
 
 
-class Tiling(NamedTuple):
+class AttentionTiling(NamedTuple):
     """What whoever makes the tiles has to know."""
 
     prefill_tokens: int  # in a tile at most
@@ -166,7 +166,7 @@ class PagedAttention:
         self._keys = max(min(64, 16384 // row_bytes), _SMALLEST_DOT)
         self._prefill_rows = max(min(2 * self._keys, 32768 // row_bytes), _width(group))
         self._shared_rows = max(self._keys, _width(group))
-        self.tiling = Tiling(
+        self.tiling = AttentionTiling(
             self._prefill_rows // group,
             self._shared_rows // group,
             -(-_PROGRAMS_EACH * processors // kv_heads),
@@ -222,9 +222,9 @@ class PagedAttention:
         )  # fmt: skip
 
 
-def agree_on_tiling(attentions: list[PagedAttention]) -> Tiling:
+def agree_on_tiling(attentions: list[PagedAttention]) -> AttentionTiling:
     """A step is laid out once, so its tiles must suit the layers of every shape."""
     tokens, sharers, enough = zip(*(own.tiling for own in attentions), strict=True)
     for own in attentions:
-        own.tiling = Tiling(min(tokens), min(sharers), max(enough))
+        own.tiling = AttentionTiling(min(tokens), min(sharers), max(enough))
     return attentions[0].tiling

@@ -15,9 +15,9 @@ from blockq.worker.model.describe.families import describe_experts
 from blockq.worker.model.source.checkpoint import discard, release
 
 
-def activation_struct(activation: Activation) -> abi.Activation:
+def activation_struct(activation: Activation) -> abi.ActivationStruct:
     kind = abi.ACTIVATIONS.index(activation.kind)
-    return abi.Activation(kind, activation.slope, activation.limit)
+    return abi.ActivationStruct(kind, activation.slope, activation.limit)
 
 
 class PackedExperts(nn.Module):
@@ -27,14 +27,14 @@ class PackedExperts(nn.Module):
         super().__init__()
         self._kernels = packer.kernels
         self._matrices = []
-        self.each = (abi.Mlp * len(mlps.down))()
+        self.each = (abi.MlpStruct * len(mlps.down))()
         activation = activation_struct(mlps.activation)
         for index in range(len(self.each)):
             gate, up, down = (_contiguous(own[index]) for own in (mlps.gate, mlps.up, mlps.down))
             biases = [own[index] for own in mlps.biases or ()]
             first = packer.pack_gated(gate, up, biases[:2], quantize=quantize)
             second = packer.pack([down], *biases[2:], quantize=quantize)
-            self.each[index] = abi.Mlp(first.struct, second.struct, activation, True)
+            self.each[index] = abi.MlpStruct(first.struct, second.struct, activation, True)
             self._matrices.append((first, second))
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
@@ -45,7 +45,7 @@ class PackedExperts(nn.Module):
         ids = top_k_index.int().reshape(count, chosen).contiguous()
         weights = top_k_weights.float().reshape(count, chosen).contiguous()
         out = torch.empty_like(rows)
-        experts = abi.Experts(each=self.each, count=len(self.each), chosen=chosen)
+        experts = abi.ExpertsStruct(each=self.each, count=len(self.each), chosen=chosen)
         self._kernels.run("mix_experts", experts, count, *map(address, (rows, ids, weights, out)))
         return out.to(hidden_states.dtype)
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from blockq.settings.engine import EngineSettings
 from blockq.worker.kernels import abi
-from blockq.worker.kernels.cpu import Step
+from blockq.worker.kernels.cpu import StepArrays
 from blockq.worker.kernels.matrix import address
 from blockq.worker.kernels.memory import allocate
 from blockq.worker.model.cpu.kv import CpuKV
@@ -34,10 +34,10 @@ class FusedRunner(Runner):
         kv = kv_type(kernels, weights.shapes, page_count)
         super().__init__(kv, context, settings, f"fused, {kernels.level} kernels")
         self._weights, self.adapted = weights, bool(weights.model.adapter_count)
-        layers = (abi.Layer * len(weights.layers))(*weights.layers)
+        layers = (abi.LayerStruct * len(weights.layers))(*weights.layers)
         for index, (cache, options) in weights.attentions.items():
             layers[index].attention = kv.describe(cache, options)
-        self._model = model = abi.Model.from_buffer_copy(weights.model)
+        self._model = model = abi.ModelStruct.from_buffer_copy(weights.model)
         model.layers, model.page_count = layers, kv.page_count
         model.interrupt = pointer(self.interrupt)
         self._logits = torch.empty(0, model.head.outputs, dtype=torch.float32)
@@ -48,17 +48,17 @@ class FusedRunner(Runner):
             self.hold_states(states, f"{kernels.level}1")
 
     def forward(self, chunks: Sequence[Chunk]) -> Tensor:
-        step = Step(chunks)
+        step = StepArrays(chunks)
         if step.logits > len(self._logits):
             self._logits = allocate(2 * step.logits, self._logits.shape[1], dtype=torch.float32)
         rows = self._weights.table_rows(token for chunk in chunks for token in chunk.tokens)
-        given = places = None
-        if any(chunk.given for chunk in chunks):
+        embedded = places = None
+        if any(chunk.image_inputs for chunk in chunks):
             if embeddings := step_embeddings(chunks):
-                given = self._addresses(embeddings, sum(len(chunk.tokens) for chunk in chunks))
+                embedded = self._addresses(embeddings, sum(len(chunk.tokens) for chunk in chunks))
             if grid := step_grid(chunks):
                 places = self._places(grid)
-        arrays = map(address, (rows, given, places, self._logits))
+        arrays = map(address, (rows, embedded, places, self._logits))
         self._weights.kernels.run("forward", self._model, step.struct, step.tokens, *arrays)
         return self._logits[: step.logits]
 

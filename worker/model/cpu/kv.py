@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from blockq.worker.kernels import abi
-from blockq.worker.kernels.cpu import Kernels, Step
+from blockq.worker.kernels.cpu import Kernels, StepArrays
 from blockq.worker.kernels.matrix import address
 from blockq.worker.kernels.memory import allocate, round_up
 from blockq.worker.kernels.reference import AttentionOptions
@@ -40,10 +40,10 @@ class CpuKV(PagedKV):
         size = sum(map(layer_values, shapes)) * kernels.operand.itemsize
         return size if size % (2 * _SYSTEM_PAGE) else size + _SYSTEM_PAGE
 
-    def describe(self, layer: int, options: AttentionOptions) -> abi.Attention:
+    def describe(self, layer: int, options: AttentionOptions) -> abi.AttentionStruct:
         """Any sinks must be contiguous float32, and outlive the result."""
         shape = self._shapes[layer]
-        return abi.Attention(
+        return abi.AttentionStruct(
             kv=self._layers[layer].data_ptr(),
             sinks=address(options.sinks),
             page_bytes=self._page_bytes,
@@ -57,12 +57,12 @@ class CpuKV(PagedKV):
             softcap=options.softcap or 0,
         )
 
-    def plan(self, chunks: Sequence[Chunk]) -> Step:
-        return Step(chunks)
+    def plan(self, chunks: Sequence[Chunk]) -> StepArrays:
+        return StepArrays(chunks)
 
     def attend(
         self,
-        plan: Step,
+        plan: StepArrays,
         layer: int,
         query: Tensor,
         key: Tensor,

@@ -12,21 +12,21 @@ from blockq.worker.kernels.memory import allocate, round_up
 from blockq.worker.kernels.reference import AttentionOptions
 from blockq.worker.model.cpu.kv import CpuKV, layer_values
 from blockq.worker.model.kv import LayerShape, PagedKV
-from blockq.worker.scheduling.windows import Tiling
+from blockq.worker.scheduling.windows import WindowTiling
 
 _MOST_WASTE = 1.1  # the size of a page's tiles, against what its layers need
 _MOST_GAIN = 16  # pages, for each one that the memory would hold whole
 
 
 @dataclass(frozen=True, slots=True)
-class _Layout:
+class _TileLayout:
     tile_values: int
     lasting: int  # how many of a page's tiles, which come first
     tiles: int
     spots: dict[int, tuple[int, int]]  # for each layer, its tile and where it begins there
 
 
-def _lay_out(shapes: Sequence[LayerShape], tile_values: int) -> _Layout:
+def _lay_out(shapes: Sequence[LayerShape], tile_values: int) -> _TileLayout:
     spots, tiles, lasting = {}, 0, 0
     for windowed in (False, True):
         lasting, filled = tiles, tile_values
@@ -36,10 +36,10 @@ def _lay_out(shapes: Sequence[LayerShape], tile_values: int) -> _Layout:
                     tiles, filled = tiles + 1, 0
                 spots[layer] = tiles - 1, filled
                 filled += layer_values(shape)
-    return _Layout(tile_values, lasting, tiles, spots)
+    return _TileLayout(tile_values, lasting, tiles, spots)
 
 
-def _best_layout(shapes: Sequence[LayerShape]) -> _Layout:
+def _best_layout(shapes: Sequence[LayerShape]) -> _TileLayout:
     """Of those that waste least, the one with the fewest tiles for the scheduler to place."""
     widths = [layer_values(shape) for shape in shapes]
     sizes = {width * count for width in widths for count in range(1, len(widths) + 1)}
@@ -71,9 +71,9 @@ class TiledKV(CpuKV):
         self._places = [array("i", [0]) * self.page_count for _ in range(layout.tiles)]
         window = max(shape.window or 0 for shape in shapes)
         lasting, passing = self._places[: layout.lasting], self._places[layout.lasting :]
-        self.window_tiling = Tiling(window, count, lasting, passing)
+        self.window_tiling = WindowTiling(window, count, lasting, passing)
 
-    def describe(self, layer: int, options: AttentionOptions) -> abi.Attention:
+    def describe(self, layer: int, options: AttentionOptions) -> abi.AttentionStruct:
         attention = super().describe(layer, options)
         attention.places, _ = self._places[self._layout.spots[layer][0]].buffer_info()
         return attention

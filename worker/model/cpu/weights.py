@@ -60,12 +60,12 @@ class FusedWeights:
         self.layers = [self._layer(*each) for each in enumerate(decoder.layers)]
         embedding = self._matrix([decoder.embedding], vocabulary_format(quantize))
         if decoder.head.weight is decoder.embedding.weight and _bias(decoder.head) is None:
-            head = self._adapt(abi.Matrix.from_buffer_copy(embedding), [decoder.head])
+            head = self._adapt(abi.MatrixStruct.from_buffer_copy(embedding), [decoder.head])
         else:
             head = self._matrix([decoder.head], vocabulary_format(quantize))
         frequencies = torch.cat([torch.empty(0), *(own.frequencies for own in rotaries)])
         scales = [own.scale for own in rotaries for _ in own.frequencies]
-        self.model = abi.Model(
+        self.model = abi.ModelStruct(
             embedding=embedding,
             head=head,
             final_norm=self._norm(decoder.norm),
@@ -101,9 +101,9 @@ class FusedWeights:
             return StoredMatrix(table).look_up(ids).mul_(scale)
         return table.detach().index_select(0, ids).float().mul_(scale)
 
-    def _layer(self, index: int, layer: Layer) -> abi.Layer:
+    def _layer(self, index: int, layer: Layer) -> abi.LayerStruct:
         mixer = layer.mixer.body
-        out = abi.Layer(
+        out = abi.LayerStruct(
             before_mixer=self._norm(layer.mixer.before),
             after_mixer=self._norm(layer.mixer.after),
             after_sum=self._norm(layer.sum_norm),
@@ -138,8 +138,8 @@ class FusedWeights:
             out.token_mlp, out.after_token_mlp = self._mlp(mlp.body), self._norm(mlp.after)
         return out
 
-    def _heads(self, attention: Attention) -> abi.Heads:
-        heads = abi.Heads(
+    def _heads(self, attention: Attention) -> abi.HeadsStruct:
+        heads = abi.HeadsStruct(
             query_norm=self._norm(attention.query_norm),
             key_norm=self._norm(attention.key_norm),
             value_norm=self._norm(attention.value_norm),
@@ -159,11 +159,11 @@ class FusedWeights:
         sinks = None if options.sinks is None else options.sinks.detach().float().clone()
         return AttentionOptions(options.scale, options.window, options.softcap, sinks)
 
-    def _delta(self, rule: DeltaRule) -> abi.Delta:
+    def _delta(self, rule: DeltaRule) -> abi.DeltaStruct:
         if rule.taps.shape[1] > abi.TAPS:
             raise CannotPack(f"its convolution is longer than {abi.TAPS} tokens")
         taps = pad(rule.taps.flip(1), len(rule.taps), abi.TAPS).flip(1)
-        delta = abi.Delta(
+        delta = abi.DeltaStruct(
             taps=self._vector(taps.T.flatten()),
             rates=self._vector(rule.rates),
             time_bias=self._vector(rule.time_bias),
@@ -177,7 +177,7 @@ class FusedWeights:
         self._state_floats += self.kernels.library.delta_floats(delta)
         return delta
 
-    def _mlp(self, mlp: Mlp) -> abi.Mlp:
+    def _mlp(self, mlp: Mlp) -> abi.MlpStruct:
         if mlp.gated:
             weights, bias = [stored_weight(own.weight) for own in mlp.up], _bias(*mlp.up)
             gate, up = weights if len(weights) == 2 else _halves(weights[0])
@@ -187,16 +187,16 @@ class FusedWeights:
         else:
             first = self._matrix(mlp.up, self._quantize)
         down = self._matrix([mlp.down], self._quantize)
-        return abi.Mlp(first, down, activation_struct(mlp.activation), mlp.gated)
+        return abi.MlpStruct(first, down, activation_struct(mlp.activation), mlp.gated)
 
-    def _experts(self, experts: Experts) -> abi.Experts:
+    def _experts(self, experts: Experts) -> abi.ExpertsStruct:
         count = len(experts.mlps.down)
         if not 0 < experts.chosen <= count:
             raise CannotPack(f"it chooses {experts.chosen} of {count} experts")
         packed = PackedExperts(experts.mlps, self._packer, self._quantize)
         self._kept.append(packed)
         self._packed(experts.mlps)
-        return abi.Experts(
+        return abi.ExpertsStruct(
             router=self._matrix([experts.router], "none"),  # an error here picks another expert
             each=packed.each,
             scales=self._vector(experts.scales),
@@ -205,14 +205,14 @@ class FusedWeights:
             normalized=experts.normalized,
         )
 
-    def _matrix(self, linears: Sequence[Linear], quantize: Quantize) -> abi.Matrix:
+    def _matrix(self, linears: Sequence[Linear], quantize: Quantize) -> abi.MatrixStruct:
         weights = [stored_weight(own.weight) for own in linears]
         matrix = self._packer.pack(weights, _bias(*linears), quantize=quantize)
         return self._adapt(self._keep(matrix), linears)
 
     def _adapt(
-        self, matrix: abi.Matrix, linears: Sequence[Linear], *, gated: bool = False
-    ) -> abi.Matrix:
+        self, matrix: abi.MatrixStruct, linears: Sequence[Linear], *, gated: bool = False
+    ) -> abi.MatrixStruct:
         if any(stacks := [low_ranks_of(own) for own in linears]):
             numbers = range(1, self._adapter_count + 1)
             parts = [[own.of(number) if own else None for own in stacks] for number in numbers]
@@ -222,16 +222,16 @@ class FusedWeights:
             matrix.low_ranks = self._low_ranks[-1].address
         return matrix
 
-    def _keep(self, matrix: PackedMatrix) -> abi.Matrix:
+    def _keep(self, matrix: PackedMatrix) -> abi.MatrixStruct:
         self._kept.append(matrix)
         trim_heap()
         return matrix.struct
 
-    def _norm(self, norm: Norm | None) -> abi.Norm:
+    def _norm(self, norm: Norm | None) -> abi.NormStruct:
         if norm is None:
-            return abi.Norm()
+            return abi.NormStruct()
         weight, bias = self._vector(norm.weight), self._vector(norm.bias)
-        return abi.Norm(weight, bias, norm.epsilon, norm.centered)
+        return abi.NormStruct(weight, bias, norm.epsilon, norm.centered)
 
     def _vector(self, values: Tensor | None) -> int | None:
         if values is None:

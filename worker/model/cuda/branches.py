@@ -10,13 +10,13 @@ from blockq.worker.kernels.cuda import delta
 from blockq.worker.kernels.cuda.layers import HeadNorms, add_norm, gate, rotate_write
 from blockq.worker.model.cuda.experts import GroupedExperts
 from blockq.worker.model.cuda.kv import Plan, TritonKV
-from blockq.worker.model.cuda.linear import Product, merged
+from blockq.worker.model.cuda.weights import Product, merged
 from blockq.worker.model.describe.decoder import Attention, DeltaRule, Experts, Mlp, Norm, Rotary
 from blockq.worker.model.stock.adapters import LowRanks
 from blockq.worker.model.stock.packing import CannotPack
 
 
-class Pass(NamedTuple):
+class StepContext(NamedTuple):
     """What all layers of one step share."""
 
     kv: TritonKV
@@ -47,7 +47,7 @@ class AttentionBranch:
         weights: Any = (norm and norm.weight for norm in norms)
         self._norms = HeadNorms(present[0].epsilon if present else 0.0, *weights)
 
-    def __call__(self, rows: Tensor, step: Pass) -> Tensor:
+    def __call__(self, rows: Tensor, step: StepContext) -> Tensor:
         own, (kv, plan, turns) = self._own, step
         query, gates = rotate_write(
             self._qkv(rows),
@@ -78,7 +78,7 @@ class DeltaBranch:
         self.end = middle + own.value_heads * own.key_size * own.value_size
         self._parts = slice(first, middle), slice(middle, self.end)
 
-    def __call__(self, rows: Tensor, step: Pass) -> Tensor:
+    def __call__(self, rows: Tensor, step: StepContext) -> Tensor:
         own, runs, projected = self._own, step.plan.runs, self._input(rows)
         past, heads = (step.kv.states[:, part] for part in self._parts)
         qkv = delta.convolve(projected, self._taps, past, runs)

@@ -22,8 +22,8 @@ from blockq.worker.model.stock.packing import packed_context, run_packed, trace_
 from blockq.worker.model.stock.recurrent import is_recurrent
 
 if TYPE_CHECKING:  # what needs Triton is imported late, since the last path does without
-    from blockq.worker.model.cuda.kv import Extras
-    from blockq.worker.model.cuda.models import Model
+    from blockq.worker.model.cuda.kv import AttentionExtras
+    from blockq.worker.model.cuda.models import CudaModel
     from blockq.worker.model.cuda.runner import CudaRunner
 
 logger = logging.getLogger(__name__)
@@ -100,21 +100,20 @@ class _Paths:
         return GeneralRunner(self._module, kv, self.context, settings, "general, torch attention")
 
     def tuned(self) -> Build | None:
-        from blockq.worker.model.cuda import flash
         from blockq.worker.model.cuda.experts import group_experts
         from blockq.worker.model.cuda.fused import FusedModel
-        from blockq.worker.model.cuda.kv import PLAIN, Extras
-        from blockq.worker.model.cuda.models import Model, StockModel
+        from blockq.worker.model.cuda.kv import PLAIN, AttentionExtras, FlashPrefill, has_flash
+        from blockq.worker.model.cuda.models import CudaModel, StockModel
 
-        def proven(model: Model, extras: Extras) -> Model:
+        def proven(model: CudaModel, extras: AttentionExtras) -> CudaModel:
             self.checked(partial(self._runner, model, extras), extras.fp8)
             return model
 
-        def improved(extras: Extras) -> Build:
+        def improved(extras: AttentionExtras) -> Build:
             self._check_attention(extras)
             return partial(self._runner, proven(model, extras), extras)
 
-        def fused() -> Model | None:
+        def fused() -> CudaModel | None:
             decoder = describe(self._module)
             return proven(FusedModel(decoder), PLAIN) if decoder else None
 
@@ -127,16 +126,17 @@ class _Paths:
         self._state_floats = model.state_floats
         better = None
         if self._settings.kv_dtype == "fp8":
-            better = attempt("FP8 for the KV cache", lambda: improved(Extras(fp8=True)))
+            better = attempt("FP8 for the KV cache", lambda: improved(AttentionExtras(fp8=True)))
         # FlashAttention takes no sinks, and no FP8 pages beside wider queries.
-        if not better and flash.is_installed() and all(o.sinks is None for o in self._options):
+        if not better and has_flash() and all(o.sinks is None for o in self._options):
             better = attempt(
-                "FlashAttention", lambda: improved(Extras(flash=flash.FlashPrefill(self.context)))
+                "FlashAttention",
+                lambda: improved(AttentionExtras(flash=FlashPrefill(self.context))),
             )
         return better or partial(self._runner, model, PLAIN)
 
     def _runner(
-        self, model: "Model", extras: "Extras", pages: int, settings: EngineSettings
+        self, model: "CudaModel", extras: "AttentionExtras", pages: int, settings: EngineSettings
     ) -> Runner:
         from blockq.worker.model.cuda.fused import FusedModel
         from blockq.worker.model.cuda.kv import TritonKV
@@ -151,7 +151,7 @@ class _Paths:
             runner.keep_states(probe.STATES)
         return runner
 
-    def _check_attention(self, extras: "Extras") -> None:
+    def _check_attention(self, extras: "AttentionExtras") -> None:
         from blockq.worker.model.cuda.checks import check_attention
 
         dtype, device = self._loaded.dtype, self._loaded.device

@@ -9,8 +9,8 @@ from torch import Tensor
 from blockq.worker.kernels.reference import AttentionOptions
 from blockq.worker.model.cuda.fallback import compare
 from blockq.worker.model.cuda.graphs import Graphs
-from blockq.worker.model.cuda.kv import PLAIN, Extras, TritonKV
-from blockq.worker.model.cuda.layout import Columns, Room
+from blockq.worker.model.cuda.kv import PLAIN, AttentionExtras, TritonKV
+from blockq.worker.model.cuda.layout import Room, StepColumns
 from blockq.worker.model.cuda.runner import CudaRunner
 from blockq.worker.model.kv import PAGE_SIZE, LayerShape, TorchKV
 from blockq.worker.scheduling.chunk import Chunk
@@ -27,7 +27,7 @@ def check_attention(
     dtype: torch.dtype,
     device: torch.device,
     spans: Sequence[tuple[int, ...]],
-    extras: Extras = PLAIN,
+    extras: AttentionExtras = PLAIN,
     seed: int = 0,
 ) -> None:
     """One step over shuffled pages.
@@ -83,7 +83,7 @@ def check_graphs(runner: CudaRunner, graphs: Graphs, vocabulary: int) -> None:
         chunks = _mixed_step(Room(smaller + 1, len(states) or room.sequences), runner, vocabulary)
         for number, chunk in enumerate(chunks):
             chunk.state, chunk.adapter = number, number % 2 * runner.adapted
-        step = Columns(chunks)
+        step = StepColumns(chunks)
         if graph := graphs.load(step):
             states.zero_()
             graph[1]()

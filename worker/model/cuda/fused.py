@@ -9,7 +9,7 @@ from blockq.worker.model.cuda.branches import (
     DeltaBranch,
     ExpertsBranch,
     MlpBranch,
-    Pass,
+    StepContext,
     normed,
     product_of,
 )
@@ -19,7 +19,7 @@ from blockq.worker.model.stock.adapters import choosing, low_ranks_of
 from blockq.worker.model.stock.packing import CannotPack
 
 
-class _Layer:
+class _FusedLayer:
     """What a branch adds is passed on as `change`, so that the next norm's kernel can add it."""
 
     def __init__(self, layer: Layer, branch_scale: float, state_start: int) -> None:
@@ -33,7 +33,11 @@ class _Layer:
         self._token_mlp = MlpBranch(layer.token_mlp.body) if layer.token_mlp else None
 
     def __call__(
-        self, residual: Tensor, change: Tensor | None, step: Pass, token_inputs: Tensor | None
+        self,
+        residual: Tensor,
+        change: Tensor | None,
+        step: StepContext,
+        token_inputs: Tensor | None,
     ) -> Tensor | None:
         layer = self._layer
         mixed = self._mixer(normed(residual, layer.mixer.before, change), step)
@@ -73,14 +77,14 @@ class FusedModel:
         self.shapes, self.state_floats = decoder.caches, 0
         self._layers = []
         for layer in decoder.layers:
-            self._layers.append(_Layer(layer, decoder.branch_scale, self.state_floats))
+            self._layers.append(_FusedLayer(layer, decoder.branch_scale, self.state_floats))
             self.state_floats = self._layers[-1].state_end
         self._rotaries, inputs = decoder.rotaries, decoder.token_inputs
         self._project_inputs = product_of(inputs.projection) if inputs else None
 
     def body(self, kv: TritonKV, plan: Plan) -> Tensor:
         decoder = self._decoder
-        step = Pass(kv, plan, {own: _turns(own, plan.positions) for own in self._rotaries})
+        step = StepContext(kv, plan, {own: _turns(own, plan.positions) for own in self._rotaries})
         residual, change = embedding(plan.tokens, decoder.embedding.weight), None
         if decoder.embedding_scale != 1:
             residual *= decoder.embedding_scale

@@ -7,8 +7,8 @@ from functools import partial
 import torch
 
 from blockq.worker.model.cuda.kv import Plan, TritonKV, send
-from blockq.worker.model.cuda.layout import Columns, Room, lay_out, spans
-from blockq.worker.model.cuda.models import Model
+from blockq.worker.model.cuda.layout import Room, StepColumns, lay_out, spans
+from blockq.worker.model.cuda.models import CudaModel
 
 Work = Callable[[], object]
 Recorder = Callable[[Work], Work]  # gives what repeats the work on the same addresses
@@ -60,12 +60,12 @@ def recorder_for(device: torch.device) -> Recorder:
 class Graphs:
     """A graph reads and writes fixed addresses: all share one buffer of input and one of output."""
 
-    def __init__(self, model: Model, kv: TritonKV, largest: Room, record: Recorder) -> None:
+    def __init__(self, model: CudaModel, kv: TritonKV, largest: Room, record: Recorder) -> None:
         self.sizes, self._kv = bucket_sizes(largest.tokens), kv
         self.rooms = [Room(size, min(size, largest.sequences)) for size in self.sizes]
         length = spans(self.rooms[-1], kv.tiling).table.start + _TABLE_ENTRIES
         self._numbers = torch.zeros(length, dtype=torch.int32, device=kv.device)
-        sample = model.body(kv, self._send(Columns([]), self.rooms[0]))
+        sample = model.body(kv, self._send(StepColumns([]), self.rooms[0]))
         output = self.output = sample.new_empty(largest.sequences, sample.shape[1])
 
         def work(plan: Plan) -> None:
@@ -73,10 +73,10 @@ class Graphs:
 
         self._graphs: dict[Room, tuple[Plan, Work]] = {}
         for room in reversed(self.rooms):  # the smaller ones then fit in the largest one's memory
-            plan = self._send(Columns([]), room)
+            plan = self._send(StepColumns([]), room)
             self._graphs[room] = plan, record(partial(work, plan))
 
-    def load(self, step: Columns) -> tuple[Plan, Work] | None:
+    def load(self, step: StepColumns) -> tuple[Plan, Work] | None:
         """The graph that computes the step into `output`, with its input. None if none fits."""
         at = bisect_left(self.sizes, step.room.tokens)
         if at == len(self.rooms) or len(step.table) >= _TABLE_ENTRIES:
@@ -87,6 +87,6 @@ class Graphs:
         send(lay_out(step, room, self._kv.tiling), self._numbers)
         return self._graphs[room]
 
-    def _send(self, step: Columns, room: Room) -> Plan:
+    def _send(self, step: StepColumns, room: Room) -> Plan:
         send(lay_out(step, room, self._kv.tiling), self._numbers)
         return self._kv.plan_in(self._numbers, room)

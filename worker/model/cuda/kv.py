@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -11,24 +13,66 @@ from torch import Tensor
 from blockq.worker.kernels.cuda import layers
 from blockq.worker.kernels.cuda.attention import LARGEST_HEAD, PagedAttention, Work, agree_on_tiling
 from blockq.worker.kernels.reference import AttentionOptions
-from blockq.worker.model.cuda.flash import FlashPrefill
-from blockq.worker.model.cuda.layout import Columns, Room, Sections, lay_out, spans
+from blockq.worker.model.cuda.layout import Room, Sections, StepColumns, lay_out, spans
 from blockq.worker.model.kv import PAGE_SIZE, LayerShape, PagedKV
 from blockq.worker.model.stock.packing import CannotPack
 from blockq.worker.scheduling.chunk import Chunk
 
+_FLASH_MODULE = "flash_attn_interface"
+
 Plan = Sections[Tensor]  # views of one int32 tensor on the device
 
 
+def has_flash() -> bool:
+    return find_spec(_FLASH_MODULE) is not None
+
+
+class FlashPrefill:
+    """Prefill through FlashAttention 3. Version 2 cannot read pages of 16 tokens."""
+
+    def __init__(self, context: int) -> None:
+        self._attend = import_module(_FLASH_MODULE).flash_attn_with_kvcache
+        self._width = -(-context // PAGE_SIZE)
+
+    def page_table(self, plan: Plan) -> Tensor:
+        """A row for each prefill. What follows its own pages in that row is never read."""
+        columns = torch.arange(self._width, dtype=torch.int32, device=plan.table.device)
+        return plan.table[(plan.prefill_pages[:, None] + columns).clamp_(max=len(plan.table) - 1)]
+
+    def __call__(
+        self,
+        query: Tensor,
+        kv: list[Tensor],
+        plan: Plan,
+        page_table: Tensor,
+        options: AttentionOptions,
+    ) -> Tensor:
+        """The output for all tokens, of which only the prefills' rows are written."""
+        output: Tensor = self._attend(
+            query,
+            *kv,
+            cache_seqlens=plan.prefill_ends,
+            page_table=page_table,
+            cu_seqlens_q=plan.prefill_bounds,
+            max_seqlen_q=len(query),
+            softmax_scale=options.scale,
+            causal=True,
+            window_size=(options.window - 1, 0) if options.window else (-1, -1),
+            softcap=options.softcap or 0.0,
+            num_splits=1,
+        )
+        return output.contiguous()
+
+
 @dataclass(frozen=True, slots=True)
-class Extras:
+class AttentionExtras:
     """What attention may use besides the Triton kernels on the model's own type."""
 
     fp8: bool = False  # for K and V, with no scale
     flash: FlashPrefill | None = None
 
 
-PLAIN = Extras()
+PLAIN = AttentionExtras()
 
 
 def send(numbers: Any, buffer: Tensor) -> None:
@@ -45,7 +89,7 @@ class TritonKV(PagedKV):
         page_count: int,
         dtype: torch.dtype,
         device: torch.device,
-        extras: Extras = PLAIN,
+        extras: AttentionExtras = PLAIN,
     ) -> None:
         if not all(own.key_size == own.value_size <= LARGEST_HEAD for own in shapes):
             raise CannotPack(f"its keys and values differ in size, or are past {LARGEST_HEAD}")
@@ -93,7 +137,7 @@ class TritonKV(PagedKV):
         super().write_pages(pages, content)
 
     def plan(self, chunks: Sequence[Chunk]) -> Plan:
-        step = Columns(chunks)
+        step = StepColumns(chunks)
         numbers = lay_out(step, step.room, self.tiling)
         buffer = torch.empty(len(numbers), dtype=torch.int32, device=self.device)
         send(numbers, buffer)

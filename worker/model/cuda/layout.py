@@ -13,7 +13,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from blockq.worker.kernels.cuda.attention import DECODE_FIELDS, TILE_FIELDS, Tiling
+from blockq.worker.kernels.cuda.attention import DECODE_FIELDS, TILE_FIELDS, AttentionTiling
 from blockq.worker.kernels.cuda.delta import RUN_FIELDS
 from blockq.worker.model.kv import PAGE_SIZE
 from blockq.worker.scheduling.chunk import Chunk
@@ -52,7 +52,7 @@ class Sections(NamedTuple, Generic[Section]):
 
 
 @lru_cache(256)
-def spans(room: Room, tiling: Tiling) -> Sections[slice]:
+def spans(room: Room, tiling: AttentionTiling) -> Sections[slice]:
     tokens, sequences = room
     prefills = min(tokens // 2, sequences)
 
@@ -83,7 +83,7 @@ def spans(room: Room, tiling: Tiling) -> Sections[slice]:
     return Sections(*found)
 
 
-class Columns:
+class StepColumns:
     """The chunks of a step, read once. The decodes come first here, in their own order."""
 
     def __init__(self, chunks: Sequence[Chunk]) -> None:
@@ -109,7 +109,7 @@ class Columns:
         self.room = Room(len(self.tokens), max(len(chunks), self.rows))
 
 
-def lay_out(step: Columns, room: Room, tiling: Tiling) -> Column:
+def lay_out(step: StepColumns, room: Room, tiling: AttentionTiling) -> Column:
     where = spans(room, tiling)
     numbers = np.zeros(where.table.start + len(step.table) + 1, np.int32)
     out = Sections(*(numbers[span] for span in where))
@@ -164,7 +164,7 @@ def _lay_out_decodes(
     positions: Column,
     pages_at: Column,
     table: Column,
-    tiling: Tiling,
+    tiling: AttentionTiling,
 ) -> None:
     """Those with a common prefix read it together. Long stretches are cut, to fill the GPU."""
     count = len(tokens)

@@ -11,7 +11,7 @@ from blockq.worker.model.kv import LayerShape
 from blockq.worker.model.stock.packing import run_packed
 
 
-class Model(Protocol):
+class CudaModel(Protocol):
     @property
     def shapes(self) -> Sequence[LayerShape]:
         """What a page of its KV holds."""

@@ -8,8 +8,8 @@ from torch import Tensor
 from blockq.settings.engine import EngineSettings
 from blockq.worker.model.cuda.graphs import Graphs
 from blockq.worker.model.cuda.kv import TritonKV
-from blockq.worker.model.cuda.layout import Columns
-from blockq.worker.model.cuda.models import Model
+from blockq.worker.model.cuda.layout import StepColumns
+from blockq.worker.model.cuda.models import CudaModel
 from blockq.worker.model.runner import Runner
 from blockq.worker.model.states import allocate_states
 from blockq.worker.scheduling.chunk import Chunk
@@ -19,7 +19,7 @@ class CudaRunner(Runner):
     kv: TritonKV
 
     def __init__(
-        self, model: Model, kv: TritonKV, context: int, settings: EngineSettings, path: str
+        self, model: CudaModel, kv: TritonKV, context: int, settings: EngineSettings, path: str
     ) -> None:
         super().__init__(kv, context, settings, path)
         self.model = model
@@ -39,7 +39,7 @@ class CudaRunner(Runner):
         sampled, self._sampled = self._sampled, None
         self.steps += 1
         self.kv.settle()
-        step = Columns(chunks)
+        step = StepColumns(chunks)
         graph = self.graphs and self.graphs.load(step)
         plan = graph[0] if graph else self.kv.plan(chunks)
         if sampled is not None and len(sampled):

@@ -46,7 +46,7 @@ def step_embeddings(chunks: Sequence[Chunk]) -> Embeddings | None:
     values, row = [], 0
     for chunk in chunks:
         start, end = chunk.start, chunk.start + len(chunk.tokens)
-        for image in chunk.given.images if chunk.given else ():
+        for image in chunk.image_inputs.images if chunk.image_inputs else ():
             if inside := range(bisect_left(image.at, start), bisect_left(image.at, end)):
                 rows += (image.at[place] + row - start for place in inside)
                 values.append(image.values[inside.start : inside.stop])
@@ -56,12 +56,16 @@ def step_embeddings(chunks: Sequence[Chunk]) -> Embeddings | None:
 
 def step_grid(chunks: Sequence[Chunk]) -> Grid | None:
     """None if each token's place is its position."""
-    grid = next((chunk.given.grid for chunk in chunks if chunk.given), None)
+    grid = next((chunk.image_inputs.grid for chunk in chunks if chunk.image_inputs), None)
     if grid is None:
         return None
     places = []
     for chunk in chunks:
         span = chunk.start, chunk.start + len(chunk.tokens)
-        own = chunk.given.places(*span) if chunk.given else torch.arange(*span).expand(3, -1)
+        own = (
+            chunk.image_inputs.places(*span)
+            if chunk.image_inputs
+            else torch.arange(*span).expand(3, -1)
+        )
         places.append(own)
     return Grid(torch.cat(places, dim=1), grid.axes)

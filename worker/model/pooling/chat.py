@@ -6,7 +6,7 @@ from typing import Any
 from transformers.models.auto import processing_auto
 
 from blockq.worker.model.pooling.inputs import Inputs, Json
-from blockq.worker.model.source.hub import Files
+from blockq.worker.model.source.hub import ModelFiles
 
 _ROLES = {1: ("user",), 2: ("query", "document")}
 # Where the files name no format, these are the signs of a template that wants lists of parts.
@@ -16,7 +16,7 @@ _ALWAYS_FLAT = ("apertus", "deepseek_v3", "gpt_oss", "minicpm3", "seed_oss")
 
 class ChatTemplate:
     def __init__(
-        self, files: Files, folder: str, inputs: Inputs, tokenizer: Any, model_type: str
+        self, files: ModelFiles, folder: str, inputs: Inputs, tokenizer: Any, model_type: str
     ) -> None:
         self._tokenizer = tokenizer
         self.keeps_ending, self._options = inputs.keeps_ending, dict(inputs.template_options)

@@ -7,7 +7,7 @@ from itertools import chain
 import torch
 from torch import Tensor
 
-from blockq.worker.kernels import abi, encoder_abi
+from blockq.worker.kernels import abi
 from blockq.worker.kernels.cpu import Kernels
 from blockq.worker.kernels.matrix import PackedMatrix, pad
 from blockq.worker.kernels.memory import round_up, trim_heap
@@ -20,9 +20,9 @@ from blockq.worker.model.source.checkpoint import release
 from blockq.worker.model.stock.packing import CannotPack
 
 _FORMATS = {
-    torch.float32: abi.Format.F32,
-    torch.bfloat16: abi.Format.BF16,
-    torch.float16: abi.Format.F16,
+    torch.float32: abi.MatrixFormat.F32,
+    torch.bfloat16: abi.MatrixFormat.BF16,
+    torch.float16: abi.MatrixFormat.F16,
 }
 # Threads that work on texts of their own never wait for each other. But each lane reads all the
 # weights, so a large machine has teams.
@@ -49,7 +49,6 @@ class FusedEncoder:
         self.step_tokens = _LANE_TOKENS * (threads // self.lanes)
         self._kernels, self._packer = kernels, Packer(kernels, dtype, release)
         self._quantize: Quantize = quantize
-        kernels.library.encode.argtypes = encoder_abi.SIGNATURE
         self._kept: dict[int, tuple[Tensor, Tensor]] = {}
         self._matrices: list[PackedMatrix] = []
         self._words = encoder.words.contiguous()  # only the rows that are used become resident
@@ -60,8 +59,8 @@ class FusedEncoder:
         scale, relative = encoder.head_size**-0.5, encoder.relative
         if relative is not None:  # with room for a vector that begins at the very end
             relative = torch.nn.functional.pad(relative.flatten() / scale, (0, abi.ALIGN))
-        self._struct = encoder_abi.Encoder(
-            layers=(encoder_abi.Layer * len(layers))(*layers),
+        self._struct = abi.EncoderStruct(
+            layers=(abi.EncoderLayerStruct * len(layers))(*layers),
             words=self._words.data_ptr(),
             positions=self._floats(encoder.positions),
             types=self._floats(encoder.types),
@@ -83,7 +82,7 @@ class FusedEncoder:
             norm_after=encoder.norm_after,
             rms=encoder.rms,
             causal=encoder.causal,
-            mlp_kind=encoder_abi.MLP_KINDS.index(encoder.activation),
+            mlp_kind=abi.ENCODER_MLP_KINDS.index(encoder.activation),
             epsilon=encoder.epsilon,
             scale=scale,
         )
@@ -100,9 +99,9 @@ class FusedEncoder:
         self._kernels.run("encode", self._struct, len(texts), *given, pooled.data_ptr())
         return self._classifier(pooled)
 
-    def _layer(self, layer: Layer) -> encoder_abi.Layer:
+    def _layer(self, layer: Layer) -> abi.EncoderLayerStruct:
         query_norm, key_norm = layer.head_norms or (None, None)
-        return encoder_abi.Layer(
+        return abi.EncoderLayerStruct(
             qkv=self._matrix(layer.qkv),
             output=self._matrix([layer.output]),
             up=self._matrix(layer.up, gated=len(layer.up) == 2),
@@ -115,7 +114,7 @@ class FusedEncoder:
             reach=layer.reach,
         )
 
-    def _matrix(self, linears: Sequence[Linear], gated: bool = False) -> abi.Matrix:
+    def _matrix(self, linears: Sequence[Linear], gated: bool = False) -> abi.MatrixStruct:
         weights = [own.weight for own in linears]
         biases = [own.bias for own in linears if own.bias is not None]
         if gated:
@@ -128,8 +127,8 @@ class FusedEncoder:
         self._matrices.append(matrix)
         return matrix.struct
 
-    def _norm(self, norm: Norm | None) -> encoder_abi.Norm:
-        return encoder_abi.Norm(*map(self._floats, norm or ()))
+    def _norm(self, norm: Norm | None) -> abi.EncoderNormStruct:
+        return abi.EncoderNormStruct(*map(self._floats, norm or ()))
 
     def _floats(self, values: Tensor | None) -> int | None:
         """One copy of a tensor that several layers share."""

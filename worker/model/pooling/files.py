@@ -8,7 +8,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_N
 
 from blockq.worker.model.pooling.chat import ChatTemplate
 from blockq.worker.model.pooling.inputs import Inputs, Json, check_keys, read_inputs
-from blockq.worker.model.source.hub import Files
+from blockq.worker.model.source.hub import ModelFiles
 
 # In the order in which older files, which have a flag for each, join several.
 MODES = {
@@ -70,7 +70,7 @@ def classifies(config: Json) -> bool:
 
 def pools(name: str) -> bool:
     """Whether this is such a model. One that cannot be read is left to the other loader."""
-    files = Files(name)
+    files = ModelFiles(name)
     if Path(name).expanduser().is_file():
         return False
     try:
@@ -89,7 +89,7 @@ def _has_lm_head(config: Json) -> bool:
     return any(name.endswith(endings) for name in config.get("architectures") or ())
 
 
-def read_setup(files: Files) -> Setup:
+def read_setup(files: ModelFiles) -> Setup:
     """Raises ValueError for whatever would change the outputs and is not supported."""
     modules = files.read("modules.json")
     if not modules:
@@ -131,7 +131,7 @@ def _kind(module: Json) -> str:
     return name if package.startswith("sentence_transformers") else str(module["type"])
 
 
-def _pooling(files: Files, module: Json) -> Json:
+def _pooling(files: ModelFiles, module: Json) -> Json:
     config: Json = files.read(module["path"], "config.json")
     if not config:
         raise ValueError(f"it lacks {module['path']}/config.json, which says how to pool")
@@ -148,7 +148,7 @@ def _modes(pooling: Json) -> tuple[str, ...]:
     return modes
 
 
-def _stage(files: Files, module: Json) -> Stage:
+def _stage(files: ModelFiles, module: Json) -> Stage:
     if (kind := _kind(module)) not in _STAGE_KEYS:
         raise ValueError(f"its module {kind} is not supported")
     if module["type"] == "sentence_transformers.models.Normalize":

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from blockq.worker.model.pooling.files import Stage
-from blockq.worker.model.source.hub import Files
+from blockq.worker.model.source.hub import ModelFiles
 
 Head = Callable[[Tensor], Tensor]
 
@@ -62,7 +62,7 @@ def chain(heads: Sequence[Head]) -> Head:
     return run
 
 
-def load_stage(files: Files, stage: Stage, device: torch.device) -> Head:
+def load_stage(files: ModelFiles, stage: Stage, device: torch.device) -> Head:
     """Raises ValueError."""
     if stage.kind == "Normalize":
         return partial(functional.normalize, dim=1)

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
-from blockq.worker.model.source.hub import Files
+from blockq.worker.model.source.hub import ModelFiles
 
 Json = dict[str, Any]
 
@@ -44,7 +44,7 @@ def check_keys(place: str, config: Json, known: Collection[str]) -> None:
         raise ValueError(f"{unknown[0]!r} in {place} is not supported")
 
 
-def read_inputs(files: Files, folder: str) -> Inputs:
+def read_inputs(files: ModelFiles, folder: str) -> Inputs:
     """Raises ValueError."""
     for place in (f"sentence_{family}_config.json" for family in _FAMILIES):
         if own := files.read(folder, place):

@@ -17,7 +17,7 @@ from blockq.worker.model.pooling.chat import ChatTemplate
 from blockq.worker.model.pooling.files import Setup, classifies, read_setup
 from blockq.worker.model.pooling.heads import Head, activation, chain, load_stage
 from blockq.worker.model.source import checkpoint
-from blockq.worker.model.source.hub import Files
+from blockq.worker.model.source.hub import ModelFiles
 from blockq.worker.model.stock.refusals import no_reports, read_config
 from blockq.worker.model.stock.unused import check_tensors
 
@@ -57,7 +57,7 @@ def load_pooling_model(name: str, device: torch.device) -> PoolingModel:
     """`device` is that of the head. Raises SetupError."""
     transformers.logging.disable_progress_bar()
     try:
-        files = Files(name)
+        files = ModelFiles(name)
         setup = read_setup(files)
         if files.folder:
             return _open(files, setup, str(files.folder / setup.subfolder), "", device)
@@ -70,7 +70,7 @@ def load_pooling_model(name: str, device: torch.device) -> PoolingModel:
 
 
 def _open(
-    files: Files, setup: Setup, source: str, subfolder: str, device: torch.device
+    files: ModelFiles, setup: Setup, source: str, subfolder: str, device: torch.device
 ) -> PoolingModel:
     options: dict[str, Any] = {"trust_remote_code": False, "subfolder": subfolder}
     if files.has(setup.subfolder, "adapter_config.json"):
@@ -141,7 +141,7 @@ def _keep_logits(module: Any, tokens: tuple[int, ...]) -> None:
     module.set_output_embeddings(few)
 
 
-def _with_frames(files: Files, setup: Setup, tokenizer: Any, model_type: str) -> Setup:
+def _with_frames(files: ModelFiles, setup: Setup, tokenizer: Any, model_type: str) -> Setup:
     """With what surrounds a text: the chat template, or else an end token that would be lost."""
     inputs, own = setup.inputs, 2 if setup.scores else 1
     # Without modules.json, sentence-transformers takes the template of any tokenizer that has one.

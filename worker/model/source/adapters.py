@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from blockq.protocol.errors import SetupError
-from blockq.worker.model.source.hub import Files
+from blockq.worker.model.source.hub import ModelFiles
 
 MERGE = "merge it into its model with PEFT's merge_and_unload, and serve the result"
 
@@ -61,7 +61,7 @@ class Adapter:
 
 def base_of(name: str) -> str | None:
     """The model that an adapter was trained on. None if `name` is no adapter."""
-    files, config = Files(name), dict[str, Any]()
+    files, config = ModelFiles(name), dict[str, Any]()
     if files.folder:
         with _reading(name):
             config = {} if files.has_weights() else files.read(_CONFIG)
@@ -73,13 +73,13 @@ def base_of(name: str) -> str | None:
     cure = "give that with --model, and the adapter with --lora"
     if not (base := config.get("base_model_name_or_path")):
         raise SetupError(f"the adapter {name!r} does not name its model; {cure}")
-    if (revision := config.get("revision")) not in _LATEST and not Files(base).folder:
+    if (revision := config.get("revision")) not in _LATEST and not ModelFiles(base).folder:
         raise SetupError(f"the adapter {name!r} is for the revision {revision} of {base}; {cure}")
     return str(base)
 
 
 def read_adapter(place: str) -> Adapter:
-    files = Files(place)
+    files = ModelFiles(place)
     with _reading(place):
         if not files.folder and (place.startswith(("/", ".", "~")) or place.count("/") > 1):
             raise ValueError("there is no such folder")

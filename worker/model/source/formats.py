@@ -19,7 +19,7 @@ from blockq.worker.model.stock.refusals import read_tokenizer
 from blockq.worker.model.stock.stand_in import StandIn, StoredMatrix
 
 
-class Source(ABC):
+class ModelSource(ABC):
     path: Path  # of the folder, or of the first file
     config: Any
 
@@ -35,7 +35,7 @@ class Source(ABC):
         """A hash of the config and of every byte of the weights."""
 
 
-class GgufSource(Source):
+class GgufSource(ModelSource):
     def __init__(self, parts: Sequence[Path]) -> None:
         self._parts, self._file = parts, GgufFile(parts)
         self.path, self.config = parts[0], build_config(self._file)
@@ -54,7 +54,7 @@ class GgufSource(Source):
         return digest.hexdigest()
 
 
-class QuantizedFolder(Source):
+class QuantizedFolder(ModelSource):
     def __init__(self, folder: Path, config: Any) -> None:
         self.path, self.config = folder, config
 

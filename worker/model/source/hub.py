@@ -28,7 +28,7 @@ _WEIGHTS = (
 )
 
 
-class Files:
+class ModelFiles:
     """Those of a folder, or of a model on the hub. The cache is tried first."""
 
     def __init__(self, name: str) -> None:

@@ -31,7 +31,7 @@ _ALL = 1 << 30
 
 
 @dataclass(frozen=True, slots=True)
-class _Part:
+class _StateSlice:
     """A tensor within a state's row."""
 
     columns: slice
@@ -62,7 +62,11 @@ class _Cache:
     """What a recurrent layer asks of transformers' cache, for one call."""
 
     def __init__(
-        self, parts: dict[PartName, _Part], states: Tensor, group: _Group, token_by_token: bool
+        self,
+        parts: dict[PartName, _StateSlice],
+        states: Tensor,
+        group: _Group,
+        token_by_token: bool,
     ) -> None:
         self._parts, self._states, self._group = parts, states, group
         self._token_by_token = token_by_token and not group.fresh
@@ -136,7 +140,7 @@ class RecurrentLayers:
     def __init__(self, module: Any) -> None:
         """Watches a plain call, to find the modules that keep a state. Raises CannotPack."""
         self.floats = 0  # of a state
-        self._parts: dict[PartName, _Part] = {}
+        self._parts: dict[PartName, _StateSlice] = {}
         self._mixers: dict[nn.Module, _Mixer] = {}
         calls: dict[nn.Module, dict[Any, Any]] = {}
         tokens = torch.arange(_TRACED_TOKENS, device=module.device)[None]
@@ -174,7 +178,7 @@ class RecurrentLayers:
                 for number, tensor in getattr(layer, kind).items():
                     if tensor is not None and (kind, index, number) not in self._parts:
                         columns = slice(self.floats, self.floats + tensor.numel())
-                        part = _Part(columns, tensor.shape[1:], tensor.dtype)
+                        part = _StateSlice(columns, tensor.shape[1:], tensor.dtype)
                         self._parts[kind, index, number], self.floats = part, columns.stop
         return self.floats > before
 

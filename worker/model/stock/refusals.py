@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers.models.auto import modeling_auto
 
 from blockq.worker.model.source import checkpoint
-from blockq.worker.model.source.hub import Files
+from blockq.worker.model.source.hub import ModelFiles
 from blockq.worker.model.source.quantized.config import find_quantization
 from blockq.worker.model.stock.unread import foreign_class, unread_key
 from blockq.worker.model.stock.unused import check_tensors, is_of_other_senses
@@ -30,7 +30,7 @@ def read_config(place: str, subfolder: str = "") -> Any:
         config = _known_config(place, subfolder)
     if name := foreign_class(config):
         raise ValueError(f"{_OWN_CODE} (its auto_map names {name}); {_ELSEWHERE}")
-    if options := find_quantization(config, Files(place), subfolder):
+    if options := find_quantization(config, ModelFiles(place), subfolder):
         config.quantization_config = options
     _rename_attn_factor(getattr(config.get_text_config(), "rope_parameters", None) or {})
     if key := unread_key(config):
@@ -66,7 +66,7 @@ def _known_config(place: str, subfolder: str) -> Any:
 def read_tokenizer(place: str) -> Any:
     tokenizer = transformers.AutoTokenizer.from_pretrained(place, trust_remote_code=False)
     if not tokenizer.chat_template:  # a multimodal model may have only its processor's
-        tokenizer.chat_template = Files(place).read("chat_template.json").get("chat_template")
+        tokenizer.chat_template = ModelFiles(place).read("chat_template.json").get("chat_template")
     return tokenizer
 
 
@@ -118,7 +118,7 @@ def load_whole(kind: Any, place: str | None, **options: Any) -> Any:
     if mismatched := sorted(name for name, *_ in report["mismatched_keys"]):
         raise ValueError(f"its weight {mismatched[0]} has another shape than its config says")
     if unused := report["unexpected_keys"]:
-        if place and (config := Files(place).at_hand("config.json")):
+        if place and (config := ModelFiles(place).at_hand("config.json")):
             stored = checkpoint.mapped(config.parent)
         zeros = _zero_offsets(stored)
         check_tensors(module, (name for name in unused if _place(name) not in zeros))

@@ -5,7 +5,7 @@ from typing import Any
 
 from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 
-from blockq.worker.model.source.hub import Files
+from blockq.worker.model.source.hub import ModelFiles
 
 Options = Mapping[str, Any]  # as a config's `quantization_config`
 
@@ -20,7 +20,7 @@ _MODELOPT_BLOCKS = {
 }
 
 
-def find_quantization(config: Any, files: Files, subfolder: str = "") -> Options | None:
+def find_quantization(config: Any, files: ModelFiles, subfolder: str = "") -> Options | None:
     """Raises ValueError for a method that transformers would skip without an error."""
     stated = (
         getattr(own, key, None)

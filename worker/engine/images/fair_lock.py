@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 
-class Turns:
+class FairLock:
     """The lowest rank goes next, and within a rank, who came first."""
 
     def __init__(self) -> None:
