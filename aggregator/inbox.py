@@ -24,7 +24,7 @@ from blockq.store.queue.roster import published_tokenizer
 _READ_ENTRIES, _READ_BYTES = 256, 256 << 10
 
 
-class Entry(NamedTuple):
+class InboxEntry(NamedTuple):
     inbox: Priority
     id: str
     request_id: str
@@ -35,7 +35,7 @@ class Entry(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Arrival:
-    entry: Entry
+    entry: InboxEntry
     accepted_ms: int
     prefix_digest: str
     length: int
@@ -44,7 +44,7 @@ class Arrival:
 
 
 class Rejection(NamedTuple):
-    entry: Entry
+    entry: InboxEntry
     error: InvalidRequest
 
 
@@ -73,7 +73,7 @@ class Inbox:
         catalog = catalog_of(found.models)
         if found.entries:  # they may be for a model that has only just come
             self.partitions = catalog.partitions
-        entries: list[Entry] = []
+        entries: list[InboxEntry] = []
         rejections: list[Rejection] = []
         for decoded in map(_decode, found.entries):
             routed = decoded if isinstance(decoded, Rejection) else _routed(decoded, catalog)
@@ -94,14 +94,16 @@ class Inbox:
             if digest == (codec.digest(packed) if packed else ""):
                 self._sizers[partition] = PromptSizer(digest, packed)
 
-    def _deliverable(self, entries: Sequence[Entry], rejections: list[Rejection]) -> list[Entry]:
+    def _deliverable(
+        self, entries: Sequence[InboxEntry], rejections: list[Rejection]
+    ) -> list[InboxEntry]:
         refused = webhook_hosts.refusals(self._link, [entry.request for entry in entries])
         for at, error in refused.items():
             request = msgspec.structs.replace(entries[at].request, webhook=None)  # nor is its error
             rejections.append(Rejection(entries[at]._replace(request=request), error))
         return [entry for at, entry in enumerate(entries) if at not in refused]
 
-    def _measure(self, entries: Sequence[Entry], rejections: list[Rejection]) -> list[Arrival]:
+    def _measure(self, entries: Sequence[InboxEntry], rejections: list[Rejection]) -> list[Arrival]:
         names = {entry.request.prefix for entry in entries if entry.request.prefix}
         versions = Versions(self._link, names) if names else None
         good, digests, prefixes = [], [], []
@@ -130,7 +132,9 @@ class Inbox:
             arrivals.append(Arrival(entry, accepted_ms, digest, length, head, payload))
         return arrivals
 
-    def _sizes(self, entries: Sequence[Entry], prefixes: Sequence[str | None]) -> list[PromptSize]:
+    def _sizes(
+        self, entries: Sequence[InboxEntry], prefixes: Sequence[str | None]
+    ) -> list[PromptSize]:
         sizes: dict[int, PromptSize] = {}
         for partition in {entry.partition for entry in entries}:
             own = [at for at, entry in enumerate(entries) if entry.partition == partition]
@@ -139,7 +143,7 @@ class Inbox:
         return [sizes[at] for at in range(len(entries))]
 
 
-def _routed(entry: Entry, catalog: Catalog) -> Entry | Rejection:
+def _routed(entry: InboxEntry, catalog: Catalog) -> InboxEntry | Rejection:
     try:
         partition = catalog.partition_for(entry.request)
     except InvalidRequest as error:
@@ -147,7 +151,7 @@ def _routed(entry: Entry, catalog: Catalog) -> Entry | Rejection:
     return entry if partition == entry.partition else entry._replace(partition=partition)
 
 
-def _decode(raw: inbox.Delivered) -> Entry | Rejection:
+def _decode(raw: inbox.Delivered) -> InboxEntry | Rejection:
     try:
         if raw.cut:
             raise codec.too_large(raw.size, raw.largest_field.decode(errors="replace"))
@@ -159,7 +163,7 @@ def _decode(raw: inbox.Delivered) -> Entry | Rejection:
     return _entry(raw, request, codec.fingerprint(request))
 
 
-def _entry(raw: inbox.Delivered, request: Request, fingerprint: str) -> Entry:
+def _entry(raw: inbox.Delivered, request: Request, fingerprint: str) -> InboxEntry:
     if request.id is None:
         request = msgspec.structs.replace(request, id=raw.entry)
-    return Entry(raw.priority, raw.entry, request.id or "", request, fingerprint)
+    return InboxEntry(raw.priority, raw.entry, request.id or "", request, fingerprint)

@@ -18,7 +18,7 @@ from blockq.worker.engine.contract import Engine, Failed, Room
 from blockq.worker.holdings import Claim, Holdings
 from blockq.worker.lease import Lease
 from blockq.worker.mailbox import Mailbox, Parcel
-from blockq.worker.preparation import Block, Preparation
+from blockq.worker.preparation import HeldBlock, Preparation
 from blockq.worker.publisher import Publisher
 from blockq.worker.spare_room import spare_room
 
@@ -122,7 +122,7 @@ class Intake:
 
     def _hold(
         self, token: str, epoch: float, catalog: Catalog, block: claims.ClaimedBlock
-    ) -> Block:
+    ) -> HeldBlock:
         claim = Claim(claims.Hold(block.name, token), block.standing)
         requests, damaged, tokens = [], [], block.tokens // len(block.ids)
         for request_id, payload in zip(block.ids, block.payloads, strict=True):
@@ -138,4 +138,6 @@ class Intake:
                 requests.append((held, sealed))
         self._publisher.publish(damaged)
         priority = (requests[0][0] if requests else held).request.priority
-        return Block(claim, priority, block.size, block.tokens / len(block.ids), requests, catalog)
+        return HeldBlock(
+            claim, priority, block.size, block.tokens / len(block.ids), requests, catalog
+        )

@@ -39,7 +39,7 @@ _QUICK_CHARACTERS = 64_000
 _QUICK_PARTS = 100  # labels or messages
 
 
-class Block(NamedTuple):
+class HeldBlock(NamedTuple):
     claim: Claim
     priority: Priority
     batch_size: int
@@ -52,7 +52,7 @@ class Block(NamedTuple):
 class _Late:
     """Requests that their block has gone ahead without."""
 
-    block: Block
+    block: HeldBlock
     futures: list[Future[Parcel | None]]
     ready_at: float | None = None  # when the first of them was seen to be ready
 
@@ -76,12 +76,12 @@ class Preparation:
         self._mailbox, self._publisher = mailbox, publisher
         self._gate = Gate[Parcel]() if static else None
         self._named = NamedPrompts(link)
-        self._claimed: deque[tuple[list[Block], Callable[[Parcel], bool]]] = deque()
+        self._claimed: deque[tuple[list[HeldBlock], Callable[[Parcel], bool]]] = deque()
         self._late: list[_Late] = []
         self._may_not_wait: Callable[[Parcel], bool] = lambda _: False
         self._bell = threading.Event()
 
-    def add(self, blocks: list[Block], may_not_wait: Callable[[Parcel], bool]) -> None:
+    def add(self, blocks: list[HeldBlock], may_not_wait: Callable[[Parcel], bool]) -> None:
         """The blocks of one claim. `may_not_wait` ends static batching's wait for a full batch."""
         if blocks or self._gate:
             self._claimed.append((blocks, may_not_wait))
@@ -109,7 +109,7 @@ class Preparation:
             if self._gate:
                 self._mailbox.deliver(self._gate.flush(self._may_not_wait))
 
-    def _start(self, block: Block, stop: threading.Event) -> None:
+    def _start(self, block: HeldBlock, stop: threading.Event) -> None:
         jobs = [partial(self._prepare, block, *each, stop) for each in block.requests]
         slow = [at for at, (held, _) in enumerate(block.requests) if _may_be_slow(held.request)]
         if not slow:
@@ -138,7 +138,7 @@ class Preparation:
                     late.ready_at = None
         self._late = [late for late in self._late if late.futures]
 
-    def _deliver(self, block: Block, prepared: list[Parcel | None]) -> None:
+    def _deliver(self, block: HeldBlock, prepared: list[Parcel | None]) -> None:
         parcels = [each for each in prepared if each]
         if parcels and self._gate and block.claim.standing == "ordinary":
             self._gate.keep(lambda each: not each.held.dropped)
@@ -147,7 +147,7 @@ class Preparation:
             self._mailbox.deliver([parcels])
 
     def _prepare(
-        self, block: Block, held: Held, sealed: codec.Sealed, stop: threading.Event
+        self, block: HeldBlock, held: Held, sealed: codec.Sealed, stop: threading.Event
     ) -> Parcel | None:
         if held.dropped or stop.is_set():
             return None

@@ -12,7 +12,8 @@ from redis import RedisError
 from blockq.cli.logs import start_logging
 from blockq.cli.parser import Arguments, Command, Parser
 from blockq.cli.signals import Terminated
-from blockq.protocol.errors import BlockqError, QueueFull, RequestFailed
+from blockq.protocol.errors import BlockqError, QueueFull
+from blockq.protocol.result import RequestFailed
 from blockq.settings.commands import LogSettings
 from blockq.settings.queue import QueueSettings
 

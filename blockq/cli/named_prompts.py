@@ -7,8 +7,7 @@ from blockq.cli.output import print_text
 from blockq.cli.parser import Arguments, Command, Parser
 from blockq.producer.tables.read.source import Source
 from blockq.protocol import limits
-from blockq.protocol.errors import SetupError
-from blockq.protocol.request import shown
+from blockq.protocol.errors import SetupError, shown
 from blockq.settings.commands import EncodingSettings
 
 log = logging.getLogger(__name__)

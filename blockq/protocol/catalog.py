@@ -11,7 +11,8 @@ from typing import NamedTuple
 import msgspec
 
 from blockq.protocol.errors import Code, InvalidRequest, bad_field, shown
-from blockq.protocol.kinds import Kind, wrong_model
+from blockq.protocol.fields import Kind
+from blockq.protocol.kinds import wrong_model
 from blockq.protocol.request import Request
 
 # Of the model that is started without --extra-model. It is there before any worker has come, and

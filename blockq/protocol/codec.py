@@ -10,15 +10,9 @@ import msgpack
 import msgspec
 
 from blockq.protocol import limits, vectors
-from blockq.protocol.errors import Code, InvalidRequest, SetupError, bad_field
-from blockq.protocol.request import (
-    FIELDS,
-    PROMPT_MAX_TOKENS,
-    Request,
-    parse_request,
-    shown,
-    typed_fields,
-)
+from blockq.protocol.errors import Code, InvalidRequest, SetupError, bad_field, shown
+from blockq.protocol.fields import FIELDS, PROMPT_MAX_TOKENS, with_role, with_trait
+from blockq.protocol.request import Request, parse_request, typed_fields
 from blockq.protocol.result import Piece, Result, present_fields
 from blockq.protocol.values import too_deep, too_many_containers
 
@@ -32,8 +26,9 @@ _RESULT_TEXTS = frozenset(
     | {"error_code", "error", "error_field"}
 )
 _RESULT_FIELDS = {name.encode(): name for name in Result.__struct_fields__}
-_ORDERED = ("json_schema", "tools", "chat_template_kwargs")
-_ADDRESS = ("id", "metadata", "ttl", "webhook")  # the fields that say where a result goes
+_ORDERED = with_trait("ordered")
+_NOT_CONTENT = ("id", *with_role("storage"))
+_ADDRESS = (*with_role("address"), "ttl")  # the fields that say where a result goes
 _PACKED_ADDRESS = frozenset(map(msgpack.packb, _ADDRESS))
 _canonical = msgspec.msgpack.Encoder(order="deterministic").encode
 
@@ -99,7 +94,7 @@ def fingerprint(request: Request) -> str:
     in moves.lua.
     """
     fields = request.fields()
-    for name in ("id", "cache_salt", "encoding_format"):
+    for name in _NOT_CONTENT:
         fields.pop(name, None)
     if request.max_tokens == PROMPT_MAX_TOKENS:  # stored fingerprints leave it out of a chat too
         del fields["max_tokens"]

@@ -4,8 +4,8 @@ import hashlib
 import re
 
 from blockq.protocol.catalog import DEFAULT_PARTITION
-from blockq.protocol.errors import SetupError
-from blockq.protocol.request import PRIORITIES, shown
+from blockq.protocol.errors import SetupError, shown
+from blockq.protocol.request import PRIORITIES
 
 # Every script is given these keys in this order, and then the result keys that it needs.
 # docs/redis-protocol.md says what each holds.

@@ -17,8 +17,7 @@ from blockq.producer.gateway.guard import Guard, parse_keys
 from blockq.producer.gateway.routes import batches, completions, embeddings, files, responses
 from blockq.producer.gateway.wire import EXPECTED, Refusal, error_response, json_response
 from blockq.producer.openai.calls import Json
-from blockq.protocol.errors import Code
-from blockq.protocol.request import shown
+from blockq.protocol.errors import Code, shown
 from blockq.settings.http import listed
 
 

@@ -11,8 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from blockq.producer.gateway.dashboard.routes import refusal_page
 from blockq.producer.gateway.wire import Refusal, error_response
-from blockq.protocol.errors import Code, SetupError
-from blockq.protocol.request import shown
+from blockq.protocol.errors import Code, SetupError, shown
 from blockq.settings.http import GatewaySettings, listed
 
 DEFAULT_TENANT = "default"

@@ -11,15 +11,8 @@ from starlette.responses import Response
 from blockq.monitor.outages import public_words
 from blockq.producer.openai.calls import Json
 from blockq.producer.openai.replies import failure
-from blockq.protocol.errors import (
-    BlockqError,
-    Code,
-    InvalidRequest,
-    QueueFull,
-    RequestFailed,
-    bad_field,
-)
-from blockq.protocol.request import shown
+from blockq.protocol.errors import BlockqError, Code, InvalidRequest, QueueFull, bad_field, shown
+from blockq.protocol.result import RequestFailed
 
 _LATER = {"retry-after": "2"}
 _NEVER = {"x-should-retry": "false"}  # OpenAI's clients otherwise repeat a 409 and any 5xx

@@ -7,9 +7,8 @@ from blockq.producer.sdk.image_files import with_image_data
 from blockq.producer.sdk.sender import Outgoing, Sender
 from blockq.producer.sdk.ticket import Ticket
 from blockq.producer.sdk.watcher import Watcher
-from blockq.protocol.errors import RequestFailed
 from blockq.protocol.request import check_name
-from blockq.protocol.result import Result
+from blockq.protocol.result import RequestFailed, Result
 from blockq.settings.folders import default_url
 from blockq.store.keys import check_queue_name
 from blockq.store.link import Link

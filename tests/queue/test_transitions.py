@@ -146,7 +146,7 @@ def test_seal_moves_requests_into_one_block(q):
     assert q.seal() == []
     found = q.snapshot()
     assert (found.sealed, found.waiting_blocks, q.count("sealed")) == (2, 1, 2)
-    assert found.lanes == [view.Lane("normal", "t", 2)]
+    assert found.lanes == [view.LaneView("normal", "t", 2)]
     assert q.in_partition(view.recent, 5) == [view.RecentBlock("normal", "t", 16, [10, 10])]
     assert (q.stage("a"), list(inbox.entries(q.link))) == ("sealed", [])
 

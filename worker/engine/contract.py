@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol, TypeVar, runtime_checkable
 
-from blockq.protocol.catalog import Model
+from blockq.protocol.catalog import ServedModel
 from blockq.protocol.errors import Code, InvalidRequest, bad_field
-from blockq.protocol.kinds import Kind
+from blockq.protocol.fields import Kind
 from blockq.protocol.request import Priority, Request
 from blockq.protocol.result import Choice, Piece, PromptLogprob
 from blockq.protocol.vectors import Vector
@@ -121,9 +121,11 @@ class EngineInfo:
         return self.identities.get(adapter or self.model, sampled)
 
     @property
-    def offer(self) -> Model:
+    def offer(self) -> ServedModel:
         identities = {name or self.model: self.identity_of(name) for name in (None, *self.adapters)}
-        return Model(self.model, self.kinds, self.adapters, self.aliases, identities, self.chat)
+        return ServedModel(
+            self.model, self.kinds, self.adapters, self.aliases, identities, self.chat
+        )
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,8 +5,8 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from blockq.protocol import codec, limits
-from blockq.protocol.errors import Code, InvalidRequest, bad_field
-from blockq.protocol.request import PRIORITIES, Priority, check_name, check_text, shown
+from blockq.protocol.errors import Code, InvalidRequest, bad_field, shown
+from blockq.protocol.request import PRIORITIES, Priority, check_name, check_text
 from blockq.store.keys import entry_id
 from blockq.store.link import Link
 from blockq.store.queue.script import script

@@ -10,7 +10,7 @@ from blockq.store.link import Link
 from blockq.store.queue.script import script
 
 
-class Lane(NamedTuple):
+class LaneView(NamedTuple):
     priority: Priority
     tenant: str
     requests: int
@@ -27,7 +27,7 @@ class PartitionView(NamedTuple):
     format: int
     max_backlog: int
     priorities: list[PriorityView]
-    lanes: list[Lane]
+    lanes: list[LaneView]
     stats: list[Any]
     sealed: int
     waiting_blocks: int

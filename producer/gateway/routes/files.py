@@ -15,8 +15,8 @@ from blockq.producer.gateway.guard import owner
 from blockq.producer.gateway.upload import Upload
 from blockq.producer.gateway.wire import Refusal, json_response, not_found, page, whole_number
 from blockq.producer.openai.calls import Json
-from blockq.protocol.errors import BlockqError, Code, bad_field
-from blockq.protocol.request import shown, unknown_field
+from blockq.protocol.errors import BlockqError, Code, bad_field, shown
+from blockq.protocol.request import unknown_field
 from blockq.store.batch_api import catalog
 from blockq.store.batch_api.files import ID_PREFIX, File, Files
 from blockq.store.batch_api.quota import stored_bytes
