@@ -23,19 +23,22 @@ log = logging.getLogger(__name__)
 COMMANDS = {
     "run": ("run:RUN", "answer a file of prompts, or one prompt"),
     "up": ("up:UP", "start Redis, aggregator, workers, gateway and job runner together"),
-    "aggregator": ("roles:AGGREGATOR", "sort waiting requests into blocks"),
-    "worker": ("roles:WORKER", "run blocks on a model"),
-    "serve": ("roles:SERVE", "the HTTP gateway: OpenAI's API, metrics and the dashboard"),
-    "jobs": ("roles:JOBS", "the RQ worker for file batches and webhooks"),
+    "aggregator": ("commands.roles:AGGREGATOR", "sort waiting requests into blocks"),
+    "worker": ("commands.roles:WORKER", "run blocks on a model"),
+    "serve": ("commands.roles:SERVE", "the HTTP gateway: OpenAI's API, metrics and the dashboard"),
+    "jobs": ("commands.roles:JOBS", "the RQ worker for file batches and webhooks"),
     "submit": ("requests:SUBMIT", "send one request, and print its id"),
     "result": ("requests:RESULT", "wait for a request's result, and print it"),
     "cancel": ("requests:CANCEL", "end a request, wherever it is"),
-    "prompt": ("named_prompts:PROMPT", "add, list and remove named prompts"),
-    "model": ("models:MODEL", "list the models that are served, or remove one"),
-    "status": ("status:STATUS", "whether a queue is healthy, and when it will be done"),
-    "dead": ("dead:DEAD", "list, retry and drop requests that killed their workers"),
+    "prompt": ("commands.named_prompts:PROMPT", "add, list and remove named prompts"),
+    "model": ("commands.models:MODEL", "list the models that are served, or remove one"),
+    "status": ("commands.status:STATUS", "whether a queue is healthy, and when it will be done"),
+    "dead": ("commands.dead:DEAD", "list, retry and drop requests that killed their workers"),
     "bench": ("bench:BENCH", "time a model on this machine, beside other engines"),
-    "health": ("health:HEALTH", "exit with 0 if a role on this host is alive, for health checks"),
+    "health": (
+        "commands.health:HEALTH",
+        "exit with 0 if a role on this host is alive, for health checks",
+    ),
 }
 
 
