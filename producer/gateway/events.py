@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from blockq.producer.gateway.backend import Backend
-from blockq.producer.gateway.exchange import Outlet, Stream
+from blockq.producer.gateway.exchange import EventStream, Outlet
 from blockq.producer.gateway.wire import explain
 from blockq.producer.openai.calls import CHAT, Call, Json
 from blockq.producer.openai.replies import (
@@ -26,7 +26,7 @@ from blockq.protocol.result import Piece, PromptLogprob, Result, TokenLogprob, v
 _DONE = b"data: [DONE]\n\n"
 
 
-class ChunkStream(Stream):
+class ChunkStream(EventStream):
     def __init__(self, backend: Backend, call: Call, reply_id: str) -> None:
         self._backend, self._call = backend, call
         self._chat = call.endpoint == CHAT

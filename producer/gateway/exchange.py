@@ -87,7 +87,7 @@ class Outlet:
         await self._send({"type": "http.response.body", "body": events, "more_body": not last})
 
 
-class Stream(ABC):
+class EventStream(ABC):
     """An answer in server-sent events."""
 
     @abstractmethod
@@ -109,20 +109,22 @@ Whole = Callable[[Sequence[Result]], Awaitable[Json]]
 class Exchange(Response):
     """The answer to a call. However it ends, the requests that its tickets have sent end too."""
 
-    def __init__(self, backend: Backend, tickets: list[Ticket], answer: Stream | Whole) -> None:
+    def __init__(
+        self, backend: Backend, tickets: list[Ticket], answer: EventStream | Whole
+    ) -> None:
         self._backend, self._tickets, self._answer = backend, tickets, answer
         self.background = None  # FastAPI looks at this
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         answer, outlet = self._answer, Outlet(send)
-        follow = answer.follow if isinstance(answer, Stream) else _await_result
+        follow = answer.follow if isinstance(answer, EventStream) else _await_result
         work = [asyncio.ensure_future(follow(outlet, *pair)) for pair in enumerate(self._tickets)]
         gone = asyncio.ensure_future(receive())  # the body is read, so only a disconnect is left
         try:
             if not await self._finished(work, gone):
                 return
             results = [ticket.result for ticket in self._tickets if ticket.result]
-            if isinstance(answer, Stream):
+            if isinstance(answer, EventStream):
                 await outlet.write(await answer.ending(results), last=True)
                 return
             response = json_response(await answer(results))
@@ -130,7 +132,7 @@ class Exchange(Response):
             # Only the server cancels this task, and it does nothing more with it.
             stopped = Refusal(503, "unavailable", _STOPPING)
             error = cause if isinstance(cause, BlockqError) else stopped
-            if isinstance(answer, Stream) and outlet.started:
+            if isinstance(answer, EventStream) and outlet.started:
                 await outlet.write(answer.failure(error), last=True)
                 return
             response = error_response(error)

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable, Sequence
 
 from blockq.producer.gateway.backend import Backend
-from blockq.producer.gateway.exchange import Outlet, Stream
+from blockq.producer.gateway.exchange import EventStream, Outlet
 from blockq.producer.gateway.wire import explain
 from blockq.producer.openai.calls import Json
 from blockq.producer.openai.response_events import ResponseEvents
@@ -14,7 +14,7 @@ from blockq.protocol.json_lines import json_line
 from blockq.protocol.result import Result
 
 
-class ResponseStream(Stream):
+class ResponseStream(EventStream):
     """`finish` makes the last form of the response. The reader has had `skipped` events before."""
 
     def __init__(
