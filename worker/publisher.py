@@ -12,6 +12,7 @@ import msgspec
 from redis import ResponseError
 
 from blockq.protocol import codec, limits
+from blockq.protocol.catalog import DEFAULT_PARTITION
 from blockq.protocol.errors import Code, Unavailable
 from blockq.protocol.request import Request
 from blockq.protocol.result import Piece, Result
@@ -76,7 +77,12 @@ class Publisher:
     """Takes events from any thread, has them written, and lets go of the requests that end."""
 
     def __init__(
-        self, link: Link, holdings: Holdings, mailbox: Mailbox, offload: bool = False
+        self,
+        link: Link,
+        holdings: Holdings,
+        mailbox: Mailbox,
+        offload: bool = False,
+        partition: str = DEFAULT_PARTITION,
     ) -> None:
         """With `offload`, a child process writes. If that ends, so does the worker."""
         self._holdings, self._mailbox = holdings, mailbox
@@ -84,9 +90,9 @@ class Publisher:
         self._introduced: set[int] = set()  # the keys that the writer knows
         self._bell = threading.Event()
         self._closing = threading.Event()
-        address = link.url, link.keys.queue
+        address = link.url, link.keys.queue, partition
         self._child = try_offload("publishing", _connect_writer, *address) if offload else None
-        self._write = self._child or _Writer(link, self._closing)
+        self._write = self._child or _Writer(link, partition, self._closing)
 
     def publish(self, events: Iterable[Event | Dropped]) -> None:
         self._events.extend(events)
@@ -133,9 +139,9 @@ class Publisher:
 class _Writer:
     """Encodes events and commits them. It shares nothing with the worker, so a child can run it."""
 
-    def __init__(self, link: Link, stop: threading.Event | None = None) -> None:
+    def __init__(self, link: Link, partition: str, stop: threading.Event | None = None) -> None:
         """It waits for a Redis that is away, until `stop` is set."""
-        self._link, self._stop = link, stop
+        self._link, self._partition, self._stop = link, partition, stop
         self._held: dict[int, _HeldCopy] = {}
         self._commit = _Commit()  # the next one
         self._aborts: set[int] = set()
@@ -248,12 +254,12 @@ class _Writer:
 
     def _send(self, commit: _Commit) -> None:
         given = commit.pieces, commit.results, commit.ended, counts(commit.counters)
-        refused = claims.commit(self._link, *given)
+        refused = claims.commit(self._link, self._partition, *given)
         self._aborts.update(commit.streaming[position] for position in refused)
 
 
-def _connect_writer(url: str, queue: str) -> _Writer:
-    return _Writer(Link(url, queue))
+def _connect_writer(url: str, queue: str, partition: str) -> _Writer:
+    return _Writer(Link(url, queue), partition)
 
 
 def _since_accepted(held: _HeldCopy, moment: float) -> float:
