@@ -77,7 +77,9 @@ class JobsSettings(Settings):
         None, "key that signs webhooks; `--webhook-hosts` needs it", secret=True
     )
     rq_redis: str | None = setting(
-        None, "URL of a Redis for RQ's own keys; needed when the queue is on a Cluster", secret=True
+        None,
+        "URL of a Redis for RQ's view of batches and failed webhooks, which a Cluster cannot hold",
+        secret=True,
     )
 
     def __post_init__(self) -> None:

@@ -23,7 +23,7 @@ class AllowedHosts:
 
     def check(self, url: str) -> str:
         """Its host, with the port. Raises InvalidRequest, which names no more of the URL."""
-        host, port = _address(url)
+        host, port = address_of(url)
         if self._hosts.isdisjoint({(host, None), (host, port)}):
             problem = (
                 f"goes to {shown(f'{host}:{port}')}, which is not in --webhook-hosts: "
@@ -47,7 +47,7 @@ def refusals(link: Link, requests: Sequence[Request]) -> dict[int, InvalidReques
     if not urls:
         return {}
     published = link.call("GET", link.keys["webhooks:allowed"])
-    check = _address if published is None else AllowedHosts(published.decode()).check
+    check = address_of if published is None else AllowedHosts(published.decode()).check
     found = {}
     for at, url in urls.items():
         try:
@@ -100,7 +100,7 @@ def note_drop(link: Link) -> None:
     link.call(*_count(link, "dropped"))
 
 
-def _address(url: str) -> tuple[str, int]:
+def address_of(url: str) -> tuple[str, int]:
     """Parsed by the library that connects, so that the two cannot disagree on the host."""
     import httpx  # slow to import, and few programs send webhooks
 

@@ -73,7 +73,7 @@ class Services(ExitStack):
         return future, stopper
 
     def _stop_all(self):
-        # The test is over, so do not wait out the second that idle RQ workers block for.
+        # The test is over, so do not wait out the second that the read of webhooks blocks for.
         with patch("blockq.producer.runner.service._EXIT_SECONDS", 0.1):
             for stop, _ in self._running:
                 stop.set()

@@ -2,12 +2,19 @@
 
 import json
 import re
+from contextlib import closing
 from pathlib import Path
 
 import openai
 import pytest
 
-from tests.http.services import answers, await_batch, lines
+from blockq.producer.runner.rq_migration import migrate_webhooks
+from blockq.producer.runner.rq_view import RqView
+from blockq.producer.runner.webhooks import Webhooks
+from blockq.store import webhook_schedule
+from blockq.store.link import Link
+from tests.http.services import Services, answers, await_batch, lines
+from tests.support.servers import eventually
 
 # The Redis commands that rebuild a file, and a batch of which one row in three is written.
 SAMPLE = Path(__file__).parents[1] / "samples" / "batch-1.jsonl"
@@ -32,7 +39,7 @@ def test_stored_file_opens_and_its_batch_goes_on(api, services, echo_pipeline, l
 
 
 def test_newer_format_asks_for_an_upgrade(api, link):
-    load(link, SAMPLE.read_text("utf-8").replace(r"\"format\":1", r"\"format\":3"))
+    load(link, SAMPLE.read_text("utf-8").replace(r"\"format\":1", r"\"format\":99"))
     for listing in (api.files.list, api.batches.list):
         with pytest.raises(openai.InternalServerError, match="upgrade blockq"):
             listing()
@@ -51,3 +58,47 @@ def test_stored_responses_open_and_their_conversation_goes_on(api, gate, link):
     load(link, text.splitlines()[0].replace(r"\"format\":1", r"\"format\":2"))
     with pytest.raises(openai.InternalServerError, match="upgrade blockq"):
         api.responses.retrieve(first)
+
+
+@pytest.fixture
+def sent(monkeypatch):
+    """The id and the body of each webhook, by its URL. None leaves the process."""
+    found = {}
+    monkeypatch.setattr(
+        Webhooks, "deliver", lambda _, id, url, body: found.update({url: (id, body)})
+    )
+    return found
+
+
+def test_webhooks_that_were_rq_jobs_are_migrated_and_sent(own_redis, sent):
+    # RQ's own keys, with a character for each byte. Times and tries are those of a real runner.
+    for line in SAMPLE.with_name("webhooks-rq.jsonl").read_text().splitlines():
+        command, *words = (word.encode("latin-1") for word in json.loads(line))
+        if words[0].startswith(b"rq:scheduled:"):
+            words[1] = 0  # due, whatever this machine's date
+        own_redis.admin.execute_command(command, *words)
+    with closing(Link(own_redis.url, "sample")) as link, closing(RqView(link)) as view:
+        for _ in range(2):
+            migrate_webhooks(view, link)
+        stored = map(json.loads, link.call("HVALS", link.keys["webhooks:records"]))
+        failures = {webhook["url"]: webhook["failures"] for webhook in stored}
+    assert failures == {
+        "http://common.test/waiting": 0,
+        "http://common.test/retried": 2,
+        "http://silent.test/waiting": 0,
+        "http://silent.test/started": 0,
+        "http://down.test/retried": 2,
+    }
+    for left in ("rq:job:*", "rq:queue:*", "rq:scheduled:*", "rq:wip:*"):
+        assert own_redis.admin.keys(left) == []
+    with Services(own_redis.url, "sample") as services:
+        services.jobs()
+        eventually(lambda: sent.keys() == failures.keys())
+    assert sent["http://common.test/retried"] == ("msg_retried", '{"id": "retried", "text": "é"}')
+
+
+def test_stored_webhook_is_sent(services, link, sent):
+    load(link, SAMPLE.with_name("webhooks-1.jsonl").read_text("utf-8"))
+    services.jobs()
+    eventually(lambda: not webhook_schedule.due_counts(link))
+    assert sent == {"https://hooks.test/done": ("msg_1", '{"id":"a","text":"é"}')}

@@ -2,21 +2,24 @@ import json
 import ssl
 import subprocess
 import threading
-from contextlib import contextmanager
+import time
+from contextlib import closing, contextmanager
+from datetime import timedelta
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import openai
 import pytest
-from rq import Callback, Queue
+from rq import Callback, Queue, Retry
 from rq.serializers import JSONSerializer
 
-from blockq.producer.runner import rq_parts
-from blockq.producer.runner.deliveries import DELIVER_WEBHOOK
-from blockq.producer.runner.service import rq_queue_name, run_jobs
+from blockq.producer.runner import deliveries
+from blockq.producer.runner.rq_migration import migrate_webhooks
+from blockq.producer.runner.rq_view import DELIVER_WEBHOOK, RqView
 from blockq.producer.runner.webhooks import NotDelivered, Webhooks
 from blockq.protocol.errors import InvalidRequest, SetupError
 from blockq.settings.http import JobsSettings
-from blockq.settings.queue import QueueSettings
+from blockq.store import webhook_schedule
+from blockq.store.link import Link
 from blockq.store.queue.results import read_results
 from blockq.store.webhook_hosts import AllowedHosts, failing_hosts
 from tests.http.services import Services, await_batch, lines, row, start_batch
@@ -25,6 +28,7 @@ from tests.support.roles import Roles
 from tests.support.servers import RedisServer, eventually, free_port
 
 SECRET = "whsec_c2VzYW1lIHN0cmVldA=="
+RECORDS = "webhooks:records"
 
 
 class Receiver(BaseHTTPRequestHandler):
@@ -64,6 +68,19 @@ def receiver():
         yield server
 
 
+def rq_queue(link, kind):
+    return Queue(f"blockq:{link.keys.queue}:{kind}", link.client(), serializer=JSONSerializer)
+
+
+def scheduled(message_id):
+    place = {"host": "hooks.test:80", "url": "http://hooks.test/"}
+    return webhook_schedule.Webhook(id=message_id, body="{}", description="a webhook", **place)
+
+
+def is_empty(link):
+    return not (webhook_schedule.due_counts(link) or link.call("EXISTS", link.keys[RECORDS]))
+
+
 def test_webhook_is_signed_and_retried_but_not_redirected(
     services, client, echo_pipeline, receiver, caplog
 ):
@@ -96,25 +113,66 @@ def test_webhooks_wait_for_runners_and_pass_a_long_batch(
 
 
 def test_webhook_of_a_dead_runner_is_sent_by_another(
-    services, client, echo_pipeline, receiver, link, queue, monkeypatch
+    services, client, echo_pipeline, receiver, monkeypatch
 ):
-    def take_and_die(worker, job, _):
-        if job.origin.startswith(rq_queue_name(queue, "webhooks")):
-            worker.prepare_execution(job)
-            worker.prepare_job_execution(job, True)
-            taken.set()
-
-    taken = threading.Event()
+    taken = []
     client.generate("a", webhook=receiver.url)
     with monkeypatch.context() as patch:
-        patch.setattr(rq_parts.ThreadWorker, "get_heartbeat_ttl", lambda *_: 1)
-        patch.setattr(rq_parts.ThreadWorker, "execute_job", take_and_die)
+        patch.setattr(webhook_schedule, "LEASE_MS", 1000)
+        patch.setattr(deliveries.Deliveries, "_send", lambda _, webhook: taken.append(webhook))
         stop = services.jobs(**receiver.settings)
-        eventually(taken.is_set)
+        eventually(lambda: taken)
         stop()
     assert not receiver.calls
     services.jobs(**receiver.settings)
-    eventually(lambda: receiver.calls)
+    assert eventually(lambda: receiver.calls)[0][1]["webhook-id"] == taken[0].id
+
+
+def test_webhook_is_tried_on_schedule_and_then_kept_as_a_failed_rq_job(
+    services, client, echo_pipeline, receiver, link, queue, monkeypatch
+):
+    def put_off_by_nothing(link, webhook, delay):
+        delays.append(delay)
+        put_off(link, webhook, 0)
+
+    delays, put_off = [], webhook_schedule.put_off
+    monkeypatch.setattr(webhook_schedule, "put_off", put_off_by_nothing)
+    monkeypatch.setattr("blockq.producer.runner.service._MIGRATION_SECONDS", 0.1)
+    receiver.statuses = [503] * 10
+    services.jobs(**receiver.settings)
+    client.generate("a", webhook=receiver.url)
+    failed = rq_queue(link, f"webhooks:{receiver.host}").failed_job_registry
+    (job_id,) = eventually(failed.get_job_ids)
+    eventually(lambda: is_empty(link))
+    assert delays == [1, 5, 30, 120, 600, 1800, 3600, 2 * 3600, 4 * 3600]
+    assert len(receiver.calls) == 10
+    job = failed.get_queue().fetch_job(job_id)
+    assert "answered 503" in job.latest_result().exc_string
+    assert 6 * 86_400 < link.call("TTL", job.key) <= 7 * 86_400
+    job.requeue()
+    eventually(lambda: len(receiver.calls) == 11)
+    assert len({(headers["webhook-id"], body) for _, headers, body in receiver.calls}) == 1
+
+
+def test_late_runner_does_not_bring_back_a_webhook_that_has_arrived(link):
+    webhook = scheduled("msg_1")
+    entry = link.call("XADD", link.keys["webhooks"], "*", "id", "a", "url", webhook.url).decode()
+    webhook_schedule.add(link, webhook, entry=entry)
+    assert webhook_schedule.due_counts(link) == {webhook.host: 1}
+    assert [webhook_schedule.take(link, webhook.host) for _ in range(2)] == [webhook, None]
+    webhook_schedule.remove(link, webhook)
+    webhook_schedule.add(link, webhook, entry=entry)
+    webhook_schedule.put_off(link, webhook, 0)
+    assert is_empty(link)
+
+
+def test_webhook_is_sent_from_a_full_redis(own_redis, receiver):
+    with closing(Link(own_redis.url)) as link, Services(own_redis.url, "default") as services:
+        link.call("XADD", link.keys["webhooks"], "*", "id", "a", "url", receiver.url)
+        own_redis.admin.config_set("maxmemory", 1)
+        receiver.statuses = [503]
+        services.jobs(**receiver.settings)
+        eventually(lambda: len(receiver.calls) == 2 and is_empty(link))
 
 
 def test_silent_host_delays_no_other(services, client, echo_pipeline, receiver, monkeypatch):
@@ -144,11 +202,23 @@ def test_failing_host_shows_until_it_takes_a_webhook(
     assert failing_hosts(link) == []
 
 
-def test_webhook_that_an_earlier_release_enqueued_is_sent(services, receiver, link, queue):
-    jobs = Queue(rq_queue_name(queue, "webhooks"), link.client(), serializer=JSONSerializer)
-    jobs.enqueue(DELIVER_WEBHOOK, "msg_1", receiver.url, "{}")
+def test_webhook_that_an_earlier_release_enqueued_is_sent(services, receiver, link):
+    rq_queue(link, "webhooks").enqueue(DELIVER_WEBHOOK, "msg_1", receiver.url, "{}")
     services.jobs(**receiver.settings)
     assert eventually(lambda: receiver.calls)[0][2] == b"{}"
+
+
+def test_migration_keeps_the_time_of_a_retry_and_leaves_other_queues_alone(link):
+    job = (DELIVER_WEBHOOK, "msg_1", "http://hooks.test/", "{}")
+    rq_queue(link, "webhooks:hooks.test:80").enqueue_in(timedelta(hours=1), *job, retry=Retry(3))
+    others = rq_queue(link, "webhooks:webhooks:hooks.test:80")  # of the queue QUEUE:webhooks
+    others.enqueue(*job)
+    with closing(RqView(link)) as view:
+        migrate_webhooks(view, link)
+    due_ms = link.call("ZSCORE", link.keys["webhooks:due:hooks.test:80"], "msg_1")
+    assert 3000 < float(due_ms) / 1000 - time.time() < 3602
+    assert json.loads(link.call("HGET", link.keys[RECORDS], "msg_1"))["failures"] == 6
+    assert others.count == 1
 
 
 def test_private_certificate_is_trusted_through_ssl_cert_file(tmp_path, monkeypatch):
@@ -230,28 +300,38 @@ def test_only_listed_hosts_are_targets():
         Webhooks(JobsSettings(webhook_hosts="http://hooks.test/", webhook_secret="s"))
 
 
-def test_runner_runs_no_function_but_its_own(services, link, queue, tmp_path):
-    jobs = Queue(rq_queue_name(queue, "webhooks"), link.client(), serializer=JSONSerializer)
-    called = tmp_path / "called"
+def test_runner_runs_no_function_but_its_own(services, link, receiver, tmp_path, caplog):
+    jobs, called = rq_queue(link, "webhooks"), tmp_path / "called"
     job = jobs.enqueue("os.mkdir", str(called), on_failure=Callback("no_such_module.callback"))
-    services.jobs()
-    eventually(job.latest_result)
-    assert "not one of blockq's own" in job.latest_result().exc_string
-    assert "no_such_module" not in job.latest_result().exc_string
+    Queue(jobs.name, jobs.connection).enqueue("os.mkdir", str(called))  # with pickle
+    jobs.enqueue(DELIVER_WEBHOOK, "msg_1", receiver.url, "{}")
+    services.jobs(**receiver.settings)
+    eventually(lambda: receiver.calls)
+    assert job.get_status() == "queued"
+    assert "no_such_module" not in caplog.text
     assert not called.exists()
 
 
-def test_queue_on_a_cluster_needs_another_redis_for_rq(tmp_path, redis_url, queue):
+@pytest.mark.parametrize("beside", [False, True], ids=["alone", "with --rq-redis"])
+def test_runner_works_on_a_cluster(tmp_path, redis_url, queue, link, receiver, beside, caplog):
     options = ("--cluster-enabled", "yes", "--cluster-port", str(free_port()))
     with RedisServer(tmp_path, *options) as cluster, Services(cluster.url, queue) as services:
         cluster.admin.execute_command("CLUSTER", "ADDSLOTS", *range(16384))
-        with pytest.raises(SetupError, match="--rq-redis"):
-            run_jobs(QueueSettings(redis=cluster.url), JobsSettings(), threading.Event())
         roles = Roles(cluster.url, queue)
         services.callback(roles.close)
         eventually(lambda: cluster.admin.cluster("info")["cluster_state"] == "ok")
         roles.aggregator()
         roles.worker(alias="any")
-        services.jobs(rq_redis=redis_url)
+        services.jobs(rq_redis=redis_url if beside else None, **receiver.settings)
         api = services.gateway().api()
-        assert await_batch(api, start_batch(api, [row("1", "a")])).request_counts.completed == 1
+        batch = await_batch(api, start_batch(api, [row("1", "a", webhook=receiver.url)]))
+        assert batch.request_counts.completed == 1
+        eventually(lambda: receiver.calls)
+        if beside:
+            jobs = rq_queue(link, "batches")
+            assert eventually(jobs.finished_job_registry.get_job_ids) == [batch.id]
+            progress = {"status": "completed", "total": 1, "completed": 1, "failed": 0}
+            assert jobs.fetch_job(batch.id).meta == progress
+            assert jobs.started_job_registry.get_job_ids() == []
+        assert not cluster.admin.keys("rq:*")
+        assert "trying again" not in caplog.text

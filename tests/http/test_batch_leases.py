@@ -1,0 +1,68 @@
+import threading
+
+from blockq.producer.runner import batch_pool
+from blockq.producer.runner.batch_run import BatchRun
+from blockq.store.batch_api import leases
+from tests.http.services import await_batch, row, start_batch
+from tests.support.servers import eventually
+
+
+def test_only_its_holder_renews_or_releases_a_lease(api, link):
+    ids = [start_batch(api, [row("1", "a")]).id for _ in range(2)]
+    assert leases.hold(link, ids[:1], "a") == ids[:1]
+    assert leases.unheld(link, 10) == ids[1:]
+    assert leases.hold(link, ids, "b") == ids[1:]
+    leases.release(link, ids, "a")
+    assert leases.unheld(link, 10) == ids[:1]
+
+
+def test_runner_that_stops_hands_its_batch_over(api, services, gate, link):
+    stop = services.jobs()
+    batch = start_batch(api, [row("1", "hold")])
+    eventually(gate.holding)
+    assert leases.unheld(link, 10) == []
+    stop()
+    assert leases.unheld(link, 10) == [batch.id]
+
+
+def test_lease_is_renewed_during_a_long_round(api, services, link, monkeypatch):
+    def long_round(*_):
+        begun.set()
+        over.wait()
+
+    begun, over = threading.Event(), threading.Event()
+    monkeypatch.setattr(BatchRun, "advance", long_round)
+    batch = start_batch(api, [row("1", "a")])
+    services.jobs()
+    try:
+        eventually(begun.is_set)
+        lease = link.keys[f"batch:lease:{batch.id}"]
+        link.call("PERSIST", lease)
+        eventually(lambda: link.call("PTTL", lease) > 0)
+    finally:
+        over.set()
+
+
+def test_more_batches_than_a_runner_can_hold_take_turns(api, services, gate, monkeypatch):
+    monkeypatch.setattr(batch_pool, "_MOST_HELD", 2)
+    monkeypatch.setattr(batch_pool, "_SHORTEST_STAY", 0.2)
+    services.jobs()
+    long = [start_batch(api, [row("1", "hold")]) for _ in range(4)]
+    eventually(lambda: gate.holding() == len(long))
+    assert await_batch(api, start_batch(api, [row("1", "a")])).status == "completed"
+    gate.open.set()
+    assert [await_batch(api, batch).status for batch in long] == ["completed"] * len(long)
+    assert len(gate.seen) == len(long) + 1
+
+
+def test_batch_is_taken_up_again_after_an_error(api, services, echo_pipeline, monkeypatch, caplog):
+    def fail_once(*_):
+        monkeypatch.setattr(BatchRun, "advance", advance)
+        raise OSError("no space left")
+
+    advance = BatchRun.advance
+    monkeypatch.setattr(BatchRun, "advance", fail_once)
+    monkeypatch.setattr(leases, "LEASE_MS", 500)
+    services.jobs()
+    assert await_batch(api, start_batch(api, [row("1", "a")])).status == "completed"
+    assert "no space left" in caplog.text
