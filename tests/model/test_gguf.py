@@ -18,7 +18,7 @@ from blockq.worker.engine.local.build import build_local_engine
 from blockq.worker.model.build import prepare_padded
 from blockq.worker.model.load import load_model
 from blockq.worker.model.source.gguf import find
-from blockq.worker.model.source.gguf.blocks import BLOCK_TYPES, TYPE_NAMES
+from blockq.worker.model.source.gguf.blocks import BLOCK_TYPES
 from blockq.worker.model.source.gguf.file import Metadata, StoredTensor
 from blockq.worker.model.source.gguf.tokenizer import build_tokenizer, end_tokens
 from tests.model.test_runners import TOKENS, error, packed_logits, runner_for, settings_for
@@ -52,12 +52,6 @@ def test_blocks_give_the_weights_that_llama_cpp_reads_from_them(name):
     finite = expected.isfinite()
     assert finite.float().mean() > 0.8
     assert torch.equal(actual[finite], expected[finite])
-
-
-def test_types_have_llama_cpp_s_names():
-    assert (
-        TYPE_NAMES.items() <= {kind.value: kind.name for kind in gguf.GGMLQuantizationType}.items()
-    )
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)

@@ -1,41 +1,25 @@
 """The types of GGUF tensors, and how each quantized type's blocks give codes, scales and offsets.
 
-A decoder takes bytes as [blocks, bytes of a block]. It moves bits and never widens a code.
+A decoder takes bytes as [blocks, bytes of a block]. It moves bits and never widens a code,
+where those of the `gguf` package give floats.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+from gguf.quants import IQ4_NL
 from torch import Tensor
 
 from blockq.worker.kernels.grouped import Groups, Layout
 
-# By the number that a file gives them.
-TYPE_NAMES = {
-    0: "F32", 1: "F16", 2: "Q4_0", 3: "Q4_1", 6: "Q5_0", 7: "Q5_1", 8: "Q8_0", 9: "Q8_1",
-    10: "Q2_K", 11: "Q3_K", 12: "Q4_K", 13: "Q5_K", 14: "Q6_K", 15: "Q8_K", 16: "IQ2_XXS",
-    17: "IQ2_XS", 18: "IQ3_XXS", 19: "IQ1_S", 20: "IQ4_NL", 21: "IQ3_S", 22: "IQ2_S", 23: "IQ4_XS",
-    24: "I8", 25: "I16", 26: "I32", 27: "I64", 28: "F64", 29: "IQ1_M", 30: "BF16", 34: "TQ1_0",
-    35: "TQ2_0", 39: "MXFP4", 40: "NVFP4", 41: "Q1_0",
-}  # fmt: skip
 FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-
-# What IQ4_NL's sixteen codes stand for.
-_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
 
 @dataclass(frozen=True, slots=True)
 class BlockType:
-    weights: int
-    size: int  # in bytes
     layout: Layout
     decode: Callable[[Tensor], Groups]
-
-    def read(self, rows: Tensor) -> Groups:
-        """`rows` are [rows, bytes of a row]."""
-        groups = self.decode(rows.reshape(-1, self.size))
-        return Groups(*(part.reshape(len(rows), -1) for part in groups.tensors()))
 
 
 def _half(two_bytes: Tensor) -> Tensor:
@@ -74,7 +58,7 @@ def _q8_0(blocks: Tensor) -> Groups:
 
 
 def _iq4_nl(blocks: Tensor) -> Groups:
-    codes = (torch.tensor(_LEVELS) + 128).to(torch.uint8)
+    codes = (torch.tensor(IQ4_NL.kvalues) + 128).to(torch.uint8)
     return Groups(codes[_fields(blocks[:, 2:], 4, 16).int()], _half(blocks[:, :2]))
 
 
@@ -115,16 +99,16 @@ def _q6_k(blocks: Tensor) -> Groups:
 
 
 BLOCK_TYPES = {
-    "Q4_0": BlockType(32, 18, Layout(4, 32, symmetric=True), _q4_0),
-    "Q4_1": BlockType(32, 20, Layout(4, 32, symmetric=False), _q4_1),
-    "Q5_0": BlockType(32, 22, Layout(5, 32, symmetric=True), _q5_0),
-    "Q5_1": BlockType(32, 24, Layout(5, 32, symmetric=False), _q5_1),
-    "Q8_0": BlockType(32, 34, Layout(8, 32, symmetric=True), _q8_0),
-    "Q2_K": BlockType(256, 84, Layout(2, 16, symmetric=False), _q2_k),
-    "Q3_K": BlockType(256, 110, Layout(3, 16, symmetric=True), _q3_k),
-    "Q4_K": BlockType(256, 144, Layout(4, 32, symmetric=False), _q4_k),
-    "Q5_K": BlockType(256, 176, Layout(5, 32, symmetric=False), _q5_k),
-    "Q6_K": BlockType(256, 210, Layout(6, 16, symmetric=True), _q6_k),
+    "Q4_0": BlockType(Layout(4, 32, symmetric=True), _q4_0),
+    "Q4_1": BlockType(Layout(4, 32, symmetric=False), _q4_1),
+    "Q5_0": BlockType(Layout(5, 32, symmetric=True), _q5_0),
+    "Q5_1": BlockType(Layout(5, 32, symmetric=False), _q5_1),
+    "Q8_0": BlockType(Layout(8, 32, symmetric=True), _q8_0),
+    "Q2_K": BlockType(Layout(2, 16, symmetric=False), _q2_k),
+    "Q3_K": BlockType(Layout(3, 16, symmetric=True), _q3_k),
+    "Q4_K": BlockType(Layout(4, 32, symmetric=False), _q4_k),
+    "Q5_K": BlockType(Layout(5, 32, symmetric=False), _q5_k),
+    "Q6_K": BlockType(Layout(6, 16, symmetric=True), _q6_k),
     # Q2_K and Q3_K files hold it where a row is no multiple of 256. It takes 8 bits in memory.
-    "IQ4_NL": BlockType(32, 18, Layout(8, 32, symmetric=True), _iq4_nl),
+    "IQ4_NL": BlockType(Layout(8, 32, symmetric=True), _iq4_nl),
 }

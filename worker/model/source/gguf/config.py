@@ -1,4 +1,8 @@
-"""The transformers config that a GGUF file's metadata describe."""
+"""The transformers config that a GGUF file's metadata describe.
+
+transformers' own mapping passes over keys that change the arithmetic, such as RoPE's scaling, and
+for these architectures it reads the file with the slow reader of the `gguf` package.
+"""
 
 from collections.abc import Callable
 from typing import Any

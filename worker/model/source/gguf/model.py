@@ -11,6 +11,8 @@ from blockq.worker.model.source.gguf.file import GgufFile
 from blockq.worker.model.stock.assemble import assemble
 from blockq.worker.model.stock.refusals import model_class
 
+# The `gguf` package maps names only the other way. To turn that round takes a model that is built
+# beforehand, and 0.1 s at every start.
 _OUTSIDE_LAYERS = {
     "token_embd": "model.embed_tokens",
     "output_norm": "model.norm",

@@ -1,8 +1,13 @@
-"""Builds the tokenizer that a GGUF file describes. It gives the tokens that llama.cpp gives."""
+"""Builds the tokenizer that a GGUF file describes. It gives the tokens that llama.cpp gives.
+
+The one that transformers builds gives others: for "a  1" with SmolLM2, for "nhiều việc" with
+Llama 3, and with SentencePiece for a text that begins with a space or follows a special token.
+"""
 
 from collections.abc import Sequence
 from typing import Any
 
+from gguf import TokenType
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_tokenizers
 from tokenizers.models import BPE
 from tokenizers.processors import TemplateProcessing
@@ -10,7 +15,7 @@ from transformers import PreTrainedTokenizerFast
 
 from blockq.worker.model.source.gguf.file import Metadata
 
-_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
+_ADDED = {TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED}
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 # A file names one end token, and often not the one that ends a turn.
@@ -69,11 +74,11 @@ def build_tokenizer(metadata: Metadata) -> Any:
             AddedToken(
                 token,
                 normalized=False,
-                special=own != _USER_DEFINED,
+                special=own != TokenType.USER_DEFINED,
                 rstrip=strips and token not in ("<unk>", "<s>", "<|endoftext|>"),
             )
             for token, own in zip(tokens, kinds, strict=True)
-            if own in (_UNKNOWN, _CONTROL, _USER_DEFINED)
+            if own in _ADDED
         ]
     )
     usually_starts = kind == "llama" or split in _TAKE_WHOLE_WORDS
@@ -103,7 +108,7 @@ def _tokens(metadata: Metadata) -> tuple[list[str], list[int]]:
         if token in seen or not token:
             tokens[index] = f"[PAD{index}]"
         seen.add(token)
-    return tokens, metadata.get("tokenizer.ggml.token_type") or [_NORMAL] * len(tokens)
+    return tokens, metadata.get("tokenizer.ggml.token_type") or [TokenType.NORMAL] * len(tokens)
 
 
 def _byte_level(tokens: Sequence[str], merges: Sequence[str], split: str) -> Tokenizer:
