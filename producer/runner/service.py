@@ -22,8 +22,7 @@ from blockq.settings.queue import QueueSettings
 from blockq.store import webhook_hosts
 from blockq.store.durability import server_info
 from blockq.store.link import Link
-from blockq.store.queue import presence
-from blockq.store.queue.roster import process_name
+from blockq.store.queue.roster import process_name, runner_has_left, runner_is_here
 
 log = logging.getLogger(__name__)
 
@@ -52,11 +51,11 @@ def run_jobs(queue: QueueSettings, settings: JobsSettings, stop: threading.Event
             with suppress(BlockqError, RedisError):  # again and again, since Redis may lose it
                 webhook_hosts.publish(link, webhooks.hosts)
             with suppress(BlockqError, RedisError):
-                presence.runner_is_here(link, name)
+                runner_is_here(link, name)
             stop.wait(1)
         loops.join(_EXIT_SECONDS)
         with suppress(BlockqError, RedisError):
-            presence.runner_has_left(link, name)
+            runner_has_left(link, name)
             batches.close()
 
 
