@@ -134,7 +134,7 @@ class RequestFields(
         Annotated[str, Meta(max_length=1024)] | None,
         Field(
             "answer",
-            "the served model, adapter or alias that answers; no variable sets it",
+            "the served model, adapter or alias that answers",
             KINDS,
             unset="the first",
             idle="",
