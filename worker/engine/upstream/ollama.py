@@ -2,7 +2,6 @@
 cut whatever does not fit the context."""
 
 import base64
-import itertools
 import re
 from typing import Any
 
@@ -10,12 +9,12 @@ import msgspec
 
 from blockq.protocol.fields import with_role
 from blockq.protocol.images import images_of
+from blockq.protocol.references import inlined
 from blockq.worker.engine.upstream.dialects import OLLAMA, Body
 
 _SAMPLING = [OLLAMA.extra[name] for name in with_role("sampling") if name in OLLAMA.extra]
 _OPTIONS = {"max_tokens": "num_predict"} | {n: n for n in (*_SAMPLING, "stop", "repeat_last_n")}
 _REPEATS = re.compile(r"(.+?)\1{28}")  # it ends an answer that says one token some 30 times
-_MOST_INLINED = 100  # references in one tool; each may bring more of them
 
 
 def native_call(body: Body, stream: bool) -> tuple[str, Body]:
@@ -62,31 +61,9 @@ def gave_up(tail: str) -> bool:
 def _tool(tool: Body) -> Body:
     """Ollama drops `$ref` from a parameter, and with it the type."""
     function = tool["function"]
-    root = function.get("parameters", {})
-    definitions = {
-        f"#/{holder}/{name}": schema
-        for holder in ("$defs", "definitions")
-        if isinstance(root.get(holder), dict)
-        for name, schema in root[holder].items()
-        if isinstance(schema, dict)
-    }
-    if not definitions:
+    if "parameters" not in function:
         return tool
-    count = itertools.count()
-
-    def inlined(value: Any, within: tuple[str, ...] = ()) -> Any:
-        if isinstance(value, list):
-            return [inlined(item, within) for item in value]
-        if not isinstance(value, dict):
-            return value
-        name = str(value.get("$ref"))
-        if name in definitions and name not in within and next(count) < _MOST_INLINED:
-            rest = {key: item for key, item in value.items() if key != "$ref"}
-            return inlined(definitions[name] | rest, (*within, name))
-        return {key: inlined(item, within) for key, item in value.items()}
-
-    parameters = root | {"properties": inlined(root.get("properties", {}))}
-    return tool | {"function": function | {"parameters": parameters}}
+    return tool | {"function": function | {"parameters": inlined(function["parameters"])}}
 
 
 def _messages(messages: list[Body]) -> list[Body]:
