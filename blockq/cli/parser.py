@@ -9,8 +9,8 @@ from dataclasses import Field, dataclass, fields
 from typing import Any, NoReturn, TypeVar
 
 from blockq.protocol.errors import SetupError
-from blockq.settings.declare import Settings
-from blockq.settings.variables import choices, flag, from_text, kind, variable
+from blockq.settings.declare import Settings, choices, kind
+from blockq.settings.variables import flag, from_text, variable
 
 S = TypeVar("S", bound=Settings)
 

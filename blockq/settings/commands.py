@@ -6,6 +6,7 @@ from typing import Any, Literal
 from blockq.protocol.errors import SetupError
 from blockq.protocol.fields import FIELDS, Field
 from blockq.settings.declare import Settings, setting
+from blockq.settings.formats import INPUT_FORMATS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,9 +47,11 @@ class InputSettings(EncodingSettings):
     data: str | None = setting(None, "columns that are data whatever their names, as `A,B`")
     fields: str | None = setting(None, "columns that set request fields, as `A,B`")
     limit: int | None = setting(None, "take only this many rows, from the start", minimum=1)
-    input_format: Literal[
-        "auto", "jsonl", "json", "csv", "tsv", "text", "parquet", "arrow", "xlsx"
-    ] = setting("auto", "`auto` goes by the name of the file and by its content")
+    input_format: str = setting(
+        "auto",
+        "`auto` goes by the name of the file and by its content",
+        choices=("auto", *INPUT_FORMATS),
+    )
     sheet: str | None = setting(None, "of a workbook; by default the one that has the columns")
     rows_key: str | None = setting(None, "key of a JSON object under which the rows are")
     header: str | None = setting(
@@ -114,7 +117,7 @@ def _as_flag(field: Field) -> tuple[str, Any, Any]:
     help = field.help + ("; or a file that holds it" if field.flag == "file" else "")
     if default := field.unset or field.default:
         help += f" (default: {'on' if default is True else default})"
-    return field.name, Literal[field.choices] if field.choices else held, setting(None, help)
+    return field.name, held, setting(None, help, choices=field.choices)
 
 
 # A request's fields as flags. Only those that are given count, and `parse_request` checks them.

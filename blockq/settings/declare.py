@@ -1,15 +1,38 @@
 """How a setting is declared."""
 
-from dataclasses import dataclass, field, fields
-from typing import Any, Literal, get_args, get_origin
+from dataclasses import Field, dataclass, field, fields
+from types import NoneType, UnionType
+from typing import Any, Literal, Union, get_args, get_origin
 
 from blockq.protocol.errors import SetupError
 
 
-def setting(default: Any, help: str, *, minimum: float | None = None, secret: bool = False) -> Any:
-    """A field `some_name` becomes `--some-name` and `BLOCKQ_SOME_NAME`."""
-    metadata = {"help": help, "minimum": minimum, "secret": secret}
+def setting(
+    default: Any,
+    help: str,
+    *,
+    minimum: float | None = None,
+    choices: tuple[str, ...] = (),
+    secret: bool = False,
+) -> Any:
+    """A field `some_name` becomes `--some-name` and `BLOCKQ_SOME_NAME`.
+
+    `choices` is for those that come from a table, and so cannot be written as a Literal.
+    """
+    metadata = {"help": help, "minimum": minimum, "choices": choices, "secret": secret}
     return field(default=default, repr=not secret, metadata=metadata)
+
+
+def kind(declared: Field[Any]) -> Any:
+    """The type of a setting that has a value: str, int, float, bool or a Literal."""
+    if get_origin(declared.type) in (Union, UnionType):
+        return next(member for member in get_args(declared.type) if member is not NoneType)
+    return declared.type
+
+
+def choices(declared: Field[Any]) -> tuple[str, ...]:
+    listed: tuple[str, ...] = declared.metadata["choices"]
+    return get_args(kind(declared)) if get_origin(kind(declared)) is Literal else listed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +45,5 @@ class Settings:
             flag = "--" + declared.name.replace("_", "-")
             if minimum is not None and value is not None and not minimum <= value < float("inf"):
                 raise SetupError(f"{flag} must be at least {minimum:g}, not {value}")
-            choices = get_args(declared.type) if get_origin(declared.type) is Literal else ()
-            if choices and value not in (*choices, declared.default):
-                raise SetupError(f"{flag} must be one of {', '.join(choices)}, not {value!r}")
+            if (allowed := choices(declared)) and value not in (*allowed, declared.default):
+                raise SetupError(f"{flag} must be one of {', '.join(allowed)}, not {value!r}")

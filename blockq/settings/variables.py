@@ -1,11 +1,10 @@
 """Settings as text: the flag and the variable of each, and the values that they stand for."""
 
 from dataclasses import Field, fields
-from types import NoneType, UnionType
-from typing import Any, Literal, Union, get_args, get_origin
+from typing import Any
 
 from blockq.protocol.errors import SetupError
-from blockq.settings.declare import Settings
+from blockq.settings.declare import Settings, choices, kind
 
 _BOOLEANS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
     ("0", "false", "no", "off"), False
@@ -19,17 +18,6 @@ def flag(name: str) -> str:
 
 def variable(name: str) -> str:
     return "BLOCKQ_" + name.upper()
-
-
-def kind(declared: Field[Any]) -> Any:
-    """The type of a setting that has a value: str, int, float, bool or a Literal."""
-    if get_origin(declared.type) in (Union, UnionType):
-        return next(member for member in get_args(declared.type) if member is not NoneType)
-    return declared.type
-
-
-def choices(declared: Field[Any]) -> tuple[str, ...]:
-    return get_args(kind(declared)) if get_origin(kind(declared)) is Literal else ()
 
 
 def from_text(declared: Field[Any], text: str, origin: str) -> Any:

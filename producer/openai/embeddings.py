@@ -11,7 +11,11 @@ from blockq.producer.openai.calls import (
     given_fields,
     request_fields,
 )
-from blockq.producer.openai.pooling_options import EMBEDDING_OPTIONS, RERANK_OPTIONS, respell
+from blockq.producer.openai.pooling_options import (
+    EMBEDDING_OPTIONS,
+    RERANK_OPTIONS,
+    translate_options,
+)
 from blockq.protocol import vectors
 from blockq.protocol.errors import Code, bad_field, shown
 from blockq.protocol.result import Result, relevance
@@ -33,7 +37,7 @@ def parse_embeddings_call(body: object) -> Call:
     takes_ids = _flag(given, "model_token_ids")
     if takes_ids and given.get("add_special_tokens") is False:
         del given["add_special_tokens"]  # ids get none
-    given = respell(given, EMBEDDING_OPTIONS)
+    given = translate_options(given, EMBEDDING_OPTIONS)
     encoding, texts = given.pop("encoding_format", "float"), _required(given, "input")
     if encoding not in ("float", "base64"):
         raise bad_field("encoding_format", f"must be 'float' or 'base64', not {shown(encoding)}")
@@ -50,7 +54,7 @@ def parse_embeddings_call(body: object) -> Call:
 
 def parse_rerank_call(body: object) -> Call:
     """Raises InvalidRequest."""
-    given = respell(given_fields(body), RERANK_OPTIONS)
+    given = translate_options(given_fields(body), RERANK_OPTIONS)
     query = _filled("query", _required(given, "query"))
     documents = _items("documents", _required(given, "documents"))
     top_n, ranked = given.pop("top_n", 0), _rank_fields(given.pop("rank_fields", []), documents)

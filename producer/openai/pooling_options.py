@@ -42,7 +42,7 @@ _REFUSED = {
 }
 
 
-def respell(given: Json, options: Options) -> Json:
+def translate_options(given: Json, options: Options) -> Json:
     """With blockq's fields in place of the options. Raises InvalidRequest."""
     for name in _REFUSED.keys() & given.keys():
         raise unsupported(name, f" in this call: {_REFUSED[name]}")

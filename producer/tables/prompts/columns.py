@@ -10,10 +10,10 @@ from typing import Any
 from blockq.producer.tables.cells import is_gap
 from blockq.producer.tables.prompts.fields import (
     PROMPT_COLUMNS,
+    check_fields,
     field_value,
     kind_asked,
     plain_name,
-    probe,
 )
 from blockq.producer.tables.read.records import Record
 from blockq.protocol.errors import Code, InvalidRequest, SetupError, shown
@@ -200,7 +200,7 @@ class Columns:
         if name == "id":  # a row's id is looser than a request's
             return shown(value) if isinstance(value, bool | list | dict) else ""
         try:
-            probe({name: value})
+            check_fields({name: value})
         except InvalidRequest as error:
             if error.error_code != Code.UNSUPPORTED:
                 raise

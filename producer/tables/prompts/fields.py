@@ -90,7 +90,7 @@ def cell_value(name: str, text: str) -> Any:
     return typed_fields({name: text})[name]
 
 
-def probe(fields: Mapping[str, Any]) -> Request:
+def check_fields(fields: Mapping[str, Any]) -> Request:
     """Check some fields without their row, which may give what they need. Raises InvalidRequest."""
     for kind in ("embed", "rerank"):
         if own := {name: fields[name] for name in fields if owner(name) == kind}:

@@ -16,15 +16,15 @@ from blockq.producer.tables.prompts.columns import COLUMNS, Columns, Wording, li
 from blockq.producer.tables.prompts.failed_rows import without_failed_answers
 from blockq.producer.tables.prompts.fields import (
     PROMPT_COLUMNS,
+    check_fields,
     field_value,
     kind_asked,
     plain_name,
-    probe,
     with_chat,
     without_gaps,
     without_recorded_answer,
 )
-from blockq.producer.tables.prompts.fillers import Fillers
+from blockq.producer.tables.prompts.input_templates import InputTemplates
 from blockq.producer.tables.read.records import Record
 from blockq.protocol import codec
 from blockq.protocol.errors import Code, InvalidRequest, SetupError, bad_field, shown
@@ -76,9 +76,9 @@ class Recipe:
     can_chat: Callable[[str | None], bool] = lambda model: False
     own_model: bool = False  # whether the user has chosen the one model that the run loads
 
-    def fillers(self) -> Fillers:
+    def fillers(self) -> InputTemplates:
         filled = "embed" if self.embeds_prompts else "prompt"
-        return Fillers(self.template, self.defaults, filled, self.image)
+        return InputTemplates(self.template, self.defaults, filled, self.image)
 
 
 class Rows:
@@ -86,16 +86,18 @@ class Rows:
 
     def __init__(self, name: str, read: Callable[[], Iterator[Record]], recipe: Recipe) -> None:
         self._read, self._recipe = read, recipe
-        self._fillers = recipe.fillers()
-        self.name, self.template = name, self._fillers.template
+        self._templates = recipe.fillers()
+        self.name, self.template = name, self._templates.template
         self.defaults = respelled(
             {k: v for k, v in recipe.defaults.items() if k not in POOLED_FIELDS}
         )
-        probe(self.defaults)  # a wrong flag is the caller's mistake
+        check_fields(self.defaults)  # a wrong flag is the caller's mistake
         self._defaults = {"priority": "bulk", **self.defaults}
-        needed = self._fillers.needed()
+        needed = self._templates.needed()
         used = [name for choices in needed for name in choices]
-        self.columns = Columns(used, recipe.data, recipe.fields, recipe.wording, self._fillers.kind)
+        self.columns = Columns(
+            used, recipe.data, recipe.fields, recipe.wording, self._templates.kind
+        )
 
         self.count = batch_rows = 0
         in_bodies: set[str] = set()
@@ -239,12 +241,12 @@ class Rows:
         _name(row, fields.pop("id", None))
         if problem:
             raise problem
-        if self._fillers.kind:
+        if self._templates.kind:
             values = record.values
             if record.cells:
                 values = {name: "" if cell is None else cell for name, cell in values.items()}
                 values = without_failed_answers(values)
-            fields |= self._fillers.fill(values)
+            fields |= self._templates.fill(values)
         elif self._embeds_prompts:
             fields["embed"] = fields.pop("prompt", "")
         elif kind != "generate":

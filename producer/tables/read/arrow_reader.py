@@ -2,20 +2,28 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from blockq.producer.tables.read.arrow_values import python_values, retyped
-from blockq.producer.tables.read.records import Record
+from blockq.producer.tables.read.records import Needed, Reader, Record
 from blockq.producer.tables.read.source import Source
 from blockq.protocol.errors import SetupError, shown
+from blockq.settings.commands import InputSettings
 
 _BATCH_ROWS = 256  # a row may hold a picture
 
 
-def read_arrow(source: Source) -> Iterator[Record]:
+def open_reader(source: Source, settings: InputSettings, needed: Needed) -> Reader:
+    if settings.header is not None:
+        raise SetupError(f"--header is not for {source.name}, whose columns have names")
+    return partial(_records, source)
+
+
+def _records(source: Source) -> Iterator[Record]:
     number = 0
     with open_batches(source) as (_, batches):
         for batch in batches:

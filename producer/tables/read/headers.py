@@ -12,6 +12,7 @@ from blockq.protocol.errors import SetupError, shown
 from blockq.protocol.fields import FIELDS
 from blockq.protocol.kinds import PROMPT_FIELDS, applies
 from blockq.protocol.request import closest_field
+from blockq.settings.commands import InputSettings
 
 HEADER_LINES = 50  # the header is one of the first so many
 _NAME = re.compile(r"[\w#%()/. -]{1,30}(?<!\.)")  # what a column is usually called
@@ -44,6 +45,13 @@ def split_names(text: str | None) -> list[str]:
     """Of an option such as `--header A,B`."""
     (cells,) = csv.reader([(text or "").replace("\n", ",")], skipinitialspace=True)
     return [name.strip() for name in cells if name.strip()]
+
+
+def given_names(settings: InputSettings) -> list[str]:
+    names = split_names(settings.header)
+    if settings.header is not None and not 0 < len(names) == len(set(map(plain_name, names))):
+        raise SetupError(f"--header needs a name for each column, as A,B, not {settings.header!r}")
+    return names
 
 
 def repeats(cells: Sequence[object], names: Sequence[str]) -> bool:

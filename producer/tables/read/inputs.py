@@ -5,24 +5,32 @@ import os
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
+from importlib import import_module
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from blockq.producer.tables.read import remote, shards
-from blockq.producer.tables.read.formats import Reader, choose_reader
-from blockq.producer.tables.read.records import Needed, Record, blanks_failed
+from blockq.producer.tables.read import shards
+from blockq.producer.tables.read.records import Needed, Reader, Record, blanks_failed
 from blockq.producer.tables.read.source import Source
 from blockq.protocol.codec import digest
+from blockq.protocol.errors import SetupError
 from blockq.settings.commands import InputSettings
+from blockq.settings.extras import require_extra
+from blockq.settings.formats import INPUT_FORMATS
 
 log = logging.getLogger(__name__)
 
 Origin = str | bytes | Sequence[str]
 
 
-class Part(NamedTuple):
+class Shard(NamedTuple):
+    """One file of an input."""
+
     source: Source
     partition: dict[str, str | None]  # columns that all of its rows share
+
+
+Part = Shard
 
 
 class Input:
@@ -32,7 +40,7 @@ class Input:
     """
 
     def __init__(self, origin: Origin, settings: InputSettings, output: Path | None = None) -> None:
-        self.parts: list[Part] = []
+        self.parts: list[Shard] = []
         self._settings, self._output = settings, output
         origins: list[str | bytes] = [origin] if isinstance(origin, str | bytes) else list(origin)
         if len(origins) > 1:  # the shell has expanded a glob
@@ -42,10 +50,10 @@ class Input:
                 self._add(each, cleanup)
             self._cleanup = cleanup.pop_all()
         names = [each for each in origins if isinstance(each, str)]
-        self._urls = [name for name in names if remote.is_url(name)]
+        self._urls = [name for name in names if shards.is_url(name)]
         self.name, self.path = self.parts[0].source.name, self.parts[0].source.path
         if self._urls:
-            self.name, self.path = remote.shown_url(self._urls[0]), None
+            self.name, self.path = shards.shown_url(self._urls[0]), None
         elif self.path:
             # The first name alone, so that a run resumes after a shard has been added.
             self.path = Path(names[0]).resolve()
@@ -71,7 +79,7 @@ class Input:
 
     def identity(self) -> bytes:
         if self._urls:
-            return digest(os.fsencode(" ".join(map(remote.shown_url, self._urls)))).encode()
+            return digest(os.fsencode(" ".join(map(shards.shown_url, self._urls)))).encode()
         return os.fsencode(self.path) if self.path else self.parts[0].source.identity()
 
     def reader(self, needed: Needed, keep_blank: bool = False) -> Callable[[], Iterator[Record]]:
@@ -83,7 +91,7 @@ class Input:
         for source, partition in self.parts:
             own = [choices for choices in needed if partition.keys().isdisjoint(choices)]
             empty = len(self.parts) > 1 and source.is_empty
-            readers.append(tuple if empty else choose_reader(source, self._settings, own or needed))
+            readers.append(tuple if empty else _open_reader(source, self._settings, own or needed))
 
         def rows(read: Reader) -> Iterator[Record]:
             return blanks_failed(read()) if keep_blank else (r for r in read() if not r.blank)
@@ -105,17 +113,36 @@ class Input:
     def _add(self, origin: str | bytes, cleanup: ExitStack) -> None:
         encoding = self._settings.encoding
         if isinstance(origin, bytes) or origin == "-":
-            self.parts.append(Part(cleanup.enter_context(Source(origin, encoding)), {}))
+            self.parts.append(Shard(cleanup.enter_context(Source(origin, encoding)), {}))
             return
         folder = None
-        if remote.is_url(origin):
+        if shards.is_url(origin):
             folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="blockq-"))
-            origin = remote.fetch(origin, folder)
+            origin = shards.fetch(origin, folder)
         for file in shards.find_files(origin, self._output):
             name = os.path.relpath(file, folder) if folder else file
             source = cleanup.enter_context(Source(file, encoding, name))
             partition = {} if file == origin else shards.partition_of(file, _root(origin))
-            self.parts.append(Part(source, partition))
+            self.parts.append(Shard(source, partition))
+
+
+def _open_reader(source: Source, settings: InputSettings, needed: Needed) -> Reader:
+    """A binary format is known by a file's first bytes, whatever the file is called."""
+    named = source.named_format(settings.input_format)
+    if named and INPUT_FORMATS[named].signatures and not source.binary_format:
+        if source.is_empty:
+            raise SetupError(f"{source.name} holds no rows")
+        raise SetupError(
+            f"{source.name} is not in the format {named}; if it is text, give --input-format"
+        )
+    name = source.binary_format or named or "text"
+    if settings.sheet is not None and name != "xlsx":
+        raise SetupError(f"--sheet is for a workbook, which {source.name} is not")
+    if library := INPUT_FORMATS[name].library:
+        require_extra("tables", f"reading the format {name}", library)
+    module = import_module(f"{__package__}.{INPUT_FORMATS[name].reader}")
+    reader: Reader = module.open_reader(source, settings, needed)
+    return reader
 
 
 def _root(origin: str) -> str:

@@ -1,7 +1,7 @@
 """What every reader gives: records, each with the line on which it starts."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import IO, Any, NamedTuple
 
 from blockq.protocol import limits
@@ -27,6 +27,9 @@ class Record(NamedTuple):
     @property
     def place(self) -> str:
         return f"{self.unit} {self.line}"
+
+
+Reader = Callable[[], Iterable[Record]]  # each call gives a file's records from its start
 
 
 class TextLine(NamedTuple):
@@ -57,14 +60,6 @@ def undecodable(text: str) -> InvalidRequest | None:
         return None
     message = "it holds bytes that are not valid in the file's encoding; see --encoding"
     return InvalidRequest(message, Code.MALFORMED)
-
-
-def read_text(file: IO[str], column: str) -> Iterator[Record]:
-    for number, text, problem in lines(file):
-        if problem or text.strip():
-            yield Record(number, {} if problem else {column: text.rstrip(" \t\n")}, problem)
-        else:
-            yield Record(number, {}, blank=True)
 
 
 def blanks_failed(records: Iterable[Record]) -> Iterator[Record]:

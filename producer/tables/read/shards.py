@@ -1,9 +1,10 @@
-"""The files that a folder, a glob or a saved Hugging Face dataset stands for, in their order."""
+"""The files that a folder, a glob, a URL or a saved Hugging Face dataset stands for, in order."""
 
 import glob
 import logging
 import mimetypes
 import os
+import posixpath
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,9 +13,9 @@ from urllib.parse import unquote
 import msgspec
 
 from blockq.producer.tables.prompts.columns import listed
-from blockq.producer.tables.read.formats import FORMAT_BY_SUFFIX
-from blockq.producer.tables.read.source import suffix_of
+from blockq.producer.tables.read.source import format_by_suffix, suffix_of
 from blockq.protocol.errors import SetupError
+from blockq.settings.extras import require_extra
 
 log = logging.getLogger(__name__)
 
@@ -28,14 +29,14 @@ _NO_TABLES = frozenset(
 )
 
 
-class _Shard(msgspec.Struct):
+class _DataFile(msgspec.Struct):
     filename: str
 
 
 class _Dataset(msgspec.Struct):
     """The `state.json` that `save_to_disk` writes."""
 
-    shards: list[_Shard] = msgspec.field(name="_data_files")
+    shards: list[_DataFile] = msgspec.field(name="_data_files")
 
 
 class _Splits(msgspec.Struct):
@@ -71,6 +72,47 @@ def partition_of(file: str, root: str) -> dict[str, str | None]:
     return {name: None if text == "__HIVE_DEFAULT_PARTITION__" else text for name, text in pairs}
 
 
+def is_url(origin: str) -> bool:
+    return bool(re.match(r"[a-z][a-z0-9+]+://", origin))
+
+
+def shown_url(url: str) -> str:
+    """Without a password or a signature."""
+    return re.sub(r"(?<=://)[^/@]*@|\?.*", "", url)
+
+
+def fetch(url: str, folder: str) -> str:
+    """Copy what a URL such as `s3://bucket/rows/` names, since an input is read several times.
+
+    Returns the path or glob that stands for it in the folder.
+    """
+    require_extra("tables", "reading a URL", "fsspec")
+    import fsspec
+
+    try:
+        store, path = fsspec.core.url_to_fs(url)
+        plain = path.partition("?")[0]
+        if "*" in plain:
+            root, pattern = posixpath.dirname(plain.partition("*")[0]), "**"
+            files = [name for name in store.glob(path) if store.isfile(name)]
+        elif store.isfile(path):
+            root, pattern = posixpath.split(plain)
+            files = [path]
+        else:
+            root, pattern, files = path, "", store.find(path)
+        if not files:
+            raise FileNotFoundError("there is no such file")
+        for name in files:
+            target = Path(folder, posixpath.relpath(name.partition("?")[0], root or ".")).resolve()
+            if target.is_relative_to(Path(folder).resolve()):
+                target.parent.mkdir(parents=True, exist_ok=True)
+                store.get_file(name, str(target))
+    except Exception as error:  # each kind of store has errors of its own
+        cause = str(error).replace(url, shown_url(url)).partition("?")[0] or type(error).__name__
+        raise SetupError(f"cannot read {shown_url(url)}: {cause}") from None
+    return os.path.join(folder, pattern)
+
+
 def _in_dataset(folder: Path) -> list[str]:
     """Empty for any other folder. Those of a dataset also hold caches, which are not its rows."""
     try:
@@ -95,7 +137,7 @@ def _in_folder(folder: str, skipped: Path | None) -> list[str]:
     found = sorted(_walk(folder, set()), key=_natural)
     found = [name for name in found if Path(name).resolve() != skipped]
     data = [name for name in found if not _is_companion(name)]
-    examples = {kind: name for name in data or found if (kind := _format(name))}
+    examples = {kind: name for name in data or found if (kind := format_by_suffix(name))}
     if not examples and not data:
         return []
     if not examples:
@@ -112,14 +154,14 @@ def _in_folder(folder: str, skipped: Path | None) -> list[str]:
             f"{folder} holds files of several formats ({', '.join(examples)}), such as {names}; "
             + way_out
         )
-    if unread := private or [inside[name] for name in data if not _format(name)]:
+    if unread := private or [inside[name] for name in data if not format_by_suffix(name)]:
         cause = "a name that starts with _" if private else "no known format"
         raise SetupError(
             f"{folder} holds {listed(unread, 5)}, with {cause}, which would not be read; " + way_out
         )
-    if others := [inside[name] for name in found if _format(name) != kind]:
+    if others := [inside[name] for name in found if format_by_suffix(name) != kind]:
         log.info("in %s, leaving out %s", folder, listed(others, 5))
-    return [name for name in found if _format(name) == kind]
+    return [name for name in found if format_by_suffix(name) == kind]
 
 
 def _no_format(folder: str) -> SetupError:
@@ -134,10 +176,6 @@ def _walk(folder: str, seen: set[str]) -> Iterator[str]:
             yield from () if _is_hidden(entry.path) else [entry.path]
         elif not entry.name.startswith(".") and os.path.realpath(entry) not in seen:
             yield from _walk(entry.path, seen)
-
-
-def _format(path: str) -> str | None:
-    return FORMAT_BY_SUFFIX.get(suffix_of(path))
 
 
 def _is_hidden(path: str) -> bool:

@@ -3,7 +3,7 @@
 import io
 import logging
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from itertools import islice, zip_longest
 from typing import Any
@@ -23,7 +23,7 @@ from blockq.producer.tables.prompts.columns import listed
 from blockq.producer.tables.prompts.fields import PROMPT_COLUMNS, plain_name
 from blockq.producer.tables.read import headers
 from blockq.producer.tables.read.headers import Header
-from blockq.producer.tables.read.records import Needed, Record
+from blockq.producer.tables.read.records import Needed, Reader, Record
 from blockq.producer.tables.read.sheet_survey import (
     Survey,
     Valueless,
@@ -35,6 +35,7 @@ from blockq.producer.tables.read.source import Source
 from blockq.producer.tables.spreadsheets import continued, is_output
 from blockq.protocol.errors import Code, InvalidRequest, SetupError, shown
 from blockq.protocol.fields import FIELDS
+from blockq.settings.commands import InputSettings
 
 log = logging.getLogger(__name__)
 
@@ -73,13 +74,9 @@ class _Sheet:
         return [Header(n, [cell_text(_value(cell)) for cell in row]) for n, row in rows]
 
 
-def sheet_reader(
-    source: Source, name: str | None, needed: Needed, given: list[str]
-) -> Callable[[], Iterator[Record]]:
-    """Of the sheet with this name, or else of the only one that has the columns.
-
-    `given` are the names of `--header`.
-    """
+def open_reader(source: Source, settings: InputSettings, needed: Needed) -> Reader:
+    """Of the sheet that --sheet names, or else of the only one that has the columns."""
+    name, given = settings.sheet, headers.given_names(settings)
     sheets = [(sheet, rows) for sheet in _sheets(source, name) if (rows := sheet.candidates())]
     if not sheets:
         raise SetupError(f"{source.name} holds no rows")

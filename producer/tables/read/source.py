@@ -3,6 +3,7 @@
 import gzip
 import hashlib
 import io
+import logging
 import os
 import re
 import shutil
@@ -14,23 +15,36 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import IO, Any, NamedTuple, Self
 
-from blockq.producer.tables.read.encoding import Encoding, choose_encoding
+import chardet
+
 from blockq.protocol import limits
 from blockq.protocol.errors import SetupError, shown
+from blockq.settings.formats import INPUT_FORMATS
 
+log = logging.getLogger(__name__)
+
+_BY_SUFFIX = {suffix: name for name, each in INPUT_FORMATS.items() for suffix in each.suffixes}
 # By their first bytes: the format that reads each, if there is one, and what to call it.
-_NOT_TEXT = {
-    b"PK\x03\x04": ("xlsx", "a spreadsheet or a ZIP archive"),
-    b"\xd0\xcf\x11\xe0": ("xlsx", "an Office document"),
-    b"PAR1\x15": ("parquet", "a Parquet file"),
-    b"ARROW1\0": ("arrow", "an Arrow file"),
-    b"\xff\xff\xff\xff": ("arrow", "an Arrow stream"),
+_NOT_TEXT: dict[bytes, tuple[str | None, str]] = {
+    **{
+        start: (name, described)
+        for name, each in INPUT_FORMATS.items()
+        for start, described in each.signatures.items()
+    },
     b"%PDF-": (None, "a PDF"),
     b"\xfd7zXZ": (None, "compressed with xz"),
     b"\x28\xb5\x2f\xfd": (None, "compressed with zstd"),
 }
+_MARKED = ("utf-8-sig", "utf-16", "utf-32")  # a byte-order mark outranks --encoding
+# Cut between characters, and short: chardet would judge a late accent by the English before it.
+_START = re.compile(rb".{,1024}[\x80-\xff]*", re.DOTALL)
+
+
+class Encoding(NamedTuple):
+    name: str
+    certain: bool  # whether bytes that it lacks are damage, and not the sign of a wrong guess
 
 
 class Source:
@@ -46,7 +60,7 @@ class Source:
         self._copy = self._copy_unless_regular(origin)
         self._saved = None if self._copy else os.stat(origin)
         with self.binary() as file:
-            start = file.read(8)
+            start = file.read(max(map(len, _NOT_TEXT)))
         self.is_empty = not start
         found = (kind for magic, kind in _NOT_TEXT.items() if start.startswith(magic))
         self.binary_format, self._described = next(found, (None, ""))
@@ -58,12 +72,19 @@ class Source:
         if self._copy:
             self._copy.close()
 
+    def named_format(self, given: str) -> str | None:
+        """The format that --input-format gives, or else the one that its name suggests."""
+        if given != "auto":
+            return given
+        # Many programs export a text table under the name of a workbook, so that one may be text.
+        return None if self.suffix == ".xls" else format_by_suffix(self.name)
+
     @cached_property
     def _encoding(self) -> Encoding:
         if self._described:
             raise SetupError(f"{self.name} is {self._described}: save it as CSV, JSONL or text")
         with self.binary() as file:
-            return choose_encoding(file, self.name, self._given_encoding)
+            return _choose_encoding(file, self.name, self._given_encoding)
 
     @contextmanager
     def open(self, keep_line_ends: bool = False) -> Iterator[IO[str]]:
@@ -156,6 +177,34 @@ class _Unchanged(io.RawIOBase):
         return count
 
 
+def _choose_encoding(file: IO[bytes], name: str, given: str | None) -> Encoding:
+    (start, *_) = _START.findall(file.read(4096))
+    found = chardet.detect(
+        start,
+        prefer_superset=True,
+        compat_names=False,
+        # Hardly in use, and ASCII with a `+` or `~`, or a short text from Windows, passes for them.
+        exclude_encodings=("utf-7", "hz", "cp437"),
+    )
+    guess = found["encoding"] or "utf-8"
+    if given and guess not in _MARKED:
+        try:
+            return Encoding(io.TextIOWrapper(io.BytesIO(), given).encoding, certain=True)
+        except LookupError:
+            raise SetupError(f"--encoding {given!r} is unknown; try cp1252 or utf-8") from None
+    text = start.decode(guess, "replace")
+    if start.isascii() and text.encode() == start:  # which shows nothing yet
+        return Encoding("utf-8", certain=False)
+    if not guess.startswith("utf"):
+        lines = enumerate(text.splitlines(), 1)
+        number, line = next(((n, line) for n, line in lines if not line.isascii()), (1, text))
+        log.warning(
+            "%s is not UTF-8 (line %d); in %s that line reads %r. If it is wrong, give --encoding",
+            *(name, number, guess, line[:200]),
+        )
+    return Encoding(guess, certain=guess.startswith("utf"))
+
+
 def _changed(name: str) -> SetupError:
     return SetupError(
         f"{name} has changed during the run. Give the same command again: it reads the new "
@@ -173,6 +222,10 @@ def _around(error: UnicodeError) -> str:
 def suffix_of(name: str) -> str:
     """`.csv` for `A.CSV.gz`."""
     return Path(name.lower().removesuffix(".gz")).suffix
+
+
+def format_by_suffix(name: str) -> str | None:
+    return _BY_SUFFIX.get(suffix_of(name))
 
 
 def text_or_file(option: str, text: str | None) -> str | None:

@@ -14,7 +14,7 @@ from blockq.protocol.kinds import POOLED_FIELDS, kind_of
 _URL = re.compile(r"data:|[a-z][a-z0-9+.-]{1,30}://", re.IGNORECASE)
 
 
-class Fillers:
+class InputTemplates:
     """For a table, `embed`, `classify`, `query` and `document` are templates.
 
     A query, and the question about an image, may also be the same text for all rows.

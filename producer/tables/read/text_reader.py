@@ -1,17 +1,15 @@
-"""Which reader a file gets. A new input format is a reader, and a case here."""
+"""A text file: whether it is JSON, a table or plain lines, by its name and by its start."""
 
 import logging
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
 from typing import IO
 
-from blockq.producer.tables.extra import require_extra
-from blockq.producer.tables.prompts.fields import plain_name
-from blockq.producer.tables.read import csv_reader, headers, json_keys, json_reader
+from blockq.producer.tables.read import csv_reader, headers, json_reader
 from blockq.producer.tables.read.headers import Header
-from blockq.producer.tables.read.records import Needed, Record, read_text
+from blockq.producer.tables.read.records import Needed, Reader, Record, lines
 from blockq.producer.tables.read.source import Source
 from blockq.producer.tables.spreadsheets import is_output
 from blockq.protocol.errors import SetupError
@@ -20,66 +18,17 @@ from blockq.settings.commands import InputSettings
 
 log = logging.getLogger(__name__)
 
-Reader = Callable[[], Iterable[Record]]
 TextReader = Callable[[IO[str]], Iterator[Record]]
 
-FORMAT_BY_SUFFIX = {
-    **dict.fromkeys((".jsonl", ".ndjson"), "jsonl"),
-    **dict.fromkeys((".tsv", ".tab"), "tsv"),
-    **dict.fromkeys((".parquet", ".pq"), "parquet"),
-    **dict.fromkeys((".arrow", ".arrows", ".feather", ".ipc"), "arrow"),
-    **dict.fromkeys((".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"), "xlsx"),
-    ".json": "json",
-    ".csv": "csv",
-    ".txt": "text",
-}
-_BINARY = ("parquet", "arrow", "xlsx")
 _SAMPLE_CHARACTERS = 100_000
 _JSON_ROWS = re.compile(r'\{\s*"|\[\s*(\{|"|\[\s*"|\]\s*$)')
 _ARRAY_AMONG_LINES = re.compile(r"\[.*\][ \t]*\n\s*[\[{\"]")
 
 
-def choose_reader(source: Source, settings: InputSettings, needed: Needed) -> Reader:
-    kind = source.binary_format
-    given = None if settings.input_format == "auto" else settings.input_format
-    # Many programs export a text table under the name of a workbook, so that one may be text.
-    named = given or (None if source.suffix == ".xls" else FORMAT_BY_SUFFIX.get(source.suffix))
-    if named in _BINARY and source.is_empty:
-        raise SetupError(f"{source.name} holds no rows")
-    if named in _BINARY and not kind:
-        raise SetupError(
-            f"{source.name} is not in the format {named}; if it is text, give --input-format"
-        )
-    if settings.sheet is not None and kind != "xlsx":
-        raise SetupError(f"--sheet is for a workbook, which {source.name} is not")
-    names = _given_names(settings)
-    if kind == "xlsx":
-        require_extra("reading a workbook", "python_calamine")
-        from blockq.producer.tables.read.sheet_reader import sheet_reader
-
-        return sheet_reader(source, settings.sheet, needed, names)
-    if kind and names:
-        raise SetupError(f"--header is not for {source.name}, whose columns have names")
-    if kind:
-        require_extra(f"reading {kind.title()}", "pyarrow")
-        from blockq.producer.tables.read.arrow_reader import read_arrow
-
-        return partial(read_arrow, source)
-    # A `.txt` file may hold any of the formats.
-    kind = given or (None if named == "text" else named)
-    return _text_reader(source, settings, kind, needed, names)
-
-
-def _given_names(settings: InputSettings) -> list[str]:
-    names = headers.split_names(settings.header)
-    if settings.header is not None and not 0 < len(names) == len(set(map(plain_name, names))):
-        raise SetupError(f"--header needs a name for each column, as A,B, not {settings.header!r}")
-    return names
-
-
-def _text_reader(
-    source: Source, settings: InputSettings, kind: str | None, needed: Needed, names: list[str]
-) -> Reader:
+def open_reader(source: Source, settings: InputSettings, needed: Needed) -> Reader:
+    names, kind = headers.given_names(settings), source.named_format(settings.input_format)
+    if kind == "text" and settings.input_format == "auto":
+        kind = None  # a `.txt` file may hold any of the formats
     with source.open() as file:
         sample = file.read(_SAMPLE_CHARACTERS)
     if sample.count("\0") > 8 + len(sample) // 1000 and settings.input_format == "auto":
@@ -89,14 +38,14 @@ def _text_reader(
     start = json_reader.opening(sample)
     if kind in ("json", "jsonl") or (not kind and _JSON_ROWS.match(start)):
         with source.open() as file:
-            key = json_keys.find_key(file, source.name, settings.rows_key, needed, bool(names))
+            key = json_reader.find_key(file, source.name, settings.rows_key, needed, bool(names))
         return _json_reader(source, start, key, column, names)
     if settings.rows_key is not None:
         raise SetupError(f"--rows-key is for JSON, which {source.name} is not")
     if kind == "text" and names[1:]:
         raise SetupError("a text file has one column, so --header takes one name")
     if kind == "text":
-        return partial(_records, source, partial(read_text, column=column))
+        return partial(_records, source, partial(_read_lines, column=column))
 
     delimiters = _delimiters(settings, source)
     if names and (kind or settings.delimiter or names[1:]):
@@ -115,7 +64,7 @@ def _text_reader(
         return _table_reader(source, settings, kind, header, names)
     if is_table:
         raise headers.no_header(source.name, candidates, needed)
-    return partial(_records, source, partial(read_text, column=column))
+    return partial(_records, source, partial(_read_lines, column=column))
 
 
 def _json_reader(
@@ -131,7 +80,7 @@ def _json_reader(
         return lambda: json_reader.without_header(_records(source, read), names)
     first = None  # a single list among objects is only a bad row
     for record in islice(_records(source, read), 3):
-        if not isinstance(record.problem, json_reader.Unnamed):
+        if not isinstance(record.problem, json_reader.UnnamedItems):
             return partial(_records, source, read)
         first = first or record
     if first:
@@ -149,6 +98,14 @@ def _table_reader(
             quotes = not csv_reader.quotes_are_text(file, header, source.name)
     read = partial(csv_reader.read_table, header=header, names=names, quotes=quotes)
     return partial(_records, source, read, keep_line_ends=is_output(names))
+
+
+def _read_lines(file: IO[str], column: str) -> Iterator[Record]:
+    for number, text, problem in lines(file):
+        if problem or text.strip():
+            yield Record(number, {} if problem else {column: text.rstrip(" \t\n")}, problem)
+        else:
+            yield Record(number, {}, blank=True)
 
 
 def _records(source: Source, read: TextReader, keep_line_ends: bool = False) -> Iterator[Record]:
