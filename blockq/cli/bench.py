@@ -19,8 +19,7 @@ from blockq.cli.rows import open_rows
 from blockq.cli.signals import interrupt_on_sigterm
 from blockq.cli.up import add_pipeline_settings, read_plan, say_default_model
 from blockq.protocol.errors import SetupError
-from blockq.protocol.fields import with_role
-from blockq.protocol.kinds import PROMPT_FIELDS
+from blockq.protocol.fields import PROMPT_FIELDS, with_role
 from blockq.settings.bench import BenchSettings
 from blockq.settings.commands import ChatSettings, InputSettings, RequestSettings
 from blockq.settings.extras import missing_extra, require_extra

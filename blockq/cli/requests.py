@@ -12,8 +12,7 @@ from blockq.producer.tables.prompts.fields import cell_value, with_chat
 from blockq.producer.tables.read.source import Source, text_or_file
 from blockq.protocol import limits
 from blockq.protocol.errors import Code, SetupError
-from blockq.protocol.fields import FIELDS
-from blockq.protocol.kinds import INPUT_FIELDS, POOLED_FIELDS
+from blockq.protocol.fields import FIELDS, INPUT_FIELDS, POOLED_FIELDS
 from blockq.protocol.result import Result
 from blockq.settings.commands import ChatSettings, RequestSettings, ResultSettings, SubmitSettings
 

@@ -1,10 +1,10 @@
-"""Every field of a request, declared once.
+"""Every field of a request, declared once, and which fields go with each kind of request.
 
-Its checks, its flag, its column, its place in digests, its way to an upstream server and its row
-in docs/requests.md all follow from the declaration. After a change, run `make docs`.
+A field's checks, flag, column, place in digests, way to an upstream server and row in
+docs/requests.md all follow from its declaration. After a change, run `make docs`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from types import UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
@@ -13,11 +13,13 @@ from msgspec import UNSET, Meta
 
 from blockq.protocol import limits
 from blockq.protocol.chat import Tool
+from blockq.protocol.errors import Code, InvalidRequest, bad_field
 from blockq.protocol.vectors import Encoding
 
 Kind = Literal["generate", "embed", "rerank", "classify"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
 Priority = Literal["interactive", "normal", "bulk"]
+PRIORITIES: tuple[Priority, ...] = get_args(Priority)
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 Role = Literal[
@@ -511,3 +513,71 @@ def with_role(*roles: Role) -> tuple[str, ...]:
 def with_trait(trait: str) -> tuple[str, ...]:
     """The names of the fields that set this attribute of `Field`, in that order too."""
     return tuple(name for name, field in FIELDS.items() if getattr(field, trait))
+
+
+INPUT_FIELDS = with_role("input")
+# A request has one prompt, or all the inputs of another kind.
+INPUTS = {
+    kind: tuple(name for name in INPUT_FIELDS if kind in FIELDS[name].kinds) for kind in KINDS
+}
+PROMPT_FIELDS = INPUTS["generate"]
+POOLED_FIELDS = tuple(name for name in INPUT_FIELDS if name not in PROMPT_FIELDS)
+
+_KIND_WORDS: dict[Kind, tuple[str, str]] = {
+    "generate": ("generate text", "'prompt' or 'messages'"),
+    "embed": ("embed texts", "'embed'"),
+    "rerank": ("score documents", "'query' and 'document'"),
+    "classify": ("classify texts", "'classify'"),
+}
+
+
+def kind_of(names: Collection[str]) -> Kind:
+    """Of a request that has these fields. With no input at all, it is one that lacks its prompt."""
+    return next((owner(name) for name in INPUT_FIELDS if name in names), "generate")
+
+
+def owner(name: str) -> Kind:
+    """A kind of request that can have this field."""
+    return FIELDS[name].kinds[0] if name in FIELDS else "generate"
+
+
+def applies(name: str, kind: Kind) -> bool:
+    """A name that is no field's is one of OpenAI's, which are for generating."""
+    return kind in FIELDS[name].kinds if name in FIELDS else kind == "generate"
+
+
+def over_defaults(fields: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """A job may hold several kinds, and a row takes only the defaults that fit its own."""
+    merged = {**defaults, **fields}
+    kind = kind_of(merged)
+    return {name: v for name, v in merged.items() if name in fields or applies(name, kind)}
+
+
+def check_kind(used: Collection[str]) -> None:
+    """`used` are the fields that differ from their defaults."""
+    kind = kind_of(used)
+    given = [name for name in INPUT_FIELDS if name in used]
+    if given in (["query"], ["document"]):
+        raise bad_field(given[0], f"needs {'document' if 'query' in used else 'query'!r}")
+    if len(given) != (2 if kind == "rerank" else 1) or owner(given[-1]) != kind:
+        raise InvalidRequest(
+            "give exactly one of the fields 'prompt', 'messages' and 'prompt_token_ids', "
+            "or else 'embed', 'classify', or 'query' with 'document'"
+            + (f", not {' and '.join(map(repr, given))}" if given else "")
+        )
+    for name in used:
+        if not applies(name, kind):
+            needs = _KIND_WORDS[owner(name)][1]
+            raise bad_field(name, f"goes with {needs}, not with {given[0]!r}")
+
+
+def wrong_model(
+    model: str, able: Collection[str], asked: Kind, field: str, others: Collection[str] = ()
+) -> InvalidRequest:
+    """`others` are served models that can do what is asked."""
+    can = "; or ".join(
+        "to {}, give {}".format(*_KIND_WORDS[kind]) for kind in KINDS if kind in able
+    )
+    way_out = f"Set 'model' to {' or '.join(map(repr, others))}" if others else "Serve one that can"
+    message = f"the model {model!r} cannot {_KIND_WORDS[asked][0]}. {way_out}, or, {can}"
+    return InvalidRequest(message, Code.UNSUPPORTED, field)

@@ -4,31 +4,49 @@ import difflib
 import re
 from collections.abc import Mapping
 from numbers import Integral
-from typing import Any, get_args
+from typing import Any
 
 import msgspec
 
 from blockq.protocol import chat, limits
-from blockq.protocol.errors import Code, InvalidRequest, bad_field
+from blockq.protocol.errors import Code, InvalidRequest, an_object, bad_field, unsupported
 from blockq.protocol.errors import shown as shown
 from blockq.protocol.fields import DEFAULT_TTL as DEFAULT_TTL
 from blockq.protocol.fields import FIELDS as FIELDS
+from blockq.protocol.fields import INPUTS, SPELLINGS, Field, Kind, RequestFields, check_kind
+from blockq.protocol.fields import PRIORITIES as PRIORITIES
+from blockq.protocol.fields import PROMPT_FIELDS as PROMPT_FIELDS
 from blockq.protocol.fields import PROMPT_MAX_TOKENS as PROMPT_MAX_TOKENS
-from blockq.protocol.fields import SPELLINGS, Field, Kind, RequestFields
 from blockq.protocol.fields import Effort as Effort
 from blockq.protocol.fields import Priority as Priority
 from blockq.protocol.images import check_images, has_images
-from blockq.protocol.kinds import INPUTS, check_kind
-from blockq.protocol.kinds import PROMPT_FIELDS as PROMPT_FIELDS
-from blockq.protocol.spellings import KNOWN_NAMES, respelled
 from blockq.protocol.values import PlainValues, plain_text, too_deep, too_many_containers
-
-PRIORITIES: tuple[Priority, ...] = get_args(Priority)
 
 _GUESSED_OUTPUT = 256  # a huge limit usually means "until the end", and is not reached
 _BOOLEANS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 _LOCATION = re.compile(r" - at `(?:key` in `)?\$\.?(.*)`$")
+
+# Of OpenAI's fields, an answer is as right without these: they are about cost, speed, accounting
+# or style.
+_HINTS = frozenset(
+    {"user", "safety_identifier", "service_tier", "prediction", "verbosity"}
+    | {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
+)
+# What blockq cannot do, with the values that ask for none of it.
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    "audio": (),
+    "best_of": (1,),
+    "function_call": ("none", "auto"),
+    "functions": ([],),
+    "modalities": (["text"],),
+    "moderation": (),
+    "store": (False,),
+    "suffix": ("",),
+    "web_search_options": (),
+}
+OPENAI_FIELDS = dict.fromkeys([*SPELLINGS, *_HINTS, *_UNSUPPORTED]).keys()
+KNOWN_NAMES = frozenset({*FIELDS, *OPENAI_FIELDS})  # all that a request may use
 
 
 class Request(RequestFields, frozen=True):
@@ -115,6 +133,39 @@ def parse_request(given: Mapping[Any, Any]) -> Request:
     return request
 
 
+def respelled(given: Mapping[Any, Any]) -> dict[str, Any]:
+    """With OpenAI's names turned into blockq's. Raises InvalidRequest.
+
+    `parse_request` does this too. Call it first where one set of fields overrides another.
+    """
+    fields = {name: value for name, value in given.items() if value is not None}
+    if OPENAI_FIELDS.isdisjoint(fields):
+        return fields
+    if fields.get("best_of") == fields.get("n", 1):
+        del fields["best_of"]
+    # vLLM wants this false beside `continue_final_message`, so its clients send both.
+    opens_a_turn = not fields.get("continue_final_message")
+    if fields.pop("add_generation_prompt", opens_a_turn) != opens_a_turn:
+        raise unsupported(
+            "add_generation_prompt", ", but as the opposite of 'continue_final_message'"
+        )
+    if top := fields.pop("top_logprobs", 0):
+        if not fields.get("logprobs"):
+            raise bad_field("top_logprobs", "needs 'logprobs' to be true")
+        fields["logprobs"] = top
+    if (schema := _schema(fields.pop("response_format", {"type": "text"}))) is not None:
+        fields["json_schema"] = schema
+    if isinstance(caching := fields.get("prompt_cache_options"), dict) and caching.get("prewarm"):
+        raise unsupported("prompt_cache_options.prewarm")  # no hint: it asks for no answer
+    for name in [name for name in fields if name in OPENAI_FIELDS]:
+        value = fields.pop(name)
+        if name in SPELLINGS:  # it is only another name; those above have other values too
+            fields[SPELLINGS[name].name] = value
+        elif name in _UNSUPPORTED and value not in _UNSUPPORTED[name]:
+            raise unsupported(name)
+    return fields
+
+
 def typed_fields(texts: Mapping[str, str]) -> dict[str, Any]:
     """Give types to fields that came as text (XADD, CSV cells, flags), for `parse_request`."""
     return {name: _typed(name, text) for name, text in texts.items()}
@@ -148,6 +199,21 @@ def check_text(field: str, text: object) -> None:
     if not isinstance(text, str):
         raise bad_field(field, f"must be text, not {shown(text)}")
     plain_text(field, text)
+
+
+def _schema(response_format: object) -> object:
+    if isinstance(response_format, type):  # a Pydantic class, as OpenAI's client takes it
+        return response_format
+    given = an_object("response_format", response_format)
+    kind = given.get("type")
+    if kind == "text":
+        return None
+    if kind == "json_object":
+        return {"type": "object"}
+    if kind != "json_schema":
+        raise unsupported("response_format.type", f" as {shown(kind)}")
+    wrapper = an_object("response_format.json_schema", given.get("json_schema"))
+    return an_object("response_format.json_schema.schema", wrapper.get("schema"))
 
 
 def _typed(name: str, text: str) -> Any:

@@ -1,12 +1,17 @@
-"""What a request's field may hold: only what both msgpack and JSON carry unchanged."""
+"""Values that travel: those that msgpack and JSON both carry unchanged, and JSON as a line."""
 
 import math
+import re
 from typing import Any
+
+import msgspec
 
 from blockq.protocol import limits
 from blockq.protocol.errors import Code, InvalidRequest, bad_field
 
 _MISSING = ("NAType", "NaTType")  # pandas' own None
+# Valid in JSON as they are, but `str.splitlines` breaks at some and a terminal obeys others.
+_UNSAFE = re.compile(rb"\xe2\x80[\xa8\xa9]|\xc2[\x80-\x9f]")
 
 
 class PlainValues:
@@ -73,3 +78,10 @@ def too_many_containers(field: str) -> InvalidRequest:
 
 def too_deep(field: str) -> InvalidRequest:
     return bad_field(field, f"is nested deeper than {limits.NESTING} levels", Code.TOO_LARGE)
+
+
+def json_line(value: object) -> bytes:
+    line = msgspec.json.encode(value)
+    if not line.isascii():
+        line = _UNSAFE.sub(lambda found: b"\\u%04x" % ord(found[0].decode()), line)
+    return line + b"\n"

@@ -7,10 +7,8 @@ import msgspec
 
 from blockq.protocol.chat import plain_message
 from blockq.protocol.errors import Code, InvalidRequest, an_object, bad_field, shown, unsupported
-from blockq.protocol.fields import FIELDS
-from blockq.protocol.kinds import PROMPT_FIELDS
-from blockq.protocol.request import Request, unknown_field
-from blockq.protocol.spellings import respelled
+from blockq.protocol.fields import FIELDS, PROMPT_FIELDS
+from blockq.protocol.request import Request, respelled, unknown_field
 
 COMPLETIONS, CHAT, RESPONSES = "/v1/completions", "/v1/chat/completions", "/v1/responses"
 EMBEDDINGS, RERANK = "/v1/embeddings", "/v1/rerank"

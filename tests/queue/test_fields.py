@@ -9,8 +9,7 @@ import pytest
 
 from blockq import InvalidRequest
 from blockq.protocol import codec
-from blockq.protocol.fields import FIELDS, with_role
-from blockq.protocol.kinds import INPUTS
+from blockq.protocol.fields import FIELDS, INPUTS, with_role
 from blockq.protocol.request import parse_request
 from blockq.protocol.result import Result
 from blockq.worker.engine.upstream.dialects import DIALECTS

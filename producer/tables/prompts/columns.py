@@ -17,9 +17,8 @@ from blockq.producer.tables.prompts.fields import (
 )
 from blockq.producer.tables.read.records import Record
 from blockq.protocol.errors import Code, InvalidRequest, SetupError, shown
-from blockq.protocol.fields import FIELDS, KINDS, Kind
-from blockq.protocol.kinds import INPUT_FIELDS, POOLED_FIELDS, applies
-from blockq.protocol.spellings import KNOWN_NAMES
+from blockq.protocol.fields import FIELDS, INPUT_FIELDS, KINDS, POOLED_FIELDS, Kind, applies
+from blockq.protocol.request import KNOWN_NAMES
 
 log = logging.getLogger(__name__)
 

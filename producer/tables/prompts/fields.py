@@ -14,8 +14,7 @@ from blockq.producer.tables.cells import cell_text, is_gap, prompt_text
 from blockq.producer.tables.read.records import Record
 from blockq.protocol.chat import TOOL_CHOICES
 from blockq.protocol.errors import bad_field, shown
-from blockq.protocol.fields import FIELDS, SPELLINGS, Kind
-from blockq.protocol.kinds import INPUTS, PROMPT_FIELDS, owner
+from blockq.protocol.fields import FIELDS, INPUTS, PROMPT_FIELDS, SPELLINGS, Kind, owner
 from blockq.protocol.request import Request, parse_request, typed_fields
 from blockq.settings.commands import ChatSettings
 

@@ -8,8 +8,7 @@ from urllib.parse import unquote, urlsplit
 
 from blockq.producer.tables.prompts.template import Template
 from blockq.protocol.errors import SetupError
-from blockq.protocol.fields import Kind
-from blockq.protocol.kinds import POOLED_FIELDS, kind_of
+from blockq.protocol.fields import POOLED_FIELDS, Kind, kind_of
 
 _URL = re.compile(r"data:|[a-z][a-z0-9+.-]{1,30}://", re.IGNORECASE)
 

@@ -28,11 +28,17 @@ from blockq.producer.tables.prompts.input_templates import InputTemplates
 from blockq.producer.tables.read.records import Record
 from blockq.protocol import codec
 from blockq.protocol.errors import Code, InvalidRequest, SetupError, bad_field, shown
-from blockq.protocol.fields import FIELDS, Kind
-from blockq.protocol.kinds import INPUTS, POOLED_FIELDS, PROMPT_FIELDS, applies, over_defaults
-from blockq.protocol.request import Request, closest_field, parse_request
+from blockq.protocol.fields import (
+    FIELDS,
+    INPUTS,
+    POOLED_FIELDS,
+    PROMPT_FIELDS,
+    Kind,
+    applies,
+    over_defaults,
+)
+from blockq.protocol.request import Request, closest_field, parse_request, respelled
 from blockq.protocol.result import Result, refusal_result
-from blockq.protocol.spellings import respelled
 from blockq.protocol.values import plain_text
 from blockq.settings.commands import ChatSettings
 

@@ -9,8 +9,7 @@ from blockq.producer.tables.prompts.columns import listed
 from blockq.producer.tables.prompts.fields import kind_asked, plain_name
 from blockq.producer.tables.read.records import Needed
 from blockq.protocol.errors import SetupError, shown
-from blockq.protocol.fields import FIELDS
-from blockq.protocol.kinds import PROMPT_FIELDS, applies
+from blockq.protocol.fields import FIELDS, PROMPT_FIELDS, applies
 from blockq.protocol.request import closest_field
 from blockq.settings.commands import InputSettings
 
