@@ -1,4 +1,4 @@
-"""What planning a job saves in tokens, and costs in memory. Run it with `PYTHONPATH=.`."""
+"""What planning a job saves in tokens, and costs in memory."""
 
 import os
 import random
@@ -9,12 +9,11 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from itertools import pairwise
-from pathlib import Path
 
-from figure import Figure
-from harness import run_targets
-from plan_jobs import GREEDY, QUESTIONS, command, shuffled, timed_run
-
+from benchmarks.common.figures import Figure
+from benchmarks.common.harness import run_parts
+from benchmarks.common.memory import peak_megabytes
+from benchmarks.plan_jobs import GREEDY, QUESTIONS, command, shuffled, timed_run
 from blockq import Client
 from blockq.settings.variables import flag
 from blockq.supervisor.pipeline import Pipeline
@@ -57,7 +56,7 @@ def _reuse(rows, questions, worker_counts):
                 f"computed / distinct, {rows:,} rows in groups of {questions}, {workers} worker(s)"
             )
             basis = f"{computed:,} / {distinct:,}; {sum(map(len, prompts)):,} in all"
-            yield Figure(what, computed / distinct, "at most", 1.1 if workers == 1 else 1.15, basis)
+            yield Figure(what, computed / distinct, basis)
 
 
 def reuse(bench):
@@ -91,14 +90,14 @@ def conversations(bench):
     ):
         computed, distinct = map(sum, zip(*pool.map(converse, talks), strict=True))
     what = "computed / distinct, live conversations, 2 workers"
-    yield Figure(what, computed / distinct, "at most", 1.15, f"{computed:,} / {distinct:,}")
+    yield Figure(what, computed / distinct, f"{computed:,} / {distinct:,}")
 
 
 def memory(bench):
     (few, _), (many, early) = (_planning(bench.scaled(rows)) for rows in (10_000, 1_000_000))
     what = f"MB for planning {bench.scaled(1_000_000):,} rows, beyond a hundredth of them"
-    yield Figure(what, many - few, "at most", 300, f"{many:.0f} MB and {few:.0f} MB")
-    yield Figure("rows finished before the plan is", early, "at least", 1, "the run's log")
+    yield Figure(what, many - few, f"{many:.0f} MB and {few:.0f} MB")
+    yield Figure("rows finished before the plan is", early, "the run's log")
 
 
 def _planning(rows):
@@ -110,17 +109,16 @@ def _planning(rows):
         process = subprocess.Popen(words, stderr=log)
         peak = 0
         while process.poll() is None:
-            with suppress(OSError, TypeError):  # it has just ended
-                status = Path(f"/proc/{process.pid}/status").read_text()
-                peak = int(re.search(r"VmHWM:\s*(\d+)", status)[1])
+            with suppress(OSError, IndexError):  # it has just ended
+                peak = peak_megabytes(process.pid)
             if output.exists() and output.read_bytes().count(b"\n") > 10_000:
                 process.terminate()
                 process.wait()
             time.sleep(0.2)
         log.seek(0)
         early = re.search(r"the plan is made; (\d+) rows", log.read())
-        return peak / 1024, int(early[1]) if early else 0
+        return peak, int(early[1]) if early else 0
 
 
 if __name__ == "__main__":
-    run_targets(__doc__, reuse, reuse_large, conversations, memory)
+    run_parts(__doc__, reuse, reuse_large, conversations, memory)

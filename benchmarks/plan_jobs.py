@@ -1,7 +1,6 @@
 """Shuffled jobs, and `blockq run` over them, for plan.py and plan_speed.py."""
 
 import json
-import os
 import random
 import subprocess
 import sys
@@ -9,11 +8,10 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
-from harness import seconds
+from benchmarks.common.harness import seconds
 
 QUESTIONS = 8  # about each document
 GREEDY = ("--temperature", 0, "--ignore-eos")
-BLOCKQ, CHECKOUT = (sys.executable, "-P", "-m", "blockq"), Path(__file__).parents[1]
 
 
 def shuffled(documents, question, count=QUESTIONS):
@@ -29,18 +27,12 @@ def command(prompts, *flags):
         source, output = Path(folder, "job.jsonl"), Path(folder, "out.jsonl")
         with source.open("w") as file:
             file.writelines(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts)
-        words = [*BLOCKQ, "run", source, "-o", output, *flags]
+        words = [sys.executable, "-m", "blockq", "run", source, "-o", output, *flags]
         yield list(map(str, words)), output
 
 
-def variables(checkout):
-    return os.environ | {"PYTHONPATH": str(checkout)}
-
-
-def finish(words, checkout=CHECKOUT):
-    done = subprocess.run(
-        words, capture_output=True, text=True, env=variables(checkout), check=False
-    )
+def finish(words):
+    done = subprocess.run(words, capture_output=True, text=True, check=False)
     return done.stdout if done.returncode == 0 else sys.exit(done.stderr)
 
 
@@ -49,6 +41,6 @@ def computed_tokens(output):
         return sum(row["prompt_tokens"] - row["cached_tokens"] for row in map(json.loads, lines))
 
 
-def timed_run(prompts, *flags, **options):
+def timed_run(prompts, *flags):
     with command(prompts, *GREEDY, *flags) as (words, output):
-        return seconds(lambda: finish(words, **options)), computed_tokens(output)
+        return seconds(lambda: finish(words)), computed_tokens(output)

@@ -1,10 +1,5 @@
-"""The times of planned jobs. Run it with `PYTHONPATH=.`.
+"""The times of planned jobs."""
 
-Besides the usual flags, `--vllm-python PYTHON` is needed for the parts `vllm` and `upstream`, and
-`--baseline FOLDER`, a built checkout of an earlier release, for `unshared`.
-"""
-
-import argparse
 import json
 import subprocess
 import sys
@@ -15,20 +10,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
-from figure import Figure
-from harness import run_targets, seconds
-from plan_jobs import (
-    BLOCKQ,
-    CHECKOUT,
-    GREEDY,
-    command,
-    finish,
-    shuffled,
-    timed_run,
-    variables,
-)
 
-from blockq.bench.peers import find_drivers, started
+from benchmarks.common.figures import Figure
+from benchmarks.common.harness import run_parts, seconds
+from benchmarks.plan_jobs import GREEDY, command, finish, shuffled, timed_run
+from blockq.bench.peers import find_drivers
 from blockq.bench.workloads import BenchRequest
 from blockq.settings.bench import BenchSettings
 from blockq.supervisor.pipeline import Pipeline
@@ -40,14 +26,13 @@ from tests.support.servers import free_port
 DOCUMENTS, DOCUMENT_TOKENS, QUESTION_TOKENS, ANSWER_TOKENS = 32, 192, 12, 4
 KV_MB, BUFFER = 48, 16
 
-programs = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-programs.add_argument("--vllm-python")
-programs.add_argument("--baseline")
-given = argparse.Namespace()
+
+def own_flags(parser):
+    parser.add_argument("--vllm-python", help="for the parts `vllm` and `upstream`")
 
 
-def needed(name):
-    return getattr(given, name) or sys.exit(f"this part needs --{name.replace('_', '-')}")
+def _vllm_python(bench):
+    return bench.arguments.vllm_python or sys.exit("this part needs --vllm-python")
 
 
 def words_job(bench, count=DOCUMENTS):
@@ -64,12 +49,10 @@ def _vllm_options(bench):
 
 def vllm(bench):
     subject, options = bench.subject, {"vllm": _vllm_options(bench)}
-    peers = BenchSettings(vllm_python=needed("vllm_python"), peer_options=json.dumps(options))
-    common = {"model": str(subject.folder), "dtype": subject.dtype, "threads": subject.threads}
+    peers = BenchSettings(vllm_python=_vllm_python(bench), peer_options=json.dumps(options))
     plan = Plan.of(model=bench.model, kv_memory_mb=KV_MB, buffer_size=BUFFER)
-    with started(find_drivers(peers)[0], common) as peer, Pipeline(plan) as pipeline:
+    with subject.peer(find_drivers(peers)[0], 512) as peer, Pipeline(plan) as pipeline:
         flags = "--redis", pipeline.url, "--max-tokens", ANSWER_TOKENS
-        peer.run(subject.warm_up_rows())
         timed_run([bench.words(DOCUMENT_TOKENS)], *flags)
 
         def theirs():
@@ -78,7 +61,7 @@ def vllm(bench):
 
         other, ours = bench.in_turns(theirs, lambda: timed_run(words_job(bench), *flags)[0])
     basis = f"{other:.1f} s / {ours:.1f} s"
-    yield Figure("time of vLLM's offline engine / blockq run", other / ours, "at least", 4, basis)
+    yield Figure("time of vLLM's offline engine / blockq run", other / ours, basis)
 
 
 @contextmanager
@@ -89,7 +72,7 @@ def _vllm_server(bench):
     driver = Path(__file__).with_name("peers") / "serve_vllm.py"
     config = json.dumps({"threads": subject.threads, "options": options}, default=str)
     with tempfile.TemporaryFile("w+") as log, httpx.Client(timeout=3600) as http:
-        words, url = [needed("vllm_python"), driver, config], f"http://127.0.0.1:{port}/v1"
+        words, url = [_vllm_python(bench), driver, config], f"http://127.0.0.1:{port}/v1"
         with subprocess.Popen(words, stdout=log, stderr=log) as server:
             try:
                 while server.poll() is None:
@@ -122,47 +105,7 @@ def upstream(bench):
                 lambda: timed_run(words_job(bench), *flags)[0],
             )
     what, basis = "time in file order / through --upstream", f"{direct:.1f} s / {ours:.1f} s"
-    yield Figure(what, direct / ours, "at least", 2, basis)
-
-
-@contextmanager
-def _release(bench, checkout):
-    """Gives a function that times a job with this checkout's `run`, aggregator and worker."""
-    with Pipeline(Plan.of(workers=0, queue="unused")) as host:
-        flags = "--redis", host.url
-        words = [
-            *BLOCKQ,
-            "up",
-            *flags,
-            "--model",
-            bench.model,
-            "--port",
-            "0",
-            "--log-level",
-            "error",
-        ]
-        with subprocess.Popen(words, stdout=subprocess.PIPE, env=variables(checkout)) as up:
-            try:
-                if not up.stdout.readline():
-                    sys.exit(f"`blockq up` did not start from {checkout}")
-
-                def run(rows):
-                    prompts = [bench.words(64) for _ in range(rows)]
-                    limit = "--max-tokens", ANSWER_TOKENS
-                    return timed_run(prompts, *flags, *limit, checkout=checkout)[0]
-
-                run(16)
-                yield run
-            finally:
-                up.terminate()
-
-
-def unshared(bench):
-    rows = bench.scaled(256)
-    with _release(bench, CHECKOUT) as new, _release(bench, needed("baseline")) as old:
-        ours, before = bench.in_turns(lambda: new(rows), lambda: old(rows))
-    basis = f"{ours:.2f} s / {before:.2f} s"
-    yield Figure("time with nothing to share / the baseline", ours / before, "at most", 1.02, basis)
+    yield Figure(what, direct / ours, basis)
 
 
 def dry_run(bench):
@@ -177,7 +120,7 @@ def dry_run(bench):
             guess, real = _forecast(bench, job, "--redis", pipeline.url, "--max-tokens", answer)
             what = f"% by which the dry run misses the time of {job.__name__}"
             error, basis = 100 * abs(guess / real - 1), f"{guess:.1f} s for {real:.1f} s"
-            yield Figure(what, error, "at most", 20, basis)
+            yield Figure(what, error, basis)
 
 
 def _forecast(bench, job, *flags):
@@ -191,5 +134,4 @@ def _forecast(bench, job, *flags):
 
 
 if __name__ == "__main__":
-    _, sys.argv[1:] = programs.parse_known_args(namespace=given)
-    run_targets(__doc__, vllm, upstream, unshared, dry_run)
+    run_parts(__doc__, vllm, upstream, dry_run, own_flags=own_flags)

@@ -7,7 +7,7 @@ from functools import cached_property
 from blockq.producer.sdk.client import Client
 from blockq.producer.sdk.core import Core
 from blockq.producer.tables.run.backend import QueueBackend
-from blockq.protocol.catalog import Catalog
+from blockq.protocol.catalog import DEFAULT_PARTITION, Catalog
 from blockq.supervisor.local import PipelineClient
 from blockq.supervisor.pipeline import Pipeline
 from blockq.supervisor.plan import Plan
@@ -32,7 +32,7 @@ class Private:
     def _catalog(self) -> Catalog:
         """As the model's files have it, until its worker has said."""
         model = expected_model(self._plan.engine)
-        return Catalog({"": model} if model else {})
+        return Catalog({DEFAULT_PARTITION: model} if model else {})
 
     @cached_property
     def _pipeline(self) -> Pipeline:
@@ -52,7 +52,8 @@ class Private:
         return self._core
 
     def check(self) -> None:
-        self._pipeline.supervisor.check()
+        if self._queue:
+            self._pipeline.supervisor.check()
 
     def model(self) -> str:
         """With the settings that change its answers."""

@@ -18,7 +18,7 @@ from blockq.producer.job.forecast.sample import Sample, time_sample, warm_up
 from blockq.producer.job.order import Entry, Order
 from blockq.producer.tables.prompts.rows import Rows
 from blockq.settings.engine import EngineSettings, is_echo
-from blockq.store.queue.models import all_workers
+from blockq.store.queue.roster import live_workers
 
 log = logging.getLogger(__name__)
 
@@ -37,10 +37,11 @@ def dry_run(
         core = backend.connect()
         catalog = backend.catalog()
         route = catalog.find(catalog.answering(next(iter(rows)).request))
-        model = catalog.models[route.place].name if route else engine.model
+        model = catalog.models[route.partition].name if route else engine.model
         counter = _counter(model, core.list_prompts())
     else:
-        if rows.template and not backend.catalog().first:  # only its worker knows if it can chat
+        # Only its worker knows if it can chat.
+        if rows.template and not backend.catalog().default_name:
             backend.connect()
             backend.catalog(fresh=True)
         counter = _counter(engine.model, {})
@@ -54,7 +55,7 @@ def dry_run(
         advice = _advice(read_rows, rows, census, counter)
 
         began, sample = time.monotonic(), None
-        if order.length and all_workers(backend.connect().link):
+        if order.length and live_workers(backend.connect().link):
             warm_up(client := backend.client())
             seconds += time.monotonic() - began
             log.info("timing a sample")

@@ -26,8 +26,8 @@ from blockq.producer.tables.run.unusable import judged
 from blockq.producer.tables.write.outputs import earlier_output, open_output
 from blockq.producer.tables.write.writers import choose_format, choose_writer
 from blockq.protocol.errors import BlockqError, SetupError
-from blockq.protocol.kinds import INPUT_FIELDS, POOLED_FIELDS
-from blockq.protocol.request import PROMPT_FIELDS, parse_request
+from blockq.protocol.kinds import INPUT_FIELDS, POOLED_FIELDS, PROMPT_FIELDS
+from blockq.protocol.request import parse_request
 from blockq.protocol.result import variants
 from blockq.settings.commands import (
     ChatSettings,

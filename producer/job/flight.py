@@ -1,4 +1,4 @@
-"""Many requests on their way through the queue, for `map`, `blockq run` and batches."""
+"""The requests that a job has in the queue."""
 
 import logging
 import time
@@ -9,6 +9,7 @@ from blockq.producer.sdk.core import Core
 from blockq.producer.sdk.sender import BATCH_REQUESTS, Outgoing
 from blockq.producer.sdk.ticket import Ticket
 from blockq.protocol.errors import Code, InvalidRequest, QueueFull, Unavailable
+from blockq.protocol.result import Result
 from blockq.store.queue import unsent
 from blockq.store.queue.roster import process_name
 
@@ -20,52 +21,55 @@ _PROBING = 64  # a full queue is asked with these few, until it takes them
 
 
 class Flight:
-    """Sends requests, sends again what Redis has lost, and collects results in any order.
+    """Sends requests, sends again what Redis has lost, and collects results by row number.
 
     After an error, a call can be made again.
     """
 
     def __init__(self, core: Core) -> None:
+        self.core = core
         self.full: QueueFull | None = None  # why the queue has refused requests, which now wait
-        self._sender, self._watcher = core.sender, core.watcher
-        self._open: dict[Ticket, Outgoing] = {}  # in the order in which they were added
-        self._unsent: dict[Ticket, Outgoing] = {}
-        self._finished: list[Ticket] = []
+        self._sender = core.sender
+        self._open: dict[int, Ticket] = {}  # in the order in which they were added
+        self._unsent: dict[int, Outgoing] = {}
+        self._landed: list[tuple[int, Result]] = []
         self._flushed = True
         self._name, self._announce_at = process_name(), 0.0
         self._check_at = time.monotonic() + _CHECK_SECONDS
 
-    def __len__(self) -> int:
-        return len(self._open) + len(self._finished)
+    @property
+    def any_in_queue(self) -> bool:
+        return len(self._open) > len(self._unsent)
 
-    def add(self, outgoing: Outgoing, sent: bool = False) -> Ticket:
-        """`sent` is for one that an earlier process may have sent: call `recover` next."""
-        ticket = Ticket(self._sender, self._watcher, outgoing.id, outgoing)
-        self._open[ticket] = outgoing
-        if not sent:
-            self._unsent[ticket] = outgoing
-        return ticket
+    def add(self, number: int, outgoing: Outgoing) -> None:
+        self._open[number] = Ticket(self._sender, self.core.watcher, outgoing.id, outgoing)
+        self._unsent[number] = outgoing
 
-    def is_unsent(self, ticket: object) -> bool:
-        return ticket in self._unsent
-
-    def advance(self, more_to_come: bool, look_at: int | None = None) -> list[Ticket]:
-        """Send what is new. Returns those that have finished, among the first `look_at`."""
+    def advance(self, more_to_come: bool) -> list[tuple[int, Result]]:
+        """Send what is new. Returns the results that have come."""
         self._send()
         if not self._flushed and (self.full or not more_to_come):
             self._sender.flush()  # a static worker must not wait for a full batch
             self._flushed = True
-        sent = self._sent(look_at)
-        for ticket, result in zip(sent, self._sender.results([t.id for t in sent]), strict=True):
-            if result:
-                ticket.result = result
-                self._close(ticket)
+        self._collect(self._sent())
         if time.monotonic() >= self._check_at:
             self._check_at = time.monotonic() + _CHECK_SECONDS
-            if self._missing(self._sent(_CHECKED)) and self.recover():
-                log.warning("Redis has lost requests; sending them again")
-        finished, self._finished = self._finished, []
-        return finished
+            if self._missing(self._sent(_CHECKED)):
+                self._recover()
+        return self._hand_over()
+
+    def cancel(self) -> list[tuple[int, Result]]:
+        """In place of `advance`: all end as cancelled, unless they have a result already.
+
+        Even one that was never sent from here may be in the queue, from an earlier process.
+        """
+        tickets = self._open.values()
+        self._sender.cancel_sent([ticket.outgoing for ticket in tickets if ticket.outgoing])
+        self._collect(list(self._open))
+        for number in list(self._open):
+            self._fail(number, Code.CANCELLED, "the request was cancelled")
+        self.full = None
+        return self._hand_over()
 
     def announce(self, rows: int) -> None:
         """Tell the queue's status how many rows are still to be added. Call it often."""
@@ -78,57 +82,68 @@ class Flight:
         if self._announce_at:
             self._tell(0)
 
-    def recover(self) -> bool:
-        """Look for every request. Returns whether Redis lacked any."""
-        sent, missing = self._sent(), []
-        for start in range(0, len(sent), BATCH_REQUESTS):
-            missing += self._missing(sent[start : start + BATCH_REQUESTS])
-        for ticket in missing:
-            if not ticket.lost():
-                self._close(ticket)
-        again = {*missing, *self._unsent}
-        self._unsent = {ticket: out for ticket, out in self._open.items() if ticket in again}
-        return bool(missing)
-
-    def cancel(self, only: set[Ticket] | None = None, seconds: float = 30.0) -> None:
-        """They finish as cancelled, unless they have a result already."""
-        chosen = [ticket for ticket in self._open if only is None or ticket in only]
-        self._sender.cancel_sent([self._open[ticket] for ticket in chosen], seconds)
-        for ticket in filter(self.is_unsent, chosen):
-            ticket.end(Code.CANCELLED, "the request was cancelled")
-            self._close(ticket)
-
     def _tell(self, rows: int) -> None:
         self._announce_at = time.monotonic() + _ANNOUNCE_SECONDS if rows else 0.0
         with suppress(Unavailable, QueueFull):
             unsent.announce(self._sender.link, self._name, rows)
 
-    def _sent(self, most: int | None = None) -> list[Ticket]:
-        return [ticket for ticket in islice(self._open, most) if ticket not in self._unsent]
-
-    def _missing(self, tickets: list[Ticket]) -> list[Ticket]:
-        missing = set(self._sender.locate([t.id for t in tickets]).missing if tickets else ())
-        return [ticket for ticket in tickets if ticket.id in missing]
-
     def _send(self) -> None:
         while self._unsent:
             batch = dict(islice(self._unsent.items(), _PROBING if self.full else None))
             refusals, self.full = self._sender.send(list(batch.values())), None
-            for ticket, refusal in zip(batch, refusals, strict=True):
+            for number, refusal in zip(batch, refusals, strict=True):
                 if isinstance(refusal, QueueFull):
                     self.full = refusal
                 elif isinstance(refusal, InvalidRequest):
-                    ticket.end(refusal.error_code, str(refusal), refusal.field)
-                    self._close(ticket)
+                    self._fail(number, refusal.error_code, str(refusal), refusal.field)
                 else:
-                    del self._unsent[ticket]
+                    del self._unsent[number]
                     self._flushed = False
             if self.full:
                 return self._sender.warn(f"waiting for room: {self.full}")
         self.full = None
         return None
 
-    def _close(self, ticket: Ticket) -> None:
-        del self._open[ticket]
-        self._unsent.pop(ticket, None)
-        self._finished.append(ticket)
+    def _sent(self, most: int | None = None) -> list[int]:
+        return [number for number in islice(self._open, most) if number not in self._unsent]
+
+    def _collect(self, numbers: list[int]) -> None:
+        results = self._sender.results([self._open[number].id for number in numbers])
+        for number, result in zip(numbers, results, strict=True):
+            if result:
+                self._land(number, result)
+
+    def _missing(self, numbers: list[int]) -> list[int]:
+        ids = [self._open[number].id for number in numbers]
+        missing = set(self._sender.locate(ids).missing if ids else ())
+        return [number for number in numbers if self._open[number].id in missing]
+
+    def _recover(self) -> None:
+        """Look for every request, and have those sent again that Redis lacks."""
+        sent, missing = self._sent(), []
+        for start in range(0, len(sent), BATCH_REQUESTS):
+            missing += self._missing(sent[start : start + BATCH_REQUESTS])
+        for number in missing:
+            if not (ticket := self._open[number]).lost():
+                self._land(number, ticket.wait())
+        again = {*missing, *self._unsent}
+        tickets = self._open.items()
+        self._unsent = {
+            n: ticket.outgoing for n, ticket in tickets if n in again and ticket.outgoing
+        }
+        if missing:
+            log.warning("Redis has lost requests; sending them again")
+
+    def _fail(self, number: int, code: str, error: str, field: str | None = None) -> None:
+        ticket = self._open[number]
+        ticket.end(code, error, field)
+        self._land(number, ticket.wait())
+
+    def _land(self, number: int, result: Result) -> None:
+        del self._open[number]
+        self._unsent.pop(number, None)
+        self._landed.append((number, result))
+
+    def _hand_over(self) -> list[tuple[int, Result]]:
+        landed, self._landed = self._landed, []
+        return landed

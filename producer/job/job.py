@@ -1,111 +1,138 @@
-"""A whole table on its way through the queue: planned, and given back in input order."""
+"""Many rows on their way through the queue. `map`, `embed`, tables and batches all run as a Job."""
 
-import pickle
-from collections.abc import Callable, Iterable
-from typing import Generic, NamedTuple, TypeVar
+import time
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from contextlib import suppress
+from typing import Generic
 
-from blockq.producer.job.planned import OnSend, Planned
-from blockq.producer.job.scratch import Scratch
+from blockq.producer.job.flight import Flight
+from blockq.producer.job.plan import Arrivals, Item, Note, Plan
+from blockq.producer.job.schedule import TURN_BYTES, WINDOW, Output, Schedule
 from blockq.producer.sdk.core import Core
 from blockq.producer.sdk.sender import BATCH_REQUESTS, Outgoing
+from blockq.protocol.errors import BlockqError, QueueFull
 from blockq.protocol.result import Result
 
-Note = TypeVar("Note")
-
-_BYTES = 16 << 20  # of the rows that one call reads, or gives back
-_SCHEMA = """
-CREATE TABLE notes (number INTEGER PRIMARY KEY, note BLOB);
-CREATE TABLE results (number INTEGER PRIMARY KEY, result BLOB);
-"""
-_READY = """
-SELECT number, note, result FROM results CROSS JOIN notes USING (number)
-WHERE number >= ? ORDER BY number
-"""
+_READ_SECONDS = 0.05  # rows that come slowly are not held back for a full turn
 
 
-class Item(NamedTuple, Generic[Note]):
-    note: Note  # whatever the caller wants back with the result; it is pickled
-    work: Outgoing | Result  # a row that needs no model has its result already
-    named: bool = False  # whether somebody may ask the queue for it by its id
+class Job(Generic[Note, Output]):
+    """Call `read`, `advance` and `ready` in turn, with a `pause`, until it is `done`.
 
+    A job's user gives it three things:
 
-class Job(Generic[Note]):
-    """Call `read`, `advance` and `ready` in turn until it is `done`. The rows wait on disk."""
+    - The rows. Each is an `Item` to send, or else its output, if it is bad or known already.
+    - `finish`, which makes a row's output as soon as its result comes. This is where a journal
+      learns of it. The result stays in Redis until its user has it forgotten.
+    - A taker for the outputs, which `ready` gives in input order.
+
+    After an error of Redis, a call can be made again.
+    """
 
     def __init__(
         self,
-        items: Iterable[Item[Note]],
-        total: int,
         connect: Callable[[], Core],
-        on_send: OnSend | None = None,
+        finish: Callable[[Note, Result], Output],
+        *,
+        planned: bool = True,
+        total: int | None = None,
+        on_send: Callable[[Iterable[Outgoing]], None] | None = None,
     ) -> None:
-        """`connect` is called at the first row that needs a model."""
-        self.planned: Planned | None = None
-        self._items, self._total, self._connect = iter(items), total, connect
-        self._on_send = on_send
-        self._spool = Scratch(_SCHEMA)
-        self._read = self._given = 0
-        self.all_read = self._more_ready = False
+        """`connect` is called at the first row that needs a model.
+
+        Only rows that end can be `planned`. With their `total`, the queue's status counts those
+        that are yet to be sent. `on_send` is told of all in flight, before new ones are sent.
+        """
+        waiting = Plan[Note](time.monotonic()) if planned else Arrivals[Note]()
+        self.schedule = Schedule(waiting, finish)
+        self._connect, self._total, self._on_send = connect, total, on_send
+        self._flight: Flight | None = None
+        self._cancelled = False
+        self._turn_rows = self._turn_bytes = 0
+        self._read_until = 0.0
 
     @property
     def done(self) -> bool:
-        return self.all_read and self._given == self._read
+        return self.schedule.done
 
-    def read(self) -> None:
-        """Take in some more rows. After the last, make the plan."""
-        notes, results, size = [], [], 0
-        for note, work, named in self._items:
-            notes.append((self._read, pickled := pickle.dumps(note)))
-            if isinstance(work, Result):
-                results.append((self._read, work))
-            else:
-                if self.planned is None:
-                    self.planned = Planned(self._connect(), self._total, self._on_send)
-                self.planned.add(self._read, work, named)
-            self._read += 1
-            size += len(pickled)
-            if len(notes) == BATCH_REQUESTS or size >= _BYTES:
-                break
-        else:
-            self.all_read = True
-            if self.planned is not None:
-                self.planned.close_input()
-        self._spool.run_for_each("INSERT INTO notes VALUES (?, ?)", notes)
-        self._keep(results)
+    @property
+    def all_finished(self) -> bool:
+        """Whether every row has its output, given back or not."""
+        return self.schedule.all_read and not self.schedule.unfinished
 
-    def advance(self) -> list[tuple[int, Result]]:
-        """As `Planned.advance`."""
-        finished = self.planned.advance() if self.planned else []
-        self._keep(finished)
-        return finished
+    @property
+    def any_in_queue(self) -> bool:
+        return bool(self._flight and self._flight.any_in_queue)
 
-    def note(self, number: int) -> Note:
-        ((pickled,),) = self._spool.select("SELECT note FROM notes WHERE number = ?", number)
-        note: Note = pickle.loads(pickled)
-        return note
+    @property
+    def blocked(self) -> QueueFull | None:
+        """Set while the queue is full, and no request of this job is in it to make room."""
+        schedule = self.schedule
+        stuck = not (self.any_in_queue or schedule.just_landed or schedule.waiting.is_open)
+        return self._flight.full if self._flight and stuck else None
 
-    def ready(self) -> list[tuple[Note, Result]]:
-        """The rows that are next in input order, as far as they have their results."""
-        ready: list[tuple[Note, Result]] = []
-        size, self._more_ready = 0, False
-        for number, note, result in self._spool.select(_READY, self._given):
-            self._more_ready = len(ready) == 4 * BATCH_REQUESTS or size >= _BYTES
-            if number != self._given or self._more_ready:
-                break
-            ready.append((pickle.loads(note), pickle.loads(result)))
-            size += len(note) + len(result)
-            self._given += 1
-        return ready
+    def read(self, rows: Iterator[Item[Note] | Output]) -> None:
+        """Take in some more rows, if it is time to."""
+        if self.schedule.wants_rows and all(map(self._add, rows)):
+            self.schedule.end_input()
+
+    async def read_async(self, rows: AsyncIterator[Item[Note] | Output]) -> None:
+        if self.schedule.wants_rows:
+            async for row in rows:
+                if not self._add(row):
+                    return
+            self.schedule.end_input()
+
+    def advance(self) -> None:
+        """Send what there is room for, and finish the rows whose results have come."""
+        schedule, flight = self.schedule, self._flight
+        self._turn_rows = self._turn_bytes = 0
+        if flight is None:
+            return
+        flight.core.watcher.guard()
+        rows = schedule.take(time.monotonic())
+        for row in rows:
+            flight.add(row.number, row.outgoing)
+        if rows and self._on_send:
+            self._on_send(row.outgoing for row in schedule.in_flight.values())
+        landed = []
+        if schedule.in_flight:
+            landed = flight.cancel() if self._cancelled else flight.advance(schedule.more_to_send)
+        schedule.queue_is_full = flight.full is not None
+        if self._total is not None:
+            flight.announce(max(self._total - schedule.rows, 0) + len(schedule.waiting))
+        schedule.land(landed)
+
+    def ready(self, most: int = WINDOW) -> list[Output]:
+        return self.schedule.ready(most)
 
     def pause(self) -> float:
-        """The seconds to wait before the next turn."""
-        return self.planned.pause() if self.planned and not self._more_ready else 0.0
+        return self.schedule.pause(time.monotonic())
+
+    def cancel(self) -> None:
+        """From now on, each row finishes as cancelled, unless the queue has its result."""
+        self._cancelled = True
+
+    def abandon(self) -> None:
+        """Take those requests out of the queue whose results nobody could fetch."""
+        if self._flight:
+            unnamed = [row.outgoing for row in self.schedule.in_flight.values() if not row.named]
+            with suppress(BlockqError):
+                self._flight.core.sender.cancel_sent(unnamed, seconds=0)
 
     def close(self) -> None:
-        self._spool.close()
-        if self.planned is not None:
-            self.planned.close()
+        if self._flight:
+            self._flight.leave()
+        self.schedule.close()
 
-    def _keep(self, results: list[tuple[int, Result]]) -> None:
-        pickled = ((number, pickle.dumps(result)) for number, result in results)
-        self._spool.run_for_each("INSERT INTO results VALUES (?, ?)", pickled)
+    def _add(self, row: Item[Note] | Output) -> bool:
+        """Returns whether to read another in this turn."""
+        if not self._turn_rows:
+            self._read_until = time.monotonic() + _READ_SECONDS
+        if isinstance(row, Item):
+            self._flight = self._flight or Flight(self._connect())
+            self._turn_bytes += len(row.outgoing.packed)
+        self.schedule.add(row)
+        self._turn_rows += 1
+        has_room = self._turn_rows < BATCH_REQUESTS and self._turn_bytes < TURN_BYTES
+        return has_room and time.monotonic() < self._read_until

@@ -6,11 +6,13 @@ from array import array
 import msgspec
 
 from blockq.protocol import codec
+from blockq.protocol.fields import with_role
 from blockq.protocol.images import outline_of
 from blockq.protocol.request import Request
 from blockq.protocol.result import Result
 
 _START_BYTES = 128 << 10
+_NO_ADDRESS = dict.fromkeys(with_role("address"))
 
 
 def start_of(request: Request) -> bytes:
@@ -35,7 +37,7 @@ def answer_key(request: Request) -> str:
     greedy = request.temperature == 0 or request.top_k == 1 or request.kind != "generate"
     if request.webhook or not (greedy or request.labels or request.seed is not None):
         return ""
-    asked = msgspec.structs.replace(request, id=None, metadata=None)
+    asked = msgspec.structs.replace(request, **_NO_ADDRESS)
     return codec.digest(msgspec.msgpack.encode(asked))
 
 

@@ -17,7 +17,7 @@ _GROUP_BYTES = 32  # about 8 tokens: a shorter start saves too little to disturb
 _TURN_ROWS = 256  # the tenants of one job take turns, with this many rows each
 _BUFFERED_ROWS, _BUFFERED_BYTES = 256, 4 << 20
 _SCHEMA = """
-CREATE TABLE contents (number INTEGER PRIMARY KEY, content BLOB);
+CREATE TABLE contents (number INTEGER PRIMARY KEY, content BLOB, note BLOB);
 CREATE TABLE entries (lane TEXT, start BLOB, answer TEXT, number INTEGER);
 CREATE TABLE taken (number INTEGER PRIMARY KEY);
 CREATE TABLE sorted (
@@ -64,14 +64,14 @@ class Entry(NamedTuple):
         return self._replace(lane=str(len(PRIORITIES)))
 
 
-class Step(NamedTuple):
+class PlannedRow(NamedTuple):
     number: int
     shared: int  # bytes of its start that it has in common with the row before, beyond all rows'
     content: bytes
 
 
 def best_cut(shared: Sequence[int]) -> int:
-    """How many of two or more steps to send, so that the next one most likely opens a group."""
+    """How many of two or more rows to send, so that the next one most likely opens a group."""
     cuts = range(len(shared) - 1, (len(shared) - 1) // 2, -1)
     enough = min(shared[cut] for cut in cuts) + _GROUP_BYTES
     return next(cut for cut in cuts if shared[cut] < enough)
@@ -83,18 +83,18 @@ class Order:
     def __init__(self) -> None:
         self.length = self.copy_count = 0  # known after `sort`
         self._scratch = Scratch(_SCHEMA)
-        self._buffer: list[tuple[Entry, bytes]] = []
+        self._buffer: list[tuple[Entry, bytes, bytes]] = []
         self._buffered_bytes = 0
         self._common: bytes | None = None  # how all rows start
 
-    def add(self, entry: Entry, content: bytes) -> None:
-        """`content` is the caller's own, and comes back as it is."""
+    def add(self, entry: Entry, content: bytes, note: bytes = b"") -> None:
+        """Both are the caller's own. The note is read only on request, as it may be large."""
         if self._common is None:
             self._common = entry.start
         elif not entry.start.startswith(self._common):
             self._common = self._common[: shared_bytes(self._common, entry.start)]
-        self._buffer.append((entry, content))
-        self._buffered_bytes += len(entry.start) + len(content)
+        self._buffer.append((entry, content, note))
+        self._buffered_bytes += len(entry.start) + len(content) + len(note)
         if len(self._buffer) >= _BUFFERED_ROWS or self._buffered_bytes >= _BUFFERED_BYTES:
             self._flush()
 
@@ -102,10 +102,11 @@ class Order:
         """The content of a row that is to run before `sort`. Take at most one of equal rows."""
         self._flush()
         self._scratch.run("INSERT INTO taken VALUES (?)", number)
-        ((content,),) = self._scratch.select(
-            "SELECT content FROM contents WHERE number = ?", number
-        )
-        return bytes(content)
+        return bytes(self._scratch.value("SELECT content FROM contents WHERE number = ?", number))
+
+    def note(self, number: int) -> bytes:
+        """Of a row that has been taken, or of any after `sort`."""
+        return bytes(self._scratch.value("SELECT note FROM contents WHERE number = ?", number))
 
     def sort(self) -> None:
         self._flush()
@@ -113,12 +114,12 @@ class Order:
         self.copy_count = self._scratch.run(_COPIES)
         self.length = self._scratch.run(_PLAN)
 
-    def steps(self, start: int = 0) -> Iterator[Step]:
+    def steps(self, start: int = 0) -> Iterator[PlannedRow]:
         query = (
             "SELECT number, shared, content FROM plan CROSS JOIN contents USING (number) "
             "WHERE plan.rowid > ? ORDER BY plan.rowid"
         )
-        return map(Step._make, self._scratch.select(query, start))
+        return map(PlannedRow._make, self._scratch.select(query, start))
 
     def copies(self, original: int) -> Iterator[tuple[int, bytes]]:
         """The number and the content of each row that the original answers."""
@@ -130,9 +131,9 @@ class Order:
 
     def _flush(self) -> None:
         rows, self._buffer, self._buffered_bytes = self._buffer, [], 0
-        contents = ((entry.number, content) for entry, content in rows)
-        self._scratch.run_for_each("INSERT INTO contents VALUES (?, ?)", contents)
-        entries = (entry for entry, _ in rows)
+        contents = ((entry.number, content, note) for entry, content, note in rows)
+        self._scratch.run_for_each("INSERT INTO contents VALUES (?, ?, ?)", contents)
+        entries = (entry for entry, _, _ in rows)
         self._scratch.run_for_each("INSERT INTO entries VALUES (?, ?, ?, ?)", entries)
 
     def _grouped(self) -> Iterator[tuple[int, str, int, int, int]]:

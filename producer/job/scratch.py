@@ -32,6 +32,11 @@ class Scratch:
             while rows := cursor.fetchmany(16):
                 yield from rows
 
+    def value(self, query: str, *values: Any) -> Any:
+        """Of a query that finds one row with one column."""
+        with _explained():
+            return self._db.execute(query, values).fetchone()[0]
+
     def close(self) -> None:
         self._db.close()
 

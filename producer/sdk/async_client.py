@@ -6,12 +6,12 @@ import threading
 from collections.abc import AsyncIterable, AsyncIterator, Collection, Iterable
 from typing import Any, Self
 
-from blockq.producer.job import pooled
 from blockq.producer.job.in_order import TextOrFields, map_rows_async
+from blockq.producer.job.pooled import pooled_values_async
 from blockq.producer.sdk.core import Core, succeeded
 from blockq.producer.sdk.ticket import Ticket
 from blockq.producer.tables.frames.kinds import refuse_unless_rows
-from blockq.protocol.result import Piece, Result
+from blockq.protocol.result import Result
 from blockq.protocol.vectors import Vector
 
 
@@ -36,12 +36,6 @@ class AsyncHandle:
             for piece in pieces:
                 if piece.text and not piece.index:
                     yield piece.text
-        succeeded(await self.result())
-
-    async def pieces(self, timeout: float | None = None) -> AsyncIterator[Piece]:
-        async for pieces in self._ticket.pieces_async(timeout):
-            for piece in pieces:
-                yield piece
         succeeded(await self.result())
 
     async def cancel(self) -> bool:
@@ -77,10 +71,12 @@ class AsyncClient:
         return map_rows_async(self._core, rows, defaults)
 
     async def embed(self, texts: Iterable[str], **fields: Any) -> list[Vector]:
-        return await pooled.embedding(self._core, texts, fields).values_async()
+        return await pooled_values_async(self._core, "embed", texts, fields)
 
     async def rerank(self, query: str, documents: Iterable[str], **fields: Any) -> list[float]:
-        return await pooled.reranking(self._core, query, documents, fields).values_async()
+        return await pooled_values_async(
+            self._core, "document", documents, fields | {"query": query}
+        )
 
     async def table(
         self,

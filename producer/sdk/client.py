@@ -4,12 +4,12 @@ import os
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any, Self
 
-from blockq.producer.job import pooled
 from blockq.producer.job.in_order import TextOrFields, map_rows
+from blockq.producer.job.pooled import pooled_values
 from blockq.producer.sdk.core import Core, succeeded
 from blockq.producer.sdk.ticket import Ticket
 from blockq.producer.tables.frames.kinds import refuse_unless_rows
-from blockq.protocol.result import Piece, Result
+from blockq.protocol.result import Result
 from blockq.protocol.vectors import Vector
 
 
@@ -37,12 +37,6 @@ class Handle:
         """
         for pieces in self._ticket.pieces(timeout):
             yield from (piece.text for piece in pieces if piece.text and not piece.index)
-        succeeded(self.result())
-
-    def pieces(self, timeout: float | None = None) -> Iterator[Piece]:
-        """Like `stream`, but with every variant, and with reasoning, tool calls and logprobs."""
-        for pieces in self._ticket.pieces(timeout):
-            yield from pieces
         succeeded(self.result())
 
     def cancel(self) -> bool:
@@ -82,11 +76,11 @@ class Client:
 
     def embed(self, texts: Iterable[str], **fields: Any) -> list[Vector]:
         """An `array` of 32-bit floats for each text. Raises InvalidRequest or RequestFailed."""
-        return pooled.embedding(self._core, texts, fields).values()
+        return pooled_values(self._core, "embed", texts, fields)
 
     def rerank(self, query: str, documents: Iterable[str], **fields: Any) -> list[float]:
         """How well each document answers the query, in their order. It raises as `embed` does."""
-        return pooled.reranking(self._core, query, documents, fields).values()
+        return pooled_values(self._core, "document", documents, fields | {"query": query})
 
     def table(
         self,

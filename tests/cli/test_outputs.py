@@ -179,8 +179,9 @@ def test_killed_run_leaves_no_broken_file_and_goes_on(blockq, start, on_queue, e
     assert [path.name for path in Path().glob(".out*")] == [".out.parquet.blockq"]
 
 
-def test_json_file_that_was_begun_as_lines_stays_so(blockq, echo_pipeline):
+def test_json_file_that_was_begun_as_lines_becomes_an_array(blockq, engine):
     write("a", "b")
     blockq("run", "a.csv", "-o", "out.json", "--output-format", "jsonl")
     assert blockq("run", "a.csv", "-o", "out.json").status == 0
-    assert len(json_lines(Path("out.json").read_text())) == 2
+    assert [row["text"] for row in json.loads(Path("out.json").read_text())] == ["a", "b"]
+    assert len(engine.prompts) == 2

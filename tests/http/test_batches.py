@@ -156,10 +156,12 @@ def test_long_batch_sends_little_ahead_of_busy_workers(api, roles, link):
     run = BatchRun(Core(roles.url, roles.queue))
     roles.aggregator()
     batch, batches = start_batch(api, numbered(4 * AHEAD)), Batches(link)
+    while not batches.get(batch.id).in_flight:
+        run.advance(batches.get(batch.id))
     for _ in range(10):
         run.advance(batches.get(batch.id))
     eventually(lambda: link.call("HLEN", link.keys["records"]) == AHEAD)
-    assert batches.get(batch.id).tail.row == AHEAD
+    assert batches.get(batch.id).unsent_rows == 3 * AHEAD
 
 
 def test_two_runners_in_the_same_round_write_each_row_once(api, echo_pipeline, roles, link):

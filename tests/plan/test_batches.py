@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from blockq.producer.openai.calls import EMBEDDINGS
 from blockq.producer.runner.batch_run import BatchRun
 from blockq.producer.sdk.core import Core
 from blockq.store.batch_api.batches import Batch, Batches
@@ -17,8 +18,7 @@ from tests.http.test_samples import load
 from tests.plan.test_order import document
 from tests.support.servers import eventually
 
-# A planned batch of six rows: one is written, one is held back, and one is a copy.
-SAMPLE = Path(__file__).parents[1] / "samples" / "batch-2.jsonl"
+SAMPLES = Path(__file__).parents[1] / "samples"
 
 
 @pytest.fixture
@@ -28,7 +28,7 @@ def core(redis_url, queue):
     core.close()
 
 
-def create(link, content):
+def create(link, content, endpoint=CHAT):
     files, now = Files(link), int(time.time())
     starts = range(0, len(content), CHUNK_BYTES)
     for index, start in enumerate(starts):
@@ -38,7 +38,7 @@ def create(link, content):
     file = File(id="file-1", filename="rows.jsonl", purpose="batch", **times, **sizes)
     files.publish(file)
     Batches(link).create(
-        Batch(id="batch_1", endpoint=CHAT, input=file, completion_window="24h", **times)
+        Batch(id="batch_1", endpoint=endpoint, input=file, completion_window="24h", **times)
     )
 
 
@@ -92,17 +92,12 @@ def test_copies_in_a_batch_run_once(core, link, roles):
     assert (len(engine.seen), batch.prompt_tokens, batch.cached_tokens) == (2, 1200, 1196)
 
 
-def test_batch_with_nothing_to_share_keeps_the_first_format(core, link):
-    create(link, jsonl([row(str(n), document(n)) for n in range(20)]))
-    assert advance(core, lambda batch: batch.total).format == 1
-
-
 def test_cancelled_batch_keeps_the_rows_that_were_held_back(core, link, roles):
     roles.aggregator()
     roles.worker(GatedEngine())
     texts = [f"{document(n % 2)} {'hold' if n % 2 else 'go'} {n}" for n in range(6)]
     create(link, jsonl([row(str(n), each) for n, each in enumerate(texts)]))
-    assert advance(core, lambda batch: batch.rows_in_files).completed == 3
+    assert advance(core, lambda batch: batch.completed == 3).rows_in_files == 1
     Batches(link).cancel("batch_1")
     batch = advance(core)
     assert (batch.status, batch.completed, batch.failed) == ("cancelled", 3, 3)
@@ -110,18 +105,38 @@ def test_cancelled_batch_keeps_the_rows_that_were_held_back(core, link, roles):
     assert [line["custom_id"] for line in written(link, batch.error_output)] == ["1", "3", "5"]
 
 
-def test_batch_whose_plan_is_lost_fails(core, link):
-    create(link, jsonl([row(str(n), "same", seed=1) for n in range(2)]))
-    advance(core, lambda batch: batch.total)
-    link.call("DEL", link.keys["batch:order:batch_1"])
+def test_batch_whose_held_lines_are_lost_fails(core, link, roles):
+    roles.aggregator()
+    roles.worker(GatedEngine())
+    create(link, jsonl([row("0", "hold"), row("1", "go")]))
+    advance(core, lambda batch: batch.completed)
+    link.call("DEL", link.keys["batch:held:batch_1"])
     assert advance(core).errors[0]["code"] == "file_lost"
 
 
-def test_stored_planned_batch_goes_on(core, link, roles):
+def test_row_of_several_texts_is_one_line_with_each_in_its_place(core, link, echo_pipeline):
+    texts = [[f"text {n % 3}" for n in range(count)] for count in (400, 1, 3)]
+    rows = [
+        {"custom_id": str(len(each)), "url": EMBEDDINGS, "body": {"input": each}} for each in texts
+    ]
+    create(link, jsonl(rows), EMBEDDINGS)
+    lines = written(link, advance(core).output)
+    many, one, three = ([d["embedding"] for d in x["response"]["body"]["data"]] for x in lines)
+    assert len({tuple(vector) for vector in three}) == 3
+    assert (many, one) == ([three[n % 3] for n in range(400)], three[:1])
+    assert link.call("KEYS", link.keys["out:*"]) == []
+
+
+@pytest.mark.parametrize(("version", "runs"), [(2, 2), (3, 1)])
+def test_stored_batch_goes_on(core, link, roles, version, runs):
+    """Of its six rows, one is written, some are held back, and one is a copy."""
     roles.aggregator()
-    roles.worker(alias="any")  # the model that its rows name
-    load(link, SAMPLE.read_text("utf-8"))
+    roles.worker(engine := GatedEngine(), alias="any")  # the model that its rows name
+    engine.open.set()
+    load(link, (SAMPLES / f"batch-{version}.jsonl").read_text("utf-8"))
     batch = advance(core)
     words = [text(line).split()[1] for line in written(link, batch.output)]
     assert words == ["first", "hold", "early", "hold", "last"]
     assert [line["custom_id"] for line in written(link, batch.error_output)] == ["bad"]
+    assert (batch.completed, batch.failed, len(engine.seen)) == (5, 1, runs)
+    assert link.call("KEYS", link.keys["batch:*"]) == [link.keys["batch:record:batch_1"].encode()]

@@ -3,8 +3,9 @@ import asyncio
 import pytest
 
 from blockq import AsyncClient, QueueFull
-from blockq.producer.job import head_start
-from blockq.producer.job.planned import Planned
+from blockq.producer.job import plan
+from blockq.producer.job.job import Job
+from blockq.producer.job.plan import Item
 from blockq.producer.sdk.core import Core
 from blockq.producer.sdk.sender import Outgoing
 from blockq.store.queue.unsent import announced
@@ -56,15 +57,16 @@ def test_results_of_a_shuffled_job_come_in_input_order(client, echo_pipeline):
 def test_workers_start_while_rows_are_still_added(
     redis_url, queue, link, echo_pipeline, monkeypatch
 ):
-    monkeypatch.setattr(head_start, "_AFTER_SECONDS", 0)
-    planned, results = Planned(Core(redis_url, queue), total=600), []
+    monkeypatch.setattr(plan, "_AFTER_SECONDS", 0)
+    core, results = Core(redis_url, queue), []
+    job = Job(lambda: core, lambda *finished: results.append(finished), total=600)
     for number in range(512):
-        planned.add(number, Outgoing.of({"prompt": f"row {number % 100}", "seed": 1}))
-    eventually(lambda: results.extend(planned.advance()) or results)
+        job._add(Item(number, Outgoing.of({"prompt": f"row {number % 100}", "seed": 1})))
+    eventually(lambda: job.advance() or results)
     assert 590 < announced(link) < 600
-    planned.close_input()
-    eventually(lambda: results.extend(planned.advance()) or not planned)
-    planned.close()
+    job.read(iter(()))
+    eventually(lambda: job.advance() or job.all_finished)
+    job.close()
     assert sorted((n, r.text) for n, r in results) == [(n, f"row {n % 100}") for n in range(512)]
     assert (sealed(link), announced(link)) == (100, 0)
 

@@ -19,15 +19,15 @@ class Workers:
 
     def __init__(self, link, batching="continuous"):
         self.link, self.numbers = link, itertools.count()
-        served = claims.Served("m", "m", False, b"", "")
+        served = claims.Served("m", "m", False, b"", "", b'{"name":"m"}')
         for name in "vw":
             words = dict.fromkeys(("name", "host", "model", "device", "dtype", "path"), name)
             report = msgspec.json.encode(WorkerReport(pid=1, batching=batching, **words))
-            claims.renew(link, name, 60_000, served, report, [], [])
+            claims.renew(link, "", name, 60_000, served, report, [], [])
 
     def take(self, name):
         token, rooms = f"{name}/{next(self.numbers)}", [claims.Wanted(1, 1)] * 3
-        blocks = claims.claim(self.link, token, 60_000, "m", "work", rooms).blocks
+        blocks = claims.claim(self.link, "", token, 60_000, "m", "work", rooms).blocks
         return [request_id for block in blocks for request_id in block.ids]
 
     def wait_for(self, count):

@@ -183,15 +183,3 @@ def test_bad_url_is_refused_without_repeating_it(url):
     with pytest.raises(SetupError, match="URL") as failure:
         Client(url)
     assert "hunter2" not in str(failure.value)
-
-
-def test_pieces_carry_every_variant(client, redis_url, queue, echo_pipeline):
-    handle = client.submit("a b", n=2, stream=True)
-
-    async def again():
-        async with AsyncClient(redis_url, queue) as other:
-            return [piece async for piece in other.handle(handle.id).pieces()]
-
-    for pieces in (list(handle.pieces()), asyncio.run(again())):
-        texts = ["".join(piece.text for piece in pieces if piece.index == at) for at in (0, 1)]
-        assert texts == ["a b", "a b"]

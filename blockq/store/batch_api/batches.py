@@ -9,7 +9,7 @@ import msgspec
 
 from blockq.store.batch_api import catalog
 from blockq.store.batch_api.files import CHUNK_BYTES, ID_PREFIX, File, Files
-from blockq.store.batch_api.plans import Plans
+from blockq.store.batch_api.migrations import BATCH_FORMAT, migrated_batch
 from blockq.store.link import Command, Link
 
 BatchStatus = Literal[
@@ -24,17 +24,7 @@ BatchStatus = Literal[
 ]
 
 BATCH_PREFIX = "batch_"
-PLANNED_FORMAT = 2  # of a batch that runs in another order than its file's
 LEASE_MS = 5000  # how long a batch stands still after its runner is killed
-
-
-class Place(msgspec.Struct, frozen=True, array_like=True):
-    """Where a row starts in the input file. Blank lines count as lines, but not as rows."""
-
-    row: int = 0
-    line: int = 1
-    chunk: int = 0
-    offset: int = 0
 
 
 class Output(msgspec.Struct):
@@ -47,7 +37,7 @@ class Output(msgspec.Struct):
 
 
 class Batch(msgspec.Struct, kw_only=True):
-    format: int = catalog.FORMAT
+    format: int = BATCH_FORMAT
     revision: int = 0
     id: str
     tenant: str
@@ -66,19 +56,15 @@ class Batch(msgspec.Struct, kw_only=True):
     errors: list[dict[str, Any]] = []
     model: str | None = None
     total: int = 0
-    completed: int = 0
+    completed: int = 0  # these two count the rows that have a line, in a file or held back
     failed: int = 0
     prompt_tokens: int = 0
     cached_tokens: int = 0
     completion_tokens: int = 0
     reasoning_tokens: int = 0
 
-    # The rows before `head` are in the two files. Those from there to `tail` may be in the queue.
-    # In a planned batch, both follow the plan, and a row before `head` may still be held back.
-    head: Place = Place()
-    tail: Place = Place()
-    first_failure: str | None = None  # why the first row in the error file is there
-    held_failures: int = 0  # of the rows that are held back
+    in_flight: int = 0  # requests, when it was last saved
+    first_failure: str | None = None  # why the first row that failed did so
     cut_short: bool = False  # whether a cancel or the end of the window has cost it a row
     output: Output = msgspec.field(default_factory=Output)
     error_output: Output = msgspec.field(default_factory=Output)
@@ -88,8 +74,8 @@ class Batch(msgspec.Struct, kw_only=True):
         return self.status in ("completed", "failed", "expired", "cancelled")
 
     @property
-    def planned(self) -> bool:
-        return self.format == PLANNED_FORMAT
+    def finished(self) -> int:
+        return self.completed + self.failed
 
     @property
     def rows_in_files(self) -> int:
@@ -97,7 +83,8 @@ class Batch(msgspec.Struct, kw_only=True):
 
     @property
     def unsent_rows(self) -> int:
-        return max(self.total - self.tail.row, 0) if self.status == "in_progress" else 0
+        unsent = self.total - self.finished - self.in_flight
+        return max(unsent, 0) if self.status == "in_progress" else 0
 
     def enter(self, status: BatchStatus) -> None:
         self.status = status
@@ -107,11 +94,20 @@ class Batch(msgspec.Struct, kw_only=True):
         return f"{self.id}-{row + 1}"
 
 
-class Written(NamedTuple):
-    output: list[bytes]
-    error_output: list[bytes]
-    spent: list[str]  # requests whose results are in these lines, and can be deleted
-    of_plan: Sequence[Command] = ()
+class Line(NamedTuple):
+    """A finished row, as it will stand in the output file or in the error file."""
+
+    row: int  # from 0
+    failed: bool
+    content: bytes
+
+
+class Written(msgspec.Struct):
+    """What is saved together with a record."""
+
+    lines: list[Line] = []  # those that are next in the files
+    held: list[Line] = []  # those that must wait for earlier rows
+    spent: list[str] = []  # requests whose results are in these lines, and can be deleted
 
 
 class Batches:
@@ -156,22 +152,25 @@ class Batches:
 
         False, with nothing changed in Redis, if somebody else has saved the batch since `get`.
         """
-        key = self._key(batch.id)
-        commands = self._appending(batch.output, written.output)
-        commands += self._appending(batch.error_output, written.error_output)
+        key, held = self._key(batch.id), self._held(batch.id)
+        commands: list[Command] = [("HDEL", held, line.row) for line in written.lines]
+        for output, failed in ((batch.output, False), (batch.error_output, True)):
+            contents = [line.content for line in written.lines if line.failed == failed]
+            commands += self._appending(output, contents)
+        for row, failed, content in written.held:
+            commands.append(("HSET", held, row, (b"!" if failed else b"+") + content))
         commands += [("DEL", self._link.keys.out(request_id)) for request_id in written.spent]
-        commands += written.of_plan
         batch.revision += 1
         commands += [
             ("HSET", key, "revision", batch.revision, "record", msgspec.json.encode(batch))
         ]
         settled = []
         if batch.ended:
-            commands += Plans(self._link, batch.id, batch.input).ending()
             files = self._outputs(batch)
             settled = [self._files.keys(file.id) for file in (batch.input, *files)]
             commands += [command for file in files for command in self._files.publishing(file)]
             commands += [
+                ("UNLINK", held),
                 ("SREM", settled[0].readers, batch.id),
                 ("ZREM", self._active, batch.id),
                 ("EXPIRE", key, catalog.KEEP_SECONDS),
@@ -179,10 +178,16 @@ class Batches:
         unchanged = ("HGET", key, "revision")
         return catalog.transact(self._link, unchanged, batch.revision - 1, commands, settled, True)
 
+    def held_lines(self, batch_id: str, rows: Sequence[int]) -> list[Line | None]:
+        """For each row, its line if that is held back."""
+        found = self._link.call("HMGET", self._held(batch_id), *rows)
+        pairs = zip(rows, found, strict=True)
+        return [line and Line(row, line.startswith(b"!"), line[1:]) for row, line in pairs]
+
     def cancel(self, batch_id: str) -> Batch | None:
         while (batch := self.get(batch_id)) and batch.status in ("validating", "in_progress"):
             batch.enter("cancelling")
-            if self.save(batch, Written([], [], [])):
+            if self.save(batch, Written()):
                 break
         return batch
 
@@ -243,6 +248,9 @@ class Batches:
     def _key(self, batch_id: str) -> str:
         return self._link.keys[f"batch:record:{batch_id}"]
 
+    def _held(self, batch_id: str) -> str:
+        return self._link.keys[f"batch:held:{batch_id}"]
+
     def _lease(self, batch_id: str) -> str:
         return self._link.keys[f"batch:lease:{batch_id}"]
 
@@ -250,7 +258,9 @@ class Batches:
         return self._link.keys[f"batches:of:{tenant}"]
 
     def _load(self, ids: list[str]) -> list[Batch | None]:
-        records = self._link.pipeline([("HGET", self._key(batch_id), "record") for batch_id in ids])
+        keys = [self._key(batch_id) for batch_id in ids]
+        records = self._link.pipeline([("HGET", key, "record") for key in keys])
         return [
-            catalog.decode(record, Batch, PLANNED_FORMAT) if record else None for record in records
+            record and catalog.decode(migrated_batch(self._link, key, record), Batch, BATCH_FORMAT)
+            for key, record in zip(keys, records, strict=True)
         ]

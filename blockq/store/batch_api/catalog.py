@@ -48,9 +48,12 @@ class _Versioned(msgspec.Struct):
     format: int
 
 
+def format_of(record: bytes) -> int:
+    return msgspec.json.decode(record, type=_Versioned).format
+
+
 def decode(record: bytes, kind: type[T], newest: int = FORMAT) -> T:
-    found = msgspec.json.decode(record, type=_Versioned).format
-    if found > newest:
+    if (found := format_of(record)) > newest:
         raise SetupError(f"a stored record has format {found}, newer than {newest}: upgrade blockq")
     return msgspec.json.decode(record, type=kind)
 

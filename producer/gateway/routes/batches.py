@@ -16,8 +16,8 @@ from blockq.producer.gateway.routes.files import check_quota, find_file, lifetim
 from blockq.producer.gateway.wire import Refusal, json_response, not_found, page
 from blockq.producer.openai.batch import batch_endpoint
 from blockq.producer.openai.calls import Json, parse_json
-from blockq.protocol.errors import Code, InvalidRequest, bad_field
-from blockq.protocol.request import Priority, check_text, shown
+from blockq.protocol.errors import Code, InvalidRequest, bad_field, shown
+from blockq.protocol.request import Priority, check_text
 from blockq.store.batch_api import catalog
 from blockq.store.batch_api.batches import BATCH_PREFIX, Batch, Batches, BatchStatus, Output
 

@@ -16,8 +16,9 @@ from typing import Any, NamedTuple
 from blockq.producer.job.forecast.census import Prompts
 from blockq.producer.job.forecast.counters import TokenCounter
 from blockq.producer.job.order import Order
-from blockq.producer.job.planned import unpack
+from blockq.producer.job.plan import unpack
 from blockq.producer.sdk.client import Client
+from blockq.protocol.fields import with_trait
 from blockq.protocol.request import Request
 from blockq.protocol.result import Result
 
@@ -25,8 +26,7 @@ _NEIGHBOURS = 8  # rows that are taken together, so that they share as they will
 _ENOUGH_ROWS, _MOST_ROWS = 32, 2048
 _ENOUGH_SECONDS, _MOST_SECONDS = 4.0, 20.0  # of reading prompts
 _NOT_SAMPLED = {"id": None, "webhook": None, "timeout": None, "stream": None, "ttl": 600}
-_OF_THE_ANSWER = ("n", "min_tokens", "labels", "whole_labels", "json_schema", "tool_choice")
-_ONE_TOKEN = {"max_tokens": 1, **dict.fromkeys(_OF_THE_ANSWER)}
+_ONE_TOKEN = {"max_tokens": 1, **dict.fromkeys(with_trait("prolongs"))}
 
 
 class Sample(NamedTuple):

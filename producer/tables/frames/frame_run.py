@@ -29,15 +29,14 @@ from blockq.producer.tables.write.layout import (
     schema_fields,
 )
 from blockq.protocol.errors import BlockqError, InvalidRequest, SetupError, shown
-from blockq.protocol.request import FIELDS
 from blockq.protocol.result import Result
-from blockq.protocol.spellings import OPENAI_FIELDS
+from blockq.protocol.spellings import KNOWN_NAMES
 from blockq.settings.commands import ChatSettings
 
 log = logging.getLogger(__name__)
 
 _DETAILS = ("status", "finish_reason", "prompt_tokens", "cached_tokens", "completion_tokens")
-_READ = FIELDS | OPENAI_FIELDS | {*PROMPT_COLUMNS, "system", "custom_id", "method", "url", "body"}
+_READ = KNOWN_NAMES | {*PROMPT_COLUMNS, "system", "custom_id", "method", "url", "body"}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from blockq.producer.sdk.core import Core
 from blockq.protocol import codec
-from blockq.protocol.catalog import Catalog, Route
+from blockq.protocol.catalog import DEFAULT_PARTITION, Catalog, Route
 from blockq.protocol.errors import InvalidRequest
 from blockq.protocol.request import Request
 from blockq.store.queue.models import read_catalog
@@ -50,7 +50,7 @@ class QueueBackend:
         self._check()
 
     def model(self) -> str:
-        return self.catalog().first
+        return self.catalog().default_name
 
     def names(self) -> list[str]:
         return self.catalog().names
@@ -75,7 +75,7 @@ def route_of(backend: Backend, request: Request) -> Route:
     try:
         return backend.catalog().route(request)
     except InvalidRequest:
-        return Route("", "", None)
+        return Route(DEFAULT_PARTITION, "", None)
 
 
 def can_chat(backend: Backend, model: str | None) -> bool:

@@ -8,19 +8,22 @@ from typing import NamedTuple, TypeVar
 
 import msgspec
 
-from blockq.producer.job.job import Item, Job
+from blockq.producer.job.job import Job
+from blockq.producer.job.plan import Item
 from blockq.producer.sdk.core import Core
 from blockq.producer.sdk.sender import Outgoing
 from blockq.producer.tables.prompts.rows import Finished, Row, Rows
 from blockq.producer.tables.run.backend import Backend, route_of
+from blockq.producer.tables.run.content import Content
 from blockq.producer.tables.run.in_flight import InFlight
 from blockq.producer.tables.run.journal import Journal, Stored
-from blockq.producer.tables.run.resume import is_cut_off, look_up
-from blockq.producer.tables.run.unusable import judged
+from blockq.producer.tables.run.resume import look_up
+from blockq.producer.tables.run.unusable import UNUSABLE, is_cut_off, judged
 from blockq.protocol import codec
-from blockq.protocol.catalog import Catalog
+from blockq.protocol.catalog import Catalog, Route
 from blockq.protocol.errors import InvalidRequest, SetupError, Unavailable
-from blockq.protocol.request import DEFAULT_TTL, Request
+from blockq.protocol.fields import DEFAULT_TTL
+from blockq.protocol.request import Request
 from blockq.protocol.result import Result, refusal_result
 
 T = TypeVar("T")
@@ -41,7 +44,10 @@ class Tally:
 
 class _Note(NamedTuple):
     row: Row
-    key: str = ""  # in the journal
+    key: str  # in the journal
+
+
+_Output = tuple[Row, Result]
 
 
 class FileRun:
@@ -63,7 +69,8 @@ class FileRun:
         self.tally = Tally()
         self._rows, self._deliver, self._journal, self._backend = rows, deliver, journal, backend
         self._refusal = refusal
-        self._job: Job[_Note] | None = None
+        self._job: Job[_Note, _Output] | None = None
+        self._unstored: list[tuple[_Note, Result]] = []
         self._in_flight: InFlight | None = None
         self._answering: dict[str, str] = {}  # the identity behind each model's name
 
@@ -79,8 +86,8 @@ class FileRun:
 
     def abandon(self) -> None:
         """Cancel what is under way, for a run that nobody will resume."""
-        if self._job and self._job.planned:
-            self._job.planned.cancel()
+        if self._job:
+            self._job.abandon()
 
     def _attempt(self, report: Callable[[Tally], None]) -> bool:
         """False if the catalog turns out to have been wrong. Its rows then stay in the queue."""
@@ -88,29 +95,30 @@ class FileRun:
         resuming = not self._journal.is_empty() or bool(self._journal.in_flight())
         self._resume(assumed)
         on_send = self._in_flight.note if self._in_flight else None
-        self._job = Job(map(self._item, self._rows), self._rows.count, self._connect, on_send)
-        with closing(self._job) as job:
+        rows, self._unstored = map(self._item, self._rows), []
+        self._job = job = Job(self._connect, self._finish, total=self._rows.count, on_send=on_send)
+        with closing(job):
             while not job.done:
-                job.read()
-                if self._in_flight and job.all_read:
+                job.read(rows)
+                if self._in_flight and job.schedule.all_read:
                     self._persist(self._in_flight.cancel_unwanted)
-                if job.planned:
-                    finished = self._persist(job.advance)
-                    if finished and not confirmed:
-                        served = self._persist(lambda: self._backend.catalog(fresh=True))
-                        if _contradicts(served, assumed, resuming):
-                            return False
-                        confirmed = any(result.status == "done" for _, result in finished)
-                    self._store(job, finished)
-                if confirmed or (job.all_read and not job.planned):
-                    self._deliver_ready(job)
+                self._persist(job.advance)
+                if self._unstored and not confirmed:
+                    served = self._persist(lambda: self._backend.catalog(fresh=True))
+                    if _contradicts(served, assumed, resuming):
+                        return False
+                    confirmed = any(_is_answer(result) for _, result in self._unstored)
+                self._store()
+                self._give(job.ready() if confirmed or job.all_finished else job.ready(most=0))
                 report(self.tally)
                 time.sleep(job.pause())
         return True
 
     def _resume(self, catalog: Catalog) -> None:
         identities = _identities(catalog)
-        self._journal.resume(self._backend.model(), list(map(self._with_precision, identities)))
+        rows = (self._content(row, row.request)[0] for row in self._rows if row.request)
+        precise = list(map(self._with_precision, identities))
+        self._journal.resume(self._backend.model(), precise, rows)
         if self._backend.outlives_run:
             self._in_flight = in_flight = InFlight(self._journal, self._backend.connect())
             self._persist(lambda: in_flight.drop_answers_of_others(identities))
@@ -122,29 +130,29 @@ class FileRun:
         self.tally.started_at = time.monotonic()
         return core
 
-    def _item(self, row: Row) -> Item[_Note]:
+    def _item(self, row: Row) -> Item[_Note] | _Output:
         key, work = self._work(row, row.request) if row.request else ("", row.result)
         assert work
         if isinstance(work, Result):
             self._count(row, work)
-        elif self._in_flight:
+            return row, work
+        if self._in_flight:
             self._in_flight.want(work.id)
         return Item(_Note(row, key), work)
 
-    def _work(self, row: Row, request: Request) -> tuple[str, Outgoing | Result]:
-        """The row's key, and what to send for it, unless it has a result without that."""
+    def _content(self, row: Row, request: Request) -> tuple[Content, Route]:
         prefix = self._backend.prefix_digest(request.prefix) if request.prefix else ""
         route = route_of(self._backend, request)
-        if route.place:
+        if route.partition:
             request = msgspec.structs.replace(request, model=route.name)
-        key, request_id, earlier = look_up(
-            self._journal,
-            request,
-            name=row.id if row.named else "",
-            prefix_digest=prefix,
-            identity=self._with_precision(route.identity),
-            overruled_model=None if route.place else row.overruled_model,
-        )
+        overruled = None if route.partition else row.overruled_model
+        return Content(request, row.id if row.named else "", prefix, overruled), route
+
+    def _work(self, row: Row, request: Request) -> tuple[str, Outgoing | Result]:
+        """The row's key, and what to send for it, unless it has a result without that."""
+        content, route = self._content(row, request)
+        identity, request = self._with_precision(route.identity), content.sent
+        key, request_id, earlier = look_up(self._journal, content, identity)
         if earlier:
             self.tally.resumed += 1
             return key, earlier
@@ -155,12 +163,16 @@ class FileRun:
         except InvalidRequest as error:
             return key, refusal_result(request_id, error)
 
-    def _store(self, job: Job[_Note], finished: list[tuple[int, Result]]) -> None:
-        kept, swapped = [], False
-        for number, made in finished:
-            row, key = job.note(number)
+    def _finish(self, note: _Note, made: Result) -> _Output:
+        self._unstored.append((note, result := judged(note.row.request, made)))
+        return note.row, result
+
+    def _store(self) -> None:
+        """Put the new results into the journal, and then take them out of Redis."""
+        finished, self._unstored = self._unstored, []
+        kept, spent, swapped = [], [], False
+        for (row, key), result in finished:
             assert row.request
-            result = judged(row.request, made)
             self._count(row, result)
             self.tally.prompt_tokens += result.prompt_tokens
             self.tally.completion_tokens += result.completion_tokens
@@ -169,10 +181,12 @@ class FileRun:
             if result.status == "done" or row.request.webhook:
                 identity = self._with_precision(result.identity or "") or None
                 kept.append((key, Stored(result, row.request.output_limit, identity)))
+            if not row.request.webhook:  # which has yet to read it
+                spent.append(result.id)
         if kept:
             self._journal.add_results(kept, self._backend.model())
-        assert job.planned is not None
-        self._persist(job.planned.stored)
+        if spent:
+            self._persist(lambda: self._backend.connect().sender.forget(spent))
         if swapped:
             raise SetupError(
                 "the queue's model has changed during the run, and one table must not mix two "
@@ -189,8 +203,8 @@ class FileRun:
     def _with_precision(self, identity: str) -> str:
         return identity and identity + self._backend.precision
 
-    def _deliver_ready(self, job: Job[_Note]) -> None:
-        if ready := [(note.row, judged(note.row.request, result)) for note, result in job.ready()]:
+    def _give(self, ready: list[_Output]) -> None:
+        if ready:
             catalog = self._backend.catalog()
             for row, _ in ready:
                 row.model = catalog.answering(row.request) if row.call else ""
@@ -214,6 +228,10 @@ class FileRun:
             self.tally.cut_off += 1
 
 
+def _is_answer(result: Result) -> bool:
+    return result.status == "done" or result.error_code in UNUSABLE
+
+
 def _identities(catalog: Catalog) -> list[str]:
     """Of all models and adapters. Empty unless every model's worker has said its own."""
     each = [model.identities for model in catalog.models.values()]
@@ -224,7 +242,7 @@ def _contradicts(served: Catalog, assumed: Catalog, resuming: bool) -> bool:
     """Whether rows that were made for the `assumed` models would be wrong for the `served`."""
 
     def without_chat(catalog: Catalog) -> list[str]:
-        return [place for place, model in catalog.models.items() if model.chat is False]
+        return [partition for partition, model in catalog.models.items() if model.chat is False]
 
     swapped = resuming and _identities(served) != _identities(assumed)
     return swapped or without_chat(served) != without_chat(assumed)

@@ -33,8 +33,8 @@ class InFlight:
         while self._unwanted:
             del self._earlier[self._unwanted.pop()]
 
-    def note(self, requests: Iterable[Request]) -> None:
+    def note(self, requests: Iterable[Outgoing]) -> None:
         """All that this run has in the queue, with those that it is about to send."""
-        own = {request.id or "": request.webhook for request in requests}
+        own = {outgoing.id: outgoing.request.webhook for outgoing in requests}
         self._earlier = {each: url for each, url in self._earlier.items() if each not in own}
         self._journal.set_in_flight(self._earlier | own)

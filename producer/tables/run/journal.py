@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 import msgspec
 
+from blockq.producer.tables.run import migrations
+from blockq.producer.tables.run.content import Content
 from blockq.protocol import vectors
 from blockq.protocol.errors import SetupError
 from blockq.protocol.result import Result, present_fields
@@ -30,17 +32,6 @@ INSERT INTO run VALUES (lower(hex(randomblob(12))), NULL, x'', 0, 0);
 INSERT INTO in_flight VALUES ('{{}}');
 COMMIT;
 """
-# From each format to the next.
-_MIGRATIONS = {
-    1: "ALTER TABLE results ADD COLUMN max_tokens INTEGER;",
-    2: """
-    ALTER TABLE results ADD COLUMN identity TEXT;
-    ALTER TABLE run ADD COLUMN rows INTEGER;
-    UPDATE run SET rows = complete * (SELECT count(DISTINCT key) FROM results);
-    CREATE TABLE in_flight (requests BLOB);
-    INSERT INTO in_flight VALUES ('{}');
-    """,
-}
 _INDEXES = """
 PRAGMA temp.journal_mode = OFF;
 CREATE TEMP TABLE finished (key TEXT, place INTEGER, PRIMARY KEY (key, place)) WITHOUT ROWID;
@@ -56,7 +47,7 @@ class InUse(SetupError):
 
 class Stored(NamedTuple):
     result: Result
-    max_tokens: int | None  # None in format 1
+    max_tokens: int
     # Of the weights that made it. One from before format 3 has none, until it takes those of all
     # the models that it first resumes under, a line each: its key tells which of them it is for.
     identity: str | None
@@ -67,7 +58,6 @@ class Journal:
 
     def __init__(self, path: Path | None) -> None:
         self.path = path
-        self.has_format_1 = False  # whether some results lack their `max_tokens`
         self.has_one_model = False  # whether the same weights made all results
         self._resuming = False
         if path:
@@ -128,11 +118,13 @@ class Journal:
     def is_empty(self) -> bool:
         return not self._db.execute("SELECT 1 FROM results").fetchone()
 
-    def resume(self, model: str, identities: Sequence[str]) -> None:
+    def resume(self, model: str, identities: Sequence[str], rows: Iterable[Content]) -> None:
         """Make the results ready for `earlier`, given what is known of the models that answer now.
 
         One that has no identity is known only by its model's name, and an empty name fits any.
+        The rows are read only if the file needs them to be migrated.
         """
+        migrations.rekey_results(self._db, rows)
         same_name = "(:model IN ('', model) OR model = '')"
         if identities:
             self._db.execute(
@@ -151,12 +143,10 @@ class Journal:
         if not identities:
             others = "SELECT DISTINCT identity FROM results WHERE identity IS NOT NULL LIMIT 2"
             self.has_one_model = len(self._db.execute(others).fetchall()) < 2
-        oldest = self._db.execute("SELECT max_tokens FROM results ORDER BY rowid").fetchone()
-        self.has_format_1 = oldest == (None,)
 
-    def key(self, content: str, counted_apart: bool = False) -> str:
+    def key(self, content: str) -> str:
         """Rows with the same content are told apart by their order, as each may sample anew."""
-        name = ("+" * counted_apart + content,)
+        name = (content,)
         if self._db.execute("INSERT OR IGNORE INTO seen VALUES (?, 0)", name).rowcount:
             return content
         self._db.execute("UPDATE seen SET times = times + 1 WHERE content = ?", name)
@@ -220,7 +210,7 @@ class Journal:
                 f"{self.path} has format {version}, newer than {FORMAT}: upgrade blockq"
             )
         self._db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;")
-        steps = "".join(step for old, step in _MIGRATIONS.items() if old >= version)
+        steps = migrations.table_changes(version)
         opening = f"BEGIN EXCLUSIVE; {steps} PRAGMA user_version = {FORMAT}; COMMIT;"
         self._db.executescript((_SCHEMA if fresh else opening) + _INDEXES)
         run = self._db.execute("SELECT nonce, source, opening, complete, rows FROM run").fetchone()

@@ -24,6 +24,11 @@ def judged(request: Request | None, result: Result) -> Result:
     return result
 
 
+def is_cut_off(result: Result) -> bool:
+    reasons = [choice["finish_reason"] for choice in result.choices or ()]
+    return "length" in (result.finish_reason, *reasons)
+
+
 def _fault(request: Request, variant: Choice) -> tuple[Code, str] | None:
     text, calls = variant["text"], variant.get("tool_calls")
     cut = variant["finish_reason"] == "length"

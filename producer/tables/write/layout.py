@@ -10,7 +10,8 @@ from blockq.producer.tables.prompts.columns import COLUMNS
 from blockq.producer.tables.prompts.rows import Row, Rows
 from blockq.producer.tables.run.unusable import UNUSABLE
 from blockq.protocol.errors import SetupError, shown
-from blockq.protocol.kinds import Kind
+from blockq.protocol.fields import FIELDS, Kind
+from blockq.protocol.references import target
 from blockq.protocol.result import Result, present_fields
 
 # The fields of a result that hold each kind's answer. The first is the answer itself.
@@ -23,16 +24,11 @@ ANSWERS: dict[Kind, tuple[str, ...]] = {
 _OF_POOLING = ("embedding", "score", "truncated")
 _OF_GENERATING = ("finish_reason", "cached_tokens", "completion_tokens", "first_token_ms")
 _UNASKED = ("reasoning", "partial_text")  # any model may think, and any answer may be unusable
-# The fields of a result that only some requests get, with the request fields that ask for them.
-_ON_REQUEST = {
-    "choices": {"n"},
-    "logprobs": {"logprobs"},
-    "scores": {"labels"},
-    "metadata": {"metadata"},
-    "reasoning": {"reasoning_effort", "max_reasoning_tokens", "chat_template_kwargs"},
-    "tool_calls": {"tools"},
-    "prompt_logprobs": {"prompt_logprobs"},
-}
+# The fields of a result that only some requests get, in the order of their columns.
+_ON_REQUEST = (
+    *("choices", "logprobs", "scores", "metadata"),
+    *("reasoning", "tool_calls", "prompt_logprobs"),
+)
 # A column of the input keeps such a name, and the result's field becomes `answer_reasoning`.
 _YIELDING = ("reasoning", "reasoning_tokens", "tool_calls", "prompt_logprobs", "partial_text")
 _FIELDS = (*(name for name in Result.__struct_fields__ if name != "identity"), "partial_text")
@@ -132,7 +128,8 @@ class Layout:
 
 def asked_for(rows: Rows) -> list[str]:
     """The fields of a result that come only on request, and that some row has asked for."""
-    return [name for name, asking in _ON_REQUEST.items() if asking & rows.fields]
+    asked = {FIELDS[name].adds for name in rows.fields if name in FIELDS}
+    return [name for name in _ON_REQUEST if name in asked]
 
 
 def row_error(row: Row, result: Result) -> str:
@@ -179,12 +176,9 @@ def _properties(root: dict[str, Any]) -> list[str]:
             names += part["properties"]
         for keyword in ("allOf", "anyOf", "oneOf"):
             parts += part[keyword] if isinstance(part.get(keyword), list) else ()
-        if isinstance(path := part.get("$ref"), str) and path not in followed:
-            followed.add(path)
-            target: Any = root
-            for step in path.split("/")[1:]:
-                target = target.get(step) if isinstance(target, dict) else None
-            parts.append(target)
+        if isinstance(found := target(root, part), dict) and id(found) not in followed:
+            followed.add(id(found))
+            parts.append(found)
     return names
 
 

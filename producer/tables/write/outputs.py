@@ -83,14 +83,6 @@ def earlier_output(name: str | None) -> Path | None:
     return path if name and path.name and _sidecar(path).exists() else None
 
 
-def begun_as_lines(name: str) -> bool:
-    """Whether a run has written JSONL under this name, which it then keeps to."""
-    if not (path := earlier_output(name)) or not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return file.read(1) == b"{"
-
-
 def _sidecar(path: Path) -> Path:
     return path.with_name(f".{path.name}.blockq")
 

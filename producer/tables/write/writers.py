@@ -11,18 +11,17 @@ import msgspec
 
 from blockq.producer.openai.batch import batch_line
 from blockq.producer.tables.cells import cell_text, to_json
-from blockq.producer.tables.extra import require_extra
 from blockq.producer.tables.prompts.rows import Finished, Row, Rows
 from blockq.producer.tables.read.inputs import Input
 from blockq.producer.tables.read.source import suffix_of
 from blockq.producer.tables.spreadsheets import guard, guard_if_runnable
 from blockq.producer.tables.write.layout import Layout, row_error
 from blockq.producer.tables.write.npy_writer import NpyWriter
-from blockq.producer.tables.write.outputs import begun_as_lines
 from blockq.protocol.errors import SetupError
 from blockq.protocol.json_lines import json_line
 from blockq.protocol.result import Result
 from blockq.settings.commands import OutputSettings
+from blockq.settings.extras import require_extra
 
 _BY_SUFFIX = ("json", "csv", "tsv", "parquet", "xlsx", "npy")
 _NOT_WRITTEN = frozenset({".xls", ".ods", ".arrow", ".feather", ".zip", ".zst", ".xz", ".bz2"})
@@ -56,8 +55,6 @@ def choose_format(settings: OutputSettings) -> Format:
                 ".parquet, .xlsx or .npy, with .gz at the end to compress it"
             )
         kind = suffix[1:] if suffix[1:] in _BY_SUFFIX else "jsonl"
-        if kind == "json" and not zipped and begun_as_lines(name):
-            kind = "jsonl"
     if kind in ("parquet", "xlsx", "npy") and not name and sys.stdout.isatty():
         raise SetupError(f"a terminal cannot show {kind}; give -o FILE")
     return Format(kind, zipped)
@@ -67,14 +64,14 @@ def choose_writer(form: Format, settings: OutputSettings, rows: Rows, table: Inp
     layout = Layout(rows, settings.column, settings.spread)
     writer: Writer
     if form.kind == "parquet":
-        require_extra("writing Parquet", "pyarrow")
+        require_extra("tables", "writing Parquet", "pyarrow")
         from blockq.producer.tables.write.parquet_writer import ParquetWriter
 
         writer = ParquetWriter(layout, table.parts)
     elif form.kind == "npy":
         writer = NpyWriter(rows)
     elif form.kind == "xlsx":
-        require_extra("writing a workbook", "xlsxwriter")
+        require_extra("tables", "writing a workbook", "xlsxwriter")
         from blockq.producer.tables.write.sheet_writer import SheetWriter
 
         writer = SheetWriter(layout, rows.count)
