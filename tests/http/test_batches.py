@@ -9,7 +9,6 @@ from rq import Queue
 from rq.serializers import JSONSerializer
 
 from blockq.producer.runner.batch_run import AHEAD, BatchRun
-from blockq.producer.runner.service import rq_queue_name
 from blockq.producer.sdk.core import Core
 from blockq.store.batch_api.batches import Batches
 from tests.http.services import (
@@ -115,8 +114,8 @@ def test_cancel_keeps_what_is_done_and_accounts_for_every_row(api, services, gat
     batch = start_batch(api, rows)
     running = await_batch(api, batch, lambda found: found.request_counts.completed == 10)
     assert (running.status, running.output_file_id) == ("in_progress", None)
-    jobs = Queue(rq_queue_name(queue, "batches"), link.client(), serializer=JSONSerializer)
-    (job_id,) = jobs.started_job_registry.get_job_ids()
+    jobs = Queue(f"blockq:{queue}:batches", link.client(), serializer=JSONSerializer)
+    (job_id,) = eventually(jobs.started_job_registry.get_job_ids)
     eventually(lambda: jobs.fetch_job(job_id).meta["completed"] == 10)
 
     assert api.batches.cancel(batch.id).status == "cancelling"
@@ -207,7 +206,7 @@ def test_batch_can_be_cancelled_to_free_a_full_redis(own_redis):
 
 
 def test_batch_goes_on_after_redis_restarts(own_redis, monkeypatch):
-    monkeypatch.setattr("blockq.store.batch_api.batches.LEASE_MS", 1000)
+    monkeypatch.setattr("blockq.store.batch_api.leases.LEASE_MS", 1000)
     rows, gate = numbered(2 * AHEAD, held=range(100, 2 * AHEAD)), GatedEngine()
     roles = Roles(own_redis.url, "default")
     with Services(own_redis.url, "default") as services:

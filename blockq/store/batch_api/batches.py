@@ -24,7 +24,6 @@ BatchStatus = Literal[
 ]
 
 BATCH_PREFIX = "batch_"
-LEASE_MS = 5000  # how long a batch stands still after its runner is killed
 
 
 class Output(msgspec.Struct):
@@ -196,27 +195,6 @@ class Batches:
         ids = [found.decode() for found in self._link.call("ZRANGE", self._active, 0, limit - 1)]
         holders = self._link.call("MGET", *map(self._lease, ids)) if ids else []
         return [batch_id for batch_id, holder in zip(ids, holders, strict=True) if not holder]
-
-    def hold(self, batch_id: str, holder: str) -> bool:
-        """Take or renew the lease. It only spares work: `save` is what keeps two jobs apart."""
-        lease = self._lease(batch_id)
-        _, found = self._link.pipeline(
-            [("SET", lease, holder, "NX", "PX", LEASE_MS), ("GET", lease)]
-        )
-        if found != holder.encode():
-            return False
-        turn = ("ZADD", self._active, "XX", time.time(), batch_id)
-        self._link.pipeline([("PEXPIRE", lease, LEASE_MS), turn])
-        return True
-
-    def prolong(self, batch_id: str) -> None:
-        """Keep the lease, whoever has it, through a long round."""
-        self._link.call("PEXPIRE", self._lease(batch_id), LEASE_MS)
-
-    def release(self, batch_id: str, finished: bool) -> None:
-        self._link.call("DEL", self._lease(batch_id))
-        if finished:  # `save` has done this, unless the record itself is lost
-            self._link.call("ZREM", self._active, batch_id)
 
     def _appending(self, output: Output, lines: Sequence[bytes]) -> list[Command]:
         content, key = b"".join(lines), self._files.keys(output.file_id).content
