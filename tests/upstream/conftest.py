@@ -1,14 +1,14 @@
 import pytest
 
 from blockq.settings.engine import EngineSettings
-from blockq.worker.engine.upstream import UpstreamEngine, throttle
+from blockq.worker.engine.upstream import UpstreamEngine, retry
 from tests.upstream.mock_server import MockServer
 
 
 @pytest.fixture(autouse=True)
 def short_delays(monkeypatch):
-    monkeypatch.setattr(throttle, "_FIRST_DELAY", 0.005)
-    monkeypatch.setattr(throttle, "_LONGEST_DELAY", 0.02)
+    monkeypatch.setattr(retry, "_FIRST_DELAY", 0.005)
+    monkeypatch.setattr(retry, "_LONGEST_DELAY", 0.02)
 
 
 @pytest.fixture

@@ -6,8 +6,7 @@ import time
 import pytest
 
 from blockq.protocol.result import Piece
-from blockq.worker.engine.upstream.blame import TRIES
-from blockq.worker.engine.upstream.throttle import Throttle
+from blockq.worker.engine.upstream.retry import TRIES
 from tests.engine.driving import add, finish, one, run, step
 from tests.support.servers import eventually
 from tests.upstream.mock_server import words
@@ -93,16 +92,6 @@ def test_retry_after_is_obeyed(server, connect):
     server.script = script
     assert one(connect(server.url), **SHORT).text == words(2)
     assert times[1] - times[0] >= 0.3
-
-
-def test_throttle_halves_once_for_a_burst_and_grows_back():
-    throttle = Throttle(16)
-    for _ in range(10):
-        throttle.refused(now=100, retry_after=0)
-    assert (throttle.allowed(100), throttle.allowed(200)) == (0, 8)
-    for _ in range(100):
-        throttle.succeeded()
-    assert throttle.allowed(200) == 16
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from blockq.protocol.chat import tool_call
-from blockq.worker.engine.upstream import thoughts
+from blockq.worker.engine.upstream.subtasks import thoughts
 from tests.engine.driving import add, finish, one
 from tests.upstream.test_faults import step_until
 from tests.upstream.test_llama_chat import CHAT, TOOLS, called

@@ -6,22 +6,33 @@ from collections.abc import Callable, Coroutine
 from typing import Any
 
 from blockq.protocol.errors import SetupError
-from blockq.worker.engine.upstream.server import Server
-from blockq.worker.engine.upstream.throttle import delay
-from blockq.worker.engine.upstream.trouble import Trouble
+from blockq.protocol.kinds import Kind
+from blockq.worker.engine.upstream.dialects import Body
+from blockq.worker.engine.upstream.discovery import identify
+from blockq.worker.engine.upstream.errors import UpstreamError
+from blockq.worker.engine.upstream.retry import backoff
+from blockq.worker.engine.upstream.server import GREETING, Server
 
 logger = logging.getLogger(__name__)
 
 Spawn = Callable[[Coroutine[Any, Any, Any]], "asyncio.Task[Any]"]
 
+_SMALLEST_CALLS: list[tuple[Kind, Body]] = [
+    ("generate", {"prompt": "Hi", "max_tokens": 1}),
+    ("generate", {"messages": GREETING, "max_tokens": 1}),
+    ("embed", {"input": ["Hi"]}),
+    ("rerank", {"query": "Hi", "documents": ["Hi"]}),
+]
 
-class Health:
+
+class HealthMonitor:
     def __init__(self, server: Server, spawn: Spawn, on_up: Callable[[], None]) -> None:
         self._server, self._spawn, self._on_up = server, spawn, on_up
-        self._probe: asyncio.Task[list[Trouble]] | None = None
+        self._probe: asyncio.Task[list[UpstreamError]] | None = None
         self._recovery: asyncio.Task[bool] | None = None
-        self.reached = False
+        self._reached = False
         self.down = ""  # why, in words that any tenant may read
+        self.kinds: set[Kind] = set()  # what requests have asked for so far
 
     @property
     def in_doubt(self) -> bool:
@@ -30,52 +41,88 @@ class Health:
 
     async def first_contact(self) -> None:
         try:
-            await self._server.check()
-        except Trouble as trouble:
-            self._lose(trouble)
-            self._recovery = self._spawn(self._recover(trouble, 0))
+            await self._check()
+        except UpstreamError as error:
+            self._lose(error)
+            self._recovery = self._spawn(self._recover(error, 0))
         else:
             self._regain()
 
-    async def probed(self) -> list[Trouble]:
+    async def probe(self) -> list[UpstreamError]:
         """What a tiny call meets now. Calls that fail together share one."""
         if not self._probe or self._probe.done():
-            self._probe = self._spawn(self._server.probe())
+            self._probe = self._spawn(self._call_smallest())
         return await asyncio.shield(self._probe)
 
-    async def recovered(self, cause: Trouble, pause: float = 0.0) -> bool:
-        """Return once the server works, with whether it did so from the start."""
+    async def wait_until_up(self, cause: UpstreamError, pause: float = 0.0) -> bool:
+        """Return once the server works, with whether it was found down meanwhile."""
         self._recovery = self._recovery or self._spawn(self._recover(cause, pause))
         return await asyncio.shield(self._recovery)
 
-    async def _recover(self, cause: Trouble, pause: float) -> bool:
+    async def _recover(self, cause: UpstreamError, pause: float) -> bool:
         failures = 0
         while True:
             await asyncio.sleep(pause)
             try:
-                await self._server.check(cause)
-            except (Trouble, SetupError) as trouble:
-                self._lose(trouble)
+                await self._check(cause)
+            except (UpstreamError, SetupError) as error:
+                self._lose(error)
                 failures += 1
-                pause = max(delay(failures), getattr(trouble, "retry_after", 0))
+                pause = backoff(failures, getattr(error, "retry_after", 0))
             else:
                 self._regain()
-                return not failures
+                return failures > 0
 
-    def _lose(self, trouble: Trouble | SetupError) -> None:
+    async def _check(self, cause: UpstreamError | None = None) -> None:
+        """Raises UpstreamError if it fails, and SetupError if it can't be the server meant.
+
+        After a `cause` for doubt it must compute: a server can list its models and be dead.
+        """
+        server = self._server
+        names, wanted = await identify(server), server.settings.model
+        # Many servers answer to names that they do not list, and llama.cpp to any.
+        doubtful = names and wanted not in names and server.dialect.name != "llamacpp"
+        if not (cause or doubtful) or not (errors := await self._call_smallest()):
+            return
+        # A server that only finds fault with the tiny call is at work.
+        if any(each.is_refusal and not (cause and each.is_like(cause)) for each in errors):
+            return
+        if wanted not in names and (errors[-1].status == 404 or errors[-1].lacks_model):
+            served = ", ".join(map(repr, names[:10])) or "no model"
+            raise SetupError(
+                f"{server.address} serves {served}, not {wanted!r}; check --model and --upstream"
+            )
+        raise errors[-1]
+
+    async def _call_smallest(self) -> list[UpstreamError]:
+        """Returns nothing if a tiny call works, and else what the routes in use met."""
+        server, errors, in_use = self._server, [], self.kinds or {"generate"}
+        # It may have only one of the routes, and not the one that the requests want.
+        for kind, call in sorted(_SMALLEST_CALLS, key=lambda each: each[0] not in in_use):
+            try:
+                await (server.whole(call) if kind == "generate" else server.pool(kind, call))
+            except UpstreamError as error:
+                if kind in in_use and (error.is_busy or not error.status):
+                    return [error]
+                errors += [error] if kind in in_use else []
+            else:
+                return []
+        return errors
+
+    def _lose(self, error: UpstreamError | SetupError) -> None:
         address = self._server.address
         # Once requests may be held, even a wrong set-up is waited out rather than charged to them.
-        if not self.reached:
-            if isinstance(trouble, SetupError):
-                raise trouble
-            if trouble.status in (401, 403):
-                raise SetupError(f"{address} answers {trouble}; check --upstream-api-key") from None
-        reason, words = "unknown model", str(trouble)
-        if isinstance(trouble, Trouble):
+        if not self._reached:
+            if isinstance(error, SetupError):
+                raise error
+            if error.status in (401, 403):
+                raise SetupError(f"{address} answers {error}; check --upstream-api-key") from None
+        reason, words = "unknown model", str(error)
+        if isinstance(error, UpstreamError):
             reason = words
             # A refusal of our own tiny call quotes no user's prompt, as the report of a crash may.
-            if 400 <= trouble.status < 500:
-                words += f": {self._server.without_secrets(trouble.detail)!r}"
+            if 400 <= error.status < 500:
+                words += f": {self._server.without_secrets(error.detail)!r}"
         if reason != self.down:
             logger.warning("the server at %s is down (%s); requests wait for it", address, words)
         self.down = reason
@@ -83,5 +130,5 @@ class Health:
     def _regain(self) -> None:
         if self.down:
             logger.info("the server at %s is up", self._server.address)
-        self.reached, self.down, self._recovery = True, "", None
+        self._reached, self.down, self._recovery = True, "", None
         self._on_up()

@@ -8,17 +8,17 @@ from msgspec import Struct
 
 from blockq.protocol.errors import Code, InvalidRequest
 from blockq.protocol.result import Alternative, TokenLogprob
-from blockq.worker.engine.upstream.trouble import Trouble
+from blockq.worker.engine.upstream.errors import UpstreamError
 
 _LEAST_LOGPROB = -9999.0  # for an alternative that cannot come: JSON has no infinity
 _NO_ID = -1
 
 
-class Token(Struct):
+class ScoredToken(Struct):
     token: str = ""
     id: int = _NO_ID
     logprob: float | None = None
-    top_logprobs: "list[Token] | None" = None
+    top_logprobs: "list[ScoredToken] | None" = None
     bytes: list[int] | None = None
 
     def alternative(self) -> Alternative:
@@ -43,34 +43,36 @@ class Token(Struct):
 
 
 class _Logprobs(Struct):
-    content: list[Token] | None = None
+    content: list[ScoredToken] | None = None
     # The older form, which most servers use for plain prompts.
     tokens: list[str] | None = None
     token_logprobs: list[float | None] | None = None
     top_logprobs: list[dict[str, float | None] | None] | None = None
 
-    def entries(self) -> list[Token]:
+    def entries(self) -> list[ScoredToken]:
         if self.content is not None:
             return self.content
         names = self.tokens or []
         tops = self.top_logprobs or [None] * len(names)
         return [
-            Token(name, _NO_ID, logprob, [Token(n, _NO_ID, p) for n, p in (top or {}).items()])
+            ScoredToken(
+                name, _NO_ID, logprob, [ScoredToken(n, _NO_ID, p) for n, p in (top or {}).items()]
+            )
             for name, logprob, top in zip(names, self.token_logprobs or (), tops, strict=False)
         ]
 
 
-class _Function(Struct):
+class _FunctionDelta(Struct):
     name: str | None = None
     arguments: str | dict[str, Any] | None = None
 
 
-class CallPart(Struct):
+class ToolCallDelta(Struct):
     """A whole call, or in a stream some more of the call at `index`."""
 
     index: int | None = None
     id: str | None = None
-    function: _Function | None = None
+    function: _FunctionDelta | None = None
 
 
 class _Message(Struct):
@@ -79,10 +81,10 @@ class _Message(Struct):
     reasoning: str | None = None
     reasoning_content: str | None = None
     thinking: str | None = None
-    tool_calls: list[CallPart] | None = None
+    tool_calls: list[ToolCallDelta] | None = None
 
 
-class ReplyChoice(Struct):
+class CompletionChoice(Struct):
     text: str | None = None
     delta: _Message | None = None
     message: _Message | None = None
@@ -100,12 +102,12 @@ class ReplyChoice(Struct):
         return (given and (given.reasoning or given.reasoning_content or given.thinking)) or ""
 
     @property
-    def calls(self) -> list[CallPart]:
+    def calls(self) -> list[ToolCallDelta]:
         message = self.delta or self.message
         return (message and message.tool_calls) or []
 
     @property
-    def tokens(self) -> list[Token]:
+    def tokens(self) -> list[ScoredToken]:
         return self.logprobs.entries() if self.logprobs else []
 
 
@@ -129,10 +131,10 @@ class Usage(Struct):
         return (self.completion_tokens_details or _Details()).reasoning_tokens or 0
 
 
-class Reply(Struct):
+class Completion(Struct):
     """A whole answer, or one event of a streamed one."""
 
-    choices: list[ReplyChoice] | None = None
+    choices: list[CompletionChoice] | None = None
     usage: Usage | None = None
     error: Any = None
 
@@ -145,19 +147,19 @@ class Reply(Struct):
         )
 
 
-_DECODER = msgspec.json.Decoder(Reply)
+_DECODER = msgspec.json.Decoder(Completion)
 
 
-def parse_reply(text: str, translate: Callable[[Any], Any] | None = None) -> Reply:
-    """Raises Trouble if the reply is an error, as it can be within a stream."""
+def parse_completion(text: str, translate: Callable[[Any], Any] | None = None) -> Completion:
+    """Raises UpstreamError if the reply is an error, as it can be within a stream."""
     try:
         if translate:
-            reply = msgspec.convert(translate(msgspec.json.decode(text)), Reply)
+            reply = msgspec.convert(translate(msgspec.json.decode(text)), Completion)
         else:
             reply = _DECODER.decode(text)
     except (msgspec.DecodeError, RecursionError):
-        raise Trouble("an answer that is not a completion") from None
+        raise UpstreamError("an answer that is not a completion") from None
     if reply.error:
         code = reply.error.get("code") if isinstance(reply.error, dict) else None
-        raise Trouble.of(code if isinstance(code, int) else 500, text)
+        raise UpstreamError.of(code if isinstance(code, int) else 500, text)
     return reply

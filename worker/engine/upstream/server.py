@@ -4,7 +4,6 @@ import asyncio
 import re
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass, field, replace
 from typing import Any
 
 import httpx
@@ -14,45 +13,30 @@ from blockq.protocol.errors import SetupError
 from blockq.protocol.kinds import Kind
 from blockq.settings.engine import EngineSettings
 from blockq.worker.engine.upstream import ollama
-from blockq.worker.engine.upstream.dialects import DIALECTS, LLAMA_CPP, OLLAMA, OPENAI, Body
-from blockq.worker.engine.upstream.listings import read_llama, with_context
-from blockq.worker.engine.upstream.replies import Reply, parse_reply
-from blockq.worker.engine.upstream.trouble import Trouble
+from blockq.worker.engine.upstream.dialects import DIALECTS, OPENAI, Body
+from blockq.worker.engine.upstream.errors import UpstreamError
+from blockq.worker.engine.upstream.replies import Completion, parse_completion
 
 _QUICK_SECONDS = 10.0  # to connect, and to answer what needs no model
 _LONGEST_RETRY_AFTER = 300.0
 # OpenAI's thinking models take only the new name, which other servers may ignore.
 _NEW_LIMIT_NAME = re.compile(r"use 'max_completion_tokens' instead", re.IGNORECASE)
 GREETING = [{"role": "user", "content": "Hi"}]
-_SMALLEST_CALLS: list[tuple[Kind, Body]] = [
-    ("generate", {"prompt": "Hi", "max_tokens": 1}),
-    ("generate", {"messages": GREETING, "max_tokens": 1}),
-    ("embed", {"input": ["Hi"]}),
-    ("rerank", {"query": "Hi", "documents": ["Hi"]}),
-]
-
-
-@dataclass(slots=True)
-class Findings:
-    """What has been tried on the server's chat template. A restart may bring another."""
-
-    tried: set[str] = field(default_factory=set)  # traits, whose values are in the dialect
-    opens_thoughts: dict[str, bool] = field(default_factory=dict)  # by the settings for thinking
 
 
 class Server:
-    """A call that fails raises Trouble."""
+    """A call that fails raises UpstreamError."""
 
     def __init__(self, settings: EngineSettings) -> None:
         url, key = _parse(settings.upstream or ""), settings.upstream_api_key
         if key and not re.fullmatch(r"[!-~]+", key):
             raise SetupError("--upstream-api-key must be ASCII, with no space or line break")
-        self._settings = settings
+        self.settings = settings
         self._secrets = [secret for secret in (key, url.password) if secret]
         # The login leaves the URL, which httpx logs.
         self.address = str(url.copy_with(userinfo=b"")).rstrip("/")
-        self._root = self.address.removesuffix("/v1")
-        self._api = self.address if re.search(r"/v\d", url.path) else self.address + "/v1"
+        self.root = self.address.removesuffix("/v1")
+        self.api = self.address if re.search(r"/v\d", url.path) else self.address + "/v1"
         self._options: dict[str, Any] = {
             "auth": (url.username, url.password) if url.userinfo and not key else None,
             "headers": {"Authorization": f"Bearer {key}"} if key else {},
@@ -62,11 +46,12 @@ class Server:
         }
         # A client for each connection: the work of httpx's pool grows with the square of its size.
         self._idle: list[httpx.AsyncClient] = []
+        self._limit_name = "max_tokens"  # in a chat
+        # What has been learned about the server. `identify` starts it anew, as after a restart.
         self.dialect = DIALECTS.get(settings.upstream_kind, OPENAI)
         self.slots = 0  # how many requests it runs at once, if it tells
-        self.template = Findings()
-        self._limit_name = "max_tokens"  # in a chat
-        self.asked: set[Kind] = set()  # what requests have asked for so far
+        self.tried_traits: set[str] = set()  # of its chat template; their values are in the dialect
+        self.opens_thoughts: dict[str, bool] = {}  # its template, by the settings for thinking
 
     async def close(self) -> None:
         while self._idle:
@@ -77,125 +62,55 @@ class Server:
             text = text.replace(secret, "***")
         return text
 
-    async def check(self, cause: Trouble | None = None) -> None:
-        """Learn what kind of server it is. Raises SetupError if it can't be the one meant.
-
-        After a `cause` for doubt it must compute: a server can list its models and be dead.
-        """
-        listing = (await self._ask(f"{self._api}/models")).get("data")
-        models = [m for m in listing if isinstance(m, dict)] if isinstance(listing, list) else []
-        names, wanted = [str(model.get("id")) for model in models], self._settings.model
-        await self._identify(models, wanted)
-        # Many servers answer to names that they do not list, and llama.cpp to any.
-        doubtful = names and wanted not in names and self.dialect.name != "llamacpp"
-        troubles = await self.probe() if cause or doubtful else []
-        # A server that only finds fault with the tiny call is at work.
-        if any(each.is_refusal and not (cause and each.is_like(cause)) for each in troubles):
-            return
-        if (
-            troubles
-            and wanted not in names
-            and (troubles[-1].status == 404 or troubles[-1].of_model)
-        ):
-            served = ", ".join(map(repr, names[:10])) or "no model"
-            raise SetupError(
-                f"{self.address} serves {served}, not {wanted!r}; check --model and --upstream"
-            )
-        if troubles:
-            raise troubles[-1]
-
-    async def _identify(self, models: list[Body], wanted: str) -> None:
-        kind, model = self._settings.upstream_kind, models[0] if models else {}
-        dialect = DIALECTS.get(kind) or DIALECTS.get(str(model.get("owned_by")))
-        if not model and self.dialect.name != "openai":
-            dialect = DIALECTS[self.dialect.name]
-        if not dialect and self._api == f"{self._root}/v1":
-            try:  # Ollama lists each model as its author's
-                dialect = (
-                    OLLAMA if "version" in await self._ask(f"{self._root}/api/version") else None
-                )
-            except Trouble as trouble:
-                if not trouble.status:
-                    raise
-        if dialect is LLAMA_CPP:
-            dialect, self.slots = read_llama(await self._ask(f"{self._root}/props"), model)
-        else:
-            dialect = with_context(dialect or OPENAI, models, wanted)
-        if dialect.name == "sglang":
-            with suppress(Trouble):  # with no parser, it leaves calls as text in any model's format
-                told = await self._ask(f"{self._root}/model_info")
-                dialect = replace(dialect, knows_tools=bool(told.get("tool_call_parser", True)))
-        self.dialect, self.template = dialect, Findings()
-        if dialect.name in ("vllm", "sglang"):
-            try:
-                await self._tokens({"messages": GREETING}, strict=True)
-            except Trouble as trouble:
-                self.dialect = replace(dialect, takes_chat=not trouble.of_no_template)
-
-    async def probe(self) -> list[Trouble]:
-        """Make a tiny call. Returns nothing if that works, and else what the routes in use met."""
-        troubles, in_use = [], self.asked or {"generate"}
-        # It may have only one of the routes, and not the one that the requests want.
-        for kind, call in sorted(_SMALLEST_CALLS, key=lambda each: each[0] not in in_use):
-            try:
-                await (self.whole(call) if kind == "generate" else self.pool(kind, call))
-            except Trouble as trouble:
-                if kind in in_use and trouble.status in (0, 402, 429, 503):
-                    return [trouble]
-                troubles += [trouble] if kind in in_use else []
-            else:
-                return []
-        return troubles
-
     async def pool(self, kind: Kind, body: Body) -> Any:
         """Embed or rerank. Returns the answer as it is."""
-        url, body = f"{self._api}/rerank", body | {"model": self._settings.model}
+        url, body = f"{self.api}/rerank", body | {"model": self.settings.model}
         if kind == "embed" and self.dialect.name == "ollama":  # its other route cuts in silence
-            url, body = f"{self._root}/api/embed", {"truncate": False} | body
+            url, body = f"{self.root}/api/embed", {"truncate": False} | body
         elif kind == "embed":
-            url = f"{self._api}/embeddings"
+            url = f"{self.api}/embeddings"
             body |= {} if self.dialect.name == "sglang" else {"encoding_format": "base64"}
-        async with self._call(url, body, self._settings.upstream_timeout) as (response, _):
+        async with self._call(url, body, self.settings.upstream_timeout) as (response, _):
             try:
                 return msgspec.json.decode(_text(await response.aread()))
             except (msgspec.DecodeError, RecursionError):
-                raise Trouble("an answer that is not JSON", 502) from None
+                raise UpstreamError("an answer that is not JSON", 502) from None
 
-    async def whole(self, body: Body) -> Reply:
-        replies: list[Reply] = []
+    async def whole(self, body: Body) -> Completion:
+        replies: list[Completion] = []
 
-        def keep(reply: Reply) -> bool:
+        def keep(reply: Completion) -> bool:
             replies.append(reply)
             return True
 
         await self.complete(body, False, keep)
-        return replies[0] if replies else Reply()
+        return replies[0] if replies else Completion()
 
-    async def complete(self, body: Body, stream: bool, take: Callable[[Reply], bool]) -> bool:
+    async def complete(self, body: Body, stream: bool, take: Callable[[Completion], bool]) -> bool:
         """Give each reply to `take` while it returns true. False if the stream just broke off."""
         try:
             return await self._complete(body, stream, take)
-        except Trouble as trouble:
-            if "messages" not in body or not _NEW_LIMIT_NAME.search(trouble.detail):
+        except UpstreamError as error:
+            if "messages" not in body or not _NEW_LIMIT_NAME.search(error.detail):
                 raise
         self._limit_name = "max_completion_tokens"
         return await self._complete(body, stream, take)
 
-    async def _complete(self, body: Body, stream: bool, take: Callable[[Reply], bool]) -> bool:
-        body, translate = {**body, "model": self._settings.model}, None
+    async def _complete(self, body: Body, stream: bool, take: Callable[[Completion], bool]) -> bool:
+        body, translate = {**body, "model": self.settings.model}, None
         if "messages" in body and "max_tokens" in body:
             body[self._limit_name] = body.pop("max_tokens")
-        url = f"{self._api}/{'chat/' * ('messages' in body)}completions"
+        url = f"{self.api}/{'chat/' * ('messages' in body)}completions"
         if self.dialect.name == "ollama":
             route, body = ollama.native_call(body, stream)
-            url, translate = f"{self._root}/{route}", ollama.standard_reply
+            url, translate = f"{self.root}/{route}", ollama.standard_reply
         elif stream:
             body |= {"stream": True, "stream_options": {"include_usage": True}}
-        patience, whole = self._settings.upstream_timeout, False
+        patience, whole = self.settings.upstream_timeout, False
         async with self._call(url, body, patience) as (response, timeout):
             kind = response.headers.get("content-type", "")
             if "event-stream" not in kind and "ndjson" not in kind:
-                take(parse_reply(_text(await response.aread()), translate))
+                take(parse_completion(_text(await response.aread()), translate))
                 return True
             rest = b""
             # Not `aiter_lines`, which also cuts at separators that JSON leaves unescaped.
@@ -205,7 +120,7 @@ class Server:
                     if data == b"[DONE]":
                         whole = True  # read on to the end, so that the connection is kept
                     elif data:
-                        reply = parse_reply(_text(data), translate)
+                        reply = parse_completion(_text(data), translate)
                         if not take(reply):
                             return True
                         if reply.is_progress:
@@ -230,15 +145,14 @@ class Server:
     async def render(self, body: Body) -> str | None:
         """The prompt that the server makes of a chat, if it tells."""
         if self.dialect.name == "llamacpp":
-            text = (await self._ask(f"{self._root}/apply-template", body, True)).get("prompt")
+            text = (await self.ask(f"{self.root}/apply-template", body, True)).get("prompt")
         elif self.dialect.name == "ollama":
             route, call = ollama.native_call(body | {"model": "", "max_tokens": 1}, False)
             call["_debug_render_only"] = True
-            patience = self._settings.upstream_timeout  # it loads the model first
-            told = (await self._ask(f"{self._root}/{route}", call, seconds=patience)).get(
-                "_debug_info"
-            )
-            text = told.get("rendered_template") if isinstance(told, dict) else None
+            patience = self.settings.upstream_timeout  # it loads the model first
+            answer = await self.ask(f"{self.root}/{route}", call, seconds=patience)
+            info = answer.get("_debug_info")
+            text = info.get("rendered_template") if isinstance(info, dict) else None
         else:
             tokens = await self.tokenize_chat(body)
             text = tokens and await self.detokenize(tokens)
@@ -246,15 +160,15 @@ class Server:
 
     async def detokenize(self, tokens: list[int]) -> str:
         body = {"tokens": tokens, "skip_special_tokens": False}
-        answer = await self._ask(f"{self._root}/detokenize", body)
+        answer = await self.ask(f"{self.root}/detokenize", body)
         # Each kind of server has its own name for it.
         return str(answer.get("content") or answer.get("prompt") or answer.get("text") or "")
 
     async def _tokens(self, body: Body, strict: bool = False) -> list[int] | None:
-        tokens = (await self._ask(f"{self._root}/tokenize", body, strict)).get("tokens")
+        tokens = (await self.ask(f"{self.root}/tokenize", body, strict)).get("tokens")
         return tokens if isinstance(tokens, list) else None
 
-    async def _ask(
+    async def ask(
         self,
         url: str,
         body: Body | None = None,
@@ -262,14 +176,14 @@ class Server:
         seconds: float = _QUICK_SECONDS,
     ) -> Body:
         """Empty if the server lacks the route. Unless `strict`, also if it refuses the body."""
-        body = body and body | {"model": self._settings.model}
+        body = body and body | {"model": self.settings.model}
         try:
             async with self._call(url, body, seconds) as (response, _):
                 answer = msgspec.json.decode(_text(await response.aread()))
         except (msgspec.DecodeError, RecursionError):
             return {}
-        except Trouble as trouble:
-            if trouble.status in (404, 405, 501) or (trouble.is_refusal and not strict):
+        except UpstreamError as error:
+            if error.lacks_route or (error.is_refusal and not strict):
                 return {}
             raise
         return answer if isinstance(answer, dict) else {}
@@ -288,12 +202,12 @@ class Server:
             ):
                 if not response.is_success:
                     text = self.without_secrets(_text(await response.aread()))
-                    raise Trouble.of(response.status_code, text, _retry_after(response))
+                    raise UpstreamError.of(response.status_code, text, _retry_after(response))
                 yield response, timeout
         except (httpx.HTTPError, OSError) as error:
             # Only in connecting is the text sure to hold nothing that was sent or received.
             cause = f": {error}" if isinstance(error, httpx.ConnectError) else ""
-            raise Trouble(type(error).__name__ + cause) from None
+            raise UpstreamError(type(error).__name__ + cause) from None
         finally:
             self._idle.append(client)
 

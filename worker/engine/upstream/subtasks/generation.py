@@ -16,24 +16,24 @@ from msgspec import structs
 from blockq.protocol.errors import Code, InvalidRequest, bad_field
 from blockq.protocol.result import Choice, FinishReason, Piece
 from blockq.worker.engine.contract import Task
-from blockq.worker.engine.upstream.answer import Answer, Told, prompt_usage
 from blockq.worker.engine.upstream.bodies import generation_body
 from blockq.worker.engine.upstream.dialects import Body, ignored
-from blockq.worker.engine.upstream.part import Part
+from blockq.worker.engine.upstream.errors import UpstreamError
 from blockq.worker.engine.upstream.server import Server
-from blockq.worker.engine.upstream.trouble import Trouble
+from blockq.worker.engine.upstream.subtasks.answer import AnswerReader, Emitted, prompt_usage
+from blockq.worker.engine.upstream.subtasks.base import Subtask
 
 CHARACTERS_PER_TOKEN = 4
 _BUDGET_SLACK = 32  # tokens; a server may end the thoughts with a sentence of its own
 
 
-class Variant(Part):
+class Generation(Subtask):
     def __init__(self, task: Task, index: int) -> None:
         super().__init__(task)
         published = task.published.get(index, Piece(""))
-        self._told = Told(index, [published.text], [published.reasoning])
-        self._told.logprobs += published.logprobs or ()
-        self._told.calls += published.tool_calls
+        self._emitted = Emitted(index, [published.text], [published.reasoning])
+        self._emitted.logprobs += published.logprobs or ()
+        self._emitted.calls += published.tool_calls
         self._diverged = False
         self._stops_in_thoughts = False
         seed = task.request.seed
@@ -46,7 +46,7 @@ class Variant(Part):
     async def _work(self, server: Server, publish: Callable[[Piece], None]) -> None:
         request = self.task.request
         if not request.output_limit:
-            index = self._told.index
+            index = self._emitted.index
             self.choice = Choice(index=index, text="", finish_reason="length", completion_tokens=0)
             return
         await self._generate(server, publish, None if request.open_ended else request.output_limit)
@@ -62,10 +62,10 @@ class Variant(Part):
             body.pop("stop", None)
         try:
             answer, earlier = await self._answer(server, body, publish)
-        except Trouble as trouble:
-            if dialect := server.dialect.after(trouble.detail, body):
+        except UpstreamError as error:
+            if dialect := server.dialect.after(error.detail, body):
                 server.dialect = dialect
-            elif not (limit := await _limit_that_fits(server, body, trouble)):
+            elif not (limit := await _limit_that_fits(server, body, error)):
                 raise
             await self._generate(server, publish, limit)
             return
@@ -79,23 +79,27 @@ class Variant(Part):
             try:
                 await self._generate(server, publish, room)
                 return
-            except Trouble as trouble:
-                if not trouble.is_refusal:  # else the server allows no longer answer
+            except UpstreamError as error:
+                if not error.is_refusal:  # else the server allows no longer answer
                     raise
             except InvalidRequest:
                 if not self._diverged:  # else it cannot go on with what the reader has
                     raise
         await self._conclude(server, answer, earlier)
 
-    def _room_left(self, server: Server, answer: Answer, earlier: int) -> int | None:
+    def _room_left(self, server: Server, answer: AnswerReader, earlier: int) -> int | None:
         """All that the context has room for, if a default of the server cut the answer short."""
         context, usage = server.dialect.context, answer.usage
-        if answer.reason != "length" or self._told.calls or not (context and usage.prompt_tokens):
+        if (
+            answer.reason != "length"
+            or self._emitted.calls
+            or not (context and usage.prompt_tokens)
+        ):
             return None
         room = context - usage.prompt_tokens
         return room + earlier if (usage.completion_tokens or room) < room else None
 
-    async def _mend_calls(self, server: Server, answer: Answer) -> None:
+    async def _mend_calls(self, server: Server, answer: AnswerReader) -> None:
         """Ask for the calls again as required ones, which servers do hold to their schemas."""
         request, calls = self.task.request, answer.calls
         strict = [function["name"] for function in answer.misfits if function.get("strict")]
@@ -110,11 +114,13 @@ class Variant(Part):
                 stream=False,
                 logprobs=None,
             )
-            again = Variant(replace(self.task, request=required, published={}), self._told.index)
+            again = Generation(
+                replace(self.task, request=required, published={}), self._emitted.index
+            )
             try:
                 await again.run(server, lambda _: None)
-            except (InvalidRequest, Trouble) as error:
-                if strict and isinstance(error, Trouble) and not error.is_refusal:
+            except (InvalidRequest, UpstreamError) as error:
+                if strict and isinstance(error, UpstreamError) and not error.is_refusal:
                     raise
             if again.choice and (mended := again.choice.get("tool_calls")):
                 calls, strict = mended, []
@@ -123,22 +129,22 @@ class Variant(Part):
                 f"has {strict[0]!r} as 'strict', but the upstream server's call does not fit it"
             )
             raise bad_field("tools", problem, Code.UNSUPPORTED)
-        answer.tell_calls(calls)
+        answer.emit_calls(calls)
 
     async def _answer(
         self, server: Server, body: Body, publish: Callable[[Piece], None]
-    ) -> tuple[Answer, int]:
+    ) -> tuple[AnswerReader, int]:
         """With the number of tokens that it follows, if it is a continuation."""
         request = self.task.request
-        if self._told.calls:  # the reader has it all, and only the counts are missing
-            answer = Answer(request, self._told, publish, repeats=False)
+        if self._emitted.calls:  # the reader has it all, and only the counts are missing
+            answer = AnswerReader(request, self._emitted, publish, repeats=False)
             answer.reason, answer.usage = "stop", await prompt_usage(server, body)
-            calls = (call["function"]["arguments"] for call in self._told.calls)
-            said = "".join([*self._told.thoughts, *self._told.text, *calls])
-            answer.chunks = -(-len(said) // CHARACTERS_PER_TOKEN)
+            calls = (call["function"]["arguments"] for call in self._emitted.calls)
+            said = "".join([*self._emitted.thoughts, *self._emitted.text, *calls])
+            answer.chunks = _estimated_tokens(said)
             return answer, 0
         if not self._diverged:
-            answer = Answer(request, self._told, publish, repeats=True)
+            answer = AnswerReader(request, self._emitted, publish, repeats=True)
             try:
                 await answer.read(server, body)
             finally:
@@ -146,49 +152,51 @@ class Variant(Part):
             self._diverged = answer.diverged
             if not answer.diverged:
                 return answer, 0
-        answer = Answer(request, self._told, publish, repeats=False)
+        answer = AnswerReader(request, self._emitted, publish, repeats=False)
         rest, earlier = await self._continuation(server, body)
         if rest.get("max_tokens", 1) > 0:
             await answer.read(server, rest)
         return answer, earlier
 
     async def _continuation(self, server: Server, body: Body) -> tuple[Body, int]:
-        request, told = self.task.request, "".join(self._told.text)
-        tokens = await server.tokenize(told)
-        count = len(tokens) if tokens else -(-len(told) // CHARACTERS_PER_TOKEN)
+        request, text = self.task.request, "".join(self._emitted.text)
+        tokens = await server.tokenize(text)
+        count = len(tokens) if tokens else _estimated_tokens(text)
         counts = body.keys() & {"max_tokens", "min_tokens"}
         body = body | {name: max(body[name] - count, 0) for name in counts}
         chat = server.dialect.continue_chat
         if request.json_schema is None and not request.must_call:  # a schema would start again
             if request.prompt is not None:
-                return body | {"prompt": body["prompt"] + told}, count
+                return body | {"prompt": body["prompt"] + text}, count
             if request.prompt_token_ids and tokens:
                 return body | {"prompt": body["prompt"] + tokens}, count
             if request.messages and chat is not None:
                 turns = list(body["messages"])
                 begun = turns.pop()["content"] if request.continue_final_message else ""
-                turns.append({"role": "assistant", "content": begun + told})
+                turns.append({"role": "assistant", "content": begun + text})
                 return body | chat | {"messages": turns}, count
         raise InvalidRequest(
             "the stream broke, and the upstream server can neither repeat nor continue its text",
             Code.UPSTREAM_ERROR,
         )
 
-    async def _conclude(self, server: Server, answer: Answer, earlier: int) -> None:
-        request, usage, told = self.task.request, answer.usage, answer.told
+    async def _conclude(self, server: Server, answer: AnswerReader, earlier: int) -> None:
+        request, usage, emitted = self.task.request, answer.usage, answer.emitted
         reason: FinishReason = "length"
         if answer.reason == "repetition":
             reason = "repetition"
         elif answer.reason not in (None, "length"):
-            reason = "tool_calls" if told.calls else "stop"
+            reason = "tool_calls" if emitted.calls else "stop"
         made = answer.chunks if usage.completion_tokens is None else usage.completion_tokens
-        text, count = "".join(told.text), min(earlier + made, request.output_limit)
-        choice = Choice(index=told.index, text=text, finish_reason=reason, completion_tokens=count)
+        text, count = "".join(emitted.text), min(earlier + made, request.output_limit)
+        choice = Choice(
+            index=emitted.index, text=text, finish_reason=reason, completion_tokens=count
+        )
         if request.logprobs is not None:
-            choice["logprobs"] = told.logprobs
-        if told.calls:
-            choice["tool_calls"] = told.calls
-        if thoughts := "".join(told.thoughts):
+            choice["logprobs"] = emitted.logprobs
+        if emitted.calls:
+            choice["tool_calls"] = emitted.calls
+        if thoughts := "".join(emitted.thoughts):
             choice["reasoning"] = thoughts
             if thought := usage.reasoning_tokens or len(await server.tokenize(thoughts) or ()):
                 choice["reasoning_tokens"] = min(thought, count)
@@ -219,18 +227,22 @@ class Variant(Part):
                 raise ignored("json_schema") from None
 
 
+def _estimated_tokens(text: str) -> int:
+    return -(-len(text) // CHARACTERS_PER_TOKEN)
+
+
 async def _llama_room(server: Server, body: Body) -> int | None:
     """llama.cpp may have a limit of its own, or shift its context and never end."""
     if server.dialect.name != "llamacpp" or not (context := server.dialect.context):
         return None
-    with suppress(Trouble):  # the call itself will meet it too, and knows what to make of it
+    with suppress(UpstreamError):  # the call itself will meet it too, and knows what to make of it
         return max(context - len(await server.tokenize_chat(body) or ()), 1)
     return context
 
 
-async def _limit_that_fits(server: Server, body: Body, trouble: Trouble) -> int | None:
+async def _limit_that_fits(server: Server, body: Body, error: UpstreamError) -> int | None:
     """A lower limit, if the call was refused for one beyond the context, where the answer ends."""
-    if not (trouble.is_refusal and trouble.of_context and (context := server.dialect.context)):
+    if not (error.is_refusal and error.exceeds_context and (context := server.dialect.context)):
         return None
     room = context - ((await prompt_usage(server, body)).prompt_tokens or context)
     return room if 0 < room < body.get("max_tokens", context) else None

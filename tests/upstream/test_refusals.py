@@ -6,8 +6,8 @@ import time
 import pytest
 
 from blockq.monitor.status import read_status
-from blockq.worker.engine.upstream import blame
-from blockq.worker.engine.upstream.blame import TRIES
+from blockq.worker.engine.upstream import retry
+from blockq.worker.engine.upstream.retry import TRIES
 from tests.engine.driving import add, finish, one, run, step
 from tests.support.servers import eventually
 from tests.upstream.mock_server import words
@@ -40,7 +40,7 @@ def test_long_retry_after_for_one_request_holds_up_only_that_one(server, connect
 
 
 def test_lone_request_that_no_rate_limit_would_let_pass_ends(server, connect, monkeypatch):
-    monkeypatch.setattr(blame, "_RATE_WINDOW", 0.1)
+    monkeypatch.setattr(retry, "_RATE_WINDOW", 0.1)
     server.script = lambda call: not call.is_check and call.reply(429, {"error": "too large"})
     engine = connect(server.url)
     assert "too large" in one(engine, **BAD).end.error and not engine.load().paused

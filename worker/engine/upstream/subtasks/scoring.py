@@ -13,11 +13,11 @@ from blockq.worker.engine.labels import ends_label, scores_to_the_end
 from blockq.worker.engine.text.parsing.thoughts import THINK
 from blockq.worker.engine.upstream.bodies import SWITCHES, prompt_body, salt
 from blockq.worker.engine.upstream.dialects import Body
-from blockq.worker.engine.upstream.part import Part
-from blockq.worker.engine.upstream.replies import Token
+from blockq.worker.engine.upstream.errors import UpstreamError
+from blockq.worker.engine.upstream.replies import ScoredToken
 from blockq.worker.engine.upstream.server import Server
-from blockq.worker.engine.upstream.thoughts import ends_in_thoughts
-from blockq.worker.engine.upstream.trouble import Trouble
+from blockq.worker.engine.upstream.subtasks.base import Subtask
+from blockq.worker.engine.upstream.subtasks.thoughts import ends_in_thoughts
 
 _ALL_TOKENS = 1 << 20
 _CERTAIN = 1000  # a bias that no model overcomes
@@ -27,10 +27,10 @@ _USUAL_ALTERNATIVES = 20  # the most that vLLM gives by default
 _END_TOKEN = re.compile(r"</s>|<turn\|>|<\W?(end|eo[smt]|im_end|return)[^<>]*>", re.IGNORECASE)
 
 
-class PromptScores(Part):
+class PromptScoring(Subtask):
     def __init__(self, task: Task) -> None:
         super().__init__(task)
-        self._tokens: list[Token] = []  # kept from try to try
+        self._tokens: list[ScoredToken] = []  # kept from try to try
 
     async def _work(self, server: Server, publish: Callable[[Piece], None]) -> None:
         scorer = _Scorer(server, self.task, "prompt_logprobs")
@@ -43,7 +43,7 @@ class PromptScores(Part):
         self.prompt_logprobs, self.prompt_tokens = entries, len(entries)
 
 
-class LabelScores(Part):
+class LabelScoring(Subtask):
     def __init__(self, task: Task) -> None:
         super().__init__(task)
         self._found: dict[str, tuple[float, int]] = {}  # each label's score and length
@@ -58,7 +58,7 @@ class LabelScores(Part):
             variables = body.get("chat_template_kwargs", {})
             body["chat_template_kwargs"] = dict.fromkeys(SWITCHES, False) | variables
         prompt, labels = await scorer.prompt(body), request.labels or []
-        alone: list[Token] = []
+        alone: list[ScoredToken] = []
         encoded: dict[str, list[int]] = {}
         if isinstance(prompt, str):
             await scorer.score(prompt, alone)
@@ -91,13 +91,15 @@ class LabelScores(Part):
     async def _by_ids(
         self, scorer: "_Scorer", ids: list[int], prompt: list[int]
     ) -> tuple[float, int]:
-        tokens = [Token()] * len(prompt)
+        tokens = [ScoredToken()] * len(prompt)
         await scorer.score(ids, tokens)
         return _sum(tokens[len(prompt) :]), len(ids) - len(prompt)
 
-    async def _by_text(self, scorer: "_Scorer", text: str, alone: list[Token]) -> tuple[float, int]:
+    async def _by_text(
+        self, scorer: "_Scorer", text: str, alone: list[ScoredToken]
+    ) -> tuple[float, int]:
         """The label may merge with the prompt's last tokens, which then count as well."""
-        tokens: list[Token] = []
+        tokens: list[ScoredToken] = []
         await scorer.score(text, tokens)
         shared = 1
         while shared < min(len(alone), len(tokens)) and alone[shared].token == tokens[shared].token:
@@ -105,11 +107,11 @@ class LabelScores(Part):
         return _sum(tokens[shared:]) - _sum(alone[shared:]), len(tokens) - shared
 
 
-def _sum(tokens: list[Token]) -> float:
+def _sum(tokens: list[ScoredToken]) -> float:
     return sum(token.score for token in tokens)
 
 
-def _ends_answer(token: Token, rests: list[str]) -> bool:
+def _ends_answer(token: ScoredToken, rests: list[str]) -> bool:
     """`rests` lead on to other labels: the point after "3" is no end where "3.5" is one too."""
     if (
         not token.token
@@ -154,17 +156,17 @@ class _Scorer:
         problem = "needs the likeliest tokens after each label, and the upstream server gives none"
         raise bad_field(self._field, problem, Code.UNSUPPORTED)
 
-    async def score(self, prompt: list[int] | str, tokens: list[Token], top: int = 0) -> None:
+    async def score(self, prompt: list[int] | str, tokens: list[ScoredToken], top: int = 0) -> None:
         """Add to `tokens` those of `prompt` that it has no entry for yet."""
         if self.server.dialect.name != "llamacpp" or isinstance(prompt, str):
             tokens += (await self._echo(prompt, top))[len(tokens) :]
             return
         if not tokens:
-            tokens.append(Token(await self.server.detokenize(prompt[:1]), prompt[0]))
+            tokens.append(ScoredToken(await self.server.detokenize(prompt[:1]), prompt[0]))
         for at in range(len(tokens), len(prompt)):
             tokens.append(await self._next(prompt[:at], prompt[at], top))
 
-    async def _echo(self, prompt: list[int] | str, top: int) -> list[Token]:
+    async def _echo(self, prompt: list[int] | str, top: int) -> list[ScoredToken]:
         body = {"prompt": prompt, "echo": True, "logprobs": max(top, 1)}
         reply = await self.server.whole(self._fixed | body)
         tokens = reply.choices[0].tokens if reply.choices else []
@@ -177,29 +179,29 @@ class _Scorer:
             token.id = id
         return tokens[:count]
 
-    async def _next(self, before: list[int], target: int, top: int) -> Token:
+    async def _next(self, before: list[int], target: int, top: int) -> ScoredToken:
         """llama.cpp scores no prompt, but it does score a token that it is made to say."""
         with suppress(LookupError):
             try:
                 return await self._forced(before, target, top)
-            except Trouble as trouble:
-                if trouble.status != 500 or trouble.of_context:
+            except UpstreamError as error:
+                if error.status != 500 or error.exceeds_context:
                     raise
         # It has no entry for a part of a character, other than as an alternative.
         with suppress(LookupError):
             others = await self._likeliest(before, _ALL_TOKENS)
             found = {other.id: other for other in others}[target]
-            return Token(found.token, target, found.logprob, others[:top], found.bytes)
+            return ScoredToken(found.token, target, found.logprob, others[:top], found.bytes)
         raise bad_field(self._field, f"holds token {target}, which the upstream server can't score")
 
-    async def _likeliest(self, before: list[int] | str, count: int) -> list[Token]:
+    async def _likeliest(self, before: list[int] | str, count: int) -> list[ScoredToken]:
         if self.server.dialect.name == "llamacpp" and isinstance(before, list):
             harmless = (await self.server.tokenize("a") or [0])[-1]
             return (await self._forced(before, harmless, count)).top_logprobs or []
         reply = await self.server.whole(self._fixed | {"prompt": before, "logprobs": count})
         return (reply.choices or [])[0].tokens[0].top_logprobs or []
 
-    async def _forced(self, before: list[int], target: int, top: int) -> Token:
+    async def _forced(self, before: list[int], target: int, top: int) -> ScoredToken:
         body = {"prompt": before, "logit_bias": {str(target): _CERTAIN}, "logprobs": max(top, 1)}
         reply = await self.server.whole(self._fixed | body)
         return {token.id: token for token in (reply.choices or [])[0].tokens}[target]

@@ -12,15 +12,15 @@ from blockq.protocol.request import Request
 from blockq.protocol.result import Piece
 from blockq.worker.engine.contract import Embedded, Scored, Task, refuse
 from blockq.worker.engine.upstream.dialects import Body, Dialect
-from blockq.worker.engine.upstream.part import Part
+from blockq.worker.engine.upstream.errors import UpstreamError
 from blockq.worker.engine.upstream.server import Server
-from blockq.worker.engine.upstream.trouble import Trouble
+from blockq.worker.engine.upstream.subtasks.base import Subtask
 
 _LIMITS = ("truncate_prompt_tokens", "max_tokens_per_query", "max_tokens_per_doc")
 _NO_TEXT = "\u200b"  # for a server that refuses a document of nothing but white space
 
 
-class Pooling(Part):
+class Pooling(Subtask):
     """A text is first sent whole. Only so is it known whether the server has to cut it."""
 
     def __init__(self, task: Task) -> None:
@@ -37,8 +37,8 @@ class Pooling(Part):
             body = {"query": request.query, "documents": [request.document]}
         try:
             self._read(await _pool(server, request, body), truncated=False)
-        except Trouble as trouble:
-            if not trouble.of_context or request.truncate == "none":
+        except UpstreamError as error:
+            if not error.exceeds_context or request.truncate == "none":
                 raise
             if not (cutting := _cutting(server.dialect, request, _limits(request))):
                 raise
@@ -79,8 +79,8 @@ class Pooling(Part):
 async def _pool(server: Server, request: Request, body: Body) -> Any:
     try:
         return await server.pool(request.kind, body)
-    except Trouble as trouble:
-        if not trouble.is_refusal or request.document is None or request.document.strip():
+    except UpstreamError as error:
+        if not error.is_refusal or request.document is None or request.document.strip():
             raise
     return await server.pool(request.kind, body | {"documents": [_NO_TEXT]})
 

@@ -10,8 +10,8 @@ from contextlib import suppress
 from blockq.worker.engine.text.parsing.thoughts import THINK
 from blockq.worker.engine.upstream.bodies import SWITCHES
 from blockq.worker.engine.upstream.dialects import Body
+from blockq.worker.engine.upstream.errors import UpstreamError
 from blockq.worker.engine.upstream.server import GREETING, Server
-from blockq.worker.engine.upstream.trouble import Trouble
 
 _PATIENCE = 0.5  # seconds that a stream is held back before a second call is spent on the question
 _GREETING_TOKENS = 1024
@@ -33,7 +33,7 @@ class OpenedThoughts:
         self._server, self._body = server, body
         variables = body.get("chat_template_kwargs", {})
         switches = [bool(variables[name]) for name in SWITCHES if name in variables]
-        self._known = server.template.opens_thoughts
+        self._known = server.opens_thoughts
         self._key = repr((body.get("reasoning_effort"), body.get("think"), switches))
         self._urgent = False
         self._opened: bool | None = None  # as the server showed it for this very prompt
@@ -44,13 +44,13 @@ class OpenedThoughts:
         """The text is needed as it comes, and not only at its end."""
         self._urgent, self.holding = True, await self._expected() is not False
 
-    async def ask_aside(self) -> None:
+    async def ask_with_greeting(self) -> None:
         """Where nothing tells, the answer to a greeting does, so that this one need not wait."""
         await asyncio.sleep(_PATIENCE)
         if self.holding and self._opened is None and self._key not in self._known:
             settings = {name: self._body[name] for name in _SETTINGS if name in self._body}
             greeting = {"messages": GREETING, "max_tokens": _GREETING_TOKENS}
-            with suppress(Trouble):
+            with suppress(UpstreamError):
                 for choice in (await self._server.whole(greeting | settings)).choices or ():
                     if _only_closes(choice.content) or choice.finish_reason == "stop":
                         self._known.setdefault(self._key, _only_closes(choice.content))
@@ -78,7 +78,7 @@ class OpenedThoughts:
         opened = False
         if _only_closes(self._text):
             if self.holding:
-                with suppress(Trouble):
+                with suppress(UpstreamError):
                     self._opened = await self._rendered()
             if opened := self._closes():
                 self._known[self._key] = True
@@ -104,7 +104,7 @@ class OpenedThoughts:
             return False
         try:
             self._opened = await self._rendered()
-        except Trouble:  # if the server is in trouble, the call itself will find out
+        except UpstreamError:  # if the server is failing, the call itself will find out
             return self._known.get(self._key, False)
         if self._opened is None:
             return self._known.get(self._key)

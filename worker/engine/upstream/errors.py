@@ -8,36 +8,37 @@ from blockq.protocol.errors import Code, InvalidRequest
 
 # With these a server speaks of itself, or a proxy of the server, at least some of the time.
 _NOT_THE_REQUEST = (401, 402, 403, 404, 405, 407, 408, 409, 429)
-_OF_CONTEXT = re.compile(
+_EXCEEDS_CONTEXT = re.compile(
     r"context[ _](length|size|window)|maximum model length|max_model_len|too large to process"
     r"|max_completion_tokens is too large",
     re.IGNORECASE,
 )
 # llama.cpp answers 500 to a text too long to embed, and to a chat that its template refuses.
 _REFUSAL_AS_FAULT = re.compile(r"too large to process|Jinja Exception")
-_OF_NO_TEMPLATE = re.compile(r"must provide a chat template|chat_template is not set")
-_OF_MODEL = re.compile(
+_LACKS_TEMPLATE = re.compile(r"must provide a chat template|chat_template is not set")
+_LACKS_MODEL = re.compile(
     r"\bmodel\b.{0,200}\b(not found|does not exist|not loaded)|no models? (is |are )?loaded"
     r"|(invalid|unknown|no such|not a valid) model",
     re.IGNORECASE,
 )
 
 
-class Trouble(Exception):
+class UpstreamError(Exception):
     """A call failed. Its text is fit for logs; `detail`, the server's own words, is not."""
 
     def __init__(
         self, what: str, status: int = 0, detail: str = "", retry_after: float = 0.0
     ) -> None:
+        """The `status` is 0 if no whole answer came."""
         super().__init__(what)
         self.status, self.detail, self.retry_after = status, detail, retry_after
 
     @classmethod
-    def of(cls, status: int, body: str, retry_after: float = 0.0) -> "Trouble":
+    def of(cls, status: int, body: str, retry_after: float = 0.0) -> "UpstreamError":
         detail = _message(body)
         status = 400 if status == 500 and _REFUSAL_AS_FAULT.search(detail) else status
         hint = ", payment required" if status == 402 else ""
-        hint = ", unknown model" if _OF_MODEL.search(detail) else hint
+        hint = ", unknown model" if _LACKS_MODEL.search(detail) else hint
         return cls(f"HTTP {status}{hint}", status, detail, retry_after)
 
     @property
@@ -45,35 +46,50 @@ class Trouble(Exception):
         return str(self) == TimeoutError.__name__
 
     @property
-    def of_context(self) -> bool:
-        return bool(_OF_CONTEXT.search(self.detail))
+    def is_over_quota(self) -> bool:
+        return self.status in (402, 429)
 
     @property
-    def of_no_template(self) -> bool:
-        return bool(_OF_NO_TEMPLATE.search(self.detail))
+    def is_busy(self) -> bool:
+        """Whether the server says "not now"."""
+        return self.is_over_quota or self.status == 503
 
     @property
-    def of_model(self) -> bool:
-        return 400 <= self.status < 500 and bool(_OF_MODEL.search(self.detail))
+    def lacks_route(self) -> bool:
+        return self.status in (404, 405, 501)
+
+    @property
+    def exceeds_context(self) -> bool:
+        return bool(_EXCEEDS_CONTEXT.search(self.detail))
+
+    @property
+    def lacks_chat_template(self) -> bool:
+        return bool(_LACKS_TEMPLATE.search(self.detail))
+
+    @property
+    def lacks_model(self) -> bool:
+        return 400 <= self.status < 500 and bool(_LACKS_MODEL.search(self.detail))
 
     @property
     def is_refusal(self) -> bool:
         """Whether the server claims that the request is wrong."""
-        return 400 <= self.status < 500 and not (self.status in _NOT_THE_REQUEST or self.of_model)
+        return 400 <= self.status < 500 and not (
+            self.status in _NOT_THE_REQUEST or self.lacks_model
+        )
 
-    def is_like(self, other: "Trouble") -> bool:
+    def is_like(self, other: "UpstreamError") -> bool:
         """The same words, apart from numbers, times and ids."""
         words = [re.sub(r"\S*\d\S*", "", each.detail) for each in (self, other)]
         return self.status == other.status and words[0] == words[1]
 
-    def as_error(self) -> InvalidRequest:
+    def for_request(self) -> InvalidRequest:
         if not self.is_refusal:
             message = f"the upstream server works, but fails on this request: {self} {self.detail}"
             return InvalidRequest(message.strip(), Code.UPSTREAM_ERROR)
-        code = Code.NO_CHAT_TEMPLATE if self.of_no_template else Code.UPSTREAM_ERROR
+        code = Code.NO_CHAT_TEMPLATE if self.lacks_chat_template else Code.UPSTREAM_ERROR
         return InvalidRequest(
             f"the upstream server refused it ({self}): {self.detail}",
-            Code.CONTEXT_LENGTH if self.of_context else code,
+            Code.CONTEXT_LENGTH if self.exceeds_context else code,
         )
 
 

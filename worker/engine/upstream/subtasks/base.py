@@ -1,18 +1,22 @@
-"""A task is made of parts, each of which keeps at most one call in flight."""
+"""A task is made of subtasks, each of which keeps at most one call in flight."""
 
+import asyncio
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
 from blockq.protocol.result import Choice, Piece, PromptLogprob
 from blockq.worker.engine.contract import Finished, Task
+from blockq.worker.engine.upstream.discovery import try_template
+from blockq.worker.engine.upstream.retry import RetryState
 from blockq.worker.engine.upstream.server import Server
-from blockq.worker.engine.upstream.template import try_template
 
 
-class Part(ABC):
+class Subtask(ABC):
     def __init__(self, task: Task) -> None:
         self.task = task
+        self.retries = RetryState()
+        self.running: asyncio.Task[None] | None = None  # its latest try
         self.done = False
         self.started_at = self.first_token_at = 0.0
         self.prompt_tokens = self.cached_tokens = 0
@@ -21,7 +25,7 @@ class Part(ABC):
         self.prompt_logprobs: list[PromptLogprob] | None = None
 
     async def run(self, server: Server, publish: Callable[[Piece], None]) -> None:
-        """Raises InvalidRequest, or Trouble. After that it can be run again."""
+        """Raises InvalidRequest, or UpstreamError. After that it can be run again."""
         self.started_at = self.started_at or time.monotonic()
         await try_template(server, self.task)
         await self._work(server, publish)
@@ -32,15 +36,15 @@ class Part(ABC):
     async def _work(self, server: Server, publish: Callable[[Piece], None]) -> None: ...
 
 
-def finished(parts: Sequence[Part]) -> Finished:
-    """From all parts of one task."""
+def finished(subtasks: Sequence[Subtask]) -> Finished:
+    """From all subtasks of one task."""
     return Finished(
-        parts[0].task.key,
-        [part.choice for part in parts if part.choice],
-        max(part.prompt_tokens for part in parts),
-        min(part.cached_tokens for part in parts),
-        min(part.started_at for part in parts),
-        min(part.first_token_at for part in parts),
-        parts[-1].scores,
-        parts[-1].prompt_logprobs,
+        subtasks[0].task.key,
+        [subtask.choice for subtask in subtasks if subtask.choice],
+        max(subtask.prompt_tokens for subtask in subtasks),
+        min(subtask.cached_tokens for subtask in subtasks),
+        min(subtask.started_at for subtask in subtasks),
+        min(subtask.first_token_at for subtask in subtasks),
+        subtasks[-1].scores,
+        subtasks[-1].prompt_logprobs,
     )

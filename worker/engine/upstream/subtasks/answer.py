@@ -1,6 +1,7 @@
 """Follows one call: parts its thoughts, text and calls, and publishes what is new in them."""
 
 import asyncio
+import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -11,7 +12,7 @@ from blockq.protocol.chat import Function, ToolCall, tool_call
 from blockq.protocol.errors import Code, InvalidRequest
 from blockq.protocol.request import Request
 from blockq.protocol.result import Piece, TokenLogprob
-from blockq.worker.engine.loops import ends_at_loops
+from blockq.worker.engine.loops import LoopDetector, ends_at_loops
 from blockq.worker.engine.schemas.fit import misfits
 from blockq.worker.engine.text.parsing.calls import CallReader, call_id
 from blockq.worker.engine.text.parsing.formats import HERMES, PLAIN_JSON
@@ -19,54 +20,72 @@ from blockq.worker.engine.text.parsing.thoughts import THINK, ThoughtReader
 from blockq.worker.engine.text.stops import StopMatcher
 from blockq.worker.engine.upstream import ollama
 from blockq.worker.engine.upstream.bodies import constrains_calls
-from blockq.worker.engine.upstream.dialects import Body
-from blockq.worker.engine.upstream.loops import LoopWatch
-from blockq.worker.engine.upstream.replies import CallPart, Reply, Usage
+from blockq.worker.engine.upstream.dialects import Body, Dialect
+from blockq.worker.engine.upstream.errors import UpstreamError
+from blockq.worker.engine.upstream.replies import Completion, ToolCallDelta, Usage
 from blockq.worker.engine.upstream.server import Server
-from blockq.worker.engine.upstream.thoughts import OpenedThoughts
-from blockq.worker.engine.upstream.trouble import Trouble
+from blockq.worker.engine.upstream.subtasks.thoughts import OpenedThoughts
 
 # A whole answer costs both sides far less than a streamed one, but a long one looks like a hang.
 _LONGEST_UNSTREAMED = 1024
 _TAIL = 1000  # characters
+_TOKEN = re.compile(r" ?[A-Za-z]{1,8}| ?[^\W\d\u2e80-\U0010ffff]{1,4}|(\W)\1{0,7}|.", re.DOTALL)
 
 
 @dataclass(slots=True)
-class Told:
+class Emitted:
     """What the reader of one variant has. Without `stream`, what one call has given."""
 
     index: int
     text: list[str] = field(default_factory=list)
     thoughts: list[str] = field(default_factory=list)
     logprobs: list[TokenLogprob] = field(default_factory=list)
-    calls: list[ToolCall] = field(default_factory=list)  # they are told last, and all at once
+    calls: list[ToolCall] = field(default_factory=list)  # they are emitted last, and all at once
 
 
-class Answer:
+class _TextLoopDetector:
+    """Servers stream text and not tokens, so it is cut into their like."""
+
+    def __init__(self, request: Request, dialect: Dialect) -> None:
+        self._detector = LoopDetector(min_tokens=request.min_tokens)
+        # These send each token alone. Others join them by chance, which would hide a repetition.
+        self._trusts_pieces = dialect.name in ("llamacpp", "ollama")
+        self._tokens: list[str] = []
+        self._held = ""
+
+    def found(self, piece: str) -> bool:
+        """Whether the text is a loop, now that `piece` has come."""
+        tokens = [token[0] for token in _TOKEN.finditer(self._held + piece)]
+        self._held = tokens.pop() if tokens and not self._trusts_pieces else ""
+        self._tokens += tokens
+        return self._detector.found(self._tokens)
+
+
+class AnswerReader:
     def __init__(
-        self, request: Request, told: Told, publish: Callable[[Piece], None], repeats: bool
+        self, request: Request, emitted: Emitted, publish: Callable[[Piece], None], repeats: bool
     ) -> None:
-        """If it `repeats` an earlier call, it should begin with what has been told."""
+        """If it `repeats` an earlier call, it should begin with what has been emitted."""
         self._request, self._publish = request, publish
-        self.told = told if request.stream else Told(told.index)
-        self._expected = "".join(told.text) if repeats else ""
-        self._expected_thoughts = "".join(told.thoughts) if repeats else ""
-        self._expected_logprobs = len(told.logprobs) if repeats else 0
+        self.emitted = emitted if request.stream else Emitted(emitted.index)
+        self._expected = "".join(emitted.text) if repeats else ""
+        self._expected_thoughts = "".join(emitted.thoughts) if repeats else ""
+        self._expected_logprobs = len(emitted.logprobs) if repeats else 0
         self._repeated_thoughts: list[str] = []
-        self._logprobs: list[TokenLogprob] = []  # not told yet
+        self._logprobs: list[TokenLogprob] = []  # not emitted yet
         # A server leaves thoughts, and calls, in the text if it was started with no parser.
         self._fresh_turn = request.messages and repeats and not request.continue_final_message
         self._thought_reader: ThoughtReader | None = None
         self._opened: OpenedThoughts | None = None
         self._call_reader: CallReader | None = None
-        self._loop: LoopWatch | None = None
-        self._before = "" if repeats else "".join([*told.thoughts, *told.text])
+        self._loop: _TextLoopDetector | None = None
+        self._before = "" if repeats else "".join([*emitted.thoughts, *emitted.text])
         self._tail = ""
-        self._call_parts: dict[object, list[CallPart]] = {}
+        self._call_deltas: dict[object, list[ToolCallDelta]] = {}
         # The server gets the stop strings too, but some leak one's start, or ignore them.
         self._stops = StopMatcher(request.stop)
         self.calls: list[ToolCall] = []
-        self.misfits: list[Function] = []  # if there are any, the calls have not been told
+        self.misfits: list[Function] = []  # if there are any, the calls have not been emitted
         self.stop_sent = False
         self.usage = Usage()
         self.chunks = 0
@@ -76,7 +95,7 @@ class Answer:
 
     @property
     def only_thought(self) -> bool:
-        return any(self.told.thoughts) and not (any(self.told.text) or self.calls)
+        return any(self.emitted.thoughts) and not (any(self.emitted.text) or self.calls)
 
     @property
     def _cut(self) -> bool:
@@ -85,13 +104,13 @@ class Answer:
     async def read(self, server: Server, body: Body) -> None:
         request, dialect = self._request, server.dialect
         if ends_at_loops(request):
-            self._loop = LoopWatch(request, dialect)
+            self._loop = _TextLoopDetector(request, dialect)
             if self._loop.found(self._before):
                 self.reason, self.usage = "repetition", await prompt_usage(server, body)
                 return
         if request.callable_tools:
             format = PLAIN_JSON if constrains_calls(dialect, request) else HERMES
-            self._call_reader = CallReader(format, request, self.told.index)
+            self._call_reader = CallReader(format, request, self.emitted.index)
         if self._fresh_turn:
             self._thought_reader = ThoughtReader(THINK, calls=self._call_reader)
         # With no parser for thoughts, a server holds the answer to a schema from its first token.
@@ -110,8 +129,8 @@ class Answer:
         if (hung_up or self.reason == "repetition") and self.usage.prompt_tokens is None:
             self.usage = await prompt_usage(server, body)
         if self._opened:
-            self._sort("", await self._opened.finish(self._cut))
-        by_grammar = bool(self._call_parts) and dialect.name != "ollama"
+            self._parse("", await self._opened.finish(self._cut))
+        by_grammar = bool(self._call_deltas) and dialect.name != "ollama"
         self._end(held=by_grammar or request.must_call or "response_format" in body)
 
     async def _call(self, server: Server, body: Body) -> bool:
@@ -122,33 +141,33 @@ class Answer:
             # Its whole answer would repeat the message, and it streams no calls with logprobs.
             stream |= request.continue_final_message
             stream &= not body.keys() >= {"tools", "logprobs"}
-        aside = None
+        greeting = None
         if request.stream and self._opened and self._opened.holding:
-            aside = asyncio.create_task(self._opened.ask_aside())
+            greeting = asyncio.create_task(self._opened.ask_with_greeting())
         try:
             return await server.complete(body, stream, self._take)
         finally:
-            if aside:
-                aside.cancel()
-                await asyncio.wait([aside])
+            if greeting:
+                greeting.cancel()
+                await asyncio.wait([greeting])
 
     def _settle_reason(self, server: Server, whole: bool) -> None:
-        """Raises Trouble or InvalidRequest, if the answer did not end as an answer should."""
+        """Raises UpstreamError or InvalidRequest, if the answer did not end as an answer should."""
         if self.reason is None and server.dialect.name == "ollama":
             if not ollama.gave_up(self._tail):
-                raise Trouble("an answer that ends early")
+                raise UpstreamError("an answer that ends early")
             if not self._loop:
                 problem = "the upstream server (ollama) cut the answer, which repeats one token"
                 raise InvalidRequest(problem, Code.UPSTREAM_ERROR)
             self.reason = "repetition"
         if self.reason in ("abort", "error") or not (self.reason or (whole and self.chunks)):
-            raise Trouble("an answer that ends early")
+            raise UpstreamError("an answer that ends early")
         if self.reason == "content_filter":
             problem = "the upstream server's content filter cut the answer"
             raise InvalidRequest(problem, Code.UPSTREAM_ERROR)
         self.reason = "length" if self.reason == "model_length" else self.reason or "stop"
 
-    def _take(self, reply: Reply) -> bool:
+    def _take(self, reply: Completion) -> bool:
         self.usage = reply.usage or self.usage
         for choice in (reply.choices or ())[:1]:
             self.reason = choice.finish_reason or self.reason
@@ -161,32 +180,34 @@ class Answer:
                 self.chunks += 1
                 self.first_token_at = self.first_token_at or time.monotonic()
                 said = thoughts + text
-                for part in calls:
-                    self._add_call_part(part)
-                    said += str(part.function.arguments or "") if part.function else ""
+                for delta in calls:
+                    self._add_call_delta(delta)
+                    said += str(delta.function.arguments or "") if delta.function else ""
                 self._tail = (self._tail + said)[-_TAIL:]
                 if self._loop and self._loop.found(said):
                     self.reason = "repetition"
                 if self._opened:
                     text = self._opened.feed(text, bool(thoughts))
-                self._sort(thoughts, text)
+                self._parse(thoughts, text)
         return not (self.diverged or self._stops.stopped or self.reason == "repetition")
 
-    def _sort(self, thoughts: str, text: str) -> None:
+    def _parse(self, thoughts: str, text: str) -> None:
         if self._thought_reader:
             more, text = self._thought_reader.feed(text)
             thoughts += more
         text = self._call_reader.feed(text) if self._call_reader else text
-        self._tell(thoughts, self._stops.feed(text))
+        self._emit(thoughts, self._stops.feed(text))
         if self._stops.stopped:
             self.reason = "stop"
 
-    def _add_call_part(self, part: CallPart) -> None:
-        calls = self._call_parts
-        key: object = part.index
-        if key is None:  # a name starts a call, and a part with none goes on with the last
-            key = object() if not calls or (part.function and part.function.name) else [*calls][-1]
-        calls.setdefault(key, []).append(part)
+    def _add_call_delta(self, delta: ToolCallDelta) -> None:
+        calls = self._call_deltas
+        key: object = delta.index
+        if key is None:  # a name starts a call, and a delta with none goes on with the last
+            key = (
+                object() if not calls or (delta.function and delta.function.name) else [*calls][-1]
+            )
+        calls.setdefault(key, []).append(delta)
 
     def _end(self, held: bool) -> None:
         thinking = self._thought_reader
@@ -194,32 +215,32 @@ class Answer:
         if reader := self._call_reader:
             text = reader.feed(text) + reader.finish()
             self.calls += reader.calls
-        text += "".join(map(self._take_call, self._call_parts.values()))
+        text += "".join(map(self._take_call, self._call_deltas.values()))
         if not self._request.parallel_tool_calls:
             del self.calls[1:]
         self.misfits = misfits(self._request, self.calls, held)
-        self._tell(thoughts, self._stops.feed(text) + self._stops.flush(), last=True)
+        self._emit(thoughts, self._stops.feed(text) + self._stops.flush(), last=True)
         self.diverged |= bool(self._expected)
 
-    def tell_calls(self, calls: list[ToolCall]) -> None:
+    def emit_calls(self, calls: list[ToolCall]) -> None:
         """In place of its misfits."""
         self.calls, self.misfits = calls, []
-        self._tell("", "", last=True)
+        self._emit("", "", last=True)
 
-    def _take_call(self, parts: list[CallPart]) -> str:
+    def _take_call(self, deltas: list[ToolCallDelta]) -> str:
         """Returns it as text, if it is no valid call."""
-        functions = [part.function for part in parts if part.function]
+        functions = [delta.function for delta in deltas if delta.function]
         name = next((function.name for function in functions if function.name), "")
         given = (tool_call("", name, function.arguments or "") for function in functions)
         arguments = "".join(call["function"]["arguments"] for call in given) or "{}"
         offered = any(tool["function"]["name"] == name for tool in self._request.callable_tools)
         if not (offered and _is_object(arguments)):
             return f'{{"name": {msgspec.json.encode(name).decode()}, "arguments": {arguments}}}'
-        id = parts[0].id or call_id(self._request, self.told.index, len(self.calls))
+        id = deltas[0].id or call_id(self._request, self.emitted.index, len(self.calls))
         self.calls.append(tool_call(id, name, arguments))
         return ""
 
-    def _tell(self, thoughts: str, text: str, last: bool = False) -> None:
+    def _emit(self, thoughts: str, text: str, last: bool = False) -> None:
         known = min(len(text), len(self._expected))
         if text[:known] != self._expected[:known]:
             self.diverged = True
@@ -229,13 +250,13 @@ class Answer:
         calls = self.calls if last and not self.misfits else []
         if self._expected or not (thoughts or text or calls or (last and self._logprobs)):
             return
-        told, logprobs, self._logprobs = self.told, self._logprobs, []
-        told.text.append(text)
-        told.thoughts.append(thoughts)
-        told.logprobs += logprobs
-        told.calls += calls
+        emitted, logprobs, self._logprobs = self.emitted, self._logprobs, []
+        emitted.text.append(text)
+        emitted.thoughts.append(thoughts)
+        emitted.logprobs += logprobs
+        emitted.calls += calls
         if self._request.stream:
-            self._publish(Piece(text, told.index, [], logprobs or None, thoughts, calls))
+            self._publish(Piece(text, emitted.index, [], logprobs or None, thoughts, calls))
 
     def _new_thoughts(self, thoughts: str) -> str:
         expected = self._expected_thoughts

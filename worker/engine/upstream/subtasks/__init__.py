@@ -1,0 +1,1 @@
+"""The work for each kind of request: generating, scoring, embedding and reranking."""
