@@ -1,9 +1,11 @@
 """The batches that this runner holds a lease on. A few threads take turns over them."""
 
 import logging
+import math
 import queue
 import threading
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from blockq.producer.runner.batch_run import BatchRun
@@ -21,8 +23,8 @@ _MOST_HELD = 64  # each keeps rows in memory, and a file open
 _LOOK_SECONDS = 0.2
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5  # between the rounds of a batch that waits for workers
 # Where more batches wait than can be held, one gives up its lease after so many seconds. Its next
-# runner has to read its input again, so a large one stays for ten times its longest round.
-_SHORTEST_STAY, _STAY_IN_ROUNDS = 5.0, 10
+# runner has to read and plan it again, so a large one stays for ten times as long as that took.
+_SHORTEST_STAY, _STAY_IN_STARTS = 5.0, 10
 
 
 @dataclass(order=True)
@@ -31,13 +33,14 @@ class _HeldBatch:
     id: str = field(compare=False)
     run: BatchRun = field(compare=False)
     held_since: float = field(compare=False, default_factory=time.monotonic)
-    longest_round: float = field(compare=False, default=0)
+    stays_until: float = field(compare=False, default=math.inf)
     pause: float = field(compare=False, default=0)
 
-    @property
-    def may_give_way(self) -> bool:
-        stay = max(_SHORTEST_STAY, _STAY_IN_ROUNDS * self.longest_round)
-        return time.monotonic() >= self.held_since + stay
+    def note_round(self, busy: bool) -> None:
+        self.pause = 0 if busy else min(2 * max(self.pause, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+        if not busy and self.stays_until == math.inf:  # its start is over
+            now = time.monotonic()
+            self.stays_until = now + max(_SHORTEST_STAY, _STAY_IN_STARTS * (now - self.held_since))
 
 
 class BatchPool:
@@ -56,6 +59,9 @@ class BatchPool:
 
     def close(self) -> None:
         """Other runners can then go on at once."""
+        with suppress(queue.Empty):
+            while True:
+                self._turns.get_nowait().run.close()
         leases.release(self._core.link, list(self._held), self._name)
 
     def _hold_leases(self) -> None:
@@ -102,10 +108,7 @@ class BatchPool:
         if batch is None or batch.ended:
             leases.retire(self._core.link, held.id)
             return False
-        started = time.monotonic()
-        busy = held.run.advance(batch)
-        held.longest_round = max(held.longest_round, time.monotonic() - started)
-        held.pause = 0 if busy else min(2 * max(held.pause, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+        held.note_round(busy=held.run.advance(batch))
         if self._view:
             self._view.note_progress(batch)
         if batch.ended:
@@ -115,7 +118,7 @@ class BatchPool:
 
     def _gives_way(self, held: _HeldBatch) -> bool:
         with self._lock:
-            if not (self._places_wanted and held.may_give_way):
+            if not self._places_wanted or time.monotonic() < held.stays_until:
                 return False
             self._places_wanted -= 1
             leases.release(self._core.link, [held.id], self._name)
@@ -127,3 +130,4 @@ class BatchPool:
         with self._lock:
             if self._held.get(held.id) is held:
                 del self._held[held.id]
+        held.run.close()

@@ -55,8 +55,8 @@ def run_jobs(queue: QueueSettings, settings: JobsSettings, stop: threading.Event
             stop.wait(1)
         loops.join(_EXIT_SECONDS)
         with suppress(BlockqError, RedisError):
-            runner_has_left(link, name)
             batches.close()
+            runner_has_left(link, name)
 
 
 @contextmanager

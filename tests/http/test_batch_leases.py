@@ -55,6 +55,22 @@ def test_more_batches_than_a_runner_can_hold_take_turns(api, services, gate, mon
     assert len(gate.seen) == len(long) + 1
 
 
+def test_batch_that_is_still_starting_does_not_give_way(api, services, monkeypatch):
+    def busy_round(_, batch):
+        rounds.append(batch.id)
+        return True
+
+    rounds, looks, unheld = [], [], leases.unheld
+    monkeypatch.setattr(BatchRun, "advance", busy_round)
+    monkeypatch.setattr(leases, "unheld", lambda *given: looks.append(1) or unheld(*given))
+    monkeypatch.setattr(batch_pool, "_MOST_HELD", 1)
+    monkeypatch.setattr(batch_pool, "_SHORTEST_STAY", 0)
+    first, _ = (start_batch(api, [row("1", "a")]) for _ in range(2))
+    services.jobs()
+    eventually(lambda: rounds and len(looks) > 5)
+    assert set(rounds) == {first.id}
+
+
 def test_batch_is_taken_up_again_after_an_error(api, services, echo_pipeline, monkeypatch, caplog):
     def fail_once(*_):
         monkeypatch.setattr(BatchRun, "advance", advance)
