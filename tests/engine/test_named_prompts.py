@@ -181,9 +181,10 @@ def test_folder_that_cannot_be_made_is_a_setup_error(restart, tmp_path):
 @pytest.mark.parametrize(
     ("version", "namespace"), [(1, SHARED), (2, SHARED.marked(1, "salt", "a"))]
 )
-def test_stored_sample_still_opens(tmp_path, version, namespace):
+@pytest.mark.parametrize("read_only", [False, True])
+def test_stored_sample_still_opens(tmp_path, version, namespace, read_only):
     copy = shutil.copytree(SAMPLES / f"prompt-cache-v{version}", tmp_path / "copy")
-    folder = PromptFolder(copy, "sample", 2**20, read_only=False)
+    folder = PromptFolder(copy, "sample", 2**20, read_only=read_only)
     assert folder.named() == [tuple(namespace.keys([5, 6, 7, 8]))]
     assert not folder.wants(folder.named()[0], named=True)
     shared, pages = folder.read(tuple(namespace.keys([5, 6, 7, 9])), at_least=1)

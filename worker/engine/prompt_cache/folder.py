@@ -1,68 +1,42 @@
-"""The folder of `--prompt-cache-dir`: one safetensors file for each run of tokens.
+"""The folder of `--prompt-cache-dir`: one file for each run of tokens, within a size limit."""
 
-A file is named `<model key>-<hash of its keys>.safetensors`. It holds the tensors `keys` (the
-tokens, as their namespace has them) and `pages`, and in its metadata `version`, `kind` (`named` or
-`conversation`) and `crc32` of `pages`. Version 1 knew no namespaces, and holds plain `tokens`.
-
-Version 3 is written only for a model with recurrent layers. It adds the tensor `state`, as it is
-after the last key, and that tensor's `state_crc32`. Such a file is of use only as a whole.
-"""
-
-import hashlib
 import logging
 import os
 import re
 import tempfile
 import time
-import zlib
 from bisect import insort
 from contextlib import suppress
 from pathlib import Path
 from stat import S_ISVTX
-from typing import Any
 
-import numpy as np
-import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors import SafetensorError
 from torch import Tensor
 
 from blockq.protocol.errors import SetupError
+from blockq.worker.engine.prompt_cache.file_format import (
+    NAME_PATTERN,
+    UNREADABLE,
+    FileFormat,
+    file_size,
+    write_file,
+)
 from blockq.worker.scheduling.memory.prefixes import Keys, closest, longest_start
 
 logger = logging.getLogger(__name__)
 
-VERSION, STATE_VERSION = "2", "3"
-# The name and the dtype, by version.
-_KEY_TENSORS = {"1": ("tokens", "<i4"), "2": ("keys", "<i8"), "3": ("keys", "<i8")}
-
-_CHECKSUMS = {"pages": "crc32", "state": "state_crc32"}
-
-_OURS = re.compile(r"[0-9a-f]{16}-[0-9a-f]{32}\.safetensors(\.\w+\.tmp)?")
+_OURS = re.compile(NAME_PATTERN + r"(\.\w+\.tmp)?")
 _FILE_MODE, _FOLDER_MODE = 0o600, 0o700  # a file holds the very tokens of somebody's prompt
 _ABANDONED_SECONDS = 3600  # a temporary file this old was left by a killed worker
 _RESCAN_SECONDS = 1.0  # a folder's time of change may be too coarse to show a new file
-_UNREADABLE = (
-    OSError,
-    SafetensorError,
-    ValueError,
-    KeyError,
-    TypeError,
-    RuntimeError,
-    OverflowError,
-)
 
 
 class PromptFolder:
     """Several workers may share one. A fault of the disk costs a warning, never a request."""
 
     def __init__(self, path: Path, model_key: str, limit_bytes: int, *, read_only: bool) -> None:
-        """`model_key` names all that KV depends on, besides the keys."""
         self._path = path
-        self._prefixes = {
-            version: hashlib.sha256(f"{version} {model_key}".encode()).hexdigest()[:16] + "-"
-            for version in _KEY_TENSORS
-        }
+        self._format = FileFormat(model_key)
         self._limit = limit_bytes
         self._read_only = read_only
         self._sorted: list[tuple[Keys, str]] = []
@@ -118,19 +92,14 @@ class PromptFolder:
 
     def _open(self, name: str, *wanted: str) -> list[Tensor] | None:
         try:
-            with safe_open(self._path / name, "pt") as file:
-                self._checked_keys(name, file)
-                tensors = [file.get_tensor(each) for each in wanted]
-                for each, tensor in zip(wanted, tensors, strict=True):
-                    if _checksum(tensor) != file.metadata()[_CHECKSUMS[each]]:
-                        raise ValueError("its checksum is wrong")
-        except _UNREADABLE as error:
+            tensors = self._format.read_tensors(self._path / name, *wanted)
+        except UNREADABLE as error:
             self._reject(name, error)
             return None
         self._touch(name)
         return tensors
 
-    def wants(self, keys: Keys, named: bool, version: str = VERSION) -> bool:
+    def wants(self, keys: Keys, named: bool, *, with_state: bool = False) -> bool:
         """Whether to write these. If they are there already, they count as used."""
         if self._read_only:
             return False
@@ -138,20 +107,15 @@ class PromptFolder:
         if named and keys in self._named:
             self._touch(self._named[keys])
             return False
-        name = self._name(keys, version)
+        name = self._format.name(keys, with_state=with_state)
         if not named and (found := closest(self._sorted, keys)) and found[0] == len(keys):
-            return version == STATE_VERSION and found[1] != name
+            # A longer file has the pages of these keys, but not the state after them.
+            return with_state and found[1] != name
         return name not in self._refused
 
     def write(self, keys: Keys, pages: Tensor, named: bool, state: Tensor | None = None) -> None:
-        version = VERSION if state is None else STATE_VERSION
-        name, pages = self._name(keys, version), pages.contiguous()
-        tensors = {"keys": torch.tensor(keys, dtype=torch.int64), "pages": pages}
-        kind = "named" if named else "conversation"
-        metadata = {"version": version, "kind": kind, "crc32": _checksum(pages)}
-        if state is not None:
-            tensors["state"], metadata["state_crc32"] = state, _checksum(state)
-        size = sum(tensor.nbytes for tensor in tensors.values()) + 1024  # and the header
+        name = self._format.name(keys, with_state=state is not None)
+        size = file_size(keys, pages, state)
         temporary = self._path / f"{name}.{os.urandom(8).hex()}.tmp"
         try:
             if size > self._limit:
@@ -160,7 +124,7 @@ class PromptFolder:
             self._trim(size)
             temporary.touch(_FILE_MODE)
             # No fsync: what a power cut leaves incomplete fails its checksum.
-            save_file(tensors, temporary, metadata)
+            write_file(temporary, keys, pages, named, state)
             temporary.chmod(_FILE_MODE)  # some releases of safetensors make the file anew
             temporary.replace(self._path / name)
         except (OSError, SafetensorError) as error:
@@ -185,17 +149,6 @@ class PromptFolder:
             if len(ours) == len(names) and not self._path.stat().st_mode & S_ISVTX:
                 self._path.chmod(_FOLDER_MODE)
 
-    def _name(self, keys: Keys, version: str) -> str:
-        digest = hashlib.sha256(np.array(keys, _KEY_TENSORS[version][1]).tobytes()).hexdigest()
-        return f"{self._prefixes[version]}{digest[:32]}.safetensors"
-
-    def _checked_keys(self, name: str, file: Any) -> Keys:
-        version = file.metadata()["version"]
-        keys = tuple(file.get_tensor(_KEY_TENSORS[version][0]).tolist())
-        if self._name(keys, version) != name:
-            raise ValueError("its content does not match its name")
-        return keys
-
     def _names(self) -> list[str]:
         try:
             return os.listdir(self._path)
@@ -210,15 +163,12 @@ class PromptFolder:
         if changed == self._scanned[0] and now - self._scanned[1] < _RESCAN_SECONDS:
             return
         self._scanned = changed, now
-        prefixes = tuple(self._prefixes.values())
-        names = {n for n in self._names() if n.startswith(prefixes) and n.endswith("tensors")}
+        names = set(filter(self._format.is_of_this_model, self._names()))
         self._forget(self._seen - names)
         for name in names - self._seen:
             try:
-                with safe_open(self._path / name, "pt") as file:
-                    keys, kind = self._checked_keys(name, file), file.metadata()["kind"]
-                self._list(name, keys, kind == "named")
-            except _UNREADABLE as error:
+                self._list(name, *self._format.read_keys(self._path / name))
+            except UNREADABLE as error:
                 self._reject(name, error)
 
     def _list(self, name: str, keys: Keys, named: bool) -> None:
@@ -264,9 +214,3 @@ class PromptFolder:
                 (self._path / name).unlink()
             self._forget({name})
             excess -= size
-
-
-def _checksum(pages: Tensor) -> str:
-    """Of the shape and dtype too, which a damaged header could change."""
-    header = zlib.crc32(f"{pages.dtype} {tuple(pages.shape)}".encode())
-    return f"{zlib.crc32(pages.view(torch.uint8).numpy().data, header):08x}"

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from blockq.worker.engine.local.sequences import TaskSequence
 from blockq.worker.engine.prompt_cache.cache import PromptCache
-from blockq.worker.engine.prompt_cache.folder import STATE_VERSION
 from blockq.worker.scheduling.memory.prefixes import Keys
 from blockq.worker.scheduling.memory.snapshots import StatePool, Worth
 
@@ -35,7 +34,7 @@ class SnapshotCache(PromptCache):
 
     def _save_state(self, keys: Keys, pages: Sequence[int], state: int, *, named: bool) -> None:
         runner = self._runner
-        if self._folder and self._folder.wants(keys, named, STATE_VERSION):
+        if self._folder and self._folder.wants(keys, named, with_state=True):
             assert runner.states is not None
             self._folder.write(keys, runner.kv.read_pages(pages), named, runner.states[state].cpu())
 
