@@ -34,8 +34,12 @@ def test_greedy_text_equals_transformers_in_chunks_and_from_snapshots(name, mode
     assert outcomes[2].end.cached_tokens == len(STORY)
 
 
-@pytest.mark.parametrize("most", [4, 16])
-def test_variants_labels_scores_and_schemas_equal_those_of_padded_batches(hybrid, most):
+# The story is computed once for all five requests, and once more for the two that want its scores,
+# which no cache holds. What follows it in all of them together is shorter than the story.
+# 4 sequences leave room for two snapshots, of which finished sequences always get one. The branch
+# after "She ran." takes the other from the story's, so the variant that starts last computes it.
+@pytest.mark.parametrize(("most", "passes"), [(16, 2), (4, 3)])
+def test_variants_labels_scores_and_schemas_equal_those_of_padded_batches(hybrid, most, passes):
     rows = [
         {"prompt": STORY, "n": 5, "seed": 1, "temperature": 1, "max_tokens": 4},
         {"prompt": STORY + "Is it?", "labels": [" yes", " no", " maybe"]},
@@ -52,8 +56,7 @@ def test_variants_labels_scores_and_schemas_equal_those_of_padded_batches(hybrid
         scores = [[row["logprob"] for row in o.end.prompt_logprobs[1:]] for o in (ours, theirs)]
         assert scores[0] == pytest.approx(scores[1], abs=1e-3)
     assert isinstance(json.loads(outcomes[4].text), bool)
-    # Once, and once more for its scores. With 4 there are two snapshots, and the story's is lost.
-    assert engine.load().computed_tokens < (4 if most == 4 else 3) * len(STORY)
+    assert engine.load().computed_tokens < (passes + 1) * len(STORY)
 
 
 def test_preemption_and_a_failed_step_change_no_token(hybrid, monkeypatch):

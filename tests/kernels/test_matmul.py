@@ -53,7 +53,10 @@ def test_int8_sums_do_not_overflow(kernels):
     x = torch.zeros(1, 16384)
     x[:, ::64] = 1  # which the rotation turns into the largest value everywhere
     actual = Packer(kernels, torch.float32).pack([x], quantize="int8").multiply(x)
-    assert actual.item() == pytest.approx(256, rel=0.01)
+    # Every activation is 127 exactly. So is every weight, unless the level lets only the sum of two
+    # neighbours reach 127: then each is 63.5, and rounding moves it by a half, or 1 part in 127.
+    rounding = 1 / 127 if kernels.pairs_saturate else 0
+    assert abs(actual.item() / 256 - 1) == pytest.approx(rounding, abs=1e-4)
 
 
 @pytest.mark.parametrize("quantize", ["none", "int8", "int4", "grouped8"])
