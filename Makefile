@@ -52,3 +52,4 @@ format: install
 
 docs: install
 	$(BIN)/python scripts/settings_page.py docs/settings.md
+	$(BIN)/python scripts/requests_page.py docs/requests.md

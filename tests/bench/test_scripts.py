@@ -17,13 +17,12 @@ SCRIPTS = sorted(
     for path in (ROOT / folder).rglob("*.py")
     if path.parent.name != "peers" and '__name__ == "__main__"' in path.read_text()
 )
-WITHOUT_PARSER = {"scripts/settings_page.py"}
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_script_imports_and_builds_its_parser(script, monkeypatch, capsys):
-    if script in WITHOUT_PARSER:
-        runpy.run_path(str(ROOT / script))
+    if script.startswith("scripts/") and "argparse" not in (ROOT / script).read_text():
+        runpy.run_path(str(ROOT / script))  # it would take --help for the page to write
         return
     monkeypatch.setattr(sys, "argv", [script, "--help"])
     with pytest.raises(SystemExit, match=r"^0$"):
