@@ -1,9 +1,8 @@
 import pytest
 import torch
 
-from blockq.worker.model.pooling.describe import describe
-from blockq.worker.model.pooling.packed import PackedEncoder
-from tests.kernels.test_encoder import case, error
+from blockq.worker.model.cuda.encoder import PackedEncoder
+from tests.kernels.test_encoder import case, describe, error
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 

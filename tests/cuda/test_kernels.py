@@ -18,8 +18,8 @@ from blockq.worker.kernels.reference import AttentionOptions
 from blockq.worker.model.cuda.checks import check_attention
 from blockq.worker.model.cuda.kv import AttentionExtras, FlashPrefill, TritonKV
 from blockq.worker.model.cuda.layout import Sections, StepColumns, lay_out, spans
+from blockq.worker.model.fallback import CannotPack
 from blockq.worker.model.kv import LayerShape
-from blockq.worker.model.stock.packing import CannotPack
 from blockq.worker.scheduling.chunk import Chunk
 
 SMALL = LayerShape(2, 1, 16, 16)

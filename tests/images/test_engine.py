@@ -14,10 +14,11 @@ from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor,
 from blockq.protocol import images
 from blockq.protocol.errors import InvalidRequest, Unavailable
 from blockq.worker.engine.images import encoder
+from blockq.worker.engine.images.build import CannotSee, vision_family
 from blockq.worker.engine.images.fair_lock import FairLock
 from blockq.worker.engine.images.pixels import decode
 from blockq.worker.model.describe import families
-from blockq.worker.model.images.families import FAMILIES, CannotSee, family_of
+from blockq.worker.model.families import VISION
 from blockq.worker.model.images.processor import load_processor
 from tests.engine.driving import add, build, build_tight, finish, one, run, step, task
 from tests.support.pictures import asking, image_part, picture, saved, url_of
@@ -46,7 +47,7 @@ def expected(model, chats, **options):
     if module.config.model_type == "idefics3":
         processor = AutoProcessor.from_pretrained(model)
     else:  # some of these cannot load as a whole without torchvision
-        family = FAMILIES[module.config.model_type]
+        family = VISION[module.config.model_type]
         processor = load_processor(model, Path(model), family, AutoTokenizer.from_pretrained(model))
     mark = "<boi><image><eoi>" if "qwen" in module.config.model_type else "<image>"
     found = []
@@ -98,7 +99,7 @@ def test_greedy_output_equals_transformers(kind, models):
 
 
 def test_every_family_is_compared():
-    assert KINDS.keys() == FAMILIES.keys()
+    assert KINDS.keys() == VISION.keys()
 
 
 @pytest.mark.parametrize("device", ["cpu", "like-cuda"])
@@ -139,10 +140,10 @@ def test_low_detail_is_one_tile(engine, smol):
 def test_low_detail_bounds_the_tokens(kind, models):
     model = seeing_model(kind, models)
     processor = load_processor(
-        model, Path(model), FAMILIES[kind], AutoTokenizer.from_pretrained(model)
+        model, Path(model), VISION[kind], AutoTokenizer.from_pretrained(model)
     )
     large = Image.new("RGB", (900, 900))
-    inputs = processor(images=[large], text=["<image>"], **FAMILIES[kind].low)
+    inputs = processor(images=[large], text=["<image>"], **VISION[kind].low)
     assert 50 < len(inputs["input_ids"][0]) <= 64 * 64  # a token covers 8 x 8 pixels here
 
 
@@ -277,7 +278,7 @@ def test_a_model_that_gets_no_images_says_why_and_still_writes(models, smol, tmp
 def test_a_model_that_needs_more_gets_no_images(kind, changes, words):
     changes = changes | ({"vision_config": {}} if kind == "gemma4" else {})
     with pytest.raises(CannotSee, match=words):
-        family_of(AutoConfig.for_model(kind, **changes))
+        vision_family(AutoConfig.for_model(kind, **changes))
 
 
 def test_images_are_seen_as_a_viewer_shows_them():

@@ -9,7 +9,7 @@ import openai
 import pytest
 from PIL import Image
 
-from blockq.aggregator.measure import Ruler
+from blockq.aggregator.measure import PromptSizer
 from blockq.producer.job.likeness import shared_bytes, start_of
 from blockq.producer.sdk.image_files import with_image_data
 from blockq.protocol import limits
@@ -184,7 +184,7 @@ def test_http_takes_data_urls_and_opens_no_path(engine, services, api, path):
 def test_questions_about_one_image_sort_together():
     chats = [(PNG, "Who?"), (PNG, "Why?"), (OTHER, "Who?")]
     asked = [parse_request({"messages": asking(image_part(url_of(p)), q)}) for p, q in chats]
-    heads = [size.head for size in Ruler().measure(asked, [None] * 3)]
+    heads = [size.head for size in PromptSizer().measure(asked, [None] * 3)]
     for first, same, other in (heads, map(start_of, asked)):
         assert shared_bytes(first, same) > 256 > 16 > shared_bytes(first, other)
 

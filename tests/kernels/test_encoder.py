@@ -6,18 +6,20 @@ from functools import cache
 import pytest
 import torch
 
-from blockq.worker.model.pooling.cpu import FusedEncoder
-from blockq.worker.model.pooling.describe import describe
-from blockq.worker.model.pooling.files import MODES
-from blockq.worker.model.pooling.load import load_pooling_model
-from blockq.worker.model.pooling.packed import PackedEncoder, attend_each
-from blockq.worker.model.pooling.runner import GeneralRunner, Text
+from blockq.worker.model.cpu.encoder import FusedEncoder
+from blockq.worker.model.cuda.encoder import PackedEncoder, attend_each
+from blockq.worker.model.describe.read_encoder import describe_encoder
+from blockq.worker.model.families import ENCODERS
+from blockq.worker.model.pooling import load_pooling_model
+from blockq.worker.model.runner import TokenizedText
+from blockq.worker.model.source.sentence_transformers.modules import MODES
+from blockq.worker.model.stock.general import GeneralEncoder
 from tests.support.tiny_encoders import tiny_encoder
 
 CPU = torch.device("cpu")
 FAMILIES = [
     *[(name, 0) for name in ("bert", "xlm-roberta", "mpnet", "modernbert", "qwen3", "mistral")],
-    *[(name, 3) for name in ("bert", "roberta", "distilbert", "electra", "modernbert", "qwen3")],
+    *[(name, 3) for name in ENCODERS],
 ]
 
 
@@ -32,16 +34,20 @@ def case(name, labels, models, modes=None, lengths=(1, 7, 16, 83, 33)):
         ids = torch.randint(3, 259, (length,), generator=generator).tolist()
         ids[1:2] = [1] * (length > 2)  # the padding's token, which RoBERTa gives no position
         types = [int(name == "bert" and at > 4) for at in range(length)]
-        texts.append(Text(ids, types, length // 3 if modes else 0))
-    return model, texts, GeneralRunner(model, model.module, pads=False).run(texts)
+        texts.append(TokenizedText(ids, types, length // 3 if modes else 0))
+    return model, texts, GeneralEncoder(model.module, model.setup, pads=False).run(texts)
 
 
 def error(actual, expected):
     return float(((actual - expected).norm(dim=1) / expected.norm(dim=1).mean()).max())
 
 
+def describe(model):
+    return describe_encoder(model.module, model.setup, model.longest)
+
+
 def fused(model, kernels, quantize="none"):
-    return FusedEncoder(describe(model), model.longest, kernels, kernels.operand, quantize)
+    return FusedEncoder(describe(model), kernels, kernels.operand, quantize)
 
 
 @pytest.mark.parametrize(("name", "labels"), FAMILIES)
@@ -71,10 +77,15 @@ def test_rounded_weights_stay_close(kernels, models, name, quantize, most):
 def test_what_lies_outside_the_model_is_refused(kernels, models):
     model, *_ = case("bert", 0, models)
     runner = fused(model, kernels)
-    for text in (Text([259], [0]), Text([-1], [0]), Text([5], [2])):
+    for text in (TokenizedText([259], [0]), TokenizedText([-1], [0]), TokenizedText([5], [2])):
         with pytest.raises(IndexError):
             runner.run([text])
-    for text in (Text([], []), Text([5], [0], 1), Text([5] * 161, [0] * 161), Text([5], [])):
+    for text in (
+        TokenizedText([], []),
+        TokenizedText([5], [0], 1),
+        TokenizedText([5] * 161, [0] * 161),
+        TokenizedText([5], []),
+    ):
         with pytest.raises(ValueError):
             runner.run([text])
 

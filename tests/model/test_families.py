@@ -53,7 +53,7 @@ def test_greedy_output_equals_transformers(name, models):
 def test_an_unknown_variant_of_a_family_takes_the_general_path(tmp_path, caplog):
     model = tiny_model("llama", tmp_path, hidden_act="relu")
     assert build(model).info.path.startswith("general")
-    assert "cannot take the fused path: its activation is ReLU" in caplog.text
+    assert "without fused layers: its activation is ReLU" in caplog.text
 
 
 def test_a_mixture_that_fails_the_check_has_its_experts_read_again(models, monkeypatch):

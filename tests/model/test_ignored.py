@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from blockq.protocol.errors import SetupError
 from blockq.worker.model import probe
-from blockq.worker.model.images.families import FAMILIES
+from blockq.worker.model.families import VISION
 from blockq.worker.model.images.tower import Tower
 from blockq.worker.model.preflight import Verdict, is_model_config, preflight
 from blockq.worker.model.source.adapters import base_of, read_adapter
@@ -140,7 +140,7 @@ def test_a_tower_that_lacks_weights_is_not_filled_at_random(models, tmp_path):
     folder = Path(shutil.copytree(seeing_model("qwen3_5", models), tmp_path / "m"))
     rewrite(folder, lambda tensors: tensors.pop("model.visual.pos_embed.weight"))
     with pytest.raises(ValueError, match=r"lacks 1 weights .* model.visual.pos_embed"):
-        Tower(folder, FAMILIES["qwen3_5"], torch.device("cpu"), torch.float32, lambda: None)
+        Tower(folder, VISION["qwen3_5"], torch.device("cpu"), torch.float32, lambda: None)
 
 
 def test_the_processors_chat_template_serves_where_the_tokenizer_has_none(llama):

@@ -15,9 +15,9 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 from blockq.protocol.errors import SetupError
 from blockq.worker.engine.contract import Failed
-from blockq.worker.model.pooling import cpu
-from blockq.worker.model.pooling.files import pools
-from blockq.worker.model.pooling.load import load_pooling_model
+from blockq.worker.model.cpu.encoder import FusedEncoder
+from blockq.worker.model.pooling import load_pooling_model
+from blockq.worker.model.source.sentence_transformers.modules import pools
 from tests.pooling.driving import outcomes
 from tests.support.tiny_encoders import tiny_encoder, write_modules
 
@@ -152,7 +152,7 @@ def test_infinite_logit_is_no_score(engine_of, models, monkeypatch):
     def run(_, texts):
         return torch.tensor([[math.inf if len(text.ids) == 3 else 0.0] for text in texts])
 
-    monkeypatch.setattr(cpu.FusedEncoder, "run", run)
+    monkeypatch.setattr(FusedEncoder, "run", run)
     broken, fine = outcomes(engine, {"classify": "a"}, {"classify": "bc"})
     assert isinstance(broken, Failed) and "not finite" in broken.error and fine.score == 0.5
 

@@ -5,8 +5,8 @@ from transformers import AutoTokenizer
 
 from blockq import InvalidRequest
 from blockq.protocol.request import parse_request
-from blockq.worker.engine.pooling.reader import Reader
-from blockq.worker.model.pooling.files import Setup
+from blockq.worker.engine.pooling.tokenizer import InputTokenizer
+from blockq.worker.model.source.sentence_transformers.modules import Setup
 from tests.pooling.driving import outcomes
 from tests.support.tiny_encoders import tiny_encoder
 
@@ -17,7 +17,7 @@ PAIR = {"query": "Who", "document": LETTERS}
 @pytest.fixture(scope="module")
 def read(models):
     tokenizer = AutoTokenizer.from_pretrained(tiny_encoder("bert", models))
-    reader = Reader(tokenizer, Setup(prompts={"query": "Q:"}), 12, 259)
+    reader = InputTokenizer(tokenizer, Setup(prompts={"query": "Q:"}), 12, 259)
 
     def read(**fields):
         if fields.pop("as_ids", False):

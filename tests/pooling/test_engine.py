@@ -15,9 +15,10 @@ from blockq.protocol.errors import SetupError
 from blockq.protocol.request import parse_request
 from blockq.worker.engine.contract import Embedded, Failed, Task
 from blockq.worker.engine.counting import token_counter
-from blockq.worker.engine.pooling.reader import Reader
-from blockq.worker.model.pooling import build, cpu
-from blockq.worker.model.pooling.files import Setup, pools
+from blockq.worker.engine.pooling.tokenizer import InputTokenizer
+from blockq.worker.model import build
+from blockq.worker.model.cpu.encoder import FusedEncoder
+from blockq.worker.model.source.sentence_transformers.modules import Setup, pools
 from tests.pooling.driving import add, drain
 from tests.support.tiny_encoders import tiny_encoder, write_modules
 from tests.support.tiny_models import tiny_model
@@ -159,7 +160,7 @@ def test_text_is_cut_exactly_as_its_tokenizer_cuts_it(models):
     tokenizer = AutoTokenizer.from_pretrained(tiny_encoder("bert", models))
     for side, longest in [("right", 12), ("right", 13), ("left", 12)]:
         tokenizer.truncation_side = side
-        reader = Reader(tokenizer, Setup(), longest, 259)
+        reader = InputTokenizer(tokenizer, Setup(), longest, 259)
         texts = [("abcdefghijklm" * 200)[:length] for length in (1, 4, 5, 6, 9, 30, 2000)]
         for given in [[one] for one in texts] + [[a, b] for a in texts for b in texts[:-1]]:
             text, cut = reader.tokenize(given)
@@ -169,19 +170,19 @@ def test_text_is_cut_exactly_as_its_tokenizer_cuts_it(models):
 
 
 def test_path_that_fails_its_check_gives_way(engine_of, models, monkeypatch, caplog):
-    describe = build.describe
+    describe = build.describe_encoder
 
-    def wrongly(model):
-        (encoder := describe(model)).layers.reverse()
+    def wrongly(*given):
+        (encoder := describe(*given)).layers.reverse()
         return encoder
 
-    monkeypatch.setattr(build, "describe", wrongly)
+    monkeypatch.setattr(build, "describe_encoder", wrongly)
     assert engine_of(tiny_encoder("bert", models)).info.path == "general, padded"
     assert "differ from those of plain transformers" in caplog.text
 
 
 def test_priorities_aborts_and_a_text_that_breaks_its_step(engine_of, models, monkeypatch):
-    engine, run = engine_of(tiny_encoder("bert", models), threads=1), cpu.FusedEncoder.run
+    engine, run = engine_of(tiny_encoder("bert", models), threads=1), FusedEncoder.run
     started, go = threading.Event(), threading.Event()
 
     def held(self, texts):
@@ -191,7 +192,7 @@ def test_priorities_aborts_and_a_text_that_breaks_its_step(engine_of, models, mo
             raise MemoryError
         return run(self, texts) * (math.nan if len(texts[0].ids) == 6 else 1)
 
-    monkeypatch.setattr(cpu.FusedEncoder, "run", held)
+    monkeypatch.setattr(FusedEncoder, "run", held)
     engine.add([engine.prepare(Task(9, parse_request({"embed": "running"})))])
     started.wait(30)
     texts = ["a", "bad", "b", "none"]

@@ -25,6 +25,7 @@ _CONFIGS = {
     "electra": _SHAPE | {"embedding_size": 96},
     "modernbert": _SHAPE | {"local_attention": 20, "cls_token_id": 0, "sep_token_id": 2},
     "qwen3": _SHAPE | {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 80},
+    "qwen2": _SHAPE | {"num_key_value_heads": 1},
     "mistral": _SHAPE | {"num_key_value_heads": 1, "sliding_window": 24},
     "t5": {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 1, "num_heads": 2},
 }

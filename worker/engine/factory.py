@@ -5,9 +5,10 @@ import sys
 from dataclasses import replace
 from typing import Any
 
-from blockq.protocol.catalog import Model
+from blockq.protocol.catalog import ServedModel
 from blockq.protocol.errors import SetupError
 from blockq.settings.engine import EngineSettings, is_echo
+from blockq.settings.extras import missing_extra
 from blockq.worker.engine.contract import Engine
 
 
@@ -25,7 +26,7 @@ def build_engine(settings: EngineSettings) -> Engine[Any]:
     return engine
 
 
-def expected_model(settings: EngineSettings) -> Model | None:
+def expected_model(settings: EngineSettings) -> ServedModel | None:
     """What a worker would offer, with no `kinds`. It loads nothing, and imports no torch.
 
     None if only the worker can tell: behind --upstream, or if the model is not downloaded yet.
@@ -33,7 +34,7 @@ def expected_model(settings: EngineSettings) -> Model | None:
     if settings.upstream:
         return None
     if is_echo(name := settings.model):
-        return Model(name, aliases=settings.aliases, identities={name: name}, chat=True)
+        return ServedModel(name, aliases=settings.aliases, identities={name: name}, chat=True)
     try:
         from blockq.worker.model.source.identity import read_model
     except ModuleNotFoundError:  # building the engine says what to install
@@ -41,7 +42,7 @@ def expected_model(settings: EngineSettings) -> Model | None:
     return read_model(settings)
 
 
-def _has_changed(before: Model, after: Model) -> bool:
+def _has_changed(before: ServedModel, after: ServedModel) -> bool:
     """Then nobody knows which weights were loaded. The hub's cache only gains files."""
     if os.path.exists(os.path.expanduser(after.name)):
         return before != after
@@ -64,12 +65,10 @@ def _choose_engine(settings: EngineSettings) -> Engine[Any]:
     try:
         _hide_unused_triton()
         from blockq.worker.engine.local.build import build_local_engine
-        from blockq.worker.engine.pooling.build import build_pooling_engine
-        from blockq.worker.model.pooling.files import pools
+        from blockq.worker.engine.pooling.engine import build_pooling_engine
+        from blockq.worker.model.source.sentence_transformers.modules import pools
     except ModuleNotFoundError as error:
-        raise SetupError(
-            f"running a model needs {error.name}; in blockq's folder, run: pip install '.[worker]'"
-        ) from None
+        raise missing_extra("worker", "running a model", error.name) from None
     if not pools(settings.model):
         return build_local_engine(settings)
     if settings.lora:

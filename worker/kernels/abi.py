@@ -12,7 +12,7 @@ ZERO_QUANTUM = 128
 TAPS = 4
 RANK_ALIGN = 4
 ACTIVATIONS = ("silu", "gelu_tanh", "clamped")
-ENCODER_MLP_KINDS = ("gelu", "geglu", "swiglu")
+ENCODER_MLP_KINDS = (("gelu", False), ("gelu", True), ("silu", True))  # with whether it is gated
 
 
 class MatrixFormat(IntEnum):

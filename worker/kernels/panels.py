@@ -14,7 +14,7 @@ from blockq.worker.kernels.memory import Slabs, round_up
 
 Piece = tuple[Tensor, ...]  # some rows of a matrix: their weights, then any scales and offsets
 
-_FLOATS = {
+FLOAT_FORMATS = {
     torch.float32: MatrixFormat.F32,
     torch.bfloat16: MatrixFormat.BF16,
     torch.float16: MatrixFormat.F16,
@@ -56,7 +56,7 @@ class FloatPanels(Panels):
     ) -> None:
         super().__init__(kernels, shape)
         self._take(slabs, "data", self.inputs, dtype)
-        self.numbers["format"] = _FLOATS[dtype]
+        self.numbers["format"] = FLOAT_FORMATS[dtype]
 
     def write(self, rows: slice, piece: Piece) -> None:
         kernels = self.kernels

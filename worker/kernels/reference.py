@@ -1,5 +1,6 @@
-"""Attention in plain torch: the definition that every kernel is tested against."""
+"""Attention and pooling in plain torch: the definitions that every kernel is tested against."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -32,3 +33,28 @@ def attention(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptio
         scores = torch.cat([scores, sinks], -1)
     weights = scores.softmax(-1)[..., :length]
     return torch.einsum("hgqk,khd->qhgd", weights, value.float()).flatten(1, 2).to(query.dtype)
+
+
+def pool(
+    states: Tensor, counts: Sequence[int], skips: Sequence[int], modes: Sequence[str]
+) -> Tensor:
+    """`states` has the tokens of all texts in turn. The first `skips` of each are left out."""
+    lengths, skipped = (torch.tensor(each, device=states.device) for each in (counts, skips))
+    ends, texts = lengths.cumsum(0), torch.arange(len(counts), device=states.device)
+    text = texts.repeat_interleave(lengths, output_size=len(states))
+    place = torch.arange(len(states), device=states.device) - (ends - lengths)[text]
+    used, states = (place >= skipped[text])[:, None], states.float()
+
+    def reduce(values: Tensor, how: str = "sum") -> Tensor:
+        return torch.segment_reduce(values.float(), how, lengths=lengths, unsafe=True)
+
+    def by(mode: str) -> Tensor:
+        if mode in ("cls", "lasttoken"):
+            return states[ends - lengths + skipped if mode == "cls" else ends - 1]
+        if mode == "max":
+            return reduce(states.masked_fill(~used, -torch.inf), "max")
+        weights = used * (place[:, None] + 1 if mode == "weightedmean" else 1)
+        total = reduce(weights)
+        return reduce(states * weights) / (total.sqrt() if "sqrt" in mode else total)
+
+    return torch.cat([by(mode) for mode in modes], 1)

@@ -1,8 +1,11 @@
-"""Chooses the fastest path on which a model gives the right logits."""
+"""Chooses the fastest path on which a model gives the outputs of plain transformers."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
+
+import torch
 
 from blockq.protocol.errors import SetupError
 from blockq.settings.engine import EngineSettings
@@ -10,6 +13,7 @@ from blockq.worker.kernels.cpu import LEVEL_VARIABLE, ONEDNN, Kernels, best_kern
 from blockq.worker.kernels.levels import cpu_flags
 from blockq.worker.kernels.packer import Quantize
 from blockq.worker.model import probe
+from blockq.worker.model.cpu.encoder import FusedEncoder
 from blockq.worker.model.cpu.experts import discard_experts, pack_experts
 from blockq.worker.model.cpu.fused import FusedRunner
 from blockq.worker.model.cpu.kv import CpuKV
@@ -17,14 +21,20 @@ from blockq.worker.model.cpu.linear import pack_linears
 from blockq.worker.model.cpu.tiled_kv import TiledKV, tiles_pay
 from blockq.worker.model.cpu.weights import FusedWeights
 from blockq.worker.model.cuda.build import build_cuda_runner
-from blockq.worker.model.describe.decoder import Decoder, ExpertMlps
+from blockq.worker.model.cuda.encoder import PackedEncoder, attend_each
+from blockq.worker.model.describe.decoder import ExpertMlps
+from blockq.worker.model.describe.encoder import Encoder
 from blockq.worker.model.describe.families import describe
+from blockq.worker.model.describe.read_encoder import describe_encoder
+from blockq.worker.model.fallback import CannotPack, attempt, no_fallback
 from blockq.worker.model.kv import LayerShape, PagedKV, TorchKV
-from blockq.worker.model.load import LoadedModel
-from blockq.worker.model.runner import GeneralRunner, Runner
+from blockq.worker.model.load import LoadedModel, must_fit
+from blockq.worker.model.pooling import PoolingModel
+from blockq.worker.model.runner import PoolingRunner, Runner, TokenizedText
 from blockq.worker.model.states import divide_memory
 from blockq.worker.model.stock.adapters import adapted_layers
-from blockq.worker.model.stock.packing import CannotPack, packed_context, trace_layers
+from blockq.worker.model.stock.general import GeneralEncoder, GeneralRunner
+from blockq.worker.model.stock.packing import packed_context, trace_layers
 from blockq.worker.model.stock.recurrent import RecurrentLayers, RecurrentRunner, is_recurrent
 from blockq.worker.model.stock.widened import in_float32
 
@@ -56,11 +66,9 @@ def prepare_padded(loaded: LoadedModel, settings: EngineSettings) -> None:
     tokens = probe.text_tokens(loaded.tokenizer)
     expected = probe.plain_logits(module, tokens)
     _pack(module, kernels, settings.cpu_quantize)
-    try:
+    cure = "use its 16-bit checkpoint" if loaded.quantized else "leave out --quantize"
+    with no_fallback(f"{settings.model} cannot run quantized", cure):
         probe.check_rounding(probe.plain_logits(module, tokens), expected, settings.quantize)
-    except CannotPack as reason:
-        cure = "use its 16-bit checkpoint" if loaded.quantized else "leave out --quantize"
-        raise SetupError(f"{settings.model} cannot run quantized: {reason}; {cure}") from None
 
 
 def _pack(module: Any, kernels: Kernels | None, quantize: Quantize) -> None:
@@ -96,19 +104,13 @@ def _cpu_runner(loaded: LoadedModel, settings: EngineSettings) -> Runner:
             return _general_runner(loaded, settings, kernels)
         if "amx_bf16" in cpu_flags():
             logger.info("this CPU has AMX, which %s=%s would use", LEVEL_VARIABLE, ONEDNN)
-    try:
-        decoder = describe(loaded.stored) if kernels and loaded.stored is not None else None
-        if kernels and decoder:
-            return _fused_runner(loaded, decoder, settings, kernels)
-    except CannotPack as reason:
-        logger.warning("%s cannot take the fused path: %s", settings.model, reason)
-    decoder = None  # it holds the stored weights, which the general path may read anew
-    return _general_runner(loaded, settings, kernels)
+    fused = kernels and attempt("fused layers", partial(_fused_runner, loaded, settings, kernels))
+    return fused or _general_runner(loaded, settings, kernels)
 
 
-def _fused_runner(
-    loaded: LoadedModel, decoder: Decoder, settings: EngineSettings, kernels: Kernels
-) -> Runner:
+def _fused_runner(loaded: LoadedModel, settings: EngineSettings, kernels: Kernels) -> Runner | None:
+    if loaded.stored is None or not (decoder := describe(loaded.stored)):
+        return None
     context = packed_context(loaded.config, loaded.context)
     text = probe.text_tokens(loaded.tokenizer) if _rounds(loaded, settings) else None
     with in_float32(loaded.stored):
@@ -166,3 +168,53 @@ def _general_runner(
     )
     floats = recurrent.floats if recurrent else 0
     return runner(*divide_memory(size, floats, context, settings, loaded.device))
+
+
+def build_pooling_runner(
+    model: PoolingModel,
+    samples: list[TokenizedText],
+    device: torch.device,
+    dtype: torch.dtype,
+    settings: EngineSettings,
+) -> PoolingRunner:
+    """`samples` are the texts on which a path proves itself. The runner then owns the weights."""
+    module, setup, quantize = model.module, model.setup, settings.cpu_quantize
+    kernels = best_kernels(dtype) if device.type == "cpu" else None
+    if quantize != "none" and not kernels:
+        raise SetupError(f"--quantize {quantize} needs --device cpu and the C kernels")
+    expected = probe.plain_outputs(module, setup, samples)
+
+    def proven(make: Callable[..., PoolingRunner], *arguments: Any) -> PoolingRunner:
+        with must_fit(device):
+            runner = make(*arguments)
+            probe.check_outputs(runner.run(samples), expected, setup, dtype, quantize)
+        model.module = None
+        return runner
+
+    def packed() -> PoolingRunner:
+        encoder, tuned = describe_encoder(module, setup, model.longest), None
+        if kernels:
+            return proven(FusedEncoder, encoder, kernels, dtype, quantize)
+        if device.type == "cuda" and settings.cuda_path != "torch":
+            tuned = attempt("Triton kernels", partial(proven, _with_triton, encoder, device, dtype))
+        return tuned or proven(PackedEncoder, encoder, device, dtype, attend_each, "packed, torch")
+
+    if runner := attempt("packed layers", packed):
+        return runner
+    with must_fit(device):
+        module.to(device)
+        for parameter in module.parameters():  # not the buffers: those of RoPE need their precision
+            parameter.data = parameter.data.to(dtype)
+    if kernels:
+        pack_linears(module, kernels, quantize)
+    general = partial(GeneralEncoder, module, setup)
+    padded = attempt("padded batches", partial(proven, partial(general, pads=True)))
+    cure = "leave out --quantize" if quantize != "none" else "try --dtype float32"
+    with no_fallback(f"{settings.model} cannot run", cure):
+        return padded or proven(partial(general, pads=False))
+
+
+def _with_triton(encoder: Encoder, device: torch.device, dtype: torch.dtype) -> PoolingRunner:
+    from blockq.worker.kernels.cuda.encoder import attend_packed  # late, as Triton may be missing
+
+    return PackedEncoder(encoder, device, dtype, attend_packed, "packed, triton")

@@ -1,16 +1,20 @@
-"""Loads a model and its tokenizer, and settles the device, the dtype and the threads."""
+"""Loads a model and its tokenizer, and settles the device, the dtype and the threads.
+
+pooling.py loads embedders, rerankers and classifiers by the same means.
+"""
 
 import gc
 import logging
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from huggingface_hub import snapshot_download, try_to_load_from_cache
+from huggingface_hub import snapshot_download
 from transformers import AutoConfig
 
 from blockq.protocol.errors import SetupError
@@ -22,18 +26,20 @@ from blockq.worker.model import machine
 from blockq.worker.model.cuda.weights import move_weights
 from blockq.worker.model.source import checkpoint
 from blockq.worker.model.source.adapters import Adapter, base_of, read_adapter
-from blockq.worker.model.source.formats import GgufSource, ModelSource, QuantizedFolder, fingerprint
+from blockq.worker.model.source.formats import ModelSource, QuantizedFolder, fingerprint
 from blockq.worker.model.source.gguf.find import find_gguf
-from blockq.worker.model.source.hub import ModelFiles
+from blockq.worker.model.source.hub import ModelFiles, loading, local_folder, open_model
 from blockq.worker.model.source.quantized.layers import is_quantized
+from blockq.worker.model.stock import private
 from blockq.worker.model.stock.adapters import attach_adapters
 from blockq.worker.model.stock.packing import rope_settings
 from blockq.worker.model.stock.refusals import (
     auto_class,
+    load_stored,
     load_whole,
     model_class,
+    read_chat_tokenizer,
     read_config,
-    read_tokenizer,
 )
 from blockq.worker.model.stock.stand_in import stored_weight
 
@@ -76,16 +82,11 @@ class LoadedModel:
                 self.stored = _read_module(self.folder, self.dtype, self.generation_config)
             self.attach_adapters()
         if self.stored.device != self.device:
-            try:
+            with must_fit(self.device):
                 if self.quantized or self.to_fp8:
                     move_weights(self.stored, self.device, to_fp8=self.to_fp8, kernels=self.triton)
                 else:
                     self.stored.to(self.device)
-            except torch.OutOfMemoryError:
-                raise SetupError(
-                    f"the model does not fit in the memory of {self.device}; "
-                    "choose a smaller one, or serve it elsewhere and use --upstream"
-                ) from None
         return self.stored
 
     def attach_adapters(self) -> None:
@@ -101,9 +102,8 @@ class LoadedModel:
 
 
 def load_model(settings: EngineSettings) -> LoadedModel:
-    device = choose_device(settings.device)
+    device, dtype = set_up_torch(settings)
     _check_formats(settings, device)
-    torch.set_num_threads(settings.threads or default_threads())
     transformers.logging.disable_progress_bar()
     base = base_of(settings.model)
     places: dict[str | None, str] = {None: settings.model} if base else {}
@@ -123,7 +123,7 @@ def load_model(settings: EngineSettings) -> LoadedModel:
         config=stored.config,
         generation_config=stored.generation_config,
         device=device,
-        dtype=choose_dtype(settings.dtype, device),
+        dtype=dtype,
         context=context_length(stored.config),
         identity=f"{stored.config.model_type}-{sample}",
         folder=folder,
@@ -135,6 +135,24 @@ def load_model(settings: EngineSettings) -> LoadedModel:
     )
     loaded.attach_adapters()
     return loaded
+
+
+def set_up_torch(settings: EngineSettings) -> tuple[torch.device, torch.dtype]:
+    """Sets the threads, and gives the device and the dtype in which any model runs."""
+    device = _choose_device(settings.device)
+    torch.set_num_threads(settings.threads or default_threads())
+    return device, _choose_dtype(settings.dtype, device)
+
+
+@contextmanager
+def must_fit(device: torch.device) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise SetupError(
+            f"the model does not fit in the memory of {device}; "
+            "choose a smaller one, or serve it elsewhere and use --upstream"
+        ) from None
 
 
 def _check_formats(settings: EngineSettings, device: torch.device) -> None:
@@ -152,15 +170,14 @@ def load_tokenizer(name: str) -> tuple[Any, Any]:
     if base := base_of(name):
         tokenizer, config = load_tokenizer(base)
         return _adapters_tokenizer(name) or tokenizer, config
-    if parts := find_gguf(name):
-        source = GgufSource(parts)
+    if source := _gguf_source(name):
         return source.tokenizer(), source.config
-    place = str(Path(name).expanduser())
-    if not Path(place).exists():
-        with suppress(FileNotFoundError):
-            place = str(cached_folder(name))
-    config = AutoConfig.from_pretrained(place, trust_remote_code=False)
-    return read_tokenizer(place), config
+
+    def read(place: str, _: str) -> tuple[Any, Any]:
+        config = AutoConfig.from_pretrained(place, trust_remote_code=False)
+        return read_chat_tokenizer(place), config
+
+    return open_model(name, read)
 
 
 def _find_base(base: str | None, name: str) -> _Opened:
@@ -177,60 +194,36 @@ def _find_base(base: str | None, name: str) -> _Opened:
 def _adapters_tokenizer(name: str) -> Any:
     """Training often saves one, with the chat template that it used."""
     if ModelFiles(name).find("tokenizer_config.json") and ModelFiles(name).find("tokenizer.json"):
-        return read_tokenizer(str(Path(name).expanduser()))
+        return read_chat_tokenizer(str(Path(name).expanduser()))
     return None
 
 
 def _find(name: str) -> _Opened:
-    try:
-        return _open_source(GgufSource(parts)) if (parts := find_gguf(name)) else _find_folder(name)
-    except SetupError:
-        raise
-    except Exception as error:  # transformers and its file readers share no base class
-        cause = " ".join(str(error).split())[:400] or type(error).__name__
-        if name.lower().endswith("-gguf") and not Path(name).expanduser().exists():
-            cause = f"name one of its GGUF files too, as in {name}:Q4_K_M ({cause})"
-        raise SetupError(f"cannot load the model {name!r}: {cause}") from error
+    hint = ""
+    if name.lower().endswith("-gguf") and not Path(name).expanduser().exists():
+        hint = f"name one of its GGUF files too, as in {name}:Q4_K_M"
+    with loading(f"the model {name!r}", hint):
+        source = _gguf_source(name)
+        return _open_source(source) if source else open_model(name, _open)
 
 
-def _find_folder(name: str) -> _Opened:
-    """Tries the cache before the hub, so that a model once fetched starts with no network."""
-    path = Path(name).expanduser()
-    if path.is_dir():
-        if not (path / "config.json").is_file():
-            raise SetupError(f"the folder {name!r} holds no config.json, so it is not a model")
-        return _open(str(path))
-    if name.startswith(("/", ".", "~")) or name.count("/") > 1:
-        raise SetupError(f"the model folder {name!r} does not exist")
-    try:
-        return _open(str(cached_folder(name)))
-    except Exception as error:  # it may be absent, or there only in part
-        cached = error.with_traceback(None)
-    logger.info("fetching %s from the hub", name)
-    try:
-        return _open(name)
-    except ConnectionError:
-        if ModelFiles(name).has_weights():  # what is wrong with them says more
-            raise cached from None
-        raise
+def _gguf_source(name: str) -> ModelSource | None:
+    if not (parts := find_gguf(name)):
+        return None
+    from blockq.worker.model.source.gguf.source import GgufSource  # late, as its imports are slow
 
-
-def cached_folder(name: str) -> Path:
-    config = try_to_load_from_cache(name, "config.json")
-    if not isinstance(config, str):
-        raise FileNotFoundError(name)
-    return Path(config).parent
+    return GgufSource(parts)
 
 
 def _open_source(source: ModelSource) -> _Opened:
     return source.read(None), source.tokenizer(), source.path, source
 
 
-def _open(name: str) -> _Opened:
+def _open(name: str, _: str) -> _Opened:
     config = read_config(name)
     kind = auto_class(config)
-    folder = Path(name) if Path(name).is_dir() else cached_folder(name)
-    tokenizer = read_tokenizer(name)
+    folder = local_folder(name)
+    tokenizer = read_chat_tokenizer(name)
     if not tokenizer.encode("a", add_special_tokens=False):
         raise ValueError("it has no tokenizer files")
     if is_quantized(config):
@@ -239,14 +232,7 @@ def _open(name: str) -> _Opened:
             patterns = ["model*.safetensors", *shards, "generation_config.json"]
             folder = Path(snapshot_download(name, allow_patterns=patterns))
         return _open_source(QuantizedFolder(folder, config))
-    dtype = checkpoint.stored_dtype(folder)
-    module = load_whole(kind, name, config=config, dtype=dtype or "auto", trust_remote_code=False)
-    if checkpoint.stored_dtype(folder) != dtype:
-        # The weights have only now arrived. Open them as every later start will, or the config's
-        # dtype would round them, and give this start other answers and another identity.
-        del module
-        return _open(str(folder))
-    return module.eval().requires_grad_(False), tokenizer, folder, None
+    return load_stored(kind, name, config), tokenizer, folder, None
 
 
 def _read_module(folder: Path, dtype: torch.dtype, generation_config: Any) -> Any:
@@ -255,15 +241,13 @@ def _read_module(folder: Path, dtype: torch.dtype, generation_config: Any) -> An
     kind, own = model_class(config)
     # Given a folder, transformers keeps the whole file resident while it converts.
     plain = own is config and not hasattr(config, "quantization_config")
-    keeps_float32 = kind._keep_in_fp32_modules_strict or (
-        kind._keep_in_fp32_modules and dtype == torch.float16
-    )
-    if plain and not keeps_float32 and (tensors := checkpoint.read_converted(folder, dtype)):
+    converts = plain and not private.keeps_float32(kind, dtype)
+    if converts and (tensors := checkpoint.read_converted(folder, dtype)):
         module = load_whole(kind, None, config=config, state_dict=tensors, dtype=dtype)
         module.generation_config = generation_config
     else:
         module = load_whole(auto_class(config), str(folder), config=config, dtype=dtype)
-    return module.eval().requires_grad_(False)
+    return module
 
 
 def default_threads() -> int:
@@ -271,7 +255,7 @@ def default_threads() -> int:
     return int(wish) if wish.isdigit() and int(wish) else machine.allowed_threads()
 
 
-def choose_device(name: str) -> torch.device:
+def _choose_device(name: str) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     if name == "cpu":
@@ -286,7 +270,7 @@ def choose_device(name: str) -> torch.device:
     return device
 
 
-def choose_dtype(name: str, device: torch.device) -> torch.dtype:
+def _choose_dtype(name: str, device: torch.device) -> torch.dtype:
     if name != "auto":
         chosen: torch.dtype = getattr(torch, name)
         return chosen

@@ -16,15 +16,16 @@ import torch
 from torch import nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
-from transformers.quantizers.auto import get_hf_quantizer
 
 from blockq.worker.model.build import trace_general
 from blockq.worker.model.describe.families import describe
-from blockq.worker.model.pooling.files import pools
+from blockq.worker.model.fallback import CannotPack
+from blockq.worker.model.source.hub import one_line
 from blockq.worker.model.source.quantized.config import MODELOPT_FILE
 from blockq.worker.model.source.quantized.experts import check_experts
 from blockq.worker.model.source.quantized.layers import is_quantized, without_quantization
-from blockq.worker.model.stock.packing import CannotPack
+from blockq.worker.model.source.sentence_transformers.modules import pools
+from blockq.worker.model.stock import private
 from blockq.worker.model.stock.refusals import model_class, no_reports, read_config
 
 
@@ -52,7 +53,7 @@ def preflight(file: Path) -> Verdict:
                 shutil.copyfile(apart, Path(folder, MODELOPT_FILE))
             return _judge(folder)
         except Exception as error:  # transformers and its file readers share no base class
-            return Verdict(None, " ".join(str(error).split())[:400] or type(error).__name__)
+            return Verdict(None, one_line(error))
 
 
 def _judge(folder: str) -> Verdict:
@@ -64,7 +65,7 @@ def _judge(folder: str) -> Verdict:
     reason = f"{module.config.get_text_config().model_type} is not a family of the fused path"
     if quantized:
         check_experts(module)
-    elif options := _left_to_transformers(config):
+    elif options := private.kept_quantization(config):
         module.config.quantization_config, reason = options, "transformers runs its quantization"
     try:
         if describe(module):
@@ -79,19 +80,11 @@ def _judge(folder: str) -> Verdict:
     return Verdict("general", reason)
 
 
-def _left_to_transformers(config: Any) -> Any:
-    """How it keeps the layers quantized, if it does. It raises if a package for that is missing."""
-    quantizer, _, _ = get_hf_quantizer(config, None, None, True, {})
-    options = quantizer and quantizer.quantization_config
-    return None if getattr(options, "dequantize", False) else options
-
-
 def _hollow(kind: Any, config: Any) -> Any:
     """Each of its weights is a single zero, seen in the real shape."""
     if hasattr(config, "chunk_size"):
         config.chunk_size = 4  # Mamba-2 pads to it, which takes gigabytes at the real width
-    with torch.device("meta"):
-        module = kind._from_config(config, dtype=torch.float32, experts_implementation="eager")
+    module = private.without_weights(kind, config)
     for owner in module.modules():
         for name, weight in list(owner.named_parameters(recurse=False)):
             zeros = torch.zeros((), dtype=weight.dtype).expand(weight.shape)

@@ -1,14 +1,18 @@
-"""The checks at start-up that a faster path gives the logits of the plain model."""
+"""The checks at start-up that a faster path gives the outputs of the plain model."""
 
 import logging
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from blockq.worker.model.runner import Runner
+from blockq.worker.model.fallback import CannotPack, require_close
+from blockq.worker.model.runner import Runner, TokenizedText
+from blockq.worker.model.source.sentence_transformers.modules import Setup
 from blockq.worker.model.stock.adapters import choosing
-from blockq.worker.model.stock.packing import CannotPack
+from blockq.worker.model.stock.general import GeneralEncoder
+from blockq.worker.model.stock.widened import in_float32
 from blockq.worker.scheduling.chunk import Chunk
 
 logger = logging.getLogger(__name__)
@@ -29,6 +33,19 @@ _TEXT_LENGTH = 32
 # In nats a token, for each --quantize. With `none`, the weights were quantized in their file, and
 # only the activations are rounded here.
 _MOST_DIVERGENCE = {"none": 0.1, "int8": 0.1, "int4": 1.0}
+
+# Of uneven lengths, and one is longer than the window of ModernBERT's local layers.
+_POOLED_TEXTS = (
+    "Where do requests wait?",
+    "Requests wait in a queue until a worker has room for them.",
+    "A worker takes a block of requests, and runs them together.",
+    "The lighthouse keeper climbed ninety steps each evening, wound the clockwork, trimmed the "
+    "wick and wrote the weather into a green book. Passing ships knew nothing of him but the beam, "
+    "which crossed the water every twelve seconds. When the lamp was at last made automatic, he "
+    "stayed on in the cottage, kept bees, and still woke at dusk to see whether it had come on.",
+)
+_POOLED_TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.1}
+_ROUNDED_POOLED_TOLERANCE = {"int8": 0.25, "int4": 0.7}
 
 
 def probe_tokens(config: Any) -> Tensor:
@@ -87,8 +104,7 @@ def check(runner: Runner, config: Any, expected: Tensor, dtype: torch.dtype) -> 
     # A shift of a whole row changes no probability, and would hide or inflate the error.
     actual, expected = (rows - rows.mean(-1, keepdim=True) for rows in (actual, expected))
     difference = float((actual - expected).norm() / expected.norm())
-    if not difference <= _TOLERANCE[dtype]:
-        raise CannotPack(f"its packed logits differ from the plain ones by {difference:.1%}")
+    require_close("its packed logits differ from the plain ones", difference, _TOLERANCE[dtype])
 
 
 def check_rounding(actual: Tensor, expected: Tensor, quantize: str) -> None:
@@ -99,3 +115,28 @@ def check_rounding(actual: Tensor, expected: Tensor, quantize: str) -> None:
     if not divergence <= _MOST_DIVERGENCE[quantize]:
         raise CannotPack(f"{finding}, and at most {_MOST_DIVERGENCE[quantize]} is accepted")
     logger.info("the model is quantized: %s", finding)
+
+
+def pooled_inputs(pairs: bool) -> list[list[str]]:
+    """For a model that pools: each is one text, or a query and a document."""
+    return [[_POOLED_TEXTS[0], text] if pairs else [text] for text in _POOLED_TEXTS]
+
+
+def plain_outputs(module: Any, setup: Setup, texts: Sequence[TokenizedText]) -> Tensor:
+    """Of a model that pools, in float32, for each text alone."""
+    try:
+        with in_float32(module):
+            return GeneralEncoder(module, setup, pads=False).run(texts)
+    except RuntimeError:  # it uses its weights in some other way
+        return GeneralEncoder(module.float(), setup, pads=False).run(texts)
+
+
+def check_outputs(
+    actual: Tensor, expected: Tensor, setup: Setup, dtype: torch.dtype, quantize: str
+) -> None:
+    """Raises CannotPack unless these are the `plain_outputs`."""
+    # A logit may happen to be near zero, and its error is then no larger for that.
+    size = max(float(expected.norm()), expected.numel() ** 0.5 if setup.has_head else 0.0)
+    difference = float((actual.cpu() - expected).norm()) / size
+    tolerance = _ROUNDED_POOLED_TOLERANCE.get(quantize) or _POOLED_TOLERANCE[dtype]
+    require_close("its outputs differ from those of plain transformers", difference, tolerance)

@@ -1,21 +1,14 @@
-"""What the continuous engine needs of a model, and the runner for any stock one."""
+"""What the engines need of a model: a `Runner` to write text, and a `PoolingRunner` to read it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
 from ctypes import c_int
-from functools import partial
-from typing import Any
+from typing import NamedTuple, Protocol
 
-import torch
 from torch import Tensor
-from torch.utils.hooks import RemovableHandle
 
 from blockq.settings.engine import EngineSettings
-from blockq.worker.model.images.given import Embeddings, step_embeddings, step_grid
 from blockq.worker.model.kv import PagedKV
-from blockq.worker.model.stock.adapters import adapted_layers
-from blockq.worker.model.stock.packing import run_packed
 from blockq.worker.scheduling.chunk import Chunk
 
 # On a CPU, larger steps gain no throughput and make streams wait longer.
@@ -61,48 +54,16 @@ class Runner(ABC):
         """
 
 
-class GeneralRunner(Runner):
-    takes_embeddings = True
+class TokenizedText(NamedTuple):
+    ids: list[int]
+    types: list[int]  # which text of a pair each token belongs to, as the model counts
+    skip: int = 0  # tokens of a prompt that the pooling leaves out
 
-    def __init__(
-        self, module: Any, kv: PagedKV, context: int, settings: EngineSettings, path: str
-    ) -> None:
-        super().__init__(kv, context, settings, path)
-        self.module, self.adapted = module, bool(adapted_layers(module))
 
-    def forward(self, chunks: Sequence[Chunk]) -> Tensor:
-        tokens: list[int] = []
-        positions: list[int] = []
-        rows: list[int] = []
-        for chunk in chunks:
-            tokens += chunk.tokens
-            positions += range(chunk.start, chunk.start + len(chunk.tokens))
-            rows += range(len(tokens) - chunk.logits, len(tokens))
-        index = partial(torch.tensor, dtype=torch.long, device=self.kv.stores[0].device)
-        attend = partial(self._attend, self.kv.plan(chunks))
-        places = index(positions)
-        if grid := step_grid(chunks):
-            places = grid.places.to(places.device)
-        adapters = None
-        if any(chunk.adapter for chunk in chunks):
-            adapters = index([chunk.adapter for chunk in chunks for _ in chunk.tokens])
-        with self._replacing(step_embeddings(chunks)):
-            logits: Tensor = run_packed(
-                self.module, index(tokens), places, index(rows), attend, adapters
-            )
-        return logits.float()
+class PoolingRunner(Protocol):
+    path: str  # in words
+    step_tokens: int  # a good number for one call
+    lanes: int  # calls that should run at the same time, each on its share of the threads
 
-    def _replacing(self, embeddings: Embeddings | None) -> AbstractContextManager[Any]:
-        if embeddings is None:
-            return nullcontext()
-
-        def replace(_: Any, __: Any, looked_up: Tensor) -> None:
-            looked_up[0, embeddings.at] = embeddings.values.to(looked_up)
-
-        hook: RemovableHandle = self.module.get_input_embeddings().register_forward_hook(replace)
-        return hook
-
-    def _attend(self, plan: Any, *arguments: Any) -> Tensor:
-        if self.interrupt.value:
-            raise InterruptedError
-        return self.kv.attend(plan, *arguments)
+    def run(self, texts: Sequence[TokenizedText]) -> Tensor:
+        """For each text, its pooled state or its logits, in float32."""

@@ -11,14 +11,19 @@ from blockq.protocol.errors import Code, bad_field
 from blockq.protocol.images import images_of
 from blockq.worker.engine.contract import Task
 from blockq.worker.engine.text.encoder import Prompt, PromptEncoder
-from blockq.worker.model.images.families import CannotSee, family_of
+from blockq.worker.model.families import VISION, VisionFamily
 from blockq.worker.model.load import LoadedModel
 from blockq.worker.model.runner import Runner
+from blockq.worker.model.source.hub import one_line
 
 if TYPE_CHECKING:
     from blockq.worker.engine.images.prompts import ImagePrompts
 
 logger = logging.getLogger(__name__)
+
+
+class CannotSee(Exception):
+    """Why a model gets no images. It completes a sentence that begins with the model's name."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,8 +50,24 @@ def image_prompts(
         return NoImages(f"the model {name!r} {reason}")
 
 
+def vision_family(config: Any) -> VisionFamily:
+    """Raises CannotSee."""
+    kind, vision = config.model_type, getattr(config, "vision_config", None)
+    if vision is None:
+        raise CannotSee("reads only text")
+    if kind == "gemma3" or getattr(config.get_text_config(), "use_bidirectional_attention", None):
+        need = "attention in both directions within an image"
+    elif getattr(vision, "deepstack_visual_indexes", None):
+        need = "an image's features in several layers"
+    elif kind in VISION:
+        return VISION[kind]
+    else:
+        need = f"code for the images of {kind} models"
+    raise CannotSee(f"needs {need}, which blockq lacks; serve it elsewhere and use --upstream")
+
+
 def _open(name: str, loaded: LoadedModel, config: Any, runner: Runner | None) -> "ImagePrompts":
-    family = family_of(config)
+    family = vision_family(config)
     if runner is None:
         raise CannotSee("runs in padded batches, and images need --batching continuous")
     if not runner.takes_embeddings:
@@ -58,5 +79,4 @@ def _open(name: str, loaded: LoadedModel, config: Any, runner: Runner | None) ->
         processor = load_processor(name, loaded.folder, family, copy.deepcopy(loaded.tokenizer))
         return ImagePrompts(loaded, config, family, processor)
     except Exception as error:  # transformers and its file readers share no base class
-        cause = " ".join(str(error).split())[:300] or type(error).__name__
-        raise CannotSee(f"has no image processor that loads ({cause})") from error
+        raise CannotSee(f"has no image processor that loads ({one_line(error)})") from error

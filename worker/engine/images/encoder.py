@@ -14,7 +14,7 @@ from blockq.protocol.images import Image
 from blockq.protocol.request import PRIORITIES, Priority, Request
 from blockq.worker.engine.images.fair_lock import FairLock
 from blockq.worker.engine.images.pixels import decode
-from blockq.worker.model.images.families import Family
+from blockq.worker.model.families import VisionFamily
 from blockq.worker.model.images.tower import Tower
 from blockq.worker.model.load import LoadedModel
 
@@ -33,7 +33,7 @@ class ImageEncoder:
     """The tower and the engine's steps each use all the cores, so they take turns with `cores`."""
 
     def __init__(
-        self, loaded: LoadedModel, family: Family, processor: Any, placeholder: int
+        self, loaded: LoadedModel, family: VisionFamily, processor: Any, placeholder: int
     ) -> None:
         self.cores = FairLock()
         self.encoded = 0  # images, since the start

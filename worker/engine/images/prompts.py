@@ -14,13 +14,15 @@ from blockq.worker.engine.images.encoder import Encoded, ImageEncoder
 from blockq.worker.engine.images.pixels import open_picture
 from blockq.worker.engine.text.chat import ChatTemplate
 from blockq.worker.engine.text.encoder import Prompt, PromptEncoder
-from blockq.worker.model.images.families import Family
+from blockq.worker.model.families import VisionFamily
 from blockq.worker.model.images.given import Embeddings, Given, Grid
 from blockq.worker.model.load import LoadedModel
 
 
 class ImagePrompts:
-    def __init__(self, loaded: LoadedModel, config: Any, family: Family, processor: Any) -> None:
+    def __init__(
+        self, loaded: LoadedModel, config: Any, family: VisionFamily, processor: Any
+    ) -> None:
         self.images = ImageEncoder(loaded, family, processor, config.image_token_id)
         tokenizer = processor.tokenizer
         tokenizer.chat_template = processor.chat_template or tokenizer.chat_template

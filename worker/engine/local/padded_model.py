@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.modeling_outputs import BaseModelOutput
 
 from blockq.worker.model.probe import probe_tokens
+from blockq.worker.model.stock import private
 from blockq.worker.model.stock.adapters import choosing
 
 logger = logging.getLogger(__name__)
@@ -121,7 +121,7 @@ class PaddedModel:
         if self._cache_name:
             inputs[self._cache_name] = batch.cache
         if batch.encoded is not None:
-            inputs["encoder_outputs"] = BaseModelOutput(batch.encoded)
+            inputs["encoder_outputs"] = private.encoder_outputs(batch.encoded)
             inputs["attention_mask"] = batch.encoded_mask
             inputs["decoder_input_ids"] = batch.tokens[:, new]
         else:

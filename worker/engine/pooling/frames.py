@@ -6,34 +6,36 @@ from typing import Any, NamedTuple, Protocol
 
 from tokenizers import Tokenizer
 
-from blockq.worker.model.pooling.chat import ChatTemplate
-from blockq.worker.model.pooling.runner import Text
+from blockq.worker.model.runner import TokenizedText
+from blockq.worker.model.source.sentence_transformers.template import TextTemplate
 
-Part = list[Any]  # a text, with an item for each of its tokens
+Pieces = list[Any]  # a text, with an item for each of its tokens
 
 
-class Prompt(NamedTuple):
+class Instruction(NamedTuple):
     text: str = ""
     task: str | None = None  # `query` or `document`, if the request says which its text is
 
 
-class Frame(Protocol):
+class Framing(Protocol):
     """For one text, or for a pair."""
 
     cuts: bool  # whether `join` itself cuts the end of parts that are too long
 
-    def lead(self, prompt: Prompt) -> str:
+    def lead(self, prompt: Instruction) -> str:
         """What becomes the start of the first text."""
 
-    def split(self, text: str) -> Part: ...
+    def split(self, text: str) -> Pieces: ...
 
-    def around(self, prompt: Prompt) -> tuple[list[int], list[int]]:
+    def around(self, prompt: Instruction) -> tuple[list[int], list[int]]:
         """The tokens before the first text, and those after the last."""
 
-    def size(self, prompt: Prompt) -> int:
+    def size(self, prompt: Instruction) -> int:
         """The tokens that it adds."""
 
-    def join(self, parts: Sequence[Part], prompt: Prompt, longest: int) -> tuple[Text, bool]:
+    def join(
+        self, parts: Sequence[Pieces], prompt: Instruction, longest: int
+    ) -> tuple[TokenizedText, bool]:
         """With whether it cut them."""
 
 
@@ -45,7 +47,7 @@ class _Slot(NamedTuple):
     type: int
 
 
-class TokenFrame:
+class TokenFraming:
     """Its parts are token ids."""
 
     cuts = False
@@ -62,63 +64,67 @@ class TokenFrame:
         if end is not None and slots[-1].token != end:
             slots.append(_Slot(None, end, slots[-1].type))
 
-    def lead(self, prompt: Prompt) -> str:
+    def lead(self, prompt: Instruction) -> str:
         return prompt.text
 
-    def split(self, text: str) -> Part:
+    def split(self, text: str) -> Pieces:
         return _ids(self._tokenizer, text)
 
-    def around(self, prompt: Prompt) -> tuple[list[int], list[int]]:
+    def around(self, prompt: Instruction) -> tuple[list[int], list[int]]:
         tokens = [slot.token for slot in self._slots]
         return tokens[: tokens.index(-1)], tokens[len(tokens) - tokens[::-1].index(-1) :]
 
-    def size(self, prompt: Prompt) -> int:
+    def size(self, prompt: Instruction) -> int:
         return len(self._slots) - self._texts
 
-    def join(self, parts: Sequence[Part], prompt: Prompt, longest: int) -> tuple[Text, bool]:
+    def join(
+        self, parts: Sequence[Pieces], prompt: Instruction, longest: int
+    ) -> tuple[TokenizedText, bool]:
         ids, types = list[int](), list[int]()
         for slot in self._slots:
             own = [slot.token] if slot.text is None else parts[slot.text]
             ids += own
             types += [slot.type] * len(own)
-        return Text(ids, types), False
+        return TokenizedText(ids, types), False
 
 
-class ChatFrame:
+class ChatFraming:
     """Its parts are stretches of text, since a template may change a text before it is read."""
 
     cuts = True
 
-    def __init__(self, tokenizer: Tokenizer, texts: int, template: ChatTemplate) -> None:
+    def __init__(self, tokenizer: Tokenizer, texts: int, template: TextTemplate) -> None:
         self._tokenizer, self._texts, self._template = tokenizer, texts, template
-        self._known: dict[Prompt, tuple[list[int], list[int], int]] = {}
+        self._known: dict[Instruction, tuple[list[int], list[int], int]] = {}
 
-    def lead(self, prompt: Prompt) -> str:
+    def lead(self, prompt: Instruction) -> str:
         return ""  # the prompt is a system message
 
-    def split(self, text: str) -> Part:
+    def split(self, text: str) -> Pieces:
         offsets = self._tokenizer.encode_batch([text], add_special_tokens=False)[0].offsets
         bounds = [0, *(start for start, _ in offsets[1:]), len(text)]
         return [text[start:end] for start, end in pairwise(bounds)] if text else []
 
-    def around(self, prompt: Prompt) -> tuple[list[int], list[int]]:
+    def around(self, prompt: Instruction) -> tuple[list[int], list[int]]:
         return self._measure(prompt)[:2]
 
-    def size(self, prompt: Prompt) -> int:
+    def size(self, prompt: Instruction) -> int:
         return self._measure(prompt)[2]
 
-    def join(self, parts: Sequence[Part], prompt: Prompt, longest: int) -> tuple[Text, bool]:
+    def join(
+        self, parts: Sequence[Pieces], prompt: Instruction, longest: int
+    ) -> tuple[TokenizedText, bool]:
         ids = self._render(["".join(part) for part in parts], prompt)
         if cut := len(ids) > longest:  # the ending stays: it holds the token that is pooled
             ending = self.around(prompt)[1] if self._template.keeps_ending else []
             ids = ids[: longest - len(ending)] + ending
-        return Text(ids, [0] * len(ids)), cut
+        return TokenizedText(ids, [0] * len(ids)), cut
 
-    def _render(self, texts: Sequence[str], prompt: Prompt) -> list[int]:
+    def _render(self, texts: Sequence[str], prompt: Instruction) -> list[int]:
         text = self._template.render(texts, *prompt)
         return _ids(self._tokenizer, text, self._template.wants_special_tokens(text))
 
-    def _measure(self, prompt: Prompt) -> tuple[list[int], list[int], int]:
+    def _measure(self, prompt: Instruction) -> tuple[list[int], list[int], int]:
         """What two texts with no token in common leave the same is the template's."""
         if prompt not in self._known:
             one, two = (self._render([text] * self._texts, prompt) for text in ("0", "1 2 3 4"))

@@ -4,11 +4,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from blockq.protocol.errors import SetupError
 from blockq.worker.engine.sampling.cutoffs import NO_CUTOFF, Cutoff, cut_batch
 from blockq.worker.engine.sampling.draw import GROUP, Draws, Sampler, Sampling, draws_of, to_device
 from blockq.worker.engine.sampling.guide import Mask
-from blockq.worker.model.cuda.fallback import attempt
+from blockq.worker.model.fallback import CannotPack, attempt, no_fallback
 
 _CHECKED = (NO_CUTOFF, Cutoff(0, 0.6, 0), Cutoff(20, 0.8, 0), Cutoff(0, 1, 0.2))
 
@@ -55,7 +54,8 @@ def device_sampler(device: torch.device, vocabulary: int, *, kernel: bool) -> Sa
         found = attempt(
             "the sampling kernel", lambda: _checked(KernelSampler(), device, vocabulary)
         )
-    return found or _checked(TorchSampler(), device, vocabulary)
+    with no_fallback("sampling cannot run", "try --device cpu"):
+        return found or _checked(TorchSampler(), device, vocabulary)
 
 
 def _checked(sampler: Sampler, device: torch.device, vocabulary: int) -> Sampler:
@@ -71,5 +71,5 @@ def _checked(sampler: Sampler, device: torch.device, vocabulary: int) -> Sampler
         own.restrict(given, masks)
         results.append(own.sample(given, draws).tolist())
     if results[0] != results[1]:
-        raise SetupError(f"{device} draws the tokens {results[0]}, and the CPU {results[1]}")
+        raise CannotPack(f"{device} draws the tokens {results[0]}, and the CPU {results[1]}")
     return sampler

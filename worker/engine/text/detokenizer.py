@@ -4,13 +4,12 @@ import re
 from functools import cache
 
 from transformers import PreTrainedTokenizerBase
-from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from blockq.protocol.result import Token
+from blockq.worker.model.stock.private import BYTE_OF_LETTER
 
 _REPLACEMENT = "\ufffd"
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
-_BYTE_OF_LETTER = {letter: byte for byte, letter in bytes_to_unicode().items()}  # byte-level BPE
 
 
 class Vocabulary:
@@ -53,8 +52,8 @@ class Vocabulary:
             spelling = str(self._tokenizer.convert_ids_to_tokens(token))
             if token in self.bytes:
                 described["bytes"] = [int(spelling[3:5], 16)]
-            elif set(spelling) <= _BYTE_OF_LETTER.keys():
-                described["bytes"] = [_BYTE_OF_LETTER[letter] for letter in spelling]
+            elif set(spelling) <= BYTE_OF_LETTER.keys():
+                described["bytes"] = [BYTE_OF_LETTER[letter] for letter in spelling]
             else:
                 described["bytes"] = list(described["token"].encode())
         return described

@@ -10,8 +10,9 @@ from blockq.worker.kernels.cpu import Kernels
 from blockq.worker.kernels.grouped import Weight
 from blockq.worker.kernels.matrix import address
 from blockq.worker.kernels.packer import Packer, Quantize
-from blockq.worker.model.describe.decoder import Activation, ExpertMlps
+from blockq.worker.model.describe.decoder import ExpertMlps
 from blockq.worker.model.describe.families import describe_experts
+from blockq.worker.model.describe.parts import Activation
 from blockq.worker.model.source.checkpoint import discard, release
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
+from transformers import Conv1D
 
 from blockq.worker.kernels.cpu import Kernels
 from blockq.worker.kernels.memory import trim_heap

@@ -9,25 +9,23 @@ from blockq.worker.kernels import abi
 from blockq.worker.kernels.cpu import Kernels
 from blockq.worker.kernels.grouped import GroupedWeight, Weight, same_format
 from blockq.worker.kernels.low_rank import PackedLowRanks
-from blockq.worker.kernels.matrix import PackedMatrix, pad
-from blockq.worker.kernels.memory import round_up, trim_heap
-from blockq.worker.kernels.packer import Packer, Quantize, vocabulary_format
+from blockq.worker.kernels.matrix import pad
+from blockq.worker.kernels.memory import trim_heap
+from blockq.worker.kernels.packer import Quantize, vocabulary_format
 from blockq.worker.kernels.reference import AttentionOptions
 from blockq.worker.model.cpu.experts import PackedExperts, activation_struct
+from blockq.worker.model.cpu.parts import PackedParts, bias_of
 from blockq.worker.model.describe.decoder import (
     Attention,
     Decoder,
+    DecoderLayer,
     DeltaRule,
     ExpertMlps,
     Experts,
-    Layer,
-    Linear,
-    Mlp,
-    Norm,
 )
-from blockq.worker.model.source.checkpoint import release
+from blockq.worker.model.describe.parts import Linear, Mlp, Norm
+from blockq.worker.model.fallback import CannotPack
 from blockq.worker.model.stock.adapters import low_ranks_of
-from blockq.worker.model.stock.packing import CannotPack
 from blockq.worker.model.stock.stand_in import StoredMatrix, stored_weight
 
 
@@ -49,9 +47,9 @@ class FusedWeights:
         adapter_count: int = 0,
     ) -> None:
         self.kernels, self.shapes = kernels, decoder.caches
-        self._packer = Packer(kernels, dtype, release)
+        self._parts = PackedParts(kernels, dtype)
         self._quantize, self._packed = quantize, packed
-        self._kept: list[Tensor | PackedMatrix | PackedExperts] = []
+        self._kept: list[PackedExperts] = []
         self._adapter_count, self._to_adapt = adapter_count, set(adapted)
         self._low_ranks: list[PackedLowRanks] = []
         self._state_floats = 0
@@ -59,7 +57,7 @@ class FusedWeights:
         self.attentions: dict[int, tuple[int, AttentionOptions]] = {}  # by layer, with the cache
         self.layers = [self._layer(*each) for each in enumerate(decoder.layers)]
         embedding = self._matrix([decoder.embedding], vocabulary_format(quantize))
-        if decoder.head.weight is decoder.embedding.weight and _bias(decoder.head) is None:
+        if decoder.head.weight is decoder.embedding.weight and bias_of(decoder.head) is None:
             head = self._adapt(abi.MatrixStruct.from_buffer_copy(embedding), [decoder.head])
         else:
             head = self._matrix([decoder.head], vocabulary_format(quantize))
@@ -69,8 +67,8 @@ class FusedWeights:
             embedding=embedding,
             head=head,
             final_norm=self._norm(decoder.norm),
-            frequencies=self._vector(frequencies),
-            turn_scales=self._vector(torch.tensor(scales)),
+            frequencies=self._parts.vector(frequencies),
+            turn_scales=self._parts.vector(torch.tensor(scales)),
             frequency_count=len(frequencies),
             state_floats=self._state_floats,
             layer_count=len(self.layers),
@@ -101,7 +99,7 @@ class FusedWeights:
             return StoredMatrix(table).look_up(ids).mul_(scale)
         return table.detach().index_select(0, ids).float().mul_(scale)
 
-    def _layer(self, index: int, layer: Layer) -> abi.LayerStruct:
+    def _layer(self, index: int, layer: DecoderLayer) -> abi.LayerStruct:
         mixer = layer.mixer.body
         out = abi.LayerStruct(
             before_mixer=self._norm(layer.mixer.before),
@@ -128,7 +126,7 @@ class FusedWeights:
             out.before_mlp, out.after_mlp = self._norm(mlp.before), self._norm(mlp.after)
             if weigher := mlp.body.weigher:
                 row = StoredMatrix(stored_weight(weigher.weight)).look_up(torch.tensor(0))
-                out.weigher = self._vector(row)
+                out.weigher = self._parts.vector(row)
         if experts := layer.experts:
             out.experts = self._experts(experts.body)
             out.before_router = self._norm(experts.body.router_norm or experts.before)
@@ -164,9 +162,9 @@ class FusedWeights:
             raise CannotPack(f"its convolution is longer than {abi.TAPS} tokens")
         taps = pad(rule.taps.flip(1), len(rule.taps), abi.TAPS).flip(1)
         delta = abi.DeltaStruct(
-            taps=self._vector(taps.T.flatten()),
-            rates=self._vector(rule.rates),
-            time_bias=self._vector(rule.time_bias),
+            taps=self._parts.vector(taps.T.flatten()),
+            rates=self._parts.vector(rule.rates),
+            time_bias=self._parts.vector(rule.time_bias),
             norm=self._norm(rule.norm),
             offset=self._state_floats,
             key_heads=rule.key_heads,
@@ -178,14 +176,7 @@ class FusedWeights:
         return delta
 
     def _mlp(self, mlp: Mlp) -> abi.MlpStruct:
-        if mlp.gated:
-            weights, bias = [stored_weight(own.weight) for own in mlp.up], _bias(*mlp.up)
-            gate, up = weights if len(weights) == 2 else _halves(weights[0])
-            biases = () if bias is None else bias.chunk(2)
-            first = self._keep(self._packer.pack_gated(gate, up, biases, quantize=self._quantize))
-            self._adapt(first, mlp.up, gated=True)
-        else:
-            first = self._matrix(mlp.up, self._quantize)
+        first = self._matrix(mlp.up, self._quantize, gated=mlp.gated)
         down = self._matrix([mlp.down], self._quantize)
         return abi.MlpStruct(first, down, activation_struct(mlp.activation), mlp.gated)
 
@@ -193,22 +184,24 @@ class FusedWeights:
         count = len(experts.mlps.down)
         if not 0 < experts.chosen <= count:
             raise CannotPack(f"it chooses {experts.chosen} of {count} experts")
-        packed = PackedExperts(experts.mlps, self._packer, self._quantize)
+        packed = PackedExperts(experts.mlps, self._parts.packer, self._quantize)
         self._kept.append(packed)
         self._packed(experts.mlps)
         return abi.ExpertsStruct(
             router=self._matrix([experts.router], "none"),  # an error here picks another expert
             each=packed.each,
-            scales=self._vector(experts.scales),
+            scales=self._parts.vector(experts.scales),
             count=count,
             chosen=experts.chosen,
             normalized=experts.normalized,
         )
 
-    def _matrix(self, linears: Sequence[Linear], quantize: Quantize) -> abi.MatrixStruct:
-        weights = [stored_weight(own.weight) for own in linears]
-        matrix = self._packer.pack(weights, _bias(*linears), quantize=quantize)
-        return self._adapt(self._keep(matrix), linears)
+    def _matrix(
+        self, linears: Sequence[Linear], quantize: Quantize, *, gated: bool = False
+    ) -> abi.MatrixStruct:
+        matrix = self._parts.matrix(linears, quantize, gated=gated)
+        trim_heap()
+        return self._adapt(matrix, linears, gated=gated)
 
     def _adapt(
         self, matrix: abi.MatrixStruct, linears: Sequence[Linear], *, gated: bool = False
@@ -222,38 +215,11 @@ class FusedWeights:
             matrix.low_ranks = self._low_ranks[-1].address
         return matrix
 
-    def _keep(self, matrix: PackedMatrix) -> abi.MatrixStruct:
-        self._kept.append(matrix)
-        trim_heap()
-        return matrix.struct
-
     def _norm(self, norm: Norm | None) -> abi.NormStruct:
         if norm is None:
             return abi.NormStruct()
-        weight, bias = self._vector(norm.weight), self._vector(norm.bias)
+        weight, bias = self._parts.vector(norm.weight), self._parts.vector(norm.bias)
         return abi.NormStruct(weight, bias, norm.epsilon, norm.centered)
-
-    def _vector(self, values: Tensor | None) -> int | None:
-        if values is None:
-            return None
-        padded = pad(values.float(), round_up(len(values), abi.ALIGN)).clone()
-        self._kept.append(padded)
-        return padded.data_ptr()
-
-
-def _bias(*linears: Linear) -> Tensor | None:
-    if getattr(linears[0], "bias", None) is None:
-        return None
-    return torch.cat([own.bias for own in linears])
-
-
-def _halves(weight: Weight) -> Sequence[Weight]:
-    if isinstance(weight, Tensor):
-        return weight.chunk(2)
-    half, read = len(weight) // 2, weight.read
-    shape, layout, order = (half, weight.shape[1]), weight.layout, weight.order
-    second = GroupedWeight(shape, layout, lambda start, end: read(half + start, half + end), order)
-    return GroupedWeight(shape, layout, read, order), second
 
 
 def _runs_of_one_format(linears: Sequence[Linear]) -> list[list[Linear]]:

@@ -11,9 +11,10 @@ from blockq.worker.kernels.cuda.layers import HeadNorms, add_norm, gate, rotate_
 from blockq.worker.model.cuda.experts import GroupedExperts
 from blockq.worker.model.cuda.kv import Plan, TritonKV
 from blockq.worker.model.cuda.weights import Product, merged
-from blockq.worker.model.describe.decoder import Attention, DeltaRule, Experts, Mlp, Norm, Rotary
+from blockq.worker.model.describe.decoder import Attention, DeltaRule, Experts, Rotary
+from blockq.worker.model.describe.parts import Mlp, Norm
+from blockq.worker.model.fallback import CannotPack
 from blockq.worker.model.stock.adapters import LowRanks
-from blockq.worker.model.stock.packing import CannotPack
 
 
 class StepContext(NamedTuple):

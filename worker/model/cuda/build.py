@@ -11,13 +11,14 @@ from torch import Tensor
 from blockq.settings.engine import EngineSettings
 from blockq.worker.kernels.reference import AttentionOptions
 from blockq.worker.model import probe
-from blockq.worker.model.cuda.fallback import attempt
 from blockq.worker.model.cuda.memory import Build, fitted_runner
 from blockq.worker.model.describe.families import describe
+from blockq.worker.model.fallback import attempt
 from blockq.worker.model.kv import MIB, LayerShape, TorchKV, count_pages
 from blockq.worker.model.load import LoadedModel
-from blockq.worker.model.runner import GeneralRunner, Runner
+from blockq.worker.model.runner import Runner
 from blockq.worker.model.states import divide_memory
+from blockq.worker.model.stock.general import GeneralRunner
 from blockq.worker.model.stock.packing import packed_context, run_packed, trace_layers
 from blockq.worker.model.stock.recurrent import is_recurrent
 

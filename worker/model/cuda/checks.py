@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from blockq.worker.kernels.reference import AttentionOptions
-from blockq.worker.model.cuda.fallback import compare
 from blockq.worker.model.cuda.graphs import Graphs
 from blockq.worker.model.cuda.kv import PLAIN, AttentionExtras, TritonKV
 from blockq.worker.model.cuda.layout import Room, StepColumns
 from blockq.worker.model.cuda.runner import CudaRunner
+from blockq.worker.model.fallback import compare
 from blockq.worker.model.kv import PAGE_SIZE, LayerShape, TorchKV
 from blockq.worker.scheduling.chunk import Chunk
 

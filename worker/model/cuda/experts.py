@@ -9,11 +9,10 @@ from torch import Tensor, nn
 from blockq.worker.kernels.cuda import experts as kernels
 from blockq.worker.kernels.cuda.layers import gate
 from blockq.worker.kernels.cuda.quantized import Codes
-from blockq.worker.model.cuda.fallback import compare
 from blockq.worker.model.cuda.weights import join, join_codes
 from blockq.worker.model.describe.decoder import ExpertMlps, Stack
 from blockq.worker.model.describe.families import describe_experts
-from blockq.worker.model.stock.packing import CannotPack
+from blockq.worker.model.fallback import CannotPack, compare
 from blockq.worker.model.stock.stand_in import StandIn
 
 _TOLERANCE = 0.1  # the plain experts may round their rows to FP8

@@ -14,15 +14,16 @@ from blockq.worker.model.cuda.branches import (
     product_of,
 )
 from blockq.worker.model.cuda.kv import Plan, TritonKV
-from blockq.worker.model.describe.decoder import Attention, Decoder, Layer, Norm, Rotary
+from blockq.worker.model.describe.decoder import Attention, Decoder, DecoderLayer, Rotary
+from blockq.worker.model.describe.parts import Norm
+from blockq.worker.model.fallback import CannotPack
 from blockq.worker.model.stock.adapters import choosing, low_ranks_of
-from blockq.worker.model.stock.packing import CannotPack
 
 
 class _FusedLayer:
     """What a branch adds is passed on as `change`, so that the next norm's kernel can add it."""
 
-    def __init__(self, layer: Layer, branch_scale: float, state_start: int) -> None:
+    def __init__(self, layer: DecoderLayer, branch_scale: float, state_start: int) -> None:
         self._layer, self._branch_scale, own = layer, branch_scale, layer.mixer.body
         self._mixer = (
             AttentionBranch(own) if isinstance(own, Attention) else DeltaBranch(own, state_start)

@@ -14,8 +14,8 @@ from blockq.worker.kernels.cuda import layers
 from blockq.worker.kernels.cuda.attention import LARGEST_HEAD, PagedAttention, Work, agree_on_tiling
 from blockq.worker.kernels.reference import AttentionOptions
 from blockq.worker.model.cuda.layout import Room, Sections, StepColumns, lay_out, spans
+from blockq.worker.model.fallback import CannotPack
 from blockq.worker.model.kv import PAGE_SIZE, LayerShape, PagedKV
-from blockq.worker.model.stock.packing import CannotPack
 from blockq.worker.scheduling.chunk import Chunk
 
 _FLASH_MODULE = "flash_attn_interface"

@@ -1,32 +1,18 @@
-"""A decoder as data, from which the fused paths are built. describe.py reads one from a model.
-
-Matrices are the model's own modules, so a description copies none, and an adapter finds its
-target by identity. Where several stand in a tuple, their outputs lie end to end.
-"""
+"""A decoder as data, from which the fused paths are built. families.py reads one from a model."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Generic, Literal, TypeVar
+from typing import Generic, TypeVar
 
 from torch import Tensor
 
 from blockq.worker.kernels.grouped import Weight
 from blockq.worker.kernels.reference import AttentionOptions
+from blockq.worker.model.describe.parts import Activation, Linear, Mlp, Norm
 from blockq.worker.model.kv import LayerShape
 
-Linear = Any  # a module with a `weight` of [outputs, inputs], and perhaps a `bias`
 Stack = Tensor | Sequence[Weight]  # [experts, outputs, inputs]; a tensor may be a strided view
 Body = TypeVar("Body", covariant=True)
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class Norm:
-    """`x / sqrt(mean(x²) + epsilon) * weight + bias`"""
-
-    weight: Tensor  # float32, with any constant of the family, such as Gemma's 1, folded in
-    epsilon: float
-    bias: Tensor | None = None
-    centered: bool = False  # the mean is taken from x first
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -35,15 +21,6 @@ class Rotary:
 
     frequencies: Tensor
     scale: float  # of the cosines and sines
-
-
-@dataclass(frozen=True, slots=True)
-class Activation:
-    """`clamped` is `g * sigmoid(slope * g) * (u + 1)`, with g below `limit` and u within it."""
-
-    kind: Literal["silu", "gelu_tanh", "clamped"]
-    slope: float = 0.0
-    limit: float = 0.0
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -88,15 +65,6 @@ class DeltaRule:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Mlp:
-    up: tuple[Linear, ...]  # if `gated`, the first half of the outputs is the gate
-    down: Linear
-    activation: Activation
-    gated: bool = True
-    weigher: Linear | None = None  # the sigmoid of its one output scales the result
-
-
-@dataclass(frozen=True, slots=True, eq=False)
 class ExpertMlps:
     """Gated MLPs of one shape."""
 
@@ -129,7 +97,7 @@ class Branch(Generic[Body]):
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Layer:
+class DecoderLayer:
     """The mixer, then the MLP and the experts side by side, then `token_mlp`."""
 
     mixer: Branch[Attention] | Branch[DeltaRule]
@@ -154,7 +122,7 @@ class TokenInputs:
 @dataclass(frozen=True, slots=True, eq=False)
 class Decoder:
     embedding: Linear
-    layers: tuple[Layer, ...]
+    layers: tuple[DecoderLayer, ...]
     norm: Norm
     head: Linear
     embedding_scale: float = 1.0

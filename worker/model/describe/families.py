@@ -1,56 +1,30 @@
-"""Reads a `Decoder` from a transformers model.
+"""Reads a `Decoder` from a transformers model. Most of a family's build shows in its modules."""
 
-Most of a family's build shows in its modules. `FAMILIES` lists those that were compared with
-transformers over long sequences, since the check at start-up is too short to see a window.
-"""
-
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import nn
 
 from blockq.worker.kernels.reference import AttentionOptions
 from blockq.worker.model.describe.decoder import (
-    Activation,
     Attention,
     Branch,
     Decoder,
+    DecoderLayer,
     DeltaRule,
     ExpertMlps,
     Experts,
-    Layer,
-    Linear,
-    Mlp,
-    Norm,
     Rotary,
     TokenInputs,
 )
+from blockq.worker.model.describe.parts import Activation, Linear, Mlp, Norm, read_norm
+from blockq.worker.model.fallback import CannotPack
+from blockq.worker.model.families import FAMILIES, DecoderFamily
 from blockq.worker.model.kv import LayerShape
-from blockq.worker.model.stock.packing import CannotPack, configured_window
+from blockq.worker.model.stock import private
+from blockq.worker.model.stock.packing import configured_window
 from blockq.worker.model.stock.separate_experts import SeparateExperts
 
-
-@dataclass(frozen=True, slots=True)
-class Family:
-    """What the modules do not show."""
-
-    norm_offset: float = 0.0  # is added to the weights of norms
-    parallel: bool = False
-    multipliers: bool = False  # the config scales the embedding, the branches and the logits
-
-
-# By the `model_type` of the text model.
-FAMILIES = {
-    **dict.fromkeys(("llama", "mistral", "mixtral", "smollm3", "phi3", "gpt_oss"), Family()),
-    **dict.fromkeys(("qwen2", "qwen2_moe", "qwen3", "qwen3_moe"), Family()),
-    **dict.fromkeys(("qwen2_5_vl_text", "qwen3_vl_text"), Family()),
-    **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text"), Family(norm_offset=1)),
-    **dict.fromkeys(("gemma", "gemma2", "gemma3_text"), Family(norm_offset=1)),
-    **dict.fromkeys(("gemma4_text", "gemma4_unified_text"), Family()),
-    **dict.fromkeys(("granite", "granitemoe"), Family(multipliers=True)),
-    "phi": Family(parallel=True),
-}
 _ACTIVATIONS = {  # by the name of the module's class
     **dict.fromkeys(("SiLU", "SiLUActivation"), Activation("silu")),
     **dict.fromkeys(("GELUTanh", "NewGELUActivation"), Activation("gelu_tanh")),
@@ -66,7 +40,7 @@ def describe(module: Any) -> Decoder | None:
     if getattr(module.config, "quantization_config", None):
         return None
     try:
-        return _Reader(module, family).decoder()
+        return _DecoderReader(module, family).decoder()
     except (AttributeError, KeyError) as error:
         raise CannotPack(f"its modules are not those of {config.model_type}: {error}") from error
 
@@ -85,7 +59,7 @@ def describe_experts(experts: Any) -> ExpertMlps | None:
         return ExpertMlps(both.mT[:, ::2], both.mT[:, 1::2], down.mT, clamped, biases)
     activation = _ACTIVATIONS.get(type(getattr(experts, "act_fn", None)).__name__)
     unusual = experts.has_bias or experts.is_transposed or not experts.is_concatenated
-    if unusual or not activation or experts._apply_gate.__name__ != "_default_apply_gate":
+    if unusual or not activation or not private.has_usual_gate(experts):
         return None
     gate, up = both.chunk(2, 1)
     return ExpertMlps(gate, up, down, activation)
@@ -107,8 +81,8 @@ def _present(owner: Any, *names: str) -> tuple[Any, ...]:
     return tuple(own for name in names if (own := getattr(owner, name, None)) is not None)
 
 
-class _Reader:
-    def __init__(self, module: Any, family: Family) -> None:
+class _DecoderReader:
+    def __init__(self, module: Any, family: DecoderFamily) -> None:
         self._family, self._config = family, module.config.get_text_config()
         self._body = _first(module.base_model, "language_model", "text_model") or module.base_model
         self._head = module.get_output_embeddings()
@@ -138,7 +112,7 @@ class _Reader:
             logit_scale=1 / config.logits_scaling,
         )
 
-    def _layer(self, layer: Any, index: int) -> Layer:
+    def _layer(self, layer: Any, index: int) -> DecoderLayer:
         first = self._norm(layer.input_layernorm)
         second = self._norm_if_any(layer, "post_attention_layernorm") or first
         after_mixer, last = None, self._norm_if_any(layer, "post_feedforward_layernorm")
@@ -149,7 +123,7 @@ class _Reader:
             mixer = Branch(first, self._delta_rule(layer.linear_attn), after_mixer)
         else:
             mixer = Branch(first, self._attention(layer.self_attn, index), after_mixer)
-        frame = Layer(
+        frame = DecoderLayer(
             mixer,
             mlp=None,
             parallel=self._family.parallel,
@@ -174,13 +148,9 @@ class _Reader:
 
     def _norm(self, norm: Any, size: int = 0) -> Norm:
         """`size` is for a norm that has no weights."""
-        epsilon = float(_first(norm, "variance_epsilon", "eps"))
-        if not hasattr(norm, "weight"):
-            return Norm(torch.ones(size, device=self._head.weight.device), epsilon)
-        weight = norm.weight.detach().float() + self._family.norm_offset
-        if isinstance(norm, nn.LayerNorm):
-            return Norm(weight, epsilon, norm.bias.detach().float(), centered=True)
-        return Norm(weight, epsilon)
+        if hasattr(norm, "weight"):
+            return read_norm(norm, self._family.norm_offset)
+        return Norm(torch.ones(size, device=self._head.weight.device), norm.eps)
 
     def _norm_if_any(self, owner: Any, *names: str, size: int = 0) -> Norm | None:
         norm = _first(owner, *names)

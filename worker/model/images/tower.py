@@ -7,16 +7,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForImageTextToText
-from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers import AutoModelForImageTextToText, GradientCheckpointingLayer
 
 from blockq.worker.kernels.cpu import Kernels, best_kernels, wants_onednn
 from blockq.worker.kernels.memory import trim_heap
 from blockq.worker.kernels.packer import Packer
-from blockq.worker.model.images.families import Family
+from blockq.worker.model.families import VisionFamily
 from blockq.worker.model.source import checkpoint
 from blockq.worker.model.source.quantized.layers import is_quantized, read_quantized
-from blockq.worker.model.stock.refusals import load_whole, read_config
+from blockq.worker.model.stock.refusals import load_stored, read_config
 from blockq.worker.model.stock.stand_in import StandIn, stored_weight
 
 
@@ -24,7 +23,7 @@ class Tower:
     def __init__(
         self,
         folder: Path,
-        family: Family,
+        family: VisionFamily,
         device: torch.device,
         dtype: torch.dtype,
         between_layers: Callable[[], None],
@@ -72,8 +71,7 @@ def _read(folder: Path) -> Any:
     config, auto = read_config(str(folder)), AutoModelForImageTextToText
     if is_quantized(config):
         return read_quantized(folder, config, None, auto)
-    stored = checkpoint.stored_dtype(folder) or "auto"
-    return load_whole(auto, str(folder), config=config, dtype=stored)
+    return load_stored(auto, str(folder), config)
 
 
 def _make_plain(module: nn.Module) -> None:

@@ -3,18 +3,16 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
-from safetensors.torch import load_file
 from torch import Tensor
 
 from blockq.protocol.errors import SetupError
-from blockq.worker.model.source.hub import ModelFiles
+from blockq.worker.model.source.checkpoint import read_tensors
+from blockq.worker.model.source.hub import ModelFiles, loading
 
 MERGE = "merge it into its model with PEFT's merge_and_unload, and serve the result"
 
@@ -63,7 +61,7 @@ def base_of(name: str) -> str | None:
     """The model that an adapter was trained on. None if `name` is no adapter."""
     files, config = ModelFiles(name), dict[str, Any]()
     if files.folder:
-        with _reading(name):
+        with loading(f"the adapter {name!r}"):
             config = {} if files.has_weights() else files.read(_CONFIG)
     elif not Path(name).expanduser().exists():
         with suppress(Exception):  # a name that the hub does not have is left to the loader
@@ -80,8 +78,8 @@ def base_of(name: str) -> str | None:
 
 def read_adapter(place: str) -> Adapter:
     files = ModelFiles(place)
-    with _reading(place):
-        if not files.folder and (place.startswith(("/", ".", "~")) or place.count("/") > 1):
+    with loading(f"the adapter {place!r}"):
+        if files.is_missing_folder:
             raise ValueError("there is no such folder")
         if not (config := files.read(_CONFIG)):
             raise ValueError(f"it has no {_CONFIG}, so it is not a folder that PEFT saved")
@@ -89,20 +87,11 @@ def read_adapter(place: str) -> Adapter:
         path = files.find("adapter_model.safetensors") or files.find("adapter_model.bin")
         if not path:
             raise ValueError("it has no adapter_model.safetensors")
-        factors, whole = _split(_read_tensors(path), config)
+        factors, whole = _split(read_tensors(path), config)
         with path.open("rb") as file:
             digest = hashlib.file_digest(file, "sha256")
         digest.update(json.dumps([own.scale for own in factors.values()]).encode())
         return Adapter(place, digest.hexdigest()[:32], factors, whole)
-
-
-@contextmanager
-def _reading(place: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # the hub's client and the files' readers share no base class
-        cause = " ".join(str(error).split())[:300] or type(error).__name__
-        raise SetupError(f"cannot load the adapter {place!r}: {cause}") from error
 
 
 def _check_kind(config: dict[str, Any]) -> None:
@@ -112,12 +101,6 @@ def _check_kind(config: dict[str, Any]) -> None:
         raise ValueError(f"its {used[0]} is not supported; {MERGE}")
     if str(start := config.get("init_lora_weights")).lower() not in _PLAIN_STARTS:
         raise ValueError(f"it was started with {start}, which changes the model too; {MERGE}")
-
-
-def _read_tensors(path: Path) -> dict[str, Tensor]:
-    if path.name.endswith(".safetensors"):
-        return load_file(path)
-    return dict(torch.load(path, map_location="cpu", weights_only=True))
 
 
 def _split(

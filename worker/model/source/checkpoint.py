@@ -38,6 +38,13 @@ def mapped(folder: Path) -> dict[str, Tensor]:
     return {name: own for path in _safetensors(folder) for name, own in load_file(path).items()}
 
 
+def read_tensors(path: Path) -> dict[str, Tensor]:
+    """Of one file, in either of the formats that small parts of a model come in."""
+    if path.name.endswith(".safetensors"):
+        return load_file(path)
+    return dict(torch.load(path, map_location="cpu", weights_only=True))
+
+
 def stored_dtype(folder: Path) -> torch.dtype | None:
     """The dtype of the weights, if all have the same. A config's word for it can be wrong."""
     names: set[str] = set()

@@ -2,7 +2,6 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +9,8 @@ import torch
 from transformers import GenerationConfig
 
 from blockq.worker.model.source import checkpoint
-from blockq.worker.model.source.gguf.config import build_config
-from blockq.worker.model.source.gguf.file import GgufFile
-from blockq.worker.model.source.gguf.model import read_gguf
-from blockq.worker.model.source.gguf.tokenizer import build_tokenizer
 from blockq.worker.model.source.quantized.layers import read_quantized
-from blockq.worker.model.stock.refusals import read_tokenizer
+from blockq.worker.model.stock.refusals import read_chat_tokenizer
 from blockq.worker.model.stock.stand_in import StandIn, StoredMatrix
 
 
@@ -35,31 +30,12 @@ class ModelSource(ABC):
         """A hash of the config and of every byte of the weights."""
 
 
-class GgufSource(ModelSource):
-    def __init__(self, parts: Sequence[Path]) -> None:
-        self._parts, self._file = parts, GgufFile(parts)
-        self.path, self.config = parts[0], build_config(self._file)
-
-    def tokenizer(self) -> Any:
-        return build_tokenizer(self._file.metadata)
-
-    def read(self, dtype: torch.dtype | None) -> Any:
-        return read_gguf(self._file, dtype)
-
-    def digest(self) -> str:
-        digest = hashlib.sha256()
-        for path in self._parts:
-            with path.open("rb") as file:
-                digest.update(hashlib.file_digest(file, "sha256").digest())
-        return digest.hexdigest()
-
-
 class QuantizedFolder(ModelSource):
     def __init__(self, folder: Path, config: Any) -> None:
         self.path, self.config = folder, config
 
     def tokenizer(self) -> Any:
-        return read_tokenizer(str(self.path))
+        return read_chat_tokenizer(str(self.path))
 
     def read(self, dtype: torch.dtype | None) -> Any:
         module = read_quantized(self.path, self.config, dtype)

@@ -1,11 +1,14 @@
 """The files of a model, in a folder or on the hub."""
 
 import json
-from contextlib import suppress
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, TypeVar
 
 from huggingface_hub import (
+    constants,
     get_cached_repo_tree,
     get_hf_file_metadata,
     hf_hub_download,
@@ -20,6 +23,12 @@ from huggingface_hub.errors import (
     RevisionNotFoundError,
 )
 
+from blockq.protocol.errors import SetupError
+
+logger = logging.getLogger(__name__)
+
+Opened = TypeVar("Opened")
+
 _WEIGHTS = (
     "model.safetensors",
     "model.safetensors.index.json",
@@ -28,12 +37,67 @@ _WEIGHTS = (
 )
 
 
+def local_folder(name: str) -> Path:
+    """That folder, or else the hub's cache of that repository. Raises OSError."""
+    if (path := Path(name).expanduser()).is_dir():
+        return path
+    repo = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
+    return repo / "snapshots" / (repo / "refs/main").read_text().strip()
+
+
+def open_model(name: str, read: Callable[[str, str], Opened], subfolder: str = "") -> Opened:
+    """Tries the cache before the hub, so that a model once fetched starts with no network.
+
+    `read` gets a folder or a repository, and a subfolder of it, as transformers takes them.
+    """
+    files = ModelFiles(name)
+    if files.folder:
+        if not files.has(subfolder, "config.json"):
+            raise SetupError(f"the folder {name!r} holds no config.json, so it is not a model")
+        return read(str(files.folder / subfolder), "")
+    if files.is_missing_folder:
+        raise SetupError(f"the model folder {name!r} does not exist")
+    try:
+        return read(str(local_folder(name) / subfolder), "")
+    except Exception as error:  # it may be absent, or there only in part
+        cached = error.with_traceback(None)
+    logger.info("fetching %s from the hub", name)
+    try:
+        return read(name, subfolder)
+    except ConnectionError:
+        if files.has_weights():  # what is wrong with them says more
+            raise cached from None
+        raise
+
+
+@contextmanager
+def loading(what: str, hint: str = "") -> Iterator[None]:
+    """Turns whatever goes wrong into a SetupError of one line."""
+    try:
+        yield
+    except SetupError:
+        raise
+    except Exception as error:  # transformers, the hub and the files' readers share no base class
+        cause = f"{hint} ({one_line(error)})" if hint else one_line(error)
+        raise SetupError(f"cannot load {what}: {cause}") from error
+
+
+def one_line(error: Exception) -> str:
+    return " ".join(str(error).split())[:400] or type(error).__name__
+
+
 class ModelFiles:
     """Those of a folder, or of a model on the hub. The cache is tried first."""
 
     def __init__(self, name: str) -> None:
         self.name = name
         self.folder = path if (path := Path(name).expanduser()).is_dir() else None
+
+    @property
+    def is_missing_folder(self) -> bool:
+        """No repository has such a name."""
+        name = self.name
+        return not self.folder and (name.startswith(("/", ".", "~")) or name.count("/") > 1)
 
     def at_hand(self, *parts: str) -> Path | None:
         """Without asking the hub."""

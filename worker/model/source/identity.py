@@ -17,13 +17,12 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import constants
-
-from blockq.protocol.catalog import Model
+from blockq.protocol.catalog import ServedModel
 from blockq.protocol.codec import digest
 from blockq.settings.engine import EngineSettings
 from blockq.settings.folders import state_dir
 from blockq.worker.model.source.gguf.find import find_gguf
+from blockq.worker.model.source.hub import local_folder
 
 # Only files that loading fetches: a cache that holds more of a repository has the same model.
 _TOKENIZER = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
@@ -39,21 +38,23 @@ _REMEMBERED_BYTES = 32 << 20  # a smaller file is quickly read again
 _CLOCK_TICK_NS = 2 * 10**9  # of the coarsest file system
 
 
-def read_model(settings: EngineSettings) -> Model | None:
+def read_model(settings: EngineSettings) -> ServedModel | None:
     """All but its `kinds`, which only loading tells. None if some file is absent or unreadable."""
     try:
         files, chat = _model_files(settings.model)
         identities = {settings.model: (own := _identity(files))}
         for name, place in settings.adapters.items():
-            identities[name] = f"{own}+{_identity(_adapter_files(_folder(place)))}"
+            identities[name] = f"{own}+{_identity(_adapter_files(local_folder(place)))}"
     except (OSError, ValueError, LookupError, TypeError, AttributeError):  # loading will say why
         return None
-    return Model(settings.model, (), tuple(settings.adapters), settings.aliases, identities, chat)
+    return ServedModel(
+        settings.model, (), tuple(settings.adapters), settings.aliases, identities, chat
+    )
 
 
 def _model_files(name: str) -> tuple[list[Path], bool]:
     """With whether they hold a chat template. The model may be an adapter, which names its base."""
-    folder = None if _gguf_parts(name) else _folder(name)
+    folder = None if _gguf_parts(name) else local_folder(name)
     if not folder or _weights(folder) or not (config := _read(folder / _ADAPTER_CONFIG)):
         return _base_files(name)
     files, chat = _base_files(config["base_model_name_or_path"])
@@ -66,24 +67,16 @@ def _model_files(name: str) -> tuple[list[Path], bool]:
 def _base_files(name: str) -> tuple[list[Path], bool]:
     if parts := _gguf_parts(name):
         return parts, _gguf_has_template(parts[0])
-    folder = _folder(name)
+    folder = local_folder(name)
     files, chat = _checkpoint_files(folder), _has_template(folder)
     of_processor = [] if chat else _present(folder, ["chat_template.json"])  # used only then
     return files + of_processor, chat or bool(of_processor)
 
 
-def _folder(name: str) -> Path:
-    """That folder, or else the hub's cache of that repository."""
-    if (path := Path(name).expanduser()).is_dir():
-        return path
-    repo = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
-    return repo / "snapshots" / (repo / "refs/main").read_text().strip()
-
-
 def _gguf_parts(name: str) -> list[Path]:
     place, _, wish = name.rpartition(":")
     if place and not Path(name).expanduser().exists():
-        name = f"{_folder(place)}:{wish}"  # given a repository, it would download the file
+        name = f"{local_folder(place)}:{wish}"  # given a repository, it would download the file
     return find_gguf(name)
 
 

@@ -12,7 +12,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
-from transformers.pytorch_utils import Conv1D
+from transformers import Conv1D
 
 from blockq.protocol.errors import SetupError
 from blockq.worker.kernels.low_rank import LowRank

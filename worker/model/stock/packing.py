@@ -12,7 +12,9 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from blockq.worker.kernels.reference import AttentionOptions
+from blockq.worker.model.fallback import CannotPack
 from blockq.worker.model.kv import LayerShape
+from blockq.worker.model.stock import private
 from blockq.worker.model.stock.adapters import choosing
 
 Attend = Callable[[int, Tensor, Tensor, Tensor, AttentionOptions], Tensor]
@@ -22,10 +24,6 @@ _ATTENTION_KINDS = {"full_attention", "sliding_attention"}
 _RECURRENT_KINDS = {"linear_attention", "conv", "hybrid", "hybrid_sliding", "mlp", "moe", "dummy"}
 # Not an argument, because some models do not pass keyword arguments down to their attention.
 _step: ContextVar[tuple[Attend, Iterator[int]]] = ContextVar("step")
-
-
-class CannotPack(Exception):
-    """Why a model does not run on a packed path."""
 
 
 def _window(module: Any, passed: dict[str, Any]) -> int | None:
@@ -65,15 +63,12 @@ AttentionInterface.register(_NAME, _attention)
 
 @contextmanager
 def _paged(module: Any, attend: Attend) -> Iterator[None]:
-    config = module.config.get_text_config()
-    before = config._attn_implementation_internal
-    config._attn_implementation_internal = _NAME
     token = _step.set((attend, count()))
     try:
-        yield
+        with private.using_attention(module, _NAME):
+            yield
     finally:
         _step.reset(token)
-        config._attn_implementation_internal = before
 
 
 def run_packed(

@@ -13,14 +13,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import cache_utils
+from transformers import Cache, DynamicCache
 
 from blockq.settings.engine import EngineSettings
+from blockq.worker.model.fallback import CannotPack
 from blockq.worker.model.kv import PagedKV
-from blockq.worker.model.runner import GeneralRunner
 from blockq.worker.model.states import allocate_states
+from blockq.worker.model.stock import private
 from blockq.worker.model.stock.adapters import choosing_among
-from blockq.worker.model.stock.packing import CannotPack
+from blockq.worker.model.stock.general import GeneralRunner
 from blockq.worker.scheduling.chunk import Chunk
 
 PartName = tuple[str, int, int]  # its kind, its layer, and which of that kind in the layer
@@ -122,16 +123,10 @@ class _Cache:
         return self.held.get(name)
 
 
-def _recurrent_layers(cache: Any) -> Iterator[tuple[int, Any]]:
-    for index, layer in enumerate(cache.layers):
-        if isinstance(layer, cache_utils.LinearAttentionCacheLayerMixin):
-            yield index, layer
-
-
 def is_recurrent(config: Any) -> bool:
     """Whether transformers' common cache keeps a recurrent state for such a model."""
     try:
-        return any(_recurrent_layers(cache_utils.DynamicCache(config=config)))
+        return any(private.recurrent_layers(DynamicCache(config=config)))
     except (AttributeError, KeyError, ValueError):  # that cache does not serve this model
         return False
 
@@ -168,12 +163,12 @@ class RecurrentLayers:
         """A new part belongs to the innermost module that got the cache, which returns first."""
         given = dict(enumerate(args)) | kwargs
         for place, cache in given.items():
-            if isinstance(cache, cache_utils.Cache) and self._add_parts(cache):
+            if isinstance(cache, Cache) and self._add_parts(cache):
                 self._mixers[module], calls[module] = _Mixer(module, place), given
 
     def _add_parts(self, cache: Any) -> bool:
         before = self.floats
-        for index, layer in _recurrent_layers(cache):
+        for index, layer in private.recurrent_layers(cache):
             for kind in (_CONV, _RECURRENT):
                 for number, tensor in getattr(layer, kind).items():
                     if tensor is not None and (kind, index, number) not in self._parts:

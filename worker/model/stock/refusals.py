@@ -8,20 +8,16 @@ from typing import Any
 
 import transformers
 from torch import Tensor
-from transformers.models.auto import modeling_auto
 
 from blockq.worker.model.source import checkpoint
-from blockq.worker.model.source.hub import ModelFiles
+from blockq.worker.model.source.hub import ModelFiles, local_folder
 from blockq.worker.model.source.quantized.config import find_quantization
+from blockq.worker.model.stock import private
 from blockq.worker.model.stock.unread import foreign_class, unread_key
-from blockq.worker.model.stock.unused import check_tensors, is_of_other_senses
+from blockq.worker.model.stock.unused import is_of_other_senses, needed_tensors
 
 _ELSEWHERE = "serve it with another engine and use --upstream"
 _OWN_CODE = "it needs the code that ships with it, which is never run"
-_WRITE_TEXT = (
-    modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
-    modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
-)
 
 
 def read_config(place: str, subfolder: str = "") -> Any:
@@ -63,8 +59,13 @@ def _known_config(place: str, subfolder: str) -> Any:
     )
 
 
-def read_tokenizer(place: str) -> Any:
-    tokenizer = transformers.AutoTokenizer.from_pretrained(place, trust_remote_code=False)
+def read_tokenizer(place: str, subfolder: str = "") -> Any:
+    auto = transformers.AutoTokenizer
+    return auto.from_pretrained(place, subfolder=subfolder, trust_remote_code=False)
+
+
+def read_chat_tokenizer(place: str) -> Any:
+    tokenizer = read_tokenizer(place)
     if not tokenizer.chat_template:  # a multimodal model may have only its processor's
         tokenizer.chat_template = ModelFiles(place).read("chat_template.json").get("chat_template")
     return tokenizer
@@ -73,10 +74,8 @@ def read_tokenizer(place: str) -> Any:
 def auto_class(config: Any) -> Any:
     """The one that gives a model which writes text. Raises ValueError if none does."""
     kind = config.model_type
-    seq2seq = modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
-    if not any(
-        kind in names for names in ([seq2seq] if config.is_encoder_decoder else _WRITE_TEXT)
-    ):
+    decodes = kind in private.CAUSAL_LMS or kind in private.IMAGE_TEXT_LMS
+    if not (kind in private.SEQ2SEQ_LMS if config.is_encoder_decoder else decodes):
         what = f"{kind} model" + "".join(f" ({name})" for name in (config.architectures or ())[:1])
         raise ValueError(
             f"it is a {what}, which does not answer text with text; "
@@ -84,14 +83,14 @@ def auto_class(config: Any) -> Any:
         )
     if config.is_encoder_decoder:
         return transformers.AutoModelForSeq2SeqLM
-    if kind in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+    if kind in private.CAUSAL_LMS:
         return transformers.AutoModelForCausalLM
     return transformers.AutoModelForImageTextToText  # text alone never touches its vision weights
 
 
 def model_class(config: Any, auto: Any = None) -> tuple[Any, Any]:
     """The class that an auto class picks, and its config, which may be only the text model's."""
-    kind = (auto or auto_class(config))._model_mapping[type(config)]
+    kind = private.class_of(auto or auto_class(config), config)
     is_part = kind.config_class is config.sub_configs.get("text_config")
     return kind, config.get_text_config() if is_part else config
 
@@ -106,23 +105,48 @@ def no_reports() -> Iterator[None]:
         transformers.logging.set_verbosity(verbosity)
 
 
-def load_whole(kind: Any, place: str | None, **options: Any) -> Any:
-    """A model that has all its weights, and that leaves out none which would change its answers."""
+def load_stored(kind: Any, place: str, config: Any, subfolder: str = "", **rules: str) -> Any:
+    """In the dtype of its files, so that they are only mapped. `rules` are for `load_whole`."""
+    folder = local_folder(place) / subfolder
+    dtype = checkpoint.stored_dtype(folder)
+    options = {"config": config, "dtype": dtype or "auto", "trust_remote_code": False}
+    module = load_whole(kind, place, subfolder=subfolder, **rules, **options)
+    if checkpoint.stored_dtype(folder) != dtype:
+        # The weights have only now arrived. Open them as every later start will, or the config's
+        # dtype would round them, and give this start other answers and another identity.
+        del module
+        return load_stored(kind, str(folder), read_config(str(folder)), **rules)
+    return module
+
+
+def load_whole(
+    kind: Any, place: str | None, *, spare: str = "", optional: str = "", **options: Any
+) -> Any:
+    """A model that has all its weights, and that leaves out none which would change its answers.
+
+    The files may hold tensors whose names `spare` finds, and lack those that `optional` finds.
+    """
     stored = dict(options.get("state_dict") or {})
     with no_reports():
         module, report = kind.from_pretrained(
             place, output_loading_info=True, ignore_mismatched_sizes=True, **options
         )
-    if missing := sorted(report["missing_keys"]):
-        raise ValueError(f"it lacks {len(missing)} weights that generation needs, as {missing[0]}")
+    absent = report["missing_keys"]
+    if missing := sorted(name for name in absent if not (optional and re.search(optional, name))):
+        raise ValueError(f"it lacks {len(missing)} weights that it needs, as {missing[0]}")
     if mismatched := sorted(name for name, *_ in report["mismatched_keys"]):
         raise ValueError(f"its weight {mismatched[0]} has another shape than its config says")
-    if unused := report["unexpected_keys"]:
-        if place and (config := ModelFiles(place).at_hand("config.json")):
-            stored = checkpoint.mapped(config.parent)
+    if unused := needed_tensors(module.config, report["unexpected_keys"], spare):
+        if place:
+            stored = checkpoint.mapped(local_folder(place) / options.get("subfolder", ""))
         zeros = _zero_offsets(stored)
-        check_tensors(module, (name for name in unused if _place(name) not in zeros))
-    return module
+        if needed := [name for name in unused if _place(name) not in zeros]:
+            more = f", nor have {len(needed) - 1} others" * (len(needed) > 1)
+            raise ValueError(
+                f"its tensor {needed[0]} has no place in a {module.config.model_type} model{more}, "
+                f"so its answers would be wrong; {_ELSEWHERE}"
+            )
+    return module.eval().requires_grad_(False)
 
 
 def _zero_offsets(tensors: Mapping[str, Tensor]) -> set[tuple[Any, ...]]:

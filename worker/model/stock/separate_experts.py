@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from blockq.worker.kernels.grouped import Weight
-from blockq.worker.model.describe.decoder import Activation, ExpertMlps, Stack
+from blockq.worker.model.describe.decoder import ExpertMlps, Stack
+from blockq.worker.model.describe.parts import Activation
 from blockq.worker.model.stock.stand_in import StandIn, StoredMatrix, stored_weight
 
 

@@ -13,8 +13,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedConfig, modeling_rope_utils
+from transformers import PreTrainedConfig
 
+from blockq.worker.model.stock import private
 from blockq.worker.model.stock.packing import rope_settings
 
 # The families that others build on and change, by `model_type`. Their makers ship no code, and
@@ -116,7 +117,7 @@ def _is_harmless(config: Any, key: str, value: Any) -> bool:
 def _unread_rope_keys(config: Any) -> Iterator[tuple[str, Any]]:
     if not (_is_common(config) and _reads(config, "rope_parameters")):
         return
-    shared = _read_in(Path(inspect.getfile(modeling_rope_utils)))
+    shared = _read_in(private.ROPE_SOURCE)
     for key, value in (item for rope in rope_settings(config) for item in rope.items()):
         # The shared code knows of it, but only some families turn a part of each head.
         read = _reads(config, key) or (key in shared and key != "partial_rotary_factor")

@@ -1,4 +1,4 @@
-"""Refuses a model whose files hold a tensor that would be left out, unless it is harmless.
+"""Tells which tensors of a checkpoint may be left out. Any other refuses its model.
 
 The check at start-up cannot see such a fault, since it compares with the same incomplete model.
 """
@@ -39,17 +39,10 @@ def is_harmless(name: str, config: Any) -> bool:
     return is_of_other_senses(name) or bool(_HARMLESS_PART.search(name))
 
 
-def check_tensors(module: Any, unused: Iterable[str], spare: str = "") -> None:
-    """Raises ValueError. `spare` finds the names of what the caller leaves out on purpose."""
-    config = module.config
-    needed = sorted(
+def needed_tensors(config: Any, unused: Iterable[str], spare: str = "") -> list[str]:
+    """`spare` finds the names of what the caller leaves out on purpose."""
+    return sorted(
         name
         for name in unused
         if not (is_harmless(name, config) or (spare and re.search(spare, name)))
     )
-    if needed:
-        more = f", nor have {len(needed) - 1} others" * (len(needed) > 1)
-        raise ValueError(
-            f"its tensor {needed[0]} has no place in a {config.model_type} model{more}, so its "
-            "answers would be wrong; serve it with another engine and use --upstream"
-        )

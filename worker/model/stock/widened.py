@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from blockq.worker.model.stock import private
 from blockq.worker.model.stock.stand_in import StoredMatrix, stored_weight
 
 _NARROW = (torch.bfloat16, torch.float16)
@@ -38,19 +39,15 @@ def _widen(argument: Any) -> Any:
 @contextmanager
 def in_float32(module: Any) -> Iterator[None]:
     """The module is as before once this ends."""
-    config = module.config.get_text_config()
-    experts = config._experts_implementation_internal
     # These were rounded to the dtype in which the model was loaded.
     scales = {
         own: own.embed_scale for own in module.modules() if hasattr(own, "scalar_embed_scale")
     }
     try:
-        config._experts_implementation_internal = "eager"  # one expert at a time
         for embedding in scales:
             embedding.embed_scale = torch.tensor(embedding.scalar_embed_scale)
-        with _InFloat32():
+        with private.using_experts(module, "eager"), _InFloat32():  # one expert at a time
             yield
     finally:
-        config._experts_implementation_internal = experts
         for embedding, scale in scales.items():
             embedding.embed_scale = scale

@@ -3,9 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
-
 from blockq.worker.model.source.hub import ModelFiles
+from blockq.worker.model.stock import private
 
 Options = Mapping[str, Any]  # as a config's `quantization_config`
 
@@ -35,10 +34,7 @@ def find_quantization(config: Any, files: ModelFiles, subfolder: str = "") -> Op
         return _modelopt(apart)
     if not options:
         return None
-    if method in AUTO_QUANTIZATION_CONFIG_MAPPING or options.keys() & {
-        "load_in_4bit",
-        "load_in_8bit",
-    }:
+    if method in private.QUANTIZATION_METHODS or options.keys() & {"load_in_4bit", "load_in_8bit"}:
         return options
     if not method:
         raise ValueError("its quantization_config names no quant_method, as MLX's do not")

@@ -4,11 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
-
-from blockq.worker.model.pooling.chat import ChatTemplate
-from blockq.worker.model.pooling.inputs import Inputs, Json, check_keys, read_inputs
 from blockq.worker.model.source.hub import ModelFiles
+from blockq.worker.model.source.sentence_transformers.inputs import (
+    Inputs,
+    Json,
+    check_keys,
+    read_inputs,
+)
+from blockq.worker.model.source.sentence_transformers.template import TextTemplate
+from blockq.worker.model.stock import private
 
 # In the order in which older files, which have a flag for each, join several.
 MODES = {
@@ -58,8 +62,13 @@ class Setup:
     # The tokens whose logits make a language model's score: the first's less the second's.
     answers: tuple[int, ...] = field(default=(), repr=False)
     # Loading sets these two, which need the tokenizer. Templates go by the number of texts.
-    templates: dict[int, ChatTemplate] = field(default_factory=dict, repr=False)
+    templates: dict[int, TextTemplate] = field(default_factory=dict, repr=False)
     end_token: int | None = field(default=None, repr=False)  # one that the tokenizer may omit
+
+    @property
+    def has_head(self) -> bool:
+        """Whether the transformer gives logits itself, and not states to pool."""
+        return self.scores and not self.pools
 
 
 def classifies(config: Json) -> bool:
@@ -69,14 +78,14 @@ def classifies(config: Json) -> bool:
 
 
 def pools(name: str) -> bool:
-    """Whether this is such a model. One that cannot be read is left to the other loader."""
+    """Whether this is such a model. One that cannot be read is taken to write text."""
     files = ModelFiles(name)
     if Path(name).expanduser().is_file():
         return False
     try:
         config = files.read("config.json")
         generates = config.get("is_decoder") or config.get("is_encoder_decoder")
-        encodes = config.get("model_type") in MODEL_FOR_MASKED_LM_MAPPING_NAMES
+        encodes = config.get("model_type") in private.MASKED_LMS
         if classifies(config) or (encodes and not generates and not _has_lm_head(config)):
             return True
         return files.has("modules.json") or files.find("modules.json") is not None

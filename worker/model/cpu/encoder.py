@@ -9,21 +9,16 @@ from torch import Tensor
 
 from blockq.worker.kernels import abi
 from blockq.worker.kernels.cpu import Kernels
-from blockq.worker.kernels.matrix import PackedMatrix, pad
-from blockq.worker.kernels.memory import round_up, trim_heap
-from blockq.worker.kernels.packer import Packer, Quantize
-from blockq.worker.model.pooling import heads
-from blockq.worker.model.pooling.describe import Encoder, Layer, Linear, Norm
-from blockq.worker.model.pooling.files import MODES
-from blockq.worker.model.pooling.runner import Text
-from blockq.worker.model.source.checkpoint import release
-from blockq.worker.model.stock.packing import CannotPack
+from blockq.worker.kernels.memory import trim_heap
+from blockq.worker.kernels.packer import Quantize
+from blockq.worker.kernels.panels import FLOAT_FORMATS
+from blockq.worker.model.cpu.parts import PackedParts
+from blockq.worker.model.describe.encoder import Encoder, EncoderLayer
+from blockq.worker.model.describe.parts import Norm
+from blockq.worker.model.fallback import CannotPack
+from blockq.worker.model.runner import TokenizedText
+from blockq.worker.model.source.sentence_transformers.modules import MODES
 
-_FORMATS = {
-    torch.float32: abi.MatrixFormat.F32,
-    torch.bfloat16: abi.MatrixFormat.BF16,
-    torch.float16: abi.MatrixFormat.F16,
-}
 # Threads that work on texts of their own never wait for each other. But each lane reads all the
 # weights, so a large machine has teams.
 _MOST_LANES = 8
@@ -34,12 +29,7 @@ class FusedEncoder:
     """The structures point into tensors that this object keeps."""
 
     def __init__(
-        self,
-        encoder: Encoder,
-        longest: int,
-        kernels: Kernels,
-        dtype: torch.dtype,
-        quantize: Quantize,
+        self, encoder: Encoder, kernels: Kernels, dtype: torch.dtype, quantize: Quantize
     ) -> None:
         hidden, threads = encoder.words.shape[1], torch.get_num_threads()
         if hidden % abi.HEAD_ALIGN or encoder.head_size % abi.HEAD_ALIGN:
@@ -47,24 +37,25 @@ class FusedEncoder:
         self.path = f"fused, {kernels.level} kernels"
         self.lanes = min(threads, _MOST_LANES)
         self.step_tokens = _LANE_TOKENS * (threads // self.lanes)
-        self._kernels, self._packer = kernels, Packer(kernels, dtype, release)
+        self._kernels, self._parts = kernels, PackedParts(kernels, dtype)
         self._quantize: Quantize = quantize
-        self._kept: dict[int, tuple[Tensor, Tensor]] = {}
-        self._matrices: list[PackedMatrix] = []
         self._words = encoder.words.contiguous()  # only the rows that are used become resident
-        self._classifier = heads.chain(encoder.classifier)
+        self._classifier = encoder.classifier
         self._width = hidden * len(encoder.modes)
         self._modes = array("i", map(list(MODES).index, encoder.modes))
-        layers = list(map(self._layer, encoder.layers))
+        shared = dict.fromkeys(layer.turns for layer in encoder.layers)
+        turns = {table: self._parts.vector(table) for table in shared}
+        layers = [self._layer(layer, turns[layer.turns]) for layer in encoder.layers]
+        norm, mlp = encoder.layers[0].mlp_norm, encoder.layers[0].mlp
         scale, relative = encoder.head_size**-0.5, encoder.relative
         if relative is not None:  # with room for a vector that begins at the very end
             relative = torch.nn.functional.pad(relative.flatten() / scale, (0, abi.ALIGN))
         self._struct = abi.EncoderStruct(
             layers=(abi.EncoderLayerStruct * len(layers))(*layers),
             words=self._words.data_ptr(),
-            positions=self._floats(encoder.positions),
-            types=self._floats(encoder.types),
-            relative=self._floats(relative),
+            positions=self._parts.vector(encoder.positions),
+            types=self._parts.vector(encoder.types),
+            relative=self._parts.vector(relative),
             modes=self._modes.buffer_info()[0],
             first_norm=self._norm(encoder.first_norm),
             last_norm=self._norm(encoder.last_norm),
@@ -72,23 +63,23 @@ class FusedEncoder:
             mode_count=len(self._modes),
             vocabulary=len(self._words),
             type_count=1 if encoder.types is None else len(encoder.types),
-            longest=longest,
+            longest=encoder.longest,
             padding=encoder.padding,
-            word_format=_FORMATS[self._words.dtype],
+            word_format=FLOAT_FORMATS[self._words.dtype],
             hidden=hidden,
             heads=encoder.heads,
             kv_heads=encoder.kv_heads,
             head_size=encoder.head_size,
             norm_after=encoder.norm_after,
-            rms=encoder.rms,
+            rms=not norm.centered,
             causal=encoder.causal,
-            mlp_kind=abi.ENCODER_MLP_KINDS.index(encoder.activation),
-            epsilon=encoder.epsilon,
+            mlp_kind=abi.ENCODER_MLP_KINDS.index((mlp.activation.kind, mlp.gated)),
+            epsilon=norm.epsilon,
             scale=scale,
         )
         trim_heap()
 
-    def run(self, texts: Sequence[Text]) -> Tensor:
+    def run(self, texts: Sequence[TokenizedText]) -> Tensor:
         shapes = array("i", [n for text in texts for n in (len(text.ids), text.skip)])
         ids = array("i", chain.from_iterable(text.ids for text in texts))
         types = array("i", chain.from_iterable(text.types for text in texts))
@@ -97,44 +88,24 @@ class FusedEncoder:
         pooled = torch.empty(len(texts), self._width, dtype=torch.float32)
         given = [values.buffer_info()[0] for values in (shapes, ids, types)]
         self._kernels.run("encode", self._struct, len(texts), *given, pooled.data_ptr())
-        return self._classifier(pooled)
+        outputs: Tensor = self._classifier(pooled)
+        return outputs
 
-    def _layer(self, layer: Layer) -> abi.EncoderLayerStruct:
-        query_norm, key_norm = layer.head_norms or (None, None)
+    def _layer(self, layer: EncoderLayer, turns: int | None) -> abi.EncoderLayerStruct:
+        parts, quantize, mlp = self._parts, self._quantize, layer.mlp
         return abi.EncoderLayerStruct(
-            qkv=self._matrix(layer.qkv),
-            output=self._matrix([layer.output]),
-            up=self._matrix(layer.up, gated=len(layer.up) == 2),
-            down=self._matrix([layer.down]),
+            qkv=parts.matrix(layer.projections, quantize),
+            output=parts.matrix([layer.output], quantize),
+            up=parts.matrix(mlp.up, quantize, gated=mlp.gated),
+            down=parts.matrix([mlp.down], quantize),
             attention_norm=self._norm(layer.attention_norm),
             mlp_norm=self._norm(layer.mlp_norm),
-            query_norm=self._floats(query_norm),
-            key_norm=self._floats(key_norm),
-            turns=self._floats(layer.turns),
+            query_norm=self._norm(layer.query_norm).weight,
+            key_norm=self._norm(layer.key_norm).weight,
+            turns=turns,
             reach=layer.reach,
         )
 
-    def _matrix(self, linears: Sequence[Linear], gated: bool = False) -> abi.MatrixStruct:
-        weights = [own.weight for own in linears]
-        biases = [own.bias for own in linears if own.bias is not None]
-        if gated:
-            matrix = self._packer.pack_gated(
-                weights[0], weights[1], biases, quantize=self._quantize
-            )
-        else:
-            bias = torch.cat(biases) if biases else None
-            matrix = self._packer.pack(weights, bias, quantize=self._quantize)
-        self._matrices.append(matrix)
-        return matrix.struct
-
     def _norm(self, norm: Norm | None) -> abi.EncoderNormStruct:
-        return abi.EncoderNormStruct(*map(self._floats, norm or ()))
-
-    def _floats(self, values: Tensor | None) -> int | None:
-        """One copy of a tensor that several layers share."""
-        if values is None:
-            return None
-        if id(values) not in self._kept:
-            flat = values.float().flatten()
-            self._kept[id(values)] = values, pad(flat, round_up(len(flat), abi.ALIGN)).clone()
-        return self._kept[id(values)][1].data_ptr()
+        vectors = (norm.weight, norm.bias) if norm else ()
+        return abi.EncoderNormStruct(*map(self._parts.vector, vectors))

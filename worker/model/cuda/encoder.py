@@ -4,15 +4,16 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from itertools import accumulate, chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from blockq.worker.model.pooling import heads
-from blockq.worker.model.pooling.describe import Encoder, Layer, Linear, Norm
-from blockq.worker.model.pooling.runner import Text
+from blockq.worker.kernels.reference import pool
+from blockq.worker.model.describe.encoder import Encoder, EncoderLayer
+from blockq.worker.model.describe.parts import Linear, Mlp, Norm
+from blockq.worker.model.runner import TokenizedText
 
 # Queries, keys and values as [token][head][size]; where each text starts and the last one ends; the
 # longest text; whether it is causal; the reach; and the relative bias.
@@ -49,6 +50,13 @@ def attend_each(
     return torch.cat(outputs)
 
 
+class _Joined(NamedTuple):
+    """Some linear layers as one, on the device."""
+
+    weight: Tensor
+    bias: Tensor | None
+
+
 class PackedEncoder:
     """Products are in `dtype`. The sum that runs through the layers stays in float32."""
 
@@ -67,24 +75,24 @@ class PackedEncoder:
             return moved.get(id(tensor))
 
         def norm(own: Norm | None) -> Any:
-            return own and Norm(*map(floats, own))
+            return own and replace(own, weight=floats(own.weight), bias=floats(own.bias))
 
-        def joined(linears: Sequence[Linear]) -> Linear:
+        def joined(*linears: Linear) -> _Joined:
             biases = [own.bias for own in linears if own.bias is not None]
             weight = torch.cat([own.weight for own in linears]).to(device, dtype)
-            return Linear(weight, torch.cat(biases).to(device, dtype) if biases else None)
+            return _Joined(weight, torch.cat(biases).to(device, dtype) if biases else None)
 
         layers = [
-            Layer(
-                [joined(own.qkv)],
-                joined([own.output]),
-                [joined(own.up)],
-                joined([own.down]),
-                norm(own.attention_norm),
-                norm(own.mlp_norm),
-                own.head_norms and (floats(own.head_norms[0]), floats(own.head_norms[1])),
-                floats(own.turns),
-                own.reach,
+            EncoderLayer(
+                projections=(joined(*own.projections),),
+                output=joined(own.output),
+                mlp=replace(own.mlp, up=(joined(*own.mlp.up),), down=joined(own.mlp.down)),
+                attention_norm=norm(own.attention_norm),
+                mlp_norm=norm(own.mlp_norm),
+                query_norm=norm(own.query_norm),
+                key_norm=norm(own.key_norm),
+                turns=floats(own.turns),
+                reach=own.reach,
             )
             for own in encoder.layers
         ]
@@ -97,29 +105,30 @@ class PackedEncoder:
             first_norm=norm(encoder.first_norm),
             last_norm=norm(encoder.last_norm),
             layers=layers,
+            classifier=encoder.classifier.to(device),
         )
-        self._classifier = heads.chain([each.to(device) for each in encoder.classifier])
 
     @torch.no_grad()
-    def run(self, texts: Sequence[Text]) -> Tensor:
+    def run(self, texts: Sequence[TokenizedText]) -> Tensor:
         encoder, counts = self._encoder, [len(text.ids) for text in texts]
         on_gpu = self._device.type == "cuda"
         with torch.cuda.device(self._device) if on_gpu else nullcontext():
             bounds = torch.tensor([0, *accumulate(counts)], dtype=torch.int32).to(self._device)
             hidden, places = self._embed(texts)
             for layer in encoder.layers:
-                x = hidden if encoder.norm_after else self._norm(hidden, layer.attention_norm)
+                x = hidden if encoder.norm_after else _normed(hidden, layer.attention_norm)
                 hidden = hidden + self._attention(layer, x, places, bounds, max(counts))
                 if encoder.norm_after:
-                    hidden = self._norm(hidden, layer.attention_norm)
-                x = hidden if encoder.norm_after else self._norm(hidden, layer.mlp_norm)
-                hidden = hidden + self._mlp(layer, x)
+                    hidden = _normed(hidden, layer.attention_norm)
+                x = hidden if encoder.norm_after else _normed(hidden, layer.mlp_norm)
+                hidden = hidden + self._mlp(layer.mlp, x)
                 if encoder.norm_after:
-                    hidden = self._norm(hidden, layer.mlp_norm)
-            hidden, skips = self._norm(hidden, encoder.last_norm), [text.skip for text in texts]
-            return self._classifier(heads.pool(hidden, counts, skips, encoder.modes))
+                    hidden = _normed(hidden, layer.mlp_norm)
+            hidden, skips = _normed(hidden, encoder.last_norm), [text.skip for text in texts]
+            outputs: Tensor = encoder.classifier(pool(hidden, counts, skips, encoder.modes))
+            return outputs
 
-    def _embed(self, texts: Sequence[Text]) -> tuple[Tensor, Tensor]:
+    def _embed(self, texts: Sequence[TokenizedText]) -> tuple[Tensor, Tensor]:
         """The first states, and each token's place in its text."""
         encoder = self._encoder
         ids = torch.tensor(list(chain.from_iterable(text.ids for text in texts)))
@@ -136,41 +145,43 @@ class PackedEncoder:
             hidden += encoder.types[types]
         if encoder.positions is not None:
             hidden += encoder.positions[positions]
-        return self._norm(hidden, encoder.first_norm), places
-
-    def _norm(self, x: Tensor, norm: Norm | None) -> Tensor:
-        if norm is None:
-            return x
-        if self._encoder.rms:
-            return functional.rms_norm(x, [x.shape[-1]], norm.weight, self._encoder.epsilon)
-        return functional.layer_norm(x, [x.shape[-1]], *norm, self._encoder.epsilon)
+        return _normed(hidden, encoder.first_norm), places
 
     def _attention(
-        self, layer: Layer, x: Tensor, places: Tensor, bounds: Tensor, longest: int
+        self, layer: EncoderLayer, x: Tensor, places: Tensor, bounds: Tensor, longest: int
     ) -> Tensor:
         encoder = self._encoder
-        qkv = functional.linear(x.to(self._dtype), *layer.qkv[0]).view(
+        qkv = functional.linear(x.to(self._dtype), *layer.projections[0]).view(
             len(x), -1, encoder.head_size
         )
         query, key, value = qkv.split([encoder.heads, encoder.kv_heads, encoder.kv_heads], 1)
         if layer.turns is not None:
-            turns, norms = layer.turns[places, None], layer.head_norms or (None, None)
-            query, key = self._rotate(query, norms[0], turns), self._rotate(key, norms[1], turns)
+            turns = layer.turns[places, None]
+            query = self._rotate(query, layer.query_norm, turns)
+            key = self._rotate(key, layer.key_norm, turns)
         mixed = self._attend(
             query, key, value, bounds, longest, encoder.causal, layer.reach, encoder.relative
         )
         return functional.linear(mixed.flatten(1), *layer.output)
 
-    def _rotate(self, x: Tensor, norm: Tensor | None, turns: Tensor) -> Tensor:
-        x = x.float() if norm is None else self._norm(x.float(), Norm(norm, None))
+    def _rotate(self, x: Tensor, norm: Norm | None, turns: Tensor) -> Tensor:
+        x = _normed(x.float(), norm)
         (cosines, sines), (first, second) = turns.chunk(2, -1), x.chunk(2, -1)
         halves = [first * cosines - second * sines, second * cosines + first * sines]
         return torch.cat(halves, -1).to(self._dtype)
 
-    def _mlp(self, layer: Layer, x: Tensor) -> Tensor:
-        x = functional.linear(x.to(self._dtype), *layer.up[0])
-        if self._encoder.activation == "gelu":
-            return functional.linear(functional.gelu(x), *layer.down)
+    def _mlp(self, mlp: Mlp, x: Tensor) -> Tensor:
+        x = functional.linear(x.to(self._dtype), *mlp.up[0])
+        activate = functional.gelu if mlp.activation.kind == "gelu" else functional.silu
+        if not mlp.gated:
+            return functional.linear(activate(x), *mlp.down)
         gate, up = x.chunk(2, 1)
-        activate = functional.gelu if self._encoder.activation == "geglu" else functional.silu
-        return functional.linear(activate(gate) * up, *layer.down)
+        return functional.linear(activate(gate) * up, *mlp.down)
+
+
+def _normed(x: Tensor, norm: Norm | None) -> Tensor:
+    if norm is None:
+        return x
+    if norm.centered:
+        return functional.layer_norm(x, [x.shape[-1]], norm.weight, norm.bias, norm.epsilon)
+    return functional.rms_norm(x, [x.shape[-1]], norm.weight, norm.epsilon)

@@ -7,9 +7,15 @@ from tokenizers import Tokenizer, normalizers
 
 from blockq.protocol.errors import Code, InvalidRequest, bad_field, shown
 from blockq.protocol.request import Request
-from blockq.worker.engine.pooling.frames import ChatFrame, Frame, Part, Prompt, TokenFrame
-from blockq.worker.model.pooling.files import Setup
-from blockq.worker.model.pooling.runner import Text
+from blockq.worker.engine.pooling.frames import (
+    ChatFraming,
+    Framing,
+    Instruction,
+    Pieces,
+    TokenFraming,
+)
+from blockq.worker.model.runner import TokenizedText
+from blockq.worker.model.source.sentence_transformers.modules import Setup
 
 _CHARACTERS = 8  # for each token that is wanted of a long text, at the first try
 _MARGIN = 64  # tokens beyond those wanted: the last few may change with what follows
@@ -17,9 +23,9 @@ _TASKS = ("query", "document")
 
 
 class Tokens(NamedTuple):
-    text: Text
+    text: TokenizedText
     truncated: bool
-    chunks: Sequence[Text] = ()  # the query with each further part of a long document
+    chunks: Sequence[TokenizedText] = ()  # the query with each further part of a long document
 
 
 class _Limits(NamedTuple):
@@ -30,7 +36,7 @@ class _Limits(NamedTuple):
     strict: bool = False  # what does not fit is an error
 
 
-class Reader:
+class InputTokenizer:
     def __init__(self, tokenizer: Any, setup: Setup, longest: int, vocabulary: int) -> None:
         own = self._tokenizer = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
         own.no_truncation()
@@ -42,10 +48,10 @@ class Reader:
         self._limits = _Limits(longest, tokenizer.truncation_side == "left")
         self._special = frozenset(tokenizer.all_special_ids)
         typed = "token_type_ids" in tokenizer.model_input_names
-        self._frames: Mapping[int, Frame] = {
-            count: ChatFrame(own, count, setup.templates[count])
+        self._frames: Mapping[int, Framing] = {
+            count: ChatFraming(own, count, setup.templates[count])
             if count in setup.templates
-            else TokenFrame(own, count, typed, setup.end_token)
+            else TokenFraming(own, count, typed, setup.end_token)
             for count in (1, 2)
         }
         self._prompt_sizes = {text: self._sizes(text) for text in ("", *setup.prompts.values())}
@@ -65,11 +71,11 @@ class Reader:
             raise bad_field(next(iter(inputs)), problem, Code.INVALID_TOKEN)
         return tokens
 
-    def tokenize(self, texts: list[str]) -> tuple[Text, bool]:
+    def tokenize(self, texts: list[str]) -> tuple[TokenizedText, bool]:
         """One text or a pair, with no prompt, and whether it was cut."""
-        return self._fit(texts, Prompt(), self._limits)[:2]
+        return self._fit(texts, Instruction(), self._limits)[:2]
 
-    def _limits_of(self, request: Request, prompt: Prompt) -> _Limits:
+    def _limits_of(self, request: Request, prompt: Instruction) -> _Limits:
         longest, keeps_end = self._limits[:2]
         longest = self._setup.inputs.lengths.get(prompt.task or "", longest)
         return _Limits(
@@ -80,7 +86,7 @@ class Reader:
             strict=request.truncate == "none",
         )
 
-    def _fit(self, texts: list[str], prompt: Prompt, limits: _Limits) -> Tokens:
+    def _fit(self, texts: list[str], prompt: Instruction, limits: _Limits) -> Tokens:
         """Of a pair, the longer text is cut first. The frame and the prompt are never cut."""
         frame = self._frames[len(texts)]
         room, lead = limits.longest - frame.size(prompt), frame.lead(prompt)
@@ -118,25 +124,25 @@ class Reader:
         if cut := len(ids) > longest:
             if limits.strict:
                 raise _too_long(longest)
-            opening, ending = self._frames[1].around(Prompt())
+            opening, ending = self._frames[1].around(Instruction())
             if limits.keeps_end:
                 head = len(opening) if ids[: len(opening)] == opening else 0
             else:
                 head = longest - (len(ending) if ids[len(ids) - len(ending) :] == ending else 0)
             head = min(max(head, 0), longest)
             ids = ids[:head] + ids[len(ids) - longest + head :]
-        return Tokens(Text(ids, [0] * len(ids)), cut)
+        return Tokens(TokenizedText(ids, [0] * len(ids)), cut)
 
-    def _prompt(self, name: str | None) -> Prompt:
+    def _prompt(self, name: str | None) -> Instruction:
         prompts = self._setup.prompts
         if name is None:
-            return Prompt(prompts.get(self._setup.default_prompt or "", ""))
+            return Instruction(prompts.get(self._setup.default_prompt or "", ""))
         if name not in prompts and name not in ("", *_TASKS):
             raise _no_such_prompt(name, prompts)
         # As `encode_query` and `encode_document` do, so that callers need not know the model.
         names = ("document", "passage", "corpus") if name == "document" else (name,)
         text = next((prompts[each] for each in names if prompts.get(each)), "")
-        return Prompt(text, name if name in _TASKS else None)
+        return Instruction(text, name if name in _TASKS else None)
 
     def _sizes(self, prompt: str) -> tuple[int, int]:
         """The tokens of a prompt, and how many the pooling skips for it."""
@@ -147,7 +153,7 @@ class Reader:
         return own, len(ids) - (ids[-1] in self._special)
 
 
-def _enough(frame: Frame, lead: str, text: str, wanted: int, keeps_end: bool) -> Part:
+def _enough(frame: Framing, lead: str, text: str, wanted: int, keeps_end: bool) -> Pieces:
     """Of a long text, only a little more than can be used."""
     size = _CHARACTERS * (wanted + _MARGIN)
     while True:
@@ -158,8 +164,8 @@ def _enough(frame: Frame, lead: str, text: str, wanted: int, keeps_end: bool) ->
 
 
 def _shared(
-    parts: list[Part], room: int, led: int, limits: _Limits
-) -> tuple[list[list[Part]], bool]:
+    parts: list[Pieces], room: int, led: int, limits: _Limits
+) -> tuple[list[list[Pieces]], bool]:
     """The parts within the room, once for each chunk, and whether any of them was lost."""
     lengths = [len(part) for part in parts]
     if sum(lengths) <= room:

@@ -1,12 +1,15 @@
-"""The chat template of an embedder or a reranker, filled as sentence-transformers fills it."""
+"""The chat template of an embedder or a reranker, filled as sentence-transformers fills it.
+
+It gets texts and no conversation, and must write what that library writes. So it follows that
+library's rules, and not the probes of engine/text/template.py.
+"""
 
 from collections.abc import Sequence
 from typing import Any
 
-from transformers.models.auto import processing_auto
-
-from blockq.worker.model.pooling.inputs import Inputs, Json
 from blockq.worker.model.source.hub import ModelFiles
+from blockq.worker.model.source.sentence_transformers.inputs import Inputs, Json
+from blockq.worker.model.stock import private
 
 _ROLES = {1: ("user",), 2: ("query", "document")}
 # Where the files name no format, these are the signs of a template that wants lists of parts.
@@ -14,15 +17,14 @@ _READS_PARTS = ("content[0]", ".type", "'type'", '"type"', "message.content[")
 _ALWAYS_FLAT = ("apertus", "deepseek_v3", "gpt_oss", "minicpm3", "seed_oss")
 
 
-class ChatTemplate:
+class TextTemplate:
     def __init__(
         self, files: ModelFiles, folder: str, inputs: Inputs, tokenizer: Any, model_type: str
     ) -> None:
         self._tokenizer = tokenizer
         self.keeps_ending, self._options = inputs.keeps_ending, dict(inputs.template_options)
         # A model that also sees or hears is given its texts by a processor, with rules of its own.
-        processors = processing_auto.PROCESSOR_MAPPING_NAMES  # type: ignore[attr-defined]
-        self._processed = model_type in processors
+        self._processed = private.has_processor(model_type)
         older = files.read(folder, "chat_template.json") if self._processed else {}
         if not (older or tokenizer.chat_template):
             raise ValueError("its modality_config asks for a chat template, and it has none")

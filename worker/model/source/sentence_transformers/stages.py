@@ -1,15 +1,15 @@
-"""From the states of a text's tokens to its one output."""
+"""The modules that follow the pooling, with their weights."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 
 import torch
-from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn import functional
 
-from blockq.worker.model.pooling.files import Stage
+from blockq.worker.model.source.checkpoint import read_tensors
 from blockq.worker.model.source.hub import ModelFiles
+from blockq.worker.model.source.sentence_transformers.modules import Stage
 
 Head = Callable[[Tensor], Tensor]
 
@@ -28,50 +28,14 @@ def activation(path: str) -> nn.Module:
     return module
 
 
-def pool(
-    states: Tensor, counts: Sequence[int], skips: Sequence[int], modes: Sequence[str]
-) -> Tensor:
-    """`states` has the tokens of all texts in turn. The first `skips` of each are left out."""
-    lengths, skipped = (torch.tensor(each, device=states.device) for each in (counts, skips))
-    ends, texts = lengths.cumsum(0), torch.arange(len(counts), device=states.device)
-    text = texts.repeat_interleave(lengths, output_size=len(states))
-    place = torch.arange(len(states), device=states.device) - (ends - lengths)[text]
-    used, states = (place >= skipped[text])[:, None], states.float()
-
-    def reduce(values: Tensor, how: str = "sum") -> Tensor:
-        return torch.segment_reduce(values.float(), how, lengths=lengths, unsafe=True)
-
-    def by(mode: str) -> Tensor:
-        if mode in ("cls", "lasttoken"):
-            return states[ends - lengths + skipped if mode == "cls" else ends - 1]
-        if mode == "max":
-            return reduce(states.masked_fill(~used, -torch.inf), "max")
-        weights = used * (place[:, None] + 1 if mode == "weightedmean" else 1)
-        total = reduce(weights)
-        return reduce(states * weights) / (total.sqrt() if "sqrt" in mode else total)
-
-    return torch.cat([by(mode) for mode in modes], 1)
-
-
-def chain(heads: Sequence[Head]) -> Head:
-    def run(rows: Tensor) -> Tensor:
-        for head in heads:
-            rows = head(rows)
-        return rows
-
-    return run
-
-
 def load_stage(files: ModelFiles, stage: Stage, device: torch.device) -> Head:
     """Raises ValueError."""
     if stage.kind == "Normalize":
         return partial(functional.normalize, dim=1)
-    if path := files.find(stage.path, "model.safetensors"):
-        stored = load_file(path)
-    elif path := files.find(stage.path, "pytorch_model.bin"):
-        stored = torch.load(path, "cpu", weights_only=True)
-    else:
+    find = partial(files.find, stage.path)
+    if not (path := find("model.safetensors") or find("pytorch_model.bin")):
         raise ValueError(f"it lacks the weights of {stage.path}")
+    stored = read_tensors(path)
     if unused := stored.keys() - _TENSORS[stage.kind]:
         raise ValueError(f"the tensor {min(unused)} of {stage.path} is not supported")
     weights = {name: tensor.to(device, torch.float32) for name, tensor in stored.items()}

@@ -1,25 +1,22 @@
-"""Loads a model that pools, with all that its files say about it."""
+"""Loads an embedder, a reranker or a classifier, with all that its files say about it."""
 
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import torch
 import transformers
-from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
+from torch import Tensor
+from transformers import AutoModel, AutoModelForSequenceClassification
 
 from blockq.protocol.codec import digest
-from blockq.protocol.errors import SetupError
 from blockq.protocol.kinds import Kind
-from blockq.worker.model.load import cached_folder
-from blockq.worker.model.pooling.chat import ChatTemplate
-from blockq.worker.model.pooling.files import Setup, classifies, read_setup
-from blockq.worker.model.pooling.heads import Head, activation, chain, load_stage
 from blockq.worker.model.source import checkpoint
-from blockq.worker.model.source.hub import ModelFiles
-from blockq.worker.model.stock.refusals import no_reports, read_config
-from blockq.worker.model.stock.unused import check_tensors
+from blockq.worker.model.source.hub import ModelFiles, loading, open_model
+from blockq.worker.model.source.sentence_transformers.modules import Setup, classifies, read_setup
+from blockq.worker.model.source.sentence_transformers.stages import Head, activation, load_stage
+from blockq.worker.model.source.sentence_transformers.template import TextTemplate
+from blockq.worker.model.stock.refusals import load_stored, read_config, read_tokenizer
 
 _UNSTATED_LENGTH = 512
 _NO_LIMIT = 1_000_000  # tokenizers that have none state a larger one
@@ -37,12 +34,17 @@ class PoolingModel:
     module: Any  # the transformers model as its files have it: mapped, so not yet in memory
     tokenizer: Any
     setup: Setup
-    has_head: bool  # the module gives logits itself, and not states to pool
-    head: Head  # from the pooled state or the logits to the vector or the scores
+    stages: list[Head]
     labels: list[str]  # empty for an embedder
     longest: int  # tokens
     vocabulary: int
     identity: str
+
+    def finish(self, rows: Tensor) -> Tensor:
+        """From the pooled states or the logits to the vectors or the scores."""
+        for stage in self.stages:
+            rows = stage(rows)
+        return rows
 
     @property
     def kinds(self) -> tuple[Kind, ...]:
@@ -54,40 +56,35 @@ class PoolingModel:
 
 
 def load_pooling_model(name: str, device: torch.device) -> PoolingModel:
-    """`device` is that of the head. Raises SetupError."""
+    """`device` is that of the stages. Raises SetupError."""
     transformers.logging.disable_progress_bar()
-    try:
+    with loading(f"the model {name!r}"):
         files = ModelFiles(name)
         setup = read_setup(files)
-        if files.folder:
-            return _open(files, setup, str(files.folder / setup.subfolder), "", device)
-        with suppress(Exception):  # it may be absent, or there only in part
-            return _open(files, setup, str(cached_folder(name) / setup.subfolder), "", device)
-        return _open(files, setup, name, setup.subfolder, device)
-    except Exception as error:  # transformers and its file readers share no base class
-        cause = " ".join(str(error).split())[:400] or type(error).__name__
-        raise SetupError(f"cannot load the model {name!r}: {cause}") from error
+        _refuse_adapter(files, setup)
+        model = open_model(name, partial(_open, files, setup, device), setup.subfolder)
+        _refuse_adapter(files, setup)  # a download may only now have shown it
+        return model
+
+
+def _refuse_adapter(files: ModelFiles, setup: Setup) -> None:
+    if files.has(setup.subfolder, "adapter_config.json"):
+        raise ValueError("its adapter_config.json is not supported; merge the adapter into it")
 
 
 def _open(
-    files: ModelFiles, setup: Setup, source: str, subfolder: str, device: torch.device
+    files: ModelFiles, setup: Setup, device: torch.device, place: str, subfolder: str
 ) -> PoolingModel:
-    options: dict[str, Any] = {"trust_remote_code": False, "subfolder": subfolder}
-    if files.has(setup.subfolder, "adapter_config.json"):
-        raise ValueError("its adapter_config.json is not supported; merge the adapter into it")
-    config = read_config(source, subfolder)
-    tokenizer = AutoTokenizer.from_pretrained(source, **options)
+    config, tokenizer = read_config(place, subfolder), read_tokenizer(place, subfolder)
     if len(tokenizer) <= len(tokenizer.all_special_ids) or not tokenizer.is_fast:
         raise ValueError("it has no tokenizer files that the `tokenizers` library can read")
     tokenizer.truncation_side = setup.inputs.tokenizer.get(
         "truncation_side", tokenizer.truncation_side
     )
-    has_head = not setup.pools and (setup.scores or classifies(config.to_dict()))
-    setup = replace(setup, scores=setup.scores or has_head)
+    if not setup.pools and classifies(config.to_dict()):
+        setup = replace(setup, scores=True)
     setup = _with_frames(files, setup, tokenizer, config.model_type)
-    module = _load_module(config, setup, has_head, source, options)
-    if not Path(source).is_dir():  # open the weights as every later start will
-        return _open(files, setup, str(cached_folder(source) / subfolder), "", device)
+    module = _load_module(config, setup, place, subfolder)
     stages = [load_stage(files, stage, device) for stage in setup.stages]
     labels = _labels(config, setup)
     weights = f"{config.model_type}-{checkpoint.fingerprint(module)}"
@@ -95,8 +92,7 @@ def _open(
         module=module,
         tokenizer=tokenizer,
         setup=setup,
-        has_head=has_head,
-        head=chain([*stages, *_scoring(config, setup, len(labels))]),
+        stages=[*stages, *_scoring(config, setup, len(labels))],
         labels=labels,
         longest=_longest(module, tokenizer, setup),
         vocabulary=module.get_input_embeddings().weight.shape[0],
@@ -104,30 +100,22 @@ def _open(
     )
 
 
-def _load_module(
-    config: Any, setup: Setup, has_head: bool, source: str, options: dict[str, Any]
-) -> Any:
+def _load_module(config: Any, setup: Setup, place: str, subfolder: str) -> Any:
+    has_head = setup.has_head
     kind: Any = AutoModelForSequenceClassification if has_head else AutoModel
     if setup.answers:
         sees = setup.inputs.task == "any-to-any"
         kind = transformers.AutoModelForMultimodalLM if sees else transformers.AutoModelForCausalLM
     elif type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING and not has_head:
         kind = transformers.AutoModelForTextEncoding  # of T5, only the encoder
-    dtype = checkpoint.stored_dtype(Path(source)) or "auto"
-    with no_reports():  # they would list the heads that are not needed
-        module, report = kind.from_pretrained(
-            source, config=config, dtype=dtype, output_loading_info=True, **options
-        )
+    heads = _PRETRAINING_HEADS if has_head else f"{_PRETRAINING_HEADS}|{_TASK_HEADS}"
+    spare, optional = rf"^(model\.)?({heads})(\.|$)", "" if has_head else "pooler"
+    module = load_stored(kind, place, config, subfolder, spare=spare, optional=optional)
     if not has_head and getattr(module, "pooler", None) is not None:
         module.pooler = None  # often missing from the files, and then random
-    missing = sorted(key for key in report["missing_keys"] if has_head or "pooler" not in key)
-    if missing:
-        raise ValueError(f"it lacks {len(missing)} weights, as {missing[0]}")
-    spare = _PRETRAINING_HEADS if has_head else f"{_PRETRAINING_HEADS}|{_TASK_HEADS}"
-    check_tensors(module, report["unexpected_keys"], spare=rf"^(model\.)?({spare})(\.|$)")
     if setup.answers:
         _keep_logits(module, setup.answers)
-    return module.eval().requires_grad_(False)
+    return module
 
 
 def _keep_logits(module: Any, tokens: tuple[int, ...]) -> None:
@@ -138,7 +126,7 @@ def _keep_logits(module: Any, tokens: tuple[int, ...]) -> None:
     few = torch.nn.Linear(whole.in_features, len(tokens), whole.bias is not None, device="meta")
     rows = {name: values[list(tokens)] for name, values in whole.state_dict().items()}
     few.load_state_dict(rows, assign=True)
-    module.set_output_embeddings(few)
+    module.set_output_embeddings(few.requires_grad_(False))
 
 
 def _with_frames(files: ModelFiles, setup: Setup, tokenizer: Any, model_type: str) -> Setup:
@@ -146,7 +134,7 @@ def _with_frames(files: ModelFiles, setup: Setup, tokenizer: Any, model_type: st
     inputs, own = setup.inputs, 2 if setup.scores else 1
     # Without modules.json, sentence-transformers takes the template of any tokenizer that has one.
     if inputs.message_format or (inputs.task is None and tokenizer.chat_template):
-        template = ChatTemplate(files, setup.subfolder, inputs, tokenizer, model_type)
+        template = TextTemplate(files, setup.subfolder, inputs, tokenizer, model_type)
         prompts = [setup.prompts.get(setup.default_prompt or "", "")]
         prompts += [] if setup.scores else setup.prompts.values()
         if fault := template.fault(own, prompts):

@@ -13,75 +13,77 @@ from torch import Tensor
 from blockq.protocol import vectors
 from blockq.protocol.errors import Code, bad_field
 from blockq.worker.engine.contract import Embedded, Event, Failed, Scored, Task
-from blockq.worker.engine.pooling.reader import Reader
-from blockq.worker.model.pooling.load import PoolingModel
-from blockq.worker.model.pooling.runner import PoolingRunner, Text
+from blockq.worker.engine.pooling.tokenizer import InputTokenizer
+from blockq.worker.model.pooling import PoolingModel
+from blockq.worker.model.runner import PoolingRunner, TokenizedText
 
 logger = logging.getLogger(__name__)
 
 
-class Reading(NamedTuple):
+class PoolingTask(NamedTuple):
     task: Task
-    text: Text
+    text: TokenizedText
     truncated: bool
-    chunks: Sequence[Text]  # the query with each further part of a long document
+    chunks: Sequence[TokenizedText]  # the query with each further part of a long document
 
     @property
     def tokens(self) -> int:
         return len(self.text.ids) + sum(len(chunk.ids) for chunk in self.chunks)
 
 
-class Model:
-    def __init__(self, loaded: PoolingModel, reader: Reader, runner: PoolingRunner) -> None:
-        self._loaded, self._reader, self._runner = loaded, reader, runner
-        width = self._outputs([reader.tokenize(["a"])[0]]).shape[1]
+class PoolingPipeline:
+    def __init__(
+        self, loaded: PoolingModel, tokenizer: InputTokenizer, runner: PoolingRunner
+    ) -> None:
+        self._loaded, self._tokenizer, self._runner = loaded, tokenizer, runner
+        width = self._outputs([tokenizer.tokenize(["a"])[0]]).shape[1]
         self._dimensions = min(loaded.setup.dimensions or width, width)
 
-    def read(self, task: Task) -> Reading:
+    def read(self, task: Task) -> PoolingTask:
         """Raises InvalidRequest."""
         if (asked := task.request.dimensions or 0) > self._dimensions:
             raise bad_field("dimensions", f"is {asked}, and the model has {self._dimensions}")
-        return Reading(task, *self._reader.read(task.request))
+        return PoolingTask(task, *self._tokenizer.read(task.request))
 
-    def run(self, readings: Sequence[Reading], threads: int) -> list[Event]:
+    def run(self, batch: Sequence[PoolingTask], threads: int) -> list[Event]:
         if torch.get_num_threads() != threads:  # each thread has a number of its own
             torch.set_num_threads(threads)
         started_at = time.monotonic()
         try:
-            outputs = self._outputs([reading.text for reading in readings])
-            for at, reading in enumerate(readings):
-                for chunk in reading.chunks:  # one at a time, to keep a step within its memory
+            outputs = self._outputs([pending.text for pending in batch])
+            for at, pending in enumerate(batch):
+                for chunk in pending.chunks:  # one at a time, to keep a step within its memory
                     own = self._outputs([chunk])[0]
                     if own[-1] > outputs[at, -1] or own.isnan().any():
                         outputs[at] = own
         except Exception as error:
-            if len(readings) > 1:  # so that only the one at fault fails
-                return [event for each in readings for event in self.run([each], threads)]
+            if len(batch) > 1:  # so that only the one at fault fails
+                return [event for each in batch for event in self.run([each], threads)]
             if isinstance(error, torch.AcceleratorError):
                 raise  # the device is of no more use to this process
-            name, task = type(error).__name__, readings[0].task
+            name, task = type(error).__name__, batch[0].task
             logger.error("a step raised %s", name, extra={"request_id": task.request.id})
             return [Failed(task.key, Code.ENGINE_ERROR, f"{name}: {error}"[:500])]
         events: list[Event] = []
         finite = outputs.isfinite().all(1).tolist()
-        for reading, row, fine in zip(readings, outputs.numpy(), finite, strict=True):
+        for pending, row, fine in zip(batch, outputs.numpy(), finite, strict=True):
             if fine:
-                events.append(self._outcome(reading, array("f", row.tobytes()), started_at))
+                events.append(self._outcome(pending, array("f", row.tobytes()), started_at))
             else:
                 message = "the model's output is not finite; try the worker with --dtype float32"
-                events.append(Failed(reading.task.key, Code.ENGINE_ERROR, message))
+                events.append(Failed(pending.task.key, Code.ENGINE_ERROR, message))
         return events
 
-    def _outputs(self, texts: Sequence[Text]) -> Tensor:
+    def _outputs(self, texts: Sequence[TokenizedText]) -> Tensor:
         with torch.no_grad():
             raw = self._runner.run(texts)
             # A sigmoid or a tanh would make a plausible number of an infinite one.
             broken = ~raw.isfinite().all(1, keepdim=True)
-            return self._loaded.head(raw).masked_fill(broken, math.nan).cpu()
+            return self._loaded.finish(raw).masked_fill(broken, math.nan).cpu()
 
-    def _outcome(self, reading: Reading, output: vectors.Vector, started_at: float) -> Event:
-        task, labels = reading.task, self._loaded.labels
-        common = task.key, reading.tokens, reading.truncated, started_at
+    def _outcome(self, pending: PoolingTask, output: vectors.Vector, started_at: float) -> Event:
+        task, labels = pending.task, self._loaded.labels
+        common = task.key, pending.tokens, pending.truncated, started_at
         if not labels:
             if dimensions := task.request.dimensions:
                 output = vectors.shortened(output, dimensions)

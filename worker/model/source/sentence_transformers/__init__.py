@@ -1,0 +1,1 @@
+"""What sentence-transformers saves beside an embedder, a reranker or a classifier."""
