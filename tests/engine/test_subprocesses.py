@@ -64,6 +64,14 @@ def test_child_imports_from_added_folders_and_not_from_the_current_one(tmp_path,
             execute("import stray", {})
 
 
+def test_child_starts_although_the_current_folder_is_deleted(tmp_path, monkeypatch):
+    (gone := tmp_path / "gone").mkdir()
+    monkeypatch.chdir(gone)
+    gone.rmdir()
+    with closing(Subprocess(partial, abs)) as child:
+        assert child(-1) == 1
+
+
 @pytest.mark.parametrize("module", ["engine.text.encoder", "engine.schemas.sandbox", "publisher"])
 def test_work_of_a_child_needs_no_torch(evaluate, module):
     evaluate(f"bool(__import__('blockq.worker.{module}'))")

@@ -46,7 +46,8 @@ class Subprocess(Generic[Arguments, Result]):
     ) -> None:
         """A child that is `quiet` prints nothing, not even when it crashes."""
         # A tokenizer's own code lies in a folder that transformers has added to the path.
-        path = [folder for folder in sys.path if os.path.realpath(folder) != os.getcwd()]
+        # The current folder is left out, since its files may bear any library's name.
+        path = [p for p in sys.path if os.path.exists(p) and not os.path.samefile(p, os.curdir)]
         watched, held = os.pipe()
         self._lifeline = os.fdopen(held, "wb")
         with os.fdopen(watched, "rb"):
