@@ -6,6 +6,7 @@ from typing import get_args
 from blockq.protocol.request import Effort
 from blockq.protocol.spellings import Json
 from blockq.worker.engine.text.parsing.formats import HARMONY, call_formats
+from blockq.worker.engine.text.parsing.thoughts import SWITCHES
 from blockq.worker.engine.text.template import QUESTION, Template
 
 _LEVELS: tuple[str, ...] = get_args(Effort)[1:]  # of thinking, so without "none"
@@ -16,7 +17,7 @@ def effort_variables(template: Template) -> dict[str, Json]:
     """For each effort. Each family has its own names for the switch and the level."""
     known = _known_levels(template)
     found: dict[str, Json] = {
-        level: dict.fromkeys(("enable_thinking", "thinking"), True)
+        level: dict.fromkeys(SWITCHES, True)
         | {
             "reasoning_effort": _nearest(level, known),
             "reasoning_strength": _nearest(level, _THREE),  # Muse Glimmer
@@ -25,7 +26,7 @@ def effort_variables(template: Template) -> dict[str, Json]:
         }
         for level in _LEVELS
     }
-    off: Json = dict.fromkeys(("enable_thinking", "thinking"), False)
+    off: Json = dict.fromkeys(SWITCHES, False)
     off |= {"reasoning_strength": "low", "thinking_budget": 0}  # the latter is Seed's switch
     if HARMONY in call_formats(template.source):
         off["reasoning_effort"] = "low"
@@ -40,7 +41,7 @@ def _known_levels(template: Template) -> tuple[str, ...]:
         return _THREE  # it passes on any word, but the model was trained on these
     if "reasoning_effort" not in template.source:
         return _LEVELS
-    switches = {"enable_thinking": True, "thinking": True}
+    switches = dict.fromkeys(SWITCHES, True)
     prompts = {
         level: template.attempt([QUESTION], None, reasoning_effort=level, **switches)
         for level in _LEVELS

@@ -13,6 +13,7 @@ class Marks(NamedTuple):
     again: str = ""  # with which it opens more thoughts, later in the reply
 
 
+SWITCHES = ("enable_thinking", "thinking")  # what templates call the variable for thinking
 THINK = Marks("<think>", "</think>")
 THOUGHT_MARKS = (
     Marks(  # gpt-oss
@@ -90,7 +91,7 @@ class ThoughtReader:
                 self._held = self._held.lstrip()
                 self._trim = not self._held
             if self.thinking:
-                thought += self._told(self._read_thought())
+                thought += self._after_break(self._read_thought())
             else:
                 answer += self._read_answer()
         return thought, answer
@@ -101,7 +102,7 @@ class ThoughtReader:
         if not self.thinking:
             return "", held
         at = self._calls.calls_from(held) if self._calls and not cut else len(held)
-        return self._told(held[:at].rstrip()), held[at:]
+        return self._after_break(held[:at].rstrip()), held[at:]
 
     def _read_thought(self) -> str:
         held = self._held
@@ -131,7 +132,7 @@ class ThoughtReader:
         if thinking and self._has_thought:
             self._break = "\n\n"
 
-    def _told(self, thought: str) -> str:
+    def _after_break(self, thought: str) -> str:
         if thought:
             thought, self._break, self._has_thought = self._break + thought, "", True
         return thought

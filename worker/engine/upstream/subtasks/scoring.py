@@ -10,8 +10,8 @@ from blockq.protocol.images import has_images
 from blockq.protocol.result import Choice, Piece, PromptLogprob
 from blockq.worker.engine.contract import Task
 from blockq.worker.engine.labels import ends_label, scores_to_the_end
-from blockq.worker.engine.text.parsing.thoughts import THINK
-from blockq.worker.engine.upstream.bodies import SWITCHES, prompt_body, salt
+from blockq.worker.engine.text.parsing.thoughts import SWITCHES, THINK
+from blockq.worker.engine.upstream.bodies import prompt_body, salt
 from blockq.worker.engine.upstream.dialects import Body
 from blockq.worker.engine.upstream.errors import UpstreamError
 from blockq.worker.engine.upstream.replies import ScoredToken

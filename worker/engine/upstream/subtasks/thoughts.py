@@ -7,8 +7,7 @@ import asyncio
 import re
 from contextlib import suppress
 
-from blockq.worker.engine.text.parsing.thoughts import THINK
-from blockq.worker.engine.upstream.bodies import SWITCHES
+from blockq.worker.engine.text.parsing.thoughts import SWITCHES, THINK
 from blockq.worker.engine.upstream.dialects import Body
 from blockq.worker.engine.upstream.errors import UpstreamError
 from blockq.worker.engine.upstream.server import GREETING, Server
