@@ -22,6 +22,7 @@ from blockq.protocol.fields import Priority as Priority
 from blockq.protocol.images import check_images, has_images
 from blockq.protocol.values import PlainValues, plain_text, too_deep, too_many_containers
 
+_IDLE = {name: field.idle for name, field in FIELDS.items() if field.idle is not msgspec.UNSET}
 _GUESSED_OUTPUT = 256  # a huge limit usually means "until the end", and is not reached
 _BOOLEANS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
@@ -115,15 +116,16 @@ def parse_request(given: Mapping[Any, Any]) -> Request:
     plain, spelled = PlainValues(), respelled(given)
     if isinstance(biases := spelled.get("logit_bias"), dict):
         spelled["logit_bias"] = {_token_key(token): bias for token, bias in biases.items()}
-    plain_fields = ((name, plain.of(name, value)) for name, value in spelled.items())
-    fields = {name: value for name, value in plain_fields if value is not None}
+    fields = {
+        name: value for name, raw in spelled.items() if (value := plain.of(name, raw)) is not None
+    }
     _accept_shorthands(fields)
     _drop_idle(fields)
     try:
         request = msgspec.convert(fields, Request)
     except msgspec.ValidationError as error:
         raise _name_the_field(str(error), fields) from None
-    used = [name for name in fields if request.uses(name)]
+    used = [name for name in fields if getattr(request, name) != FIELDS[name].default]
     check_kind(used)
     _check_inputs(request)
     for name in used:
@@ -275,8 +277,9 @@ def _token_key(token: object) -> str:
 
 def _drop_idle(fields: dict[str, Any]) -> None:
     """Clients send values that ask for nothing. A request is the same one without them."""
-    for name in [name for name, value in fields.items() if value == FIELDS[name].idle]:
-        del fields[name]
+    for name in _IDLE.keys() & fields.keys():
+        if fields[name] == _IDLE[name]:
+            del fields[name]
     if "messages" not in fields:
         if fields.get("reasoning_effort") == "none":
             del fields["reasoning_effort"]
