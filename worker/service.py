@@ -17,7 +17,7 @@ from blockq.protocol.errors import Unavailable
 from blockq.protocol.request import PRIORITIES
 from blockq.settings.engine import EngineSettings
 from blockq.settings.queue import SharingSettings, WorkerSettings
-from blockq.store.link import Link, temporary_link
+from blockq.store.link import Link
 from blockq.store.queue.migration import migrate
 from blockq.store.queue.models import add_model
 from blockq.store.queue.results import expiry
@@ -75,9 +75,7 @@ class Worker:
         self._link, self._engine, self._settings = link, engine, settings
         self._holdings, self._mailbox = Holdings(), Mailbox(engine.wake)
         on_gpu = engine.info.device.startswith("cuda")
-        self._publisher = Publisher(
-            temporary_link(link, partition), self._holdings, self._mailbox, offload=on_gpu
-        )
+        self._publisher = Publisher(link, self._holdings, self._mailbox, on_gpu, partition)
         self._lease = Lease(link, partition, settings, engine, self._holdings, self._mailbox)
         outlets = self._mailbox, self._publisher
         self._preparations = {

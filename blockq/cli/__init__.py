@@ -26,7 +26,7 @@ COMMANDS = {
     "aggregator": ("commands.roles:AGGREGATOR", "sort waiting requests into blocks"),
     "worker": ("commands.roles:WORKER", "run blocks on a model"),
     "serve": ("commands.roles:SERVE", "the HTTP gateway: OpenAI's API, metrics and the dashboard"),
-    "jobs": ("commands.roles:JOBS", "the RQ worker for file batches and webhooks"),
+    "jobs": ("commands.roles:JOBS", "run file batches, and send webhooks"),
     "submit": ("requests:SUBMIT", "send one request, and print its id"),
     "result": ("requests:RESULT", "wait for a request's result, and print it"),
     "cancel": ("requests:CANCEL", "end a request, wherever it is"),

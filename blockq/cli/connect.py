@@ -6,14 +6,12 @@ from blockq.cli.parser import Arguments
 from blockq.producer.sdk.client import Client
 from blockq.settings.folders import default_url
 from blockq.settings.queue import QueueSettings
-from blockq.store.keys import check_queue_name
 from blockq.store.link import Link
 
 
 def queue_settings(arguments: Arguments) -> QueueSettings:
     """With `redis` filled in: the flag, else this user's `blockq up`, else the usual port."""
     settings = arguments.read(QueueSettings)
-    check_queue_name(settings.queue)
     return replace(settings, redis=settings.redis or default_url())
 
 

@@ -101,7 +101,7 @@ def _all_paused(workload: Workload) -> bool:
 
 
 def _runners(snapshot: QueueSnapshot) -> Iterator[Problem]:
-    batches, (used, limit) = snapshot.batches, snapshot.memory
+    batches = snapshot.batches
     if not snapshot.runners:
         if batches or snapshot.waiting_webhooks:
             waiting = {"batch": len(batches), "webhook": snapshot.waiting_webhooks}
@@ -110,13 +110,11 @@ def _runners(snapshot: QueueSnapshot) -> Iterator[Problem]:
             yield Problem("critical" if batches else "warning", "no_job_runner", message)
     elif batches and not snapshot.batches_are_held:
         waited = snapshot.total.now.time - min(batch.created_at for batch in batches)
-        # On a full Redis a runner works without holding its batch.
-        if waited > _UNTAKEN_SECONDS and not (used and limit and used >= _NEARLY_FULL * limit):
+        if waited > _UNTAKEN_SECONDS:
             yield Problem(
                 "critical",
                 "no_job_runner",
-                "A job runner is running, but takes up no batch: read the log of `blockq jobs`, "
-                "and check its --rq-redis.",
+                "A job runner is running, but takes up no batch: read the log of `blockq jobs`.",
             )
 
 

@@ -10,6 +10,7 @@ from blockq.protocol import codec
 from blockq.protocol.catalog import ServedModel
 from blockq.protocol.errors import InvalidRequest
 from blockq.protocol.request import PRIORITIES, Priority
+from blockq.store.batch_api import leases
 from blockq.store.batch_api.batches import Batch, Batches
 from blockq.store.durability import server_info
 from blockq.store.keys import entry_id
@@ -107,7 +108,7 @@ class QueueSnapshot:
     unattended: list[str]  # roles whose `blockq up` is frozen
     runners: list[str]
     batches: list[Batch]  # the unfinished ones
-    batches_are_held: bool  # whether a job works on any of them
+    batches_are_held: bool  # whether a runner works on any of them
     announced_rows: int  # that files and tables have yet to send
     waiting_webhooks: int
     failing_hosts: list[FailingHost]
@@ -148,8 +149,8 @@ def take_snapshot(link: Link, seconds: float = 0) -> QueueSnapshot:
     shared = next(iter(views.values()))  # each view has what the partitions share
     aggregators = roster.live_aggregators(link)
     roles = [worker.name for worker in total.workers] + aggregators
-    store = Batches(link)
-    batches = store.unfinished(MOST_BATCHES)
+    batches = Batches(link).unfinished(MOST_BATCHES)
+    unheld = set(leases.unheld(link, MOST_BATCHES))
     return QueueSnapshot(
         queue=link.keys.queue,
         default_model=catalog.default_name or None,
@@ -163,7 +164,7 @@ def take_snapshot(link: Link, seconds: float = 0) -> QueueSnapshot:
         unattended=roster.unattended(link, roles, shared.now_ms),
         runners=roster.live_runners(link),
         batches=batches,
-        batches_are_held=bool({batch.id for batch in batches} - {*store.unheld(MOST_BATCHES)}),
+        batches_are_held=any(batch.id not in unheld for batch in batches),
         announced_rows=unsent.announced(link),
         waiting_webhooks=view.waiting_webhooks(link),
         failing_hosts=failing_hosts(link),

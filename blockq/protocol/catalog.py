@@ -49,10 +49,6 @@ class Route(NamedTuple):
     identity: str = ""  # of what answers, as its results have it; empty until a worker has said
     chat: bool | None = None  # whether it has a chat template, once a worker has said
 
-    @property
-    def place(self) -> str:  # TEMPORARY
-        return self.partition
-
 
 class Catalog:
     """`models` are by their partitions. It is empty until a worker has come."""
@@ -62,7 +58,6 @@ class Catalog:
         self.partitions = sorted({DEFAULT_PARTITION, *models})
         default = models.get(DEFAULT_PARTITION)
         self.default_name = default.name if default else ""
-        self.first = self.default_name  # TEMPORARY
         self._routes = [
             _route_to(partition, model, name)
             for partition, model in self.models.items()

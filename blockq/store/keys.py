@@ -55,9 +55,8 @@ class Keys:
     """The default partition's keys have no infix, and its `meta` is also the whole queue's."""
 
     def __init__(self, queue: str) -> None:
-        self.queue = queue
-        queue, _, self.temporary = queue.partition("#")  # TEMPORARY
         check_queue_name(queue)
+        self.queue = queue
         self.prefix = f"blockq:{{{queue}}}:"
         self._fixed: dict[str, tuple[bytes, ...]] = {}
         self.inboxes = self.fixed(DEFAULT_PARTITION)[: len(PRIORITIES)]

@@ -247,7 +247,3 @@ class Link:
                 self.reached = True
             return Unavailable(f"cannot reach Redis at {where}: {text}")
         return error
-
-
-def temporary_link(link: Link, partition: str) -> Link:  # TEMPORARY
-    return Link(link.url, link.keys.label(partition)) if partition else link

@@ -19,7 +19,7 @@ from blockq.settings.folders import socket_url
 from blockq.settings.http import GatewaySettings
 from blockq.settings.variables import as_variables
 from blockq.store import webhook_hosts
-from blockq.store.durability import risks, server_info
+from blockq.store.durability import risks
 from blockq.store.keys import check_queue_name
 from blockq.store.link import Link
 from blockq.store.queue.models import read_catalog, remove_model
@@ -103,7 +103,7 @@ class Pipeline:
         else:
             self.link.retry(lambda: self.link.call("PING"))
 
-        jobs = plan.jobs if plan.jobs and self._can_run_jobs() else None
+        jobs = plan.jobs
         if server or jobs:  # nobody else sends the webhooks of a Redis of its own
             hosts = webhook_hosts.AllowedHosts(jobs.webhook_hosts if jobs else None)
             with suppress(QueueFull):  # the job runner does it again
@@ -169,13 +169,6 @@ class Pipeline:
             child.muted = risks({"aof_enabled": "0"})
         self._roles.append(child)
         self.supervisor.add(child)
-
-    def _can_run_jobs(self) -> bool:
-        cluster = server_info(self.link).get("cluster_enabled") == "1"
-        if cluster and not (self.plan.jobs and self.plan.jobs.rq_redis):
-            log.warning("no Batches and no webhooks: on a Redis Cluster, they need --rq-redis")
-            return False
-        return True
 
     def _registered(self) -> dict[str, str]:
         """For each worker and aggregator that is at work, the name by which the queue knows it."""

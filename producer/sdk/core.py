@@ -10,7 +10,6 @@ from blockq.producer.sdk.watcher import Watcher
 from blockq.protocol.request import check_name
 from blockq.protocol.result import RequestFailed, Result
 from blockq.settings.folders import default_url
-from blockq.store.keys import check_queue_name
 from blockq.store.link import Link
 from blockq.store.queue.named_prompts import NamedPrompts
 
@@ -19,7 +18,6 @@ class Core:
     """A producer's use of one queue. It connects at the first call."""
 
     def __init__(self, url: str | None, queue: str, replicas: int = 0) -> None:
-        check_queue_name(queue)
         self.link = Link(url or default_url(), queue)
         self.sender = Sender(self.link, replicas)
         self.watcher = Watcher(self.sender)

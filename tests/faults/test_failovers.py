@@ -62,12 +62,6 @@ def test_batch_gateway_and_status_go_on_after_the_master_dies(request, kind, sha
     master.bring_back()
 
 
-def test_job_runner_asks_for_a_single_redis_beside_a_cluster(cluster):
-    command = [sys.executable, "-m", "blockq", "jobs", "--redis", cluster.nodes[-1].url]
-    ended = subprocess.run(command, capture_output=True, text=True)
-    assert ended.returncode == 2 and "--rq-redis" in ended.stderr
-
-
 def test_first_call_passes_dead_seeds_and_reports_on_the_queues_own_node(cluster):
     master = cluster.master()
     hosts = ",".join(f"127.0.0.1:{port}" for port in (free_port(), cluster.nodes[-1].port))

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from blockq.protocol import codec
 from blockq.protocol.request import Request
-from blockq.store.batch_api.batches import Batch, Place
+from blockq.store.batch_api.batches import Batch
 from blockq.store.batch_api.files import File
 from tests.support.servers import eventually
 
@@ -47,7 +47,8 @@ def batch_record(name, total, sent=0, **fields):
     )
     fixed = {"endpoint": "", "input": file, "completion_window": "24h", "expires_at": 0}
     usual = {"tenant": "t", "status": "in_progress", "created_at": 0}
-    return Batch(id=name, total=total, tail=Place(row=sent), **fixed, **usual | fields)
+    in_flight = sent - fields.get("completed", 0) - fields.get("failed", 0)
+    return Batch(id=name, total=total, in_flight=in_flight, **fixed, **usual | fields)
 
 
 @contextmanager

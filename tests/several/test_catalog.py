@@ -3,7 +3,6 @@
 import pytest
 from msgspec.structs import replace
 
-from blockq.producer.sdk.core import Core
 from blockq.protocol.catalog import Catalog, ServedModel
 from blockq.protocol.errors import InvalidRequest, SetupError
 from blockq.protocol.request import parse_request
@@ -100,7 +99,7 @@ def test_any_name_of_a_model_makes_keys_of_its_own_on_the_queues_node():
     assert len({keys.of(each, "lanes") for each in partitions} | {keys["lanes"]}) == len(names) + 1
     assert all(key.startswith(b"blockq:{q}:") for each in partitions for key in keys.fixed(each))
     with pytest.raises(SetupError):
-        Core(None, "q#a")
+        Keys("q#a")
 
 
 def test_keys_are_where_stored_queues_have_them():

@@ -78,12 +78,8 @@ class NewResult(NamedTuple):
     ending: Ending
 
 
-def commit(link: Link, *values: Any) -> list[int]:  # TEMPORARY
-    return _commit(link, *values)
-
-
 @script
-def _commit(
+def commit(
     link: Link,
     partition: str,
     pieces: list[NewPiece],
@@ -91,7 +87,7 @@ def _commit(
     ended: list[Hold],
     counters: list[Count],
 ) -> list[int]:
-    """Publish what is still this worker's, and end claims. Returns the pieces refused, by place."""
+    """Publish what is still this worker's, and end claims. Returns the refused pieces' indexes."""
 
 
 class Served(NamedTuple):
@@ -100,7 +96,7 @@ class Served(NamedTuple):
     replace: bool  # whether it may take over the backlog of another model
     tokenizer: bytes  # empty once the partition has it
     tokenizer_digest: str
-    offer: bytes = b'{"name":"m"}'  # TEMPORARY default; its `ServedModel`, for the catalog
+    offer: bytes  # its `ServedModel`, for the catalog
 
 
 class Renewed(NamedTuple):
@@ -108,7 +104,7 @@ class Renewed(NamedTuple):
     refusal: Literal["", "workers", "backlog"]  # what another model still has in the partition
     model: str  # that other one
     has_tokenizer: bool
-    lost: list[int]  # places in `holds`
+    lost: list[int]  # positions in `holds`
 
 
 @script

@@ -48,12 +48,6 @@ def _catalog(flat: tuple[bytes, ...]) -> Catalog:
     return Catalog(models)
 
 
-def all_workers(link: Link) -> Sequence[object]:  # TEMPORARY
-    from blockq.store.queue.roster import live_workers
-
-    return live_workers(link)
-
-
 def list_model(link: Link, partition: str, model: ServedModel) -> None:
     """Put a model into the catalog, unless the partition's workers have said what they serve."""
     link.call("HSETNX", link.keys["models"], partition, msgspec.json.encode(model))

@@ -39,9 +39,8 @@ _SHARED = _CONSTANTS + "".join(
 def script(declared: F) -> F:
     """The first parameter is the Link."""
     signature = inspect.signature(declared)
-    _, *parameters = signature.parameters.values()
     partitioned = "partition" in signature.parameters
-    parameters = parameters[partitioned:]
+    parameters = list(signature.parameters.values())[2 if partitioned else 1 :]
     given, reply = (
         {p.name: _wire(p.annotation) for p in parameters},
         _wire(signature.return_annotation),
@@ -56,12 +55,7 @@ def script(declared: F) -> F:
 
     @wraps(declared)
     def run(link: Link, *values: Any, **named: Any) -> Any:
-        partition = DEFAULT_PARTITION
-        old = {"claim": 5, "renew": 6, "_commit": 4}  # TEMPORARY
-        if len(values) == old.get(declared.__name__):
-            partition = link.keys.temporary
-        elif partitioned:
-            partition, values = link.keys.temporary or values[0], values[1:]
+        partition, values = (values[0], values[1:]) if partitioned else (DEFAULT_PARTITION, values)
         rest = (named.get(each.name, each.default) for each in parameters[len(values) :])
         call = _Call(link.keys, [*link.keys.fixed(partition)], [partition])
         for wire, value in zip(given.values(), (*values, *rest), strict=True):
