@@ -10,6 +10,7 @@ from blockq.protocol.fields import FIELDS, with_role
 from blockq.protocol.request import Request
 from blockq.worker.engine.contract import Task
 from blockq.worker.engine.text.parsing.asking import as_plain_turns, call_schema, with_description
+from blockq.worker.engine.text.parsing.thoughts import SWITCHES
 from blockq.worker.engine.text.turns import (
     images_after_results,
     no_later_system,
@@ -23,7 +24,6 @@ _SAMPLING_FIELDS = with_role("sampling")
 # For variants that differ: the server's own defaults may be greedy in any of these.
 _VARIED = {"temperature": 1, "top_k": 50, "top_p": 0.95}
 _USUAL_CONTEXT = 32_768
-SWITCHES = ("enable_thinking", "thinking")  # what templates call it
 _SEEDS = 2**32 - 1  # llama.cpp has 32 bits, and takes the highest value for "any"
 
 
