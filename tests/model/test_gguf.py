@@ -1,5 +1,7 @@
 import json
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import gguf
@@ -154,6 +156,15 @@ def test_a_type_on_the_hub_is_fetched_once(llama, tmp_path, monkeypatch):
     assert fetched == [("org/m-GGUF", "m-Q4_0.gguf")]
     with pytest.raises(SetupError, match=r"no GGUF file of type F16.* m-BF16.gguf, m-Q4_0.gguf"):
         load_model(settings_for("org/m-GGUF:F16"))
+
+
+def test_other_models_do_not_import_the_gguf_package(llama):
+    program = (
+        "import sys; from blockq.settings.engine import EngineSettings as Settings;"
+        "from blockq.worker.model.load import load_model;"
+        "load_model(Settings(model=sys.argv[1])); assert 'gguf' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", program, str(llama)], check=True)
 
 
 def add_iq2(writer):

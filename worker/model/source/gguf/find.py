@@ -6,7 +6,9 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from huggingface_hub import constants, hf_hub_download, list_repo_files
+from huggingface_hub import hf_hub_download, list_repo_files
+
+from blockq.worker.model.source.hub import local_folder
 
 logger = logging.getLogger(__name__)
 
@@ -34,9 +36,8 @@ def find_gguf(model: str) -> list[Path]:
 
 def _from_hub(repo: str, wish: str) -> list[Path]:
     """Tries the cache first, so that a file once fetched starts with no network."""
-    cache = Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}")
     with suppress(OSError, ValueError):
-        snapshot = cache / "snapshots" / (cache / "refs/main").read_text().strip()
+        snapshot = local_folder(repo)
         return _present(snapshot, _choose(_names_in(snapshot), wish))
     name = _choose(list_repo_files(repo), wish)
     logger.info("fetching %s of %s from the hub", name, repo)

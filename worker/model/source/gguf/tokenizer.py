@@ -14,6 +14,7 @@ from tokenizers.processors import TemplateProcessing
 from transformers import PreTrainedTokenizerFast
 
 from blockq.worker.model.source.gguf.file import Metadata
+from blockq.worker.model.stock.private import gguf_word_pattern
 
 _ADDED = {TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED}
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
@@ -25,27 +26,17 @@ _ENDS = {
 }
 
 # A file only names the way in which text is cut into words before their bytes are merged.
-_ENDINGS = "'s|'t|'re|'ve|'m|'ll|'d"
-_GPT2 = _ENDINGS + r"| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_LEAD, _SPACES = r"[^\r\n\p{L}\p{N}]?", r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_WORDS = rf"(?i:{_ENDINGS})|{_LEAD}\p{{L}}+"
-_CASED_WORDS = (f"{_LEAD}{_UPPER}*{_LOWER}+", f"{_LEAD}{_UPPER}+{_LOWER}*")
-_MARKS, _MARKS_AND_SLASHES = r"| ?[^\s\p{L}\p{N}]+[\r\n]*", r"| ?[^\s\p{L}\p{N}]+[\r\n/]*"
-_DIGIT, _DIGITS = r"|\p{N}", r"|\p{N}{1,3}"
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _LLAMA3 = ("llama3", "llama-v3", "llama-bpe", "falcon3", "pixtral")
 _SPLITS = {
     name: patterns
     for names, patterns in {
         ("gpt-2", "phi-2", "mpt", "olmo"): [_GPT2],
         ("smollm", "starcoder", "refact", "command-r", "exaone"): [r"\p{N}", _GPT2],
-        (*_LLAMA3, "dbrx", "smaug-bpe"): [_WORDS + _DIGITS + _MARKS + _SPACES],
-        ("qwen2", "deepseek-r1-qwen", "stablelm2"): [_WORDS + _DIGIT + _MARKS + _SPACES],
-        ("tekken",): ["|".join(_CASED_WORDS) + _DIGIT + _MARKS_AND_SLASHES + _SPACES],
-        ("gpt-4o",): [
-            "|".join(f"{word}(?i:{_ENDINGS})?" for word in _CASED_WORDS)
-            + (_DIGITS + _MARKS_AND_SLASHES + _SPACES)
-        ],
+        (*_LLAMA3, "dbrx", "smaug-bpe"): [gguf_word_pattern("llama3")],
+        ("qwen2", "deepseek-r1-qwen", "stablelm2"): [gguf_word_pattern("qwen2")],
+        ("tekken",): [gguf_word_pattern("tekken")],
+        ("gpt-4o",): [gguf_word_pattern("gpt-4o")],
         ("default",): [r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}"],
     }.items()
     for name in names
