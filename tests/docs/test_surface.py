@@ -1,7 +1,15 @@
-"""What blockq promises to keep. A line leaves surface.txt only with a step in the changelog."""
+"""What blockq promises to keep.
+
+surface.txt lists the part of the code's surface that the manual shows, and nothing else. A line may
+leave it, together with what it promised, once CHANGELOG.md has an upgrade step that names it.
+"""
 
 import inspect
+import re
+import subprocess
 from pathlib import Path
+
+import pytest
 
 import blockq
 import blockq.jobs
@@ -14,6 +22,8 @@ from blockq.protocol.request import FIELDS
 from blockq.settings.http import GatewaySettings
 from blockq.settings.variables import choices, flag
 from blockq.store.keys import Keys
+from tests.docs.pages import DOCS, MANUAL, ROOT, prose
+from tests.support.programs import require
 
 PINNED = Path(__file__).with_name("surface.txt")
 
@@ -63,14 +73,76 @@ def http_surface(url):
                 yield from (f"http {method} {route.path}" for method in route.methods)
 
 
-def surface(url):
+@pytest.fixture
+def offered(redis_url):
+    """A line for each thing that the code lets a user reach."""
     keys = Keys("default")
-    lines = {*python_surface(), *command_surface(), *http_surface(url)}
+    lines = {*python_surface(), *command_surface(), *http_surface(redis_url)}
     lines |= {f"request {name}" for name in FIELDS} | {f"error {code}" for code in Code}
     return lines | {f"redis {key}" for key in (*map(bytes.decode, keys.inboxes), keys.out("<id>"))}
 
 
-def test_public_surface_is_the_pinned_one(redis_url):
-    pinned, now = set(PINNED.read_text().splitlines()), surface(redis_url)
-    assert not pinned - now, "a promise is broken"
-    assert not now - pinned, "to promise these for good, add them to surface.txt"
+def quoted(*pages):
+    """What these pages put in backticks, a span on each line."""
+    return "\n".join(re.findall(r"`([^`]+)`", "".join(prose(page.read_text()) for page in pages)))
+
+
+def names(line):
+    """The names by which a reader would look a line up, the most specific last."""
+    match line.split(" ", 1):
+        case "python", rest:
+            return re.findall(r"\w+", re.sub(r"(=| at ).*", "", rest))
+        case "http", route:
+            return [re.sub(r"{\w+}", "ID", route).replace("{name:path}", "NAME")]
+        case "redis", key:
+            return [key.removeprefix("blockq:{default}:")]
+        case _, rest:
+            return rest.split()
+
+
+def has(text, name):
+    return re.search(rf"(?<![\w/-]){re.escape(name)}(?![\w/-])", text)
+
+
+def pinned():
+    return set(PINNED.read_text().splitlines())
+
+
+def once_pinned():
+    """The lines of each committed surface.txt, since there has been a changelog."""
+    if not (ROOT / ".git").exists():
+        pytest.skip("this is no git checkout")
+
+    def git(*words):
+        return subprocess.check_output([require("git"), *words], cwd=ROOT, text=True)
+
+    path = PINNED.relative_to(ROOT)
+    first = git("rev-list", "HEAD", "--", "CHANGELOG.md").split()[-1]
+    commits = [first, *git("rev-list", f"{first}..HEAD", "--", path).split()]
+    return {line for commit in commits for line in git("show", f"{commit}:{path}").splitlines()}
+
+
+def test_pinned_surface_is_what_the_manual_shows(offered):
+    manual, sdk = quoted(*MANUAL), quoted(DOCS / "clients.md", DOCS / "requests.md")
+    # The manual says once that a field is also a flag.
+    manual += "".join(f"\n{flag(name)}" for name in FIELDS if has(manual, name))
+    shown = {
+        line
+        for line in offered
+        if all(
+            has(sdk if line.startswith("python") else manual, name)
+            for name in names(line)
+            if name not in ("object", "Exception")  # bases that go without saying
+        )
+    }
+    assert not pinned() - offered, "a promise is broken"
+    assert not pinned() - shown, "the manual must show what is promised"
+    assert not shown - pinned(), "the manual promises these, so add them to surface.txt"
+
+
+def test_a_promise_that_was_taken_back_has_an_upgrade_step(offered):
+    changelog = quoted(ROOT / "CHANGELOG.md")
+    gone = once_pinned() - offered
+    # A method that has gone takes its parameters with it, and one step covers them all.
+    gone -= {line for line in gone if "(" in line and line.partition("(")[0] in gone}
+    assert not [line for line in gone if not has(changelog, names(line)[-1])]
