@@ -143,6 +143,12 @@ def test_pinned_surface_is_what_the_manual_shows(offered):
 def test_a_promise_that_was_taken_back_has_an_upgrade_step(offered):
     changelog = quoted(ROOT / "CHANGELOG.md")
     gone = once_pinned() - offered
-    # A method that has gone takes its parameters with it, and one step covers them all.
-    gone -= {line for line in gone if "(" in line and line.partition("(")[0] in gone}
-    assert not [line for line in gone if not has(changelog, names(line)[-1])]
+    # One step covers a class with its members, or a method with its parameters.
+    wholes = {line.partition(": ")[0] for line in gone}
+    parts = tuple(whole + mark for whole in wholes for mark in ".(")
+    unexplained = [
+        whole
+        for whole in wholes
+        if not whole.startswith(parts) and not has(changelog, names(whole)[-1])
+    ]
+    assert not unexplained, "CHANGELOG.md must name these"
