@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM
 
 from blockq.protocol.errors import SetupError
@@ -67,6 +68,12 @@ def test_the_start_that_downloads_a_model_gives_it_its_lasting_identity(tmp_path
     first, second = load(folder), load(folder)
     assert first.identity == second.identity
     assert first.stored.dtype == torch.float32
+
+
+def test_text_is_split_as_the_tokenizer_s_file_says():
+    loaded, text = load(DEFAULT_MODEL), "Steps:\n\n1. Add  22"
+    own = Tokenizer.from_file(str(loaded.folder / "tokenizer.json"))
+    assert loaded.tokenizer.encode(text) == own.encode(text).ids
 
 
 def test_auto_is_float32_on_a_cpu_without_bfloat16(models, monkeypatch):

@@ -1,12 +1,15 @@
 """Opens a model's parts with transformers, or says in one line why it cannot run."""
 
+import json
 import math
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import msgspec
 import transformers
+from tokenizers import Tokenizer
 from torch import Tensor
 
 from blockq.worker.model.source import checkpoint
@@ -68,7 +71,23 @@ def read_chat_tokenizer(place: str) -> Any:
     tokenizer = read_tokenizer(place)
     if not tokenizer.chat_template:  # a multimodal model may have only its processor's
         tokenizer.chat_template = ModelFiles(place).read("chat_template.json").get("chat_template")
+    if type(tokenizer).__name__ == "GPT2Tokenizer":
+        _keep_word_splitting(tokenizer.backend_tokenizer, ModelFiles(place))
     return tokenizer
+
+
+class _TokenizerFile(msgspec.Struct):  # it is decoded without building the vocabulary
+    pre_tokenizer: dict[str, Any] | None = None
+
+
+def _keep_word_splitting(backend: Tokenizer, files: ModelFiles) -> None:
+    """GPT-2's class splits as GPT-2 did. Models that borrow it, as SmolLM2 does, may do more."""
+    if not (path := files.at_hand("tokenizer.json")):
+        return
+    stated = msgspec.json.decode(path.read_bytes(), type=_TokenizerFile).pre_tokenizer
+    if stated and stated["type"] == "Sequence":
+        bare = {"pre_tokenizer": stated, "model": {"type": "BPE", "vocab": {}, "merges": []}}
+        backend.pre_tokenizer = Tokenizer.from_str(json.dumps(bare)).pre_tokenizer
 
 
 def auto_class(config: Any) -> Any:
