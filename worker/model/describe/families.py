@@ -17,7 +17,7 @@ from blockq.worker.model.describe.decoder import (
     Rotary,
     TokenInputs,
 )
-from blockq.worker.model.describe.parts import Activation, Linear, Mlp, Norm, read_norm
+from blockq.worker.model.describe.parts import Activation, Linear, Mlp, Norm, epsilon_of, read_norm
 from blockq.worker.model.fallback import CannotPack
 from blockq.worker.model.families import FAMILIES, DecoderFamily
 from blockq.worker.model.kv import LayerShape
@@ -150,7 +150,7 @@ class _DecoderReader:
         """`size` is for a norm that has no weights."""
         if hasattr(norm, "weight"):
             return read_norm(norm, self._family.norm_offset)
-        return Norm(torch.ones(size, device=self._head.weight.device), norm.eps)
+        return Norm(torch.ones(size, device=self._head.weight.device), epsilon_of(norm))
 
     def _norm_if_any(self, owner: Any, *names: str, size: int = 0) -> Norm | None:
         norm = _first(owner, *names)

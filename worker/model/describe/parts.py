@@ -44,7 +44,11 @@ def read_norm(module: Any, offset: float = 0.0) -> Norm:
     """`offset` is added to its weights."""
     weight = module.weight.detach().float() + offset
     if not isinstance(module, nn.LayerNorm):
-        stated = getattr(module, "variance_epsilon", None)
-        return Norm(weight, float(module.eps if stated is None else stated))
+        return Norm(weight, epsilon_of(module))
     bias = None if module.bias is None else module.bias.detach().float()
     return Norm(weight, module.eps, bias, centered=True)
+
+
+def epsilon_of(norm: Any) -> float:
+    stated = getattr(norm, "variance_epsilon", None)
+    return float(norm.eps if stated is None else stated)
