@@ -86,6 +86,3 @@ def _text(request: Request) -> str:
 
 def _head(ids: Sequence[int]) -> bytes:
     return array("I", ids[: _HEAD_BYTES // TOKEN_BYTES]).tobytes()
-
-
-Ruler = PromptSizer  # TEMPORARY

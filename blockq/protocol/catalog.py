@@ -39,9 +39,6 @@ class ServedModel(msgspec.Struct, frozen=True):
         return self.name, *self.adapters
 
 
-Model = ServedModel  # TEMPORARY
-
-
 class Route(NamedTuple):
     partition: str
     name: str  # of the model or the adapter that answers
