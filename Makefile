@@ -1,20 +1,26 @@
 PYTHON ?= python3
-PYTEST_FLAGS ?= --numprocesses 4 --dist loadfile
+PYTEST_FLAGS ?= --numprocesses 4 --dist loadfile --no-loadscope-reorder
 BIN := .venv/bin
-# pip compiles bytecode on one core. compileall uses all, and fails on a few files that nothing imports.
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --no-compile
 PACKAGES := import sysconfig; print(sysconfig.get_path("purelib"))
 export PATH := $(PATH):$(CURDIR)/.tools/bin
+# The tests start hundreds of processes, which should not each compile what they import.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install redis demo test test-clients lint format docs
+.PHONY: install redis demo quick test collect test-clients lint format docs
 
-install: .venv/installed redis
+install: .venv/compiled redis
 
 .venv/installed: pyproject.toml $(wildcard setup.py worker/kernels/c/*)
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "blockq needs Python 3.11 or newer: make PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(INSTALL) torch==2.13.0
 	$(INSTALL) --editable '.[dev]'
+	touch $@
+
+# pip compiles bytecode on one core. compileall uses all, and fails on a few files that nothing imports.
+# The checks do without: they import a small part of it, and Python compiles that as it goes.
+.venv/compiled: .venv/installed
 	$(BIN)/python -W ignore -m compileall -qq -j0 .venv/lib || true
 	touch $@
 
@@ -24,10 +30,16 @@ redis:
 demo: install
 	$(BIN)/blockq run examples/questions.jsonl --chat --max-tokens 48 --temperature 0
 
-# The tests start hundreds of processes, which should not each compile the source.
-test: lint
-	$(BIN)/python -m compileall -q blockq aggregator producer worker
+quick: .venv/installed redis
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $$($(BIN)/python tests/selection.py)
+
+test: .venv/installed redis
+	$(MAKE) --no-print-directory --jobs 2 lint collect
 	$(BIN)/pytest $(PYTEST_FLAGS)
+
+# Compiles what the tests import once, and not in each of pytest's processes at the same time.
+collect: .venv/installed
+	$(BIN)/pytest --collect-only -qqq
 
 # Other projects' clients pin many packages, so they get an environment that only borrows from ours.
 test-clients: install .venv/clients/installed
@@ -40,7 +52,7 @@ test-clients: install .venv/clients/installed
 	.venv/clients/bin/pip install --quiet --disable-pip-version-check --no-warn-conflicts -r $<
 	touch $@
 
-lint: install
+lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --num-workers 2

@@ -11,6 +11,7 @@ from hypothesis import settings
 
 from blockq import Client
 from blockq.store.link import Link
+from tests.selection import LONGEST
 from tests.support.roles import Roles
 from tests.support.servers import RedisServer
 
@@ -28,6 +29,11 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 _QUEUE_NUMBERS = itertools.count()
 
 gc.disable()
+
+
+def pytest_collection_modifyitems(items):
+    places = {path: place for place, path in enumerate(LONGEST)}
+    items.sort(key=lambda item: places.get(item.nodeid.partition("::")[0], len(places)))
 
 
 def pytest_collection_finish():
