@@ -10,7 +10,7 @@ from triton.compiler import ASTSource
 from triton.runtime import JITFunction
 
 from blockq.worker.kernels.cuda import delta, encoder, experts, layers, quantized, sampling
-from blockq.worker.kernels.cuda.attention import PagedAttention, Work
+from blockq.worker.kernels.cuda.attention import AttentionWork, PagedAttention
 from blockq.worker.kernels.reference import AttentionOptions
 
 SHARED_MEMORY = 99 * 1024  # of sm_86 and sm_89, the least among the GPUs with bfloat16
@@ -58,7 +58,7 @@ def launch_layer(heads, kv_heads, size, dtype, kv_dtype, unusual):
     query, _ = layers.rotate_write(qkv, heads, turns, norms, [pages] * 2, numbers, gated=unusual)
     options = AttentionOptions(0.1, 4096, 50.0, tensor(heads)) if unusual else AttentionOptions(0.1)
     attention = PagedAttention(heads, kv_heads, size, dtype, processors=132)
-    work, output = Work(*[numbers] * len(Work._fields)), torch.empty_like(query)
+    work, output = AttentionWork(*[numbers] * len(AttentionWork._fields)), torch.empty_like(query)
     if not unusual:
         attention.prefill(query, [pages, pages], work, options, output)
     attention.decode(

@@ -38,7 +38,7 @@ class Waiting(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class _Entry(Generic[Item]):
+class _Queued(Generic[Item]):
     item: Item
     prompt_tokens: int
     cost: int
@@ -49,14 +49,14 @@ class _Level(Generic[Item]):
 
     def __init__(self) -> None:
         self.waiting = Waiting(0, 0)  # replaced whole, so that other threads can read it
-        self._entries: dict[str, OrderedDict[Hashable, _Entry[Item]]] = {}
+        self._entries: dict[str, OrderedDict[Hashable, _Queued[Item]]] = {}
         # Each tenant of `_entries` once. One who has run out stays until the others catch up, so
         # that sending a little at a time wins nothing.
         self._served: list[tuple[int, int, str]] = []
         self._clock = 0  # where a newcomer starts: idle time earns no credit
         self._arrivals = itertools.count()
 
-    def add(self, tenant: str, key: Hashable, entry: _Entry[Item]) -> None:
+    def add(self, tenant: str, key: Hashable, entry: _Queued[Item]) -> None:
         if tenant not in self._entries:
             self._entries[tenant] = OrderedDict()
             heapq.heappush(self._served, (self._clock, next(self._arrivals), tenant))
@@ -92,7 +92,7 @@ class _Level(Generic[Item]):
             self._served.clear()
         return entry.item
 
-    def _count(self, sign: int, entry: _Entry[Item]) -> None:
+    def _count(self, sign: int, entry: _Queued[Item]) -> None:
         requests, tokens = self.waiting
         self.waiting = Waiting(requests + sign, tokens + sign * entry.prompt_tokens)
 
@@ -118,7 +118,7 @@ class Line(Generic[Item]):
         """`request` gives the priority, the tenant, and the output that the tenant pays for."""
         cost = prompt_tokens + request.charged_output
         self._places[key] = request.priority, request.tenant
-        self._levels[request.priority].add(request.tenant, key, _Entry(item, prompt_tokens, cost))
+        self._levels[request.priority].add(request.tenant, key, _Queued(item, prompt_tokens, cost))
 
     def pop(self, priority: Priority | None = None, barred: Set[str] = frozenset()) -> Item | None:
         """The next item of that priority, of no `barred` tenant; or of the priority that is due."""

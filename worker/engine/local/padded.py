@@ -29,7 +29,7 @@ _INTERACTIVE_BATCHES = 4  # that take turns, so that a long answer holds up no o
 
 
 @dataclass(eq=False, slots=True)
-class _Batch:
+class _RunningBatch:
     """The part of a block that fits in memory runs; the rest waits for it to end."""
 
     waiting: list[TaskSequence]
@@ -61,10 +61,10 @@ class PaddedEngine(LocalEngine):
         self._has_encoder = bool(loaded.config.is_encoder_decoder)
         self._context = loaded.context
         self._capacity = _token_capacity(loaded, settings)
-        self._line = Line[_Batch]()
+        self._line = Line[_RunningBatch]()
         self._turns = PriorityAging()
-        self._active = {priority: deque[_Batch]() for priority in PRIORITIES}
-        self._batches: dict[TaskSequence, _Batch] = {}
+        self._active = {priority: deque[_RunningBatch]() for priority in PRIORITIES}
+        self._batches: dict[TaskSequence, _RunningBatch] = {}
 
     def room(self, priority: Priority) -> Room:
         """One block waits, ready for the moment when the running one ends."""
@@ -86,7 +86,7 @@ class PaddedEngine(LocalEngine):
     def _enqueue(self, tasks: list[LocalTask]) -> None:
         sequences = [sequence for task in tasks for sequence in task.sequences if not sequence.done]
         sequences.sort(key=lambda sequence: not isinstance(sequence, Reading))
-        batch = _Batch(sequences, self._most)
+        batch = _RunningBatch(sequences, self._most)
         self._batches.update(dict.fromkeys(batch.waiting, batch))
         self._line.add(
             batch, batch, tasks[0].request, sum(len(task.prompt.tokens) for task in tasks)
@@ -127,7 +127,7 @@ class PaddedEngine(LocalEngine):
             sequence.task.first_token_at = sequence.task.first_token_at or now
         self._retire(done)
 
-    def _next_batch(self) -> _Batch:
+    def _next_batch(self) -> _RunningBatch:
         for priority, batches in self._active.items():
             most = _INTERACTIVE_BATCHES if priority == "interactive" else 1
             if len(batches) < most and (admitted := self._line.pop(priority)):
@@ -157,7 +157,7 @@ class PaddedEngine(LocalEngine):
         task.first_token_at = 0.0 if task.max_tokens else time.monotonic()
         self._retire([reading])
 
-    def _start(self, batch: _Batch) -> torch.Tensor:
+    def _start(self, batch: _RunningBatch) -> torch.Tensor:
         """Variants and labels of one request share a row until they differ."""
         sequences = [sequence for sequence in batch.waiting if not sequence.done]
         starting = self._fitting(batch, sequences[: batch.most])
@@ -174,7 +174,7 @@ class PaddedEngine(LocalEngine):
         self._computed_tokens += sum(map(len, heads + prompts if self._has_encoder else heads))
         return logits
 
-    def _fitting(self, batch: _Batch, sequences: list[TaskSequence]) -> list[TaskSequence]:
+    def _fitting(self, batch: _RunningBatch, sequences: list[TaskSequence]) -> list[TaskSequence]:
         """At least one, and as many as fit beside the other batches of their priority."""
         capacity = self._unclaimed(sequences[0].request.priority)
         if self._has_encoder:  # decoders take no padding, so resumed ones run apart
@@ -195,7 +195,7 @@ class PaddedEngine(LocalEngine):
     def _unclaimed(self, priority: Priority) -> int:
         return self._capacity - sum(batch.tokens for batch in self._active[priority])
 
-    def _grow(self, batch: _Batch, width: int) -> None:
+    def _grow(self, batch: _RunningBatch, width: int) -> None:
         """Where answers outgrow the memory, the last ones give way and go on later."""
         capacity = batch.tokens + max(self._unclaimed(batch.running[0][1].request.priority), 0)
         staying = max(capacity // width, 1)
@@ -203,7 +203,7 @@ class PaddedEngine(LocalEngine):
         del batch.running[staying:]
         batch.tokens = max(batch.tokens, len(batch.running) * width)
 
-    def _decode(self, batch: _Batch, padded: PaddedBatch) -> torch.Tensor:
+    def _decode(self, batch: _RunningBatch, padded: PaddedBatch) -> torch.Tensor:
         self._grow(batch, padded.width + 1)
         sources, sequences = (
             [row for row, _ in batch.running],
@@ -216,7 +216,7 @@ class PaddedEngine(LocalEngine):
         self._computed_tokens += len(sequences)
         return logits
 
-    def _recover(self, batch: _Batch, error: Exception) -> None:
+    def _recover(self, batch: _RunningBatch, error: Exception) -> None:
         """Halve the batch until it fits, or until the request to blame runs alone."""
         sequences = [sequence for _, sequence in batch.running]
         batch.stop()

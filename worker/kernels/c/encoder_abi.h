@@ -1,4 +1,4 @@
-// What Python passes to `encode`. encoder_abi.py mirrors these; change both, and ABI_VERSION.
+// What Python passes to `encode`. abi.py mirrors these; change both, and ABI_VERSION.
 #pragma once
 #include "abi.h"
 

@@ -142,7 +142,7 @@ class AttentionTiling(NamedTuple):
     enough: int  # tiles that fill the GPU
 
 
-class Work(NamedTuple):
+class AttentionWork(NamedTuple):
     """Flat int32 tensors. A list of tiles that has room for none is empty."""
 
     positions: Tensor  # of each token
@@ -173,12 +173,22 @@ class PagedAttention:
         )
 
     def prefill(
-        self, query: Tensor, kv: list[Tensor], work: Work, options: AttentionOptions, output: Tensor
+        self,
+        query: Tensor,
+        kv: list[Tensor],
+        work: AttentionWork,
+        options: AttentionOptions,
+        output: Tensor,
     ) -> None:
         self._launch(query, kv, work, options, work.prefills, self._prefill_rows, output, None)
 
     def decode(
-        self, query: Tensor, kv: list[Tensor], work: Work, options: AttentionOptions, output: Tensor
+        self,
+        query: Tensor,
+        kv: list[Tensor],
+        work: AttentionWork,
+        options: AttentionOptions,
+        output: Tensor,
     ) -> None:
         count, (_, sharers, enough) = len(work.decodes) // DECODE_FIELDS, self.tiling
         # Cutting adds at most `enough` tiles to each of the two lists.
@@ -198,7 +208,7 @@ class PagedAttention:
         self,
         query: Tensor,
         kv: list[Tensor],
-        work: Work,
+        work: AttentionWork,
         options: AttentionOptions,
         tiles: Tensor,
         rows: int,

@@ -79,7 +79,7 @@ def attend_packed(
     reach: int,
     relative: Tensor | None,
 ) -> Tensor:
-    """As `Attend` of model/pooling/packed.py. A token's heads must lie side by side."""
+    """As `Attend` of model/cuda/encoder.py. A token's heads must lie side by side."""
     _, heads, size = query.shape
     output = torch.empty(query.shape, dtype=query.dtype, device=query.device)
     width = max(_SMALLEST_DOT, 1 << (size - 1).bit_length())

@@ -11,7 +11,12 @@ import torch
 from torch import Tensor
 
 from blockq.worker.kernels.cuda import layers
-from blockq.worker.kernels.cuda.attention import LARGEST_HEAD, PagedAttention, Work, agree_on_tiling
+from blockq.worker.kernels.cuda.attention import (
+    LARGEST_HEAD,
+    AttentionWork,
+    PagedAttention,
+    agree_on_tiling,
+)
 from blockq.worker.kernels.reference import AttentionOptions
 from blockq.worker.model.cuda.layout import Room, Sections, StepColumns, lay_out, spans
 from blockq.worker.model.fallback import CannotPack
@@ -169,7 +174,7 @@ class TritonKV(PagedKV):
         self, plan: Plan, layer: int, query: Tensor, options: AttentionOptions
     ) -> Tensor:
         """A step's layers must come in order. The rows of padding are left unwritten."""
-        kv, work = self.layers[layer], Work(*plan[-len(Work._fields) :])
+        kv, work = self.layers[layer], AttentionWork(*plan[-len(AttentionWork._fields) :])
         if self._flash and len(plan.prefills):
             if layer == 0:
                 self._flash_pages = self._flash.page_table(plan)

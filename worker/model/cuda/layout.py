@@ -1,7 +1,7 @@
 """A step as the integers that the kernels read, in one array, so that it takes one transfer.
 
-Where each section lies depends only on the step's `Room`. So one graph serves all steps that fit
-the same room. The host does this for every step, and therefore on whole columns, in NumPy.
+Where each section lies depends only on the step's `Room`. So one graph serves all steps that
+fit the same one. The host does this for every step, and therefore on whole columns, in NumPy.
 """
 
 import struct
@@ -42,7 +42,7 @@ class Sections(NamedTuple, Generic[Section]):
     prefill_bounds: Section  # the first token of each prefill, and the end of the last
     prefill_ends: Section  # the position that each reaches
     prefill_pages: Section  # where its pages start in `table`
-    # The rest is the attention kernel's `Work`.
+    # The rest is the attention kernel's `AttentionWork`.
     positions: Section
     prefills: Section
     shared: Section
