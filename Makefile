@@ -38,8 +38,9 @@ test: .venv/installed redis
 	$(BIN)/pytest $(PYTEST_FLAGS)
 
 # Compiles what the tests import once, and not in each of pytest's processes at the same time.
+# The run itself reports what cannot be collected.
 collect: .venv/installed
-	$(BIN)/pytest --collect-only -qqq
+	$(BIN)/pytest --collect-only >/dev/null || true
 
 # Other projects' clients pin many packages, so they get an environment that only borrows from ours.
 test-clients: install .venv/clients/installed

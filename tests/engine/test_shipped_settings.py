@@ -29,21 +29,26 @@ def generate(model, prompts, count=40):
     return [module.generate(h, max_new_tokens=count)[0, h.shape[1] :].tolist() for h in heads]
 
 
+@pytest.fixture(scope="module")
+def unruled(llama):
+    """The answers to PROMPTS of the model that ships no settings."""
+    return generate(llama, PROMPTS)
+
+
 @pytest.mark.parametrize("batching", ["continuous", "dynamic"])
 @pytest.mark.parametrize("setting", ["suppress", "begin_suppress", 1, 2])
-def test_banned_tokens_give_the_text_of_transformers(setting, batching, llama, tmp_path):
-    free = generate(llama, PROMPTS)
+def test_banned_tokens_give_the_text_of_transformers(setting, batching, unruled, tmp_path):
     settings = {"no_repeat_ngram_size": setting}
     if isinstance(setting, str):
-        settings = {f"{setting}_tokens": [*(t for tokens in free for t in tokens[:3]), 10**6]}
+        settings = {f"{setting}_tokens": [*(t for tokens in unruled for t in tokens[:3]), 10**6]}
     model = shipping(tmp_path, **settings)
     outcomes = run(build(model, batching=batching), *({"prompt": p} | GREEDY for p in PROMPTS))
-    assert [outcome.tokens for outcome in outcomes] == generate(model, PROMPTS) != free
+    assert [outcome.tokens for outcome in outcomes] == generate(model, PROMPTS) != unruled
 
 
 @pytest.mark.parametrize("name", ["bad_words_ids", "min_length", "min_new_tokens", "ngrams"])
-def test_rules_for_the_text_give_that_of_transformers(name, llama, tmp_path):
-    free, _ = generate(llama, PROMPTS)
+def test_rules_for_the_text_give_that_of_transformers(name, unruled, tmp_path):
+    free, _ = unruled
     settings = {
         "bad_words_ids": {"bad_words_ids": [free[1:4], [free[9]], [2]]},
         "min_length": {"min_length": len(PROMPTS[0]) + 4, "eos_token_id": free[3]},
