@@ -102,9 +102,8 @@ class _Paths:
 
     def tuned(self) -> Build | None:
         from blockq.worker.model.cuda.experts import group_experts
-        from blockq.worker.model.cuda.fused import FusedModel
         from blockq.worker.model.cuda.kv import PLAIN, AttentionExtras, FlashPrefill, has_flash
-        from blockq.worker.model.cuda.models import CudaModel, StockModel
+        from blockq.worker.model.cuda.models import CudaModel, FusedModel, StockModel
 
         def proven(model: CudaModel, extras: AttentionExtras) -> CudaModel:
             self.checked(partial(self._runner, model, extras), extras.fp8)
@@ -139,8 +138,8 @@ class _Paths:
     def _runner(
         self, model: "CudaModel", extras: "AttentionExtras", pages: int, settings: EngineSettings
     ) -> Runner:
-        from blockq.worker.model.cuda.fused import FusedModel
         from blockq.worker.model.cuda.kv import TritonKV
+        from blockq.worker.model.cuda.models import FusedModel
         from blockq.worker.model.cuda.runner import CudaRunner
 
         kv = TritonKV(model.shapes, pages, self._loaded.dtype, self._loaded.device, extras)
