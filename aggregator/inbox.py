@@ -11,7 +11,8 @@ from blockq.aggregator.measure import PromptSize, PromptSizer
 from blockq.protocol import codec
 from blockq.protocol.catalog import DEFAULT_PARTITION, Catalog
 from blockq.protocol.errors import InvalidRequest
-from blockq.protocol.request import Priority, Request
+from blockq.protocol.fields import Priority
+from blockq.protocol.request import Request
 from blockq.store import webhook_hosts
 from blockq.store.keys import entry_id
 from blockq.store.link import Link

@@ -9,7 +9,7 @@ from itertools import groupby
 from blockq.aggregator.inbox import Arrival, Rejection
 from blockq.aggregator.packing import WARM_TOKENS, pack, starts
 from blockq.protocol.errors import InvalidRequest, id_conflict
-from blockq.protocol.request import PRIORITIES
+from blockq.protocol.fields import PRIORITIES
 from blockq.settings.queue import AggregatorSettings
 from blockq.store.link import Link
 from blockq.store.queue import inbox

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from blockq.producer.sdk.sender import Outgoing
 from blockq.protocol import codec
-from blockq.protocol.request import PRIORITIES
+from blockq.protocol.fields import PRIORITIES
 from blockq.store.keys import RESULT_ENTRY, entry_id
 
 ODD_EVERY, POISON_EVERY = 500, 25_000

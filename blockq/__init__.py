@@ -3,14 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from blockq.protocol.errors import (
-    BlockqError,
-    InvalidRequest,
-    QueueFull,
-    RequestFailed,
-    Unavailable,
-)
-from blockq.protocol.result import Piece, Result
+from blockq.protocol.errors import BlockqError, InvalidRequest, QueueFull, Unavailable
+from blockq.protocol.result import Piece, RequestFailed, Result
 
 if TYPE_CHECKING:
     from blockq.producer.sdk.async_client import AsyncClient, AsyncHandle

@@ -17,9 +17,9 @@ from typing import Any
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
 
+from blockq.protocol.chat import Json
 from blockq.protocol.errors import InvalidRequest
 from blockq.protocol.request import Request, parse_request
-from blockq.protocol.spellings import Json
 from blockq.worker.engine.text.chat import ChatTemplate
 from blockq.worker.engine.text.parsing.calls import CallReader
 from blockq.worker.engine.text.parsing.formats import Call

@@ -5,7 +5,8 @@ import threading
 from collections import Counter
 from dataclasses import dataclass, field
 
-from blockq.protocol.request import PRIORITIES, Priority, Request
+from blockq.protocol.fields import PRIORITIES, Priority
+from blockq.protocol.request import Request
 from blockq.store.queue.claims import Hold, Standing
 
 

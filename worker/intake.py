@@ -10,7 +10,7 @@ from typing import Any
 from blockq.protocol import codec
 from blockq.protocol.catalog import Catalog
 from blockq.protocol.errors import InvalidRequest
-from blockq.protocol.request import PRIORITIES, Priority
+from blockq.protocol.fields import PRIORITIES, Priority
 from blockq.store.link import Link
 from blockq.store.queue import claims
 from blockq.store.queue.models import catalog_of

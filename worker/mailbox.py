@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from blockq.protocol.request import Priority
+from blockq.protocol.fields import Priority
 from blockq.worker.holdings import Held
 
 

@@ -15,9 +15,9 @@ import msgspec
 from blockq.protocol import codec
 from blockq.protocol.catalog import Catalog
 from blockq.protocol.errors import Code, InvalidRequest, SetupError, Unavailable
+from blockq.protocol.fields import Priority, wrong_model
 from blockq.protocol.images import has_images
-from blockq.protocol.kinds import wrong_model
-from blockq.protocol.request import Priority, Request
+from blockq.protocol.request import Request
 from blockq.protocol.result import Piece, joined
 from blockq.store.keys import RESULT_ENTRY
 from blockq.store.link import Link

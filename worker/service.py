@@ -14,7 +14,7 @@ from typing import Any
 
 from blockq.protocol.catalog import DEFAULT_PARTITION
 from blockq.protocol.errors import Unavailable
-from blockq.protocol.request import PRIORITIES
+from blockq.protocol.fields import PRIORITIES
 from blockq.settings.engine import EngineSettings
 from blockq.settings.queue import SharingSettings, WorkerSettings
 from blockq.store.link import Link

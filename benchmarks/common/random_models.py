@@ -7,7 +7,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from blockq.worker.model.describe.families import FAMILIES
+from blockq.worker.model.families import DECODERS
 
 _COMMON = {"max_position_embeddings": 4096, "pad_token_id": 0, "bos_token_id": 0, "eos_token_id": 0}
 
@@ -121,7 +121,7 @@ def _fill(name, tensor, noise, config):
     elif name.endswith(("A_log", "dt_bias")):
         tensor.uniform_(-3, 0)
     else:
-        tensor.fill_(1 if "linear_attn" in name else 1 - FAMILIES[config.model_type].norm_offset)
+        tensor.fill_(1 if "linear_attn" in name else 1 - DECODERS[config.model_type].norm_offset)
 
 
 def made_up_tokenizer(size):

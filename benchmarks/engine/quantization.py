@@ -17,8 +17,8 @@ import torch
 from blockq.bench.report import table
 from blockq.protocol.errors import SetupError
 from blockq.settings.engine import DEFAULT_MODEL, EngineSettings
-from blockq.worker.model.build import build_runner
 from blockq.worker.model.load import load_model
+from blockq.worker.model.paths import build_runner
 from blockq.worker.scheduling.chunk import Chunk
 
 WINDOW = 512

@@ -28,12 +28,12 @@ from benchmarks.gpu.workloads import (
 )
 from blockq.bench.workloads import Seeded
 from blockq.settings.engine import EngineSettings
-from blockq.worker.engine.local import build
+from blockq.worker.engine.local import startup
 from blockq.worker.engine.sampling.on_device import KernelSampler
 from blockq.worker.kernels.cuda.attention import PagedAttention
 from blockq.worker.model.cuda.graphs import Graphs
 from blockq.worker.model.cuda.kv import TritonKV
-from blockq.worker.model.cuda.layout import Room
+from blockq.worker.model.cuda.layout import StepSize
 from blockq.worker.model.cuda.runner import CudaRunner
 from blockq.worker.model.kv import LayerShape
 
@@ -83,9 +83,9 @@ def stub_engine(way, sequences=SEQUENCES):
     kv.copy_pages = lambda *_: None
     sampler.kernel = lambda logits, *_: logits.argmax(1)
     runner = CudaRunner(StubModel(way == "schema"), kv, CONTEXT, settings, "stub")
-    runner.graphs = Graphs(runner.model, kv, Room(TOKENS, sequences), lambda _: lambda: None)
-    with mock.patch.object(build, "device_sampler", return_value=sampler):
-        return build.continuous_engine(loaded, runner, settings), runner
+    runner.graphs = Graphs(runner.model, kv, StepSize(TOKENS, sequences), lambda _: lambda: None)
+    with mock.patch.object(startup, "device_sampler", return_value=sampler):
+        return startup.continuous_engine(loaded, runner, settings), runner
 
 
 def overlapped_share(name, way, sequences, count):

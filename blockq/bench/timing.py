@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 from blockq.bench.workloads import BenchRequest
 from blockq.producer.job.order import Entry, Order
 from blockq.producer.sdk.client import Client
-from blockq.protocol.errors import RequestFailed
 from blockq.protocol.request import Request
-from blockq.protocol.result import Result
+from blockq.protocol.result import RequestFailed, Result
 
 
 class Timing(NamedTuple):

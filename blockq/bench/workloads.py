@@ -10,8 +10,9 @@ from statistics import NormalDist
 from typing import TYPE_CHECKING, Any
 
 from blockq.protocol.errors import InvalidRequest, SetupError, bad_field
+from blockq.protocol.fields import PROMPT_MAX_TOKENS
 from blockq.protocol.images import has_images
-from blockq.protocol.request import PROMPT_MAX_TOKENS, Request
+from blockq.protocol.request import Request
 from blockq.settings.commands import InputSettings
 
 if TYPE_CHECKING:  # the readers are imported late: the GPU benchmark runs without their libraries

@@ -19,24 +19,24 @@ from blockq.settings.queue import QueueSettings
 
 log = logging.getLogger(__name__)
 
-# Name: where its Command is, under blockq.cli, and what it does.
+# Name: where its Command is, under blockq.cli.commands, and what it does.
 COMMANDS = {
     "run": ("run:RUN", "answer a file of prompts, or one prompt"),
     "up": ("up:UP", "start Redis, aggregator, workers, gateway and job runner together"),
-    "aggregator": ("commands.roles:AGGREGATOR", "sort waiting requests into blocks"),
-    "worker": ("commands.roles:WORKER", "run blocks on a model"),
-    "serve": ("commands.roles:SERVE", "the HTTP gateway: OpenAI's API, metrics and the dashboard"),
-    "jobs": ("commands.roles:JOBS", "run file batches, and send webhooks"),
+    "aggregator": ("roles:AGGREGATOR", "sort waiting requests into blocks"),
+    "worker": ("roles:WORKER", "run blocks on a model"),
+    "serve": ("roles:SERVE", "the HTTP gateway: OpenAI's API, metrics and the dashboard"),
+    "jobs": ("roles:JOBS", "run file batches, and send webhooks"),
     "submit": ("requests:SUBMIT", "send one request, and print its id"),
     "result": ("requests:RESULT", "wait for a request's result, and print it"),
     "cancel": ("requests:CANCEL", "end a request, wherever it is"),
-    "prompt": ("commands.named_prompts:PROMPT", "add, list and remove named prompts"),
-    "model": ("commands.models:MODEL", "list the models that are served, or remove one"),
-    "status": ("commands.status:STATUS", "whether a queue is healthy, and when it will be done"),
-    "dead": ("commands.dead:DEAD", "list, retry and drop requests that killed their workers"),
+    "prompt": ("named_prompts:PROMPT", "add, list and remove named prompts"),
+    "model": ("models:MODEL", "list the models that are served, or remove one"),
+    "status": ("status:STATUS", "whether a queue is healthy, and when it will be done"),
+    "dead": ("dead:DEAD", "list, retry and drop requests that killed their workers"),
     "bench": ("bench:BENCH", "time a model on this machine, beside other engines"),
     "health": (
-        "commands.health:HEALTH",
+        "health:HEALTH",
         "exit with 0 if a role on this host is alive, for health checks",
     ),
 }
@@ -75,7 +75,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def load(name: str) -> tuple[Command, Parser]:
     place, summary = COMMANDS[name]
     module, _, attribute = place.partition(":")
-    command: Command = getattr(import_module(f"{__name__}.{module}"), attribute)
+    command: Command = getattr(import_module(f"{__name__}.commands.{module}"), attribute)
     parser = Parser(f"blockq {name}", summary)
     command.configure(parser)
     parser.add_settings(QueueSettings)

@@ -3,7 +3,7 @@
 import sys
 
 from blockq.cli.logs import escaped
-from blockq.protocol.json_lines import json_line
+from blockq.protocol.values import json_line
 
 
 def print_json(value: object) -> None:

@@ -6,8 +6,8 @@ from functools import partial
 from typing import Any
 
 from blockq.cli.backends import Private
+from blockq.cli.commands.requests import chat_settings
 from blockq.cli.parser import Arguments
-from blockq.cli.requests import chat_settings
 from blockq.producer.tables.prompts.rows import Recipe, Rows
 from blockq.producer.tables.read.headers import split_names
 from blockq.producer.tables.read.inputs import Input, Origin
@@ -55,5 +55,5 @@ def read_rows(
         can_chat=partial(can_chat, backend) if backend else Recipe.can_chat,
         own_model=isinstance(backend, Private) and "model" in arguments.given(EngineSettings),
     )
-    read = table.reader(recipe.fillers().needed(), keep_blank=by_position)
+    read = table.reader(recipe.templates().needed(), keep_blank=by_position)
     return Rows(table.name, read, recipe)

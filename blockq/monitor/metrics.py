@@ -14,7 +14,7 @@ from blockq.monitor.samples import bucket_counts
 from blockq.monitor.snapshot import Partition, QueueSnapshot, Workload, take_snapshot
 from blockq.monitor.status import MOST_TENANTS, STATUSES
 from blockq.protocol.errors import BlockqError
-from blockq.protocol.request import PRIORITIES, Priority
+from blockq.protocol.fields import PRIORITIES, Priority
 from blockq.store.durability import risks
 from blockq.store.link import Link
 from blockq.store.queue.roster import WorkerReport

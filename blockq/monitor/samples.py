@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from blockq.protocol.request import PRIORITIES, Priority
+from blockq.protocol.fields import PRIORITIES, Priority
 from blockq.store.queue.usage import BUCKETS_MS
 
 _WORK = ("done", "computed_tokens", "generated_tokens")

@@ -9,7 +9,7 @@ from blockq.monitor.samples import Change, Sample, added_up, summed
 from blockq.protocol import codec
 from blockq.protocol.catalog import ServedModel
 from blockq.protocol.errors import InvalidRequest
-from blockq.protocol.request import PRIORITIES, Priority
+from blockq.protocol.fields import PRIORITIES, Priority
 from blockq.store.batch_api import leases
 from blockq.store.batch_api.batches import Batch, Batches
 from blockq.store.durability import server_info

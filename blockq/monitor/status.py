@@ -10,7 +10,7 @@ from blockq.monitor.problems import Problem, find_problems
 from blockq.monitor.samples import Change, since_load_came, since_work_began
 from blockq.monitor.snapshot import QueueSnapshot, Workload, take_snapshot
 from blockq.monitor.words import counted, duration
-from blockq.protocol.request import PRIORITIES, Priority
+from blockq.protocol.fields import PRIORITIES, Priority
 from blockq.store.batch_api.batches import Batch
 from blockq.store.link import Link
 from blockq.store.queue.roster import WorkerReport

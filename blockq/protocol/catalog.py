@@ -11,8 +11,7 @@ from typing import NamedTuple
 import msgspec
 
 from blockq.protocol.errors import Code, InvalidRequest, bad_field, shown
-from blockq.protocol.fields import Kind
-from blockq.protocol.kinds import wrong_model
+from blockq.protocol.fields import Kind, wrong_model
 from blockq.protocol.request import Request
 
 # Of the model that is started without --extra-model. It is there before any worker has come, and

@@ -1,10 +1,7 @@
 """Exceptions, and the stable codes that error results carry."""
 
 from enum import StrEnum
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from blockq.protocol.result import Result
+from typing import Any
 
 
 class Code(StrEnum):
@@ -81,18 +78,6 @@ def unsupported(name: str, detail: str = "") -> InvalidRequest:
 def id_conflict(request_id: str) -> InvalidRequest:
     message = f": {request_id!r} belongs to a request with other content"
     return bad_field("id", message, Code.ID_CONFLICT)
-
-
-class RequestFailed(BlockqError):
-    """A request ended with another status than `done`."""
-
-    def __init__(self, result: "Result") -> None:
-        super().__init__(result)
-        self.result = result
-        self.error_code = result.error_code
-
-    def __str__(self) -> str:
-        return f"request {self.result.id!r} failed ({self.error_code}): {self.result.error}"
 
 
 class QueueFull(BlockqError):

@@ -9,16 +9,18 @@ from typing import Any
 import msgspec
 
 from blockq.protocol import chat, limits
-from blockq.protocol.errors import Code, InvalidRequest, an_object, bad_field, unsupported
-from blockq.protocol.errors import shown as shown
-from blockq.protocol.fields import DEFAULT_TTL as DEFAULT_TTL
-from blockq.protocol.fields import FIELDS as FIELDS
-from blockq.protocol.fields import INPUTS, SPELLINGS, Field, Kind, RequestFields, check_kind
-from blockq.protocol.fields import PRIORITIES as PRIORITIES
-from blockq.protocol.fields import PROMPT_FIELDS as PROMPT_FIELDS
-from blockq.protocol.fields import PROMPT_MAX_TOKENS as PROMPT_MAX_TOKENS
-from blockq.protocol.fields import Effort as Effort
-from blockq.protocol.fields import Priority as Priority
+from blockq.protocol.errors import Code, InvalidRequest, an_object, bad_field, shown, unsupported
+from blockq.protocol.fields import (
+    DEFAULT_TTL,
+    FIELDS,
+    INPUTS,
+    PROMPT_MAX_TOKENS,
+    SPELLINGS,
+    Field,
+    Kind,
+    RequestFields,
+    check_kind,
+)
 from blockq.protocol.images import check_images, has_images
 from blockq.protocol.values import PlainValues, plain_text, too_deep, too_many_containers
 
@@ -46,8 +48,8 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "suffix": ("",),
     "web_search_options": (),
 }
-OPENAI_FIELDS = dict.fromkeys([*SPELLINGS, *_HINTS, *_UNSUPPORTED]).keys()
-KNOWN_NAMES = frozenset({*FIELDS, *OPENAI_FIELDS})  # all that a request may use
+_OPENAI_FIELDS = frozenset({*SPELLINGS, *_HINTS, *_UNSUPPORTED})
+KNOWN_NAMES = _OPENAI_FIELDS.union(FIELDS)  # all that a request may use
 
 
 class Request(RequestFields, frozen=True):
@@ -141,7 +143,7 @@ def respelled(given: Mapping[Any, Any]) -> dict[str, Any]:
     `parse_request` does this too. Call it first where one set of fields overrides another.
     """
     fields = {name: value for name, value in given.items() if value is not None}
-    if OPENAI_FIELDS.isdisjoint(fields):
+    if _OPENAI_FIELDS.isdisjoint(fields):
         return fields
     if fields.get("best_of") == fields.get("n", 1):
         del fields["best_of"]
@@ -159,7 +161,7 @@ def respelled(given: Mapping[Any, Any]) -> dict[str, Any]:
         fields["json_schema"] = schema
     if isinstance(caching := fields.get("prompt_cache_options"), dict) and caching.get("prewarm"):
         raise unsupported("prompt_cache_options.prewarm")  # no hint: it asks for no answer
-    for name in [name for name in fields if name in OPENAI_FIELDS]:
+    for name in [name for name in fields if name in _OPENAI_FIELDS]:
         value = fields.pop(name)
         if name in SPELLINGS:  # it is only another name; those above have other values too
             fields[SPELLINGS[name].name] = value

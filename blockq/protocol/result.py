@@ -6,8 +6,7 @@ from typing import Any, Literal, NotRequired, TypedDict
 import msgspec
 
 from blockq.protocol.chat import ToolCall
-from blockq.protocol.errors import Code, InvalidRequest
-from blockq.protocol.errors import RequestFailed as RequestFailed
+from blockq.protocol.errors import BlockqError, Code, InvalidRequest
 from blockq.protocol.vectors import Vector
 
 Status = Literal["done", "error", "cancelled", "expired"]
@@ -99,6 +98,18 @@ class Result(msgspec.Struct, frozen=True, kw_only=True):
         if self.embedding is not None:
             fields["embedding"] = self.embedding.tolist()
         return fields
+
+
+class RequestFailed(BlockqError):
+    """A request ended with another status than `done`."""
+
+    def __init__(self, result: Result) -> None:
+        super().__init__(result)
+        self.result = result
+        self.error_code = result.error_code
+
+    def __str__(self) -> str:
+        return f"request {self.result.id!r} failed ({self.error_code}): {self.result.error}"
 
 
 def present_fields(result: Result) -> dict[str, Any]:

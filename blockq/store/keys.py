@@ -5,7 +5,7 @@ import re
 
 from blockq.protocol.catalog import DEFAULT_PARTITION
 from blockq.protocol.errors import SetupError, shown
-from blockq.protocol.request import PRIORITIES
+from blockq.protocol.fields import PRIORITIES
 
 # Every script is given these keys in this order, and then the result keys that it needs.
 # docs/redis-protocol.md says what each holds.

@@ -16,7 +16,8 @@ from blockq.producer.sdk.core import Core
 from blockq.producer.sdk.sender import Outgoing, absence
 from blockq.protocol.catalog import DEFAULT_PARTITION, Catalog
 from blockq.protocol.errors import BlockqError, InvalidRequest
-from blockq.protocol.request import Priority, Request
+from blockq.protocol.fields import Priority
+from blockq.protocol.request import Request
 from blockq.settings.http import GatewaySettings
 from blockq.store.durability import server_info
 from blockq.store.queue import results

@@ -19,9 +19,9 @@ from blockq.producer.openai.replies import (
 from blockq.producer.sdk.core import succeeded
 from blockq.producer.sdk.ticket import Ticket
 from blockq.protocol.errors import BlockqError
-from blockq.protocol.json_lines import json_line
 from blockq.protocol.request import Request
 from blockq.protocol.result import Piece, PromptLogprob, Result, TokenLogprob, variants
+from blockq.protocol.values import json_line
 
 _DONE = b"data: [DONE]\n\n"
 

@@ -18,7 +18,7 @@ from blockq.producer.sdk.core import succeeded
 from blockq.producer.sdk.sender import Outgoing
 from blockq.producer.sdk.ticket import Ticket
 from blockq.protocol.errors import BlockqError
-from blockq.protocol.kinds import over_defaults
+from blockq.protocol.fields import over_defaults
 from blockq.protocol.result import Result
 
 DELIVERED_TTL = 600  # for a result that nobody but its call is going to ask for

@@ -10,8 +10,8 @@ from blockq.producer.openai.response_events import ResponseEvents
 from blockq.producer.sdk.core import succeeded
 from blockq.producer.sdk.ticket import Ticket
 from blockq.protocol.errors import BlockqError
-from blockq.protocol.json_lines import json_line
 from blockq.protocol.result import Result
+from blockq.protocol.values import json_line
 
 
 class ResponseStream(EventStream):

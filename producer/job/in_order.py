@@ -21,7 +21,7 @@ from blockq.producer.sdk.image_files import with_image_data
 from blockq.producer.sdk.sender import Outgoing
 from blockq.protocol import codec
 from blockq.protocol.errors import InvalidRequest, Unavailable, shown
-from blockq.protocol.kinds import INPUTS, applies, over_defaults, owner
+from blockq.protocol.fields import INPUTS, applies, over_defaults, owner
 from blockq.protocol.request import parse_request
 from blockq.protocol.result import Result, refusal_result
 

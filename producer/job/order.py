@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from blockq.producer.job.likeness import answer_key, shared_bytes, start_of
 from blockq.producer.job.scratch import Scratch
-from blockq.protocol.request import PRIORITIES, Request
+from blockq.protocol.fields import PRIORITIES
+from blockq.protocol.request import Request
 
 _GROUP_BYTES = 32  # about 8 tokens: a shorter start saves too little to disturb the order for
 

@@ -16,11 +16,10 @@ from blockq.producer.sdk.sender import Outgoing
 from blockq.protocol import limits
 from blockq.protocol.catalog import Catalog
 from blockq.protocol.errors import Code, InvalidRequest
-from blockq.protocol.fields import DEFAULT_TTL
-from blockq.protocol.json_lines import json_line
-from blockq.protocol.kinds import over_defaults
+from blockq.protocol.fields import DEFAULT_TTL, over_defaults
 from blockq.protocol.request import Request
 from blockq.protocol.result import Result, error_result, refusal_result
+from blockq.protocol.values import json_line
 from blockq.store.batch_api.batches import Batch, Batches, Line
 from blockq.store.batch_api.files import ContentLost, Files
 from blockq.store.link import Link

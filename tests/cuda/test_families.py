@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from blockq.settings.engine import EngineSettings
-from blockq.worker.engine.local.build import continuous_engine
+from blockq.worker.engine.local.startup import continuous_engine
 from blockq.worker.kernels.cuda import experts
 from blockq.worker.model import probe
 from blockq.worker.model.cuda import checks, weights
-from blockq.worker.model.cuda.build import build_cuda_runner
 from blockq.worker.model.cuda.experts import GroupedExperts, group_experts
+from blockq.worker.model.cuda.paths import build_cuda_runner
 from blockq.worker.model.cuda.weights import QuantizedMatrix, in_torch
 from blockq.worker.model.load import load_model
 from tests.engine import driving

@@ -11,13 +11,13 @@ from transformers import AutoModelForCausalLM
 from blockq.protocol.errors import SetupError
 from blockq.settings.engine import EngineSettings
 from blockq.worker.kernels.cuda import quantized
-from blockq.worker.kernels.grouped import GroupedWeight, Groups, Layout
+from blockq.worker.kernels.grouped import GroupedWeight, GroupFormat, Groups
 from blockq.worker.model import probe
-from blockq.worker.model.build import build_runner
 from blockq.worker.model.cuda import checks, weights
-from blockq.worker.model.cuda.build import build_cuda_runner
+from blockq.worker.model.cuda.paths import build_cuda_runner
 from blockq.worker.model.cuda.weights import FP8, QuantizedMatrix, in_fp8, in_torch, in_triton
 from blockq.worker.model.load import load_model
+from blockq.worker.model.paths import build_runner
 from tests.model.test_quantized_checkpoints import AWQ, awq, compressed, quantize
 from tests.support.tiny_models import tiny_model
 
@@ -81,7 +81,7 @@ def test_grouped_weights_give_the_product_of_their_floats(device, bits, size, sy
     def read(start, end):
         return Groups(*(part[start:end] for part in groups.tensors()))
 
-    weight = GroupedWeight((40, 160), Layout(bits, size, symmetric), read, torch.randperm(160))
+    weight = GroupedWeight((40, 160), GroupFormat(bits, size, symmetric), read, torch.randperm(160))
     matrix = QuantizedMatrix.of_groups(weight, device)
     assert matrix.codes.nbytes == 40 * 160 // (2 if bits <= 4 else 1)
     for matrix.way, count in [(None, 3), (in_triton, 3), (in_triton, 70)]:

@@ -8,14 +8,14 @@ import pytest
 import torch
 
 from blockq.settings.engine import EngineSettings
-from blockq.worker.engine.local.build import continuous_engine
+from blockq.worker.engine.local.startup import continuous_engine
 from blockq.worker.kernels.cuda.attention import PagedAttention
 from blockq.worker.kernels.reference import AttentionOptions
 from blockq.worker.model.cuda import branches, checks, graphs
-from blockq.worker.model.cuda.build import build_cuda_runner
 from blockq.worker.model.cuda.graphs import Graphs, bucket_sizes
 from blockq.worker.model.cuda.kv import TritonKV
-from blockq.worker.model.cuda.layout import Room, StepColumns
+from blockq.worker.model.cuda.layout import StepColumns, StepSize
+from blockq.worker.model.cuda.paths import build_cuda_runner
 from blockq.worker.model.kv import LayerShape
 from blockq.worker.model.load import load_model
 from blockq.worker.scheduling.chunk import Chunk
@@ -122,7 +122,7 @@ def test_padding_writes_no_kv_and_keeps_nothing_of_a_larger_step(device):
         rows = plan.tokens[:, None, None].float().expand(-1, 1, 16) + 1
         return kv.attend(plan, 0, rows, rows, rows, AttentionOptions(1))[plan.rows, 0]
 
-    made = Graphs(SimpleNamespace(body=body), kv, Room(4, 4), graphs.recorder_for(device))
+    made = Graphs(SimpleNamespace(body=body), kv, StepSize(4, 4), graphs.recorder_for(device))
     first, replay = made.load(StepColumns([Chunk([10 + page], 0, [page], 1) for page in range(4)]))
     replay()
     before = kv.stores[0].clone()

@@ -21,7 +21,7 @@ import pytest
 
 from blockq import cli
 from blockq.protocol.errors import Code
-from blockq.protocol.request import FIELDS
+from blockq.protocol.fields import FIELDS
 from blockq.protocol.result import Result
 from blockq.settings.engine import ECHO_MODEL
 from tests.docs.pages import DOCS, PAGES, ROOT, blocks, section

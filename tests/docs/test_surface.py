@@ -18,9 +18,10 @@ from blockq.producer.gateway.app import routers
 from blockq.producer.gateway.backend import Backend
 from blockq.producer.sdk.core import Core
 from blockq.protocol.errors import Code
-from blockq.protocol.request import FIELDS
+from blockq.protocol.fields import FIELDS
+from blockq.settings.declare import choices
 from blockq.settings.http import GatewaySettings
-from blockq.settings.variables import choices, flag
+from blockq.settings.variables import flag
 from blockq.store.keys import Keys
 from tests.docs.pages import DOCS, MANUAL, ROOT, prose
 from tests.support.programs import require

@@ -11,10 +11,10 @@ from blockq.protocol.request import parse_request
 from blockq.protocol.result import Piece
 from blockq.settings.engine import EngineSettings
 from blockq.worker.engine.contract import Failed, Finished, Streamed, Task
-from blockq.worker.engine.local.build import build_local_engine, continuous_engine, padded_engine
+from blockq.worker.engine.local.startup import build_local_engine, continuous_engine, padded_engine
 from blockq.worker.engine.sampling.on_device import TorchSampler
-from blockq.worker.model.build import build_runner
 from blockq.worker.model.load import load_model
+from blockq.worker.model.paths import build_runner
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODES = ("continuous", "dynamic", "static")

@@ -11,8 +11,8 @@ from transformers import AutoTokenizer
 from blockq.protocol.errors import SetupError
 from blockq.settings.engine import EngineSettings
 from blockq.worker.model import probe
-from blockq.worker.model.build import build_runner
 from blockq.worker.model.load import load_model, load_tokenizer
+from blockq.worker.model.paths import build_runner
 from blockq.worker.scheduling.chunk import Chunk
 from tests.engine.driving import build, one, run
 from tests.support.adapters import adapter, with_peft

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from blockq.worker.model import build as building
+from blockq.worker.model import paths
 from tests.engine.driving import build, run
 from tests.engine.test_equality import STORY, load
 from tests.support.families import CHANGES
@@ -26,7 +26,7 @@ def test_sequence_longer_than_whole_pages_allow_equals_transformers(
 ):
     model = tiny_model(name, models / "windows", **(GEMMA4 if name == "gemma4_text" else {}))
     if path == "general":
-        monkeypatch.setattr(building, "describe", lambda _: None)
+        monkeypatch.setattr(paths, "describe", lambda _: None)
     settings = {"device": "cpu", "kv_memory_mb": 0.3, "step_tokens": 40}
     whole = build(model, prompt_cache_dir=str(tmp_path), **settings)._cache.pool.longest
     engine = build(model, **settings)

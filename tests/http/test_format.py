@@ -6,7 +6,8 @@ from openai.types.chat import completion_create_params as chat_create_params
 
 from blockq import InvalidRequest
 from blockq.producer.openai.calls import CHAT, COMPLETIONS, parse_call
-from blockq.protocol.request import FIELDS, parse_request
+from blockq.protocol.fields import FIELDS
+from blockq.protocol.request import parse_request
 from tests.http.services import user
 
 OPENAI_FIELDS = sorted(

@@ -14,10 +14,10 @@ from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor,
 from blockq.protocol import images
 from blockq.protocol.errors import InvalidRequest, Unavailable
 from blockq.worker.engine.images import encoder
-from blockq.worker.engine.images.build import CannotSee, vision_family
 from blockq.worker.engine.images.fair_lock import FairLock
 from blockq.worker.engine.images.pixels import decode
-from blockq.worker.model.describe import families
+from blockq.worker.engine.images.support import CannotSee, vision_family
+from blockq.worker.model.describe import read_decoder
 from blockq.worker.model.families import VISION
 from blockq.worker.model.images.processor import load_processor
 from tests.engine.driving import add, build, build_tight, finish, one, run, step, task
@@ -104,7 +104,7 @@ def test_every_family_is_compared():
 
 @pytest.mark.parametrize("device", ["cpu", "like-cuda"])
 def test_the_general_path_sees_too(device, smol, answers, monkeypatch):
-    monkeypatch.delitem(families.FAMILIES, "llama")
+    monkeypatch.delitem(read_decoder.DECODERS, "llama")
     engine = build(smol, device, step_tokens=13)
     assert engine.info.path.startswith("general")
     assert written(run(engine, *rows(CHATS))) == answers
@@ -161,7 +161,7 @@ def test_questions_that_come_together_encode_their_image_once(engine, answers):
     with ThreadPoolExecutor(4) as pool:
         prepared = list(pool.map(engine.prepare, [task(**rows(CHATS)[0]) for _ in range(8)]))
     assert engine.images.encoded == 1
-    assert len({id(each.prompt.given.images[0].values) for each in prepared}) == 1
+    assert len({id(each.prompt.image_inputs.images[0].values) for each in prepared}) == 1
 
 
 def test_the_least_recently_used_image_is_forgotten(engine, monkeypatch):

@@ -10,7 +10,7 @@ from blockq.worker.kernels.packer import Packer
 from blockq.worker.model.cpu import weights
 from blockq.worker.model.cpu.experts import PackedExperts
 from blockq.worker.model.cpu.fused import FusedRunner
-from blockq.worker.model.describe.families import describe
+from blockq.worker.model.describe.read_decoder import describe
 from blockq.worker.model.stock.separate_experts import SeparateExperts
 from blockq.worker.scheduling.chunk import Chunk
 from tests.support.families import CHANGES, family_model

@@ -3,23 +3,23 @@
 import pytest
 import torch
 
-from blockq.worker.kernels.grouped import GroupedWeight, Groups, Layout
+from blockq.worker.kernels.grouped import GroupedWeight, GroupFormat, Groups
 from blockq.worker.kernels.packer import Packer
 from tests.kernels.test_matmul import relative_error
 
 WHOLE_ROW = 1 << 20
 LAYOUTS = [
-    Layout(2, 16, False),
-    Layout(3, 16, True),
-    Layout(4, 32, True),
-    Layout(4, 128, False),
-    Layout(4, 16, False),
-    Layout(2, 64, True),
-    Layout(5, 32, False),
-    Layout(6, 16, True),
-    Layout(6, 96, False),
-    Layout(8, 32, True),
-    Layout(8, WHOLE_ROW, False),
+    GroupFormat(2, 16, False),
+    GroupFormat(3, 16, True),
+    GroupFormat(4, 32, True),
+    GroupFormat(4, 128, False),
+    GroupFormat(4, 16, False),
+    GroupFormat(2, 64, True),
+    GroupFormat(5, 32, False),
+    GroupFormat(6, 16, True),
+    GroupFormat(6, 96, False),
+    GroupFormat(8, 32, True),
+    GroupFormat(8, WHOLE_ROW, False),
 ]
 
 
@@ -80,13 +80,13 @@ def test_the_largest_codes_and_activations_do_not_overflow(kernels, layout):
 
 @pytest.mark.parametrize("size", [1e-9, 1e7])
 def test_scales_beyond_the_range_of_16_bit_floats_are_kept(kernels, size):
-    weight, values = random_weight(9, 64, Layout(4, 32, False), size=size)
+    weight, values = random_weight(9, 64, GroupFormat(4, 32, False), size=size)
     matrix = Packer(kernels, torch.float32).pack([weight])
     assert relative_error(matrix.look_up(torch.arange(9)), values) < 1e-3
 
 
 def test_columns_may_be_in_another_order_than_the_inputs(kernels):
-    weight, values = random_weight(70, 100, Layout(4, 32, False), torch.randperm(100))
+    weight, values = random_weight(70, 100, GroupFormat(4, 32, False), torch.randperm(100))
     x = torch.randn(7, 100)
     actual = Packer(kernels, torch.float32).pack([weight]).multiply(x)
     assert relative_error(actual, x @ values.T) < 0.02

@@ -13,11 +13,11 @@ from transformers import (
 )
 
 from blockq.settings.engine import EngineSettings
-from blockq.worker.engine.local.build import continuous_engine, padded_engine
-from blockq.worker.model.build import build_runner
+from blockq.worker.engine.local.startup import continuous_engine, padded_engine
 from blockq.worker.model.cpu.experts import PackedExperts
-from blockq.worker.model.describe import families
+from blockq.worker.model.describe import read_decoder
 from blockq.worker.model.load import load_model
+from blockq.worker.model.paths import build_runner
 from tests.engine.driving import build, run
 from tests.support.families import CHANGES, family_model
 from tests.support.tiny_models import tiny_model
@@ -57,7 +57,7 @@ def test_an_unknown_variant_of_a_family_takes_the_general_path(tmp_path, caplog)
 
 
 def test_a_mixture_that_fails_the_check_has_its_experts_read_again(models, monkeypatch):
-    monkeypatch.setattr(families, "configured_window", lambda *_: 3)
+    monkeypatch.setattr(read_decoder, "configured_window", lambda *_: 3)
     model = family_model("qwen3_moe", models)
     engine = build(model)
     assert engine.info.path.startswith("general")

@@ -16,9 +16,9 @@ from blockq.protocol.errors import SetupError
 from blockq.protocol.request import Request
 from blockq.settings.engine import DEFAULT_MODEL
 from blockq.worker.engine.counting import token_counter
-from blockq.worker.engine.local.build import build_local_engine
-from blockq.worker.model.build import prepare_padded
+from blockq.worker.engine.local.startup import build_local_engine
 from blockq.worker.model.load import load_model
+from blockq.worker.model.paths import prepare_padded
 from blockq.worker.model.source.gguf import find
 from blockq.worker.model.source.gguf.blocks import BLOCK_TYPES
 from blockq.worker.model.source.gguf.file import Metadata, StoredTensor

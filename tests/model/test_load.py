@@ -13,8 +13,8 @@ from transformers import AutoModelForCausalLM
 
 from blockq.protocol.errors import SetupError
 from blockq.settings.engine import DEFAULT_MODEL, EngineSettings
-from blockq.worker.model.build import build_runner
 from blockq.worker.model.load import load_model
+from blockq.worker.model.paths import build_runner
 from blockq.worker.model.source import checkpoint
 from tests.support.tiny_models import tiny_model
 

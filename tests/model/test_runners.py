@@ -4,11 +4,11 @@ from transformers import AutoModelForCausalLM
 
 from blockq.protocol.errors import SetupError
 from blockq.settings.engine import DEFAULT_MODEL, EngineSettings
-from blockq.worker.engine.local.build import build_local_engine
+from blockq.worker.engine.local.startup import build_local_engine
 from blockq.worker.kernels import rounding
-from blockq.worker.model.build import build_runner, prepare_padded
-from blockq.worker.model.describe import families
+from blockq.worker.model.describe import read_decoder
 from blockq.worker.model.load import load_model
+from blockq.worker.model.paths import build_runner, prepare_padded
 from blockq.worker.model.stock import packing
 from blockq.worker.scheduling.chunk import Chunk
 from blockq.worker.scheduling.windows import WindowPool
@@ -66,7 +66,9 @@ def test_packed_logits_equal_plain_ones(name, kernels, models, monkeypatch):
         monkeypatch.setenv("BLOCKQ_CPU_LEVEL", "none")
     model = tiny_model(name, models, **OTHERS.get(name, {}))
     runner = runner_for(model)
-    assert runner.path.startswith("fused" if kernels and name in families.FAMILIES else "general")
+    assert runner.path.startswith(
+        "fused" if kernels and name in read_decoder.DECODERS else "general"
+    )
     assert error(packed_logits(runner), plain_logits(model)[20:]) < 2e-5
 
 
@@ -127,7 +129,7 @@ def test_without_kernels_the_worker_says_so_and_refuses_int8(models, monkeypatch
 
 
 def test_a_fused_path_with_wrong_logits_is_not_used(models, monkeypatch, caplog):
-    monkeypatch.setattr(families, "configured_window", lambda *_: 3)
+    monkeypatch.setattr(read_decoder, "configured_window", lambda *_: 3)
     model = tiny_model("llama", models)
     runner = runner_for(model)
     assert runner.path.startswith("general")

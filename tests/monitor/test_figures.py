@@ -14,7 +14,7 @@ from blockq.monitor.words import duration
 from blockq.producer.gateway.dashboard.panels import chart_points
 from blockq.protocol.catalog import ServedModel
 from blockq.protocol.errors import QueueFull, SetupError, Unavailable
-from blockq.protocol.request import PRIORITIES
+from blockq.protocol.fields import PRIORITIES
 from blockq.protocol.result import Result
 from blockq.store.queue.roster import WorkerReport
 from blockq.store.queue.usage import TIMINGS, count_result

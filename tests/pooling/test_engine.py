@@ -16,7 +16,7 @@ from blockq.protocol.request import parse_request
 from blockq.worker.engine.contract import Embedded, Failed, Task
 from blockq.worker.engine.counting import token_counter
 from blockq.worker.engine.pooling.tokenizer import InputTokenizer
-from blockq.worker.model import build
+from blockq.worker.model import paths
 from blockq.worker.model.cpu.encoder import FusedEncoder
 from blockq.worker.model.source.sentence_transformers.modules import Setup, pools
 from tests.pooling.driving import add, drain
@@ -170,13 +170,13 @@ def test_text_is_cut_exactly_as_its_tokenizer_cuts_it(models):
 
 
 def test_path_that_fails_its_check_gives_way(engine_of, models, monkeypatch, caplog):
-    describe = build.describe_encoder
+    describe = paths.describe_encoder
 
     def wrongly(*given):
         (encoder := describe(*given)).layers.reverse()
         return encoder
 
-    monkeypatch.setattr(build, "describe_encoder", wrongly)
+    monkeypatch.setattr(paths, "describe_encoder", wrongly)
     assert engine_of(tiny_encoder("bert", models)).info.path == "general, padded"
     assert "differ from those of plain transformers" in caplog.text
 

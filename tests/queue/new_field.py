@@ -25,7 +25,7 @@ def declare():
 def follow(folder):
     from blockq import InvalidRequest
     from blockq.cli import load
-    from blockq.cli.requests import request_fields
+    from blockq.cli.commands.requests import request_fields
     from blockq.producer.openai.calls import COMPLETIONS, parse_call
     from blockq.protocol import codec
     from blockq.protocol.request import parse_request

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from blockq import InvalidRequest
 from blockq.protocol import codec, limits
-from blockq.protocol.request import FIELDS, parse_request
+from blockq.protocol.fields import FIELDS
+from blockq.protocol.request import parse_request
 from tests.support.programs import require
 
 DEEP = "[" * 100_000 + "]" * 100_000

@@ -10,7 +10,7 @@ import pytest
 from blockq.producer.sdk.sender import Outgoing
 from blockq.protocol import codec
 from blockq.protocol.catalog import DEFAULT_PARTITION
-from blockq.protocol.request import PRIORITIES
+from blockq.protocol.fields import PRIORITIES
 from blockq.protocol.result import Piece, Result
 from blockq.store.batch_api import catalog
 from blockq.store.queue import claims, dead, inbox, results, roster, unsent, upkeep, view

@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from blockq.protocol.request import PRIORITIES
+from blockq.protocol.fields import PRIORITIES
 from blockq.worker.scheduling.line import PATIENCE
 from blockq.worker.scheduling.pace import ARRIVAL_SECONDS, RECENT_SECONDS, STEP_IN_LONE_STEPS, Pace
 from tests.scheduling.simulation import PAGE, Simulation

@@ -6,8 +6,8 @@ from typing import NamedTuple, Protocol, TypeVar, runtime_checkable
 
 from blockq.protocol.catalog import ServedModel
 from blockq.protocol.errors import Code, InvalidRequest, bad_field
-from blockq.protocol.fields import Kind
-from blockq.protocol.request import Priority, Request
+from blockq.protocol.fields import Kind, Priority
+from blockq.protocol.request import Request
 from blockq.protocol.result import Choice, Piece, PromptLogprob
 from blockq.protocol.vectors import Vector
 

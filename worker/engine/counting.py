@@ -9,8 +9,8 @@ import torch
 from msgspec.structs import replace
 from transformers import GenerationConfig
 
+from blockq.protocol.fields import Kind, wrong_model
 from blockq.protocol.images import has_images, outline_of
-from blockq.protocol.kinds import Kind, wrong_model
 from blockq.protocol.request import Request
 from blockq.worker.engine.contract import Task
 from blockq.worker.engine.local.preparer import Preparer

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from blockq.protocol.errors import Code, bad_field
+from blockq.protocol.fields import Priority
 from blockq.protocol.images import text_of
-from blockq.protocol.request import Priority
 from blockq.protocol.result import Choice, FinishReason, Piece
 from blockq.protocol.vectors import Vector
 from blockq.settings.engine import ECHO_MODEL, EngineSettings, is_echo

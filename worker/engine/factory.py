@@ -64,7 +64,7 @@ def _choose_engine(settings: EngineSettings) -> Engine[Any]:
     os.environ.setdefault("GOMP_SPINCOUNT", "20000")
     try:
         _hide_unused_triton()
-        from blockq.worker.engine.local.build import build_local_engine
+        from blockq.worker.engine.local.startup import build_local_engine
         from blockq.worker.engine.pooling.engine import build_pooling_engine
         from blockq.worker.model.source.sentence_transformers.modules import pools
     except ModuleNotFoundError as error:

@@ -11,7 +11,7 @@ BITS = (2, 3, 4, 5, 6, 8)
 
 
 @dataclass(frozen=True, slots=True)
-class Layout:
+class GroupFormat:
     """Each `group_size` neighbouring inputs of an output share a scale and an offset."""
 
     bits: int
@@ -39,7 +39,7 @@ class GroupedWeight:
     """
 
     shape: tuple[int, int]  # outputs, inputs
-    layout: Layout
+    layout: GroupFormat
     read: Callable[[int, int], Groups]
     order: Tensor | None = None
 
@@ -53,7 +53,7 @@ class GroupedWeight:
     def __len__(self) -> int:
         return self.shape[0]
 
-    def read_as(self, layout: Layout, start: int, end: int) -> Groups:
+    def read_as(self, layout: GroupFormat, start: int, end: int) -> Groups:
         """The same weights in a layout that is at least as fine as their own."""
         groups, own = self.read(start, min(end, len(self))), self.layout
         if layout == own:
@@ -88,7 +88,7 @@ def same_format(first: Weight, second: Weight) -> bool:
     return first.layout == second.layout and _same_order(first, second)
 
 
-def common_layout(weights: Sequence[GroupedWeight]) -> Layout | None:
+def common_layout(weights: Sequence[GroupedWeight]) -> GroupFormat | None:
     """One that holds all these weights exactly. None if their inputs are in different orders."""
     if not all(_same_order(weights[0], other) for other in weights[1:]):
         return None
@@ -96,7 +96,7 @@ def common_layout(weights: Sequence[GroupedWeight]) -> Layout | None:
     bits = max(own.bits for own in layouts)
     size = math.gcd(*(own.group_size for own in layouts if own.group_size < inputs))
     symmetric = all(own.symmetric for own in layouts)
-    return Layout(bits, size or layouts[0].group_size, symmetric)
+    return GroupFormat(bits, size or layouts[0].group_size, symmetric)
 
 
 def _same_order(first: GroupedWeight, second: GroupedWeight) -> bool:

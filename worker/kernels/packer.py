@@ -15,7 +15,7 @@ from torch import Tensor
 from blockq.worker.kernels import rounding
 from blockq.worker.kernels.abi import ALIGN
 from blockq.worker.kernels.cpu import Kernels
-from blockq.worker.kernels.grouped import GroupedWeight, Layout, Weight, common_layout
+from blockq.worker.kernels.grouped import GroupedWeight, GroupFormat, Weight, common_layout
 from blockq.worker.kernels.matrix import PackedMatrix, pad, piece_rows
 from blockq.worker.kernels.memory import Slabs, round_up
 from blockq.worker.kernels.panels import FloatPanels, GroupedPanels, Int8Panels, Panels, Piece
@@ -101,7 +101,7 @@ class Packer:
 
         if quantize == "int8":
             return Int8Panels(*frame, balance), list(map(rounded, floats))
-        layout = Layout(_GROUPED_BITS[quantize], rounding.GROUP_SIZE, symmetric=True)
+        layout = GroupFormat(_GROUPED_BITS[quantize], rounding.GROUP_SIZE, symmetric=True)
         return GroupedPanels(*frame, layout, balance=balance), list(map(rounded, floats))
 
     def _read(self, weight: Tensor) -> Iterator[Tensor]:
@@ -131,7 +131,7 @@ class Packer:
         return panels.matrix(bias)
 
 
-def _packable(weights: Sequence[GroupedWeight]) -> Layout | None:
+def _packable(weights: Sequence[GroupedWeight]) -> GroupFormat | None:
     """The kernels take groups of 16 with codes of 2, 3 and 6 bits, as GGUF has them."""
     layout = common_layout(weights)
     if layout is None or layout.bits < 4 or layout.group_size != 16 or weights[0].shape[1] <= 16:
@@ -139,7 +139,7 @@ def _packable(weights: Sequence[GroupedWeight]) -> Layout | None:
     return replace(layout, bits=6) if layout.bits <= 6 else None
 
 
-def _read_groups(weight: GroupedWeight, layout: Layout) -> Iterator[Piece]:
+def _read_groups(weight: GroupedWeight, layout: GroupFormat) -> Iterator[Piece]:
     step = piece_rows(weight.shape[1])
     for start in range(0, len(weight), step):
         yield weight.read_as(layout, start, start + step).tensors()

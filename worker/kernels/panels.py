@@ -8,7 +8,7 @@ from torch import Tensor
 from blockq.worker.kernels import abi
 from blockq.worker.kernels.abi import ALIGN, MatrixFormat
 from blockq.worker.kernels.cpu import Kernels
-from blockq.worker.kernels.grouped import Layout
+from blockq.worker.kernels.grouped import GroupFormat
 from blockq.worker.kernels.matrix import PackedMatrix, pad
 from blockq.worker.kernels.memory import Slabs, round_up
 
@@ -98,7 +98,7 @@ class GroupedPanels(Panels):
         kernels: Kernels,
         slabs: Slabs,
         shape: tuple[int, int],
-        layout: Layout,
+        layout: GroupFormat,
         *,
         balance: Tensor | None = None,
         order: Tensor | None = None,

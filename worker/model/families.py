@@ -30,7 +30,7 @@ class VisionFamily:
 
 
 # Models that write text, by the `model_type` of the text model.
-FAMILIES = {
+DECODERS = {
     **dict.fromkeys(("llama", "mistral", "mixtral", "smollm3", "phi3", "gpt_oss"), DecoderFamily()),
     **dict.fromkeys(("qwen2", "qwen2_moe", "qwen3", "qwen3_moe"), DecoderFamily()),
     **dict.fromkeys(("qwen2_5_vl_text", "qwen3_vl_text"), DecoderFamily()),

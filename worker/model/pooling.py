@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import AutoModel, AutoModelForSequenceClassification
 
 from blockq.protocol.codec import digest
-from blockq.protocol.kinds import Kind
+from blockq.protocol.fields import Kind
 from blockq.worker.model.source import checkpoint
 from blockq.worker.model.source.hub import ModelFiles, loading, open_model
 from blockq.worker.model.source.sentence_transformers.modules import Setup, classifies, read_setup

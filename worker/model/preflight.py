@@ -17,9 +17,9 @@ from torch import nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from blockq.worker.model.build import trace_general
-from blockq.worker.model.describe.families import describe
+from blockq.worker.model.describe.read_decoder import describe
 from blockq.worker.model.fallback import CannotPack
+from blockq.worker.model.paths import trace_general
 from blockq.worker.model.source.hub import one_line
 from blockq.worker.model.source.quantized.config import MODELOPT_FILE
 from blockq.worker.model.source.quantized.experts import check_experts

@@ -14,5 +14,5 @@ class Chunk(Struct, gc=False):  # made for each sequence at each step, so it mus
     pages: Sequence[int]  # position p lies in pages[p // page_size]; covers these tokens too
     logits: int  # how many of the last tokens need logits
     state: int = 0  # the one that recurrent layers advance in place; at `start` 0 it is cleared
-    image_inputs: Any = None  # its prompt's `Given`, of worker/model/images/given.py
+    image_inputs: Any = None  # its prompt's `ImageInputs`, of worker/model/images/inputs.py
     adapter: int = 0  # which of the runner's LoRA adapters, from 1; 0 is the model alone

@@ -7,7 +7,8 @@ from collections.abc import Container, Hashable, Set
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
-from blockq.protocol.request import PRIORITIES, Priority, Request
+from blockq.protocol.fields import PRIORITIES, Priority
+from blockq.protocol.request import Request
 
 Item = TypeVar("Item")
 

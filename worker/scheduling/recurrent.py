@@ -11,7 +11,7 @@ from functools import cached_property, partial
 from typing import TypeVar
 
 from blockq.worker.scheduling.memory.prefixes import common_length
-from blockq.worker.scheduling.memory.snapshots import NO_STATE, StatePool, Worth
+from blockq.worker.scheduling.memory.snapshots import NO_STATE, Retention, StatePool
 from blockq.worker.scheduling.scheduler import Scheduler
 from blockq.worker.scheduling.sequence import Sequence
 from blockq.worker.scheduling.step import Step
@@ -33,7 +33,7 @@ class RecurrentScheduler(Scheduler[S]):
         return {}
 
     @cached_property
-    def _stops(self) -> dict[S, tuple[int, Worth]]:
+    def _stops(self) -> dict[S, tuple[int, Retention]]:
         """Where the prefills of this step are to stop for a snapshot."""
         return {}
 
@@ -58,7 +58,7 @@ class RecurrentScheduler(Scheduler[S]):
                 follower.state = pool.allocate_state()
                 pool.copy_state(leader.state, follower.state)
             elif follower.pages:
-                self._keep(leader, Worth.BRANCH)
+                self._keep(leader, Retention.BRANCH)
                 self._release(follower)
 
     def schedule(self, tokens: int, slots: int, allowance: float = math.inf) -> Step[S]:
@@ -69,11 +69,11 @@ class RecurrentScheduler(Scheduler[S]):
 
     def commit(self, step: Step[S]) -> None:
         for sequence, place in zip(step.prefills, step.prefill_places, strict=True):
-            stop, worth = self._stops.get(sequence, (0, Worth.GUESS))
+            stop, retention = self._stops.get(sequence, (0, Retention.GUESS))
             if sequence.computed == stop:
-                self._keep(sequence, worth)
+                self._keep(sequence, retention)
             elif step.chunks[place].start // _QUESTION < sequence.computed // _QUESTION:
-                self._keep(sequence, Worth.GUESS)
+                self._keep(sequence, Retention.GUESS)
             if sequence.decoding:
                 self._prompts.pop(sequence, None)
         self._stops.clear()
@@ -112,7 +112,7 @@ class RecurrentScheduler(Scheduler[S]):
         if any(self._leads(other, keys, reached) for other in step.prefills):
             return False
         if snapshot and reached > sequence.computed:
-            pool.use(snapshot, Worth.BRANCH)
+            pool.use(snapshot, Retention.BRANCH)
             pool.hold(snapshot.pages)
             pool.release(sequence.pages)
             pool.copy_state(snapshot.state, sequence.state)
@@ -135,18 +135,18 @@ class RecurrentScheduler(Scheduler[S]):
             end, _ = self._stops[sequence] = min(stops, key=lambda stop: (stop[0], -stop[1]))
         return end - start
 
-    def _plan_stops(self, sequence: S, end: int) -> Iterator[tuple[int, Worth]]:
+    def _plan_stops(self, sequence: S, end: int) -> Iterator[tuple[int, Retention]]:
         if not self._keeps:
             return
         start, size = sequence.computed, self.pool.page_size
-        yield sequence.named // size * size, Worth.NAMED
+        yield sequence.named // size * size, Retention.NAMED
         if (last := len(sequence.tokens) - _QUESTION) >= start + _QUESTION:
-            yield last, Worth.GUESS
+            yield last, Retention.GUESS
         latest = self.pool.find(sequence.keys[:start])
         first = max((len(latest.keys) if latest else 0) + _WORTH_A_STOP, start + 1)
         for branch in (self._prompts.get(sequence, 0), *self._branches(sequence, first, end)):
             if branch >= first:
-                yield branch, Worth.BRANCH
+                yield branch, Retention.BRANCH
 
     def _branches(self, sequence: S, first: int, end: int) -> Iterator[int]:
         """How far the prompts behind this one could follow it, from `first` to just past `end`."""
@@ -162,18 +162,18 @@ class RecurrentScheduler(Scheduler[S]):
                 shared = start + common_length(tuple(keys[span]), tuple(theirs[span]))
                 yield other.may_skip(shared)
 
-    def _keep(self, sequence: S, worth: Worth) -> None:
+    def _keep(self, sequence: S, retention: Retention) -> None:
         if self._keeps:
             keys = tuple(sequence.keys[: sequence.computed])
             fill = partial(self.pool.copy_state, sequence.state)
-            self.pool.keep(keys, sequence.pages, worth, fill)
+            self.pool.keep(keys, sequence.pages, retention, fill)
 
     def _release(self, sequence: S) -> None:
         """The snapshot serves its next turn, or itself if it was preempted."""
         if sequence.state:
             if sequence.computed >= _WORTH_A_GUESS:
                 self._publish(sequence)
-                self._keep(sequence, Worth.GUESS)
+                self._keep(sequence, Retention.GUESS)
             self.pool.release_state(sequence.state)
             sequence.state = NO_STATE
         super()._release(sequence)

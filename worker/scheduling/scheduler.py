@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from itertools import chain
 from typing import Generic, TypeVar
 
-from blockq.protocol.request import PRIORITIES, Priority
+from blockq.protocol.fields import PRIORITIES, Priority
 from blockq.worker.scheduling.line import Line, PriorityAging
 from blockq.worker.scheduling.memory.pages import PagePool
 from blockq.worker.scheduling.pace import tokens_within

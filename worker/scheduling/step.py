@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from blockq.protocol.request import Priority
+from blockq.protocol.fields import Priority
 from blockq.worker.scheduling.chunk import Chunk
 from blockq.worker.scheduling.memory.pages import PagePool
 from blockq.worker.scheduling.pace import work_of, work_of_decodes

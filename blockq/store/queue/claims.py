@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 from blockq.protocol import codec
-from blockq.protocol.request import Priority
+from blockq.protocol.fields import Priority
 from blockq.store.link import Link
 from blockq.store.queue.results import Ending
 from blockq.store.queue.script import Id, script

@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 from blockq.protocol import codec, limits
-from blockq.protocol.request import PRIORITIES, Priority, Request
+from blockq.protocol.fields import PRIORITIES, Priority
+from blockq.protocol.request import Request
 from blockq.settings.queue import AggregatorSettings
 from blockq.store.link import Link
 from blockq.store.queue.results import Ending

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from blockq.protocol import codec, limits
 from blockq.protocol.errors import Code, InvalidRequest, bad_field, shown
-from blockq.protocol.request import PRIORITIES, Priority, check_name, check_text
+from blockq.protocol.fields import PRIORITIES, Priority
+from blockq.protocol.request import check_name, check_text
 from blockq.store.keys import entry_id
 from blockq.store.link import Link
 from blockq.store.queue.script import script

@@ -9,7 +9,8 @@ from redis import ResponseError
 from blockq.protocol import codec
 from blockq.protocol.catalog import DEFAULT_PARTITION
 from blockq.protocol.errors import Code
-from blockq.protocol.request import Priority, Request
+from blockq.protocol.fields import Priority
+from blockq.protocol.request import Request
 from blockq.protocol.result import Result, error_result
 from blockq.store.keys import BEFORE_RESULT, RESULT_ENTRY, EntryId, entry_id
 from blockq.store.link import Link

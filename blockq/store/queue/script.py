@@ -19,7 +19,7 @@ from typing import Annotated, Any, NamedTuple, TypeVar, cast, get_args, get_orig
 from redis.exceptions import NoScriptError
 
 from blockq.protocol.catalog import DEFAULT_PARTITION
-from blockq.protocol.request import PRIORITIES, Priority
+from blockq.protocol.fields import PRIORITIES, Priority
 from blockq.store.keys import FIXED, Keys
 from blockq.store.link import Link
 

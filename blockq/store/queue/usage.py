@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections import Counter
 from typing import NamedTuple
 
-from blockq.protocol.request import Priority
+from blockq.protocol.fields import Priority
 from blockq.protocol.result import Result
 
 TIMINGS = ("queue_ms", "first_token_ms", "total_ms")

@@ -4,7 +4,7 @@ from collections import Counter
 from typing import Any, NamedTuple
 
 from blockq.protocol.errors import SetupError, Unavailable
-from blockq.protocol.request import Priority
+from blockq.protocol.fields import Priority
 from blockq.store.keys import entry_id
 from blockq.store.link import Link
 from blockq.store.queue.script import script

@@ -7,8 +7,9 @@ from typing import Any
 from blockq.monitor.samples import Change, Sample
 from blockq.monitor.snapshot import whole_history
 from blockq.monitor.status import read_status
+from blockq.protocol.fields import PRIORITIES
 from blockq.protocol.images import text_of
-from blockq.protocol.request import PRIORITIES, Request
+from blockq.protocol.request import Request
 from blockq.store.link import Link
 from blockq.store.queue import dead, view
 from blockq.store.queue.models import read_catalog

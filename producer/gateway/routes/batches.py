@@ -17,7 +17,8 @@ from blockq.producer.gateway.wire import Refusal, json_response, not_found, page
 from blockq.producer.openai.batch import batch_endpoint
 from blockq.producer.openai.calls import Json, parse_json
 from blockq.protocol.errors import Code, InvalidRequest, bad_field, shown
-from blockq.protocol.request import Priority, check_text
+from blockq.protocol.fields import Priority
+from blockq.protocol.request import check_text
 from blockq.store.batch_api import catalog
 from blockq.store.batch_api.batches import BATCH_PREFIX, Batch, Batches, BatchStatus, Output
 

@@ -29,8 +29,8 @@ from blockq.producer.tables.write.layout import (
     schema_fields,
 )
 from blockq.protocol.errors import BlockqError, InvalidRequest, SetupError, shown
+from blockq.protocol.request import KNOWN_NAMES
 from blockq.protocol.result import Result
-from blockq.protocol.spellings import KNOWN_NAMES
 from blockq.settings.commands import ChatSettings
 
 log = logging.getLogger(__name__)
@@ -122,7 +122,7 @@ def _rows(frame: Frame, options: TableOptions, backend: Backend, models: Collect
         models=models,
         can_chat=partial(can_chat, backend),
     )
-    used = {plain_name(name) for names in recipe.fillers().needed() for name in names}
+    used = {plain_name(name) for names in recipe.templates().needed() for name in names}
     # The others may hold anything, and be large. Only their names matter.
     wanted = [name for name in frame.names if plain_name(name) in _READ | used] or frame.names[:1]
     for name in wanted:

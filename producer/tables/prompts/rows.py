@@ -82,7 +82,7 @@ class Recipe:
     can_chat: Callable[[str | None], bool] = lambda model: False
     own_model: bool = False  # whether the user has chosen the one model that the run loads
 
-    def fillers(self) -> InputTemplates:
+    def templates(self) -> InputTemplates:
         filled = "embed" if self.embeds_prompts else "prompt"
         return InputTemplates(self.template, self.defaults, filled, self.image)
 
@@ -92,7 +92,7 @@ class Rows:
 
     def __init__(self, name: str, read: Callable[[], Iterator[Record]], recipe: Recipe) -> None:
         self._read, self._recipe = read, recipe
-        self._templates = recipe.fillers()
+        self._templates = recipe.templates()
         self.name, self.template = name, self._templates.template
         self.defaults = respelled(
             {k: v for k, v in recipe.defaults.items() if k not in POOLED_FIELDS}

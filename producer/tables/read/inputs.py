@@ -30,9 +30,6 @@ class Shard(NamedTuple):
     partition: dict[str, str | None]  # columns that all of its rows share
 
 
-Part = Shard
-
-
 class Input:
     """`origin` may be `-` for standard input, or as bytes, the content itself.
 

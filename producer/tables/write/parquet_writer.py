@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 
 from blockq.producer.tables.prompts.rows import Finished
 from blockq.producer.tables.read.arrow_reader import open_batches
-from blockq.producer.tables.read.inputs import Part
+from blockq.producer.tables.read.inputs import Shard
 from blockq.producer.tables.write.arrow_types import ColumnType
 from blockq.producer.tables.write.layout import Layout
 
@@ -24,7 +24,7 @@ _TIMES = ("queue_ms", "first_token_ms", "total_ms")  # floats, even if no row ha
 class ParquetWriter:
     """The columns of a Parquet or Arrow input are copied from it, and so keep their exact types."""
 
-    def __init__(self, layout: Layout, parts: Sequence[Part]) -> None:
+    def __init__(self, layout: Layout, parts: Sequence[Shard]) -> None:
         self._layout, self._parts, self._names = layout, parts, layout.header()
         self._input = _common_schema(parts)
         self._copied: dict[str, str] = {}  # for a column of the output, that of the input
@@ -107,7 +107,7 @@ class ParquetWriter:
         return metadata
 
 
-def _common_schema(parts: Sequence[Part]) -> pa.Schema | None:
+def _common_schema(parts: Sequence[Shard]) -> pa.Schema | None:
     """Of the columns that can be copied. None unless all parts are in Arrow's formats."""
     schemas = []
     for source, _ in parts:
@@ -139,7 +139,7 @@ def _common_field(fields: list[pa.Field]) -> pa.Field | None:
     return None if lossy else common.field(0)
 
 
-def _conformed(parts: Sequence[Part], schema: pa.Schema) -> Iterator[pa.Table]:
+def _conformed(parts: Sequence[Shard], schema: pa.Schema) -> Iterator[pa.Table]:
     for source in (part.source for part in parts if not part.source.is_empty):
         with open_batches(source) as (own, batches):
             for batch in batches:

@@ -18,8 +18,8 @@ from blockq.producer.tables.spreadsheets import guard, guard_if_runnable
 from blockq.producer.tables.write.layout import Layout, row_error
 from blockq.producer.tables.write.npy_writer import NpyWriter
 from blockq.protocol.errors import SetupError
-from blockq.protocol.json_lines import json_line
 from blockq.protocol.result import Result
+from blockq.protocol.values import json_line
 from blockq.settings.commands import OutputSettings
 from blockq.settings.extras import require_extra
 

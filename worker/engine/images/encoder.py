@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from blockq.protocol.errors import Unavailable, bad_field
+from blockq.protocol.fields import PRIORITIES, Priority
 from blockq.protocol.images import Image
-from blockq.protocol.request import PRIORITIES, Priority, Request
+from blockq.protocol.request import Request
 from blockq.worker.engine.images.fair_lock import FairLock
 from blockq.worker.engine.images.pixels import decode
 from blockq.worker.model.families import VisionFamily

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from blockq.protocol.request import Priority
+from blockq.protocol.fields import Priority
 from blockq.worker.engine.contract import Event, Room
 from blockq.worker.engine.local.continuous import ContinuousEngine
 from blockq.worker.engine.local.sequences import TaskSequence
@@ -37,5 +37,5 @@ class ImageEngine(ContinuousEngine):
         step = super()._schedule()
         if self.images.encoded:
             for sequence, chunk in zip(step.sequences, step.chunks, strict=True):
-                chunk.image_inputs = sequence.task.prompt.given
+                chunk.image_inputs = sequence.task.prompt.image_inputs
         return step

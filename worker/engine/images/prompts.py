@@ -15,7 +15,7 @@ from blockq.worker.engine.images.pixels import open_picture
 from blockq.worker.engine.text.chat import ChatTemplate
 from blockq.worker.engine.text.encoder import Prompt, PromptEncoder
 from blockq.worker.model.families import VisionFamily
-from blockq.worker.model.images.given import Embeddings, Given, Grid
+from blockq.worker.model.images.inputs import Embeddings, Grid, ImageInputs
 from blockq.worker.model.load import LoadedModel
 
 
@@ -71,8 +71,10 @@ class ImagePrompts:
         if (axes := self.images.tower.axes) is not None:
             shapes = [image.grid for image in encoded if image.grid]
             grid = Grid(_places(len(tokens), [at for at, _ in digests], shapes), axes)
-        given = Given(embeddings, grid)
-        return dataclasses.replace(prompt, tokens=tokens, images=tuple(digests), given=given)
+        image_inputs = ImageInputs(embeddings, grid)
+        return dataclasses.replace(
+            prompt, tokens=tokens, images=tuple(digests), image_inputs=image_inputs
+        )
 
 
 def _places(length: int, starts: Sequence[int], shapes: Sequence[tuple[int, int]]) -> Tensor:

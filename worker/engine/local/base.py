@@ -176,4 +176,4 @@ class LocalEngine(ABC):
                 sequence.done = True
                 self._drop(sequence)
         # They point back at the task, and would wait for the cycle collector.
-        task.reading, task.variants, task.labels = None, [], []
+        task.scored, task.variants, task.labels = None, [], []

@@ -8,7 +8,7 @@ from typing import cast
 
 from torch import Tensor
 
-from blockq.protocol.request import PRIORITIES, Priority
+from blockq.protocol.fields import PRIORITIES, Priority
 from blockq.settings.engine import EngineSettings
 from blockq.worker.engine.contract import EngineInfo, EngineLoad, Room, Task
 from blockq.worker.engine.local.base import LocalEngine, is_out_of_memory
@@ -16,7 +16,7 @@ from blockq.worker.engine.local.lookahead import Launched, Lookahead
 from blockq.worker.engine.local.picks import LogitConsumers
 from blockq.worker.engine.local.preparer import Preparer
 from blockq.worker.engine.local.prompt_scores import ScoreMemory
-from blockq.worker.engine.local.sequences import LocalTask, Reading, TaskSequence, Variant
+from blockq.worker.engine.local.sequences import LocalTask, ScoredPrompt, TaskSequence, Variant
 from blockq.worker.engine.local.speculation import Speculation
 from blockq.worker.engine.prompt_cache.cache import PromptCache
 from blockq.worker.engine.sampling.draw import Sampler
@@ -117,17 +117,17 @@ class ContinuousEngine(LocalEngine):
 
     def _recall(self, sequence: TaskSequence) -> None:
         """Skip the scores that are remembered. The last row is always left to compute."""
-        if self._memory and isinstance(sequence, Reading):
+        if self._memory and isinstance(sequence, ScoredPrompt):
             sequence.wanted = self._memory.recall(sequence.scores, sequence.keys, sequence.wanted)
 
     def _catch_up(self, sequence: TaskSequence, step: Step[TaskSequence]) -> bool:
         """False if it pays to wait a step, for scores that another prompt computes in this one."""
-        if not (self._memory and isinstance(sequence, Reading)):
+        if not (self._memory and isinstance(sequence, ScoredPrompt)):
             return True
         self._recall(sequence)
         end = sequence.wanted + 1 + _WORTH_A_WAIT
         return end > len(sequence.tokens) or not any(
-            isinstance(other, Reading)
+            isinstance(other, ScoredPrompt)
             and other.scores.alternatives == sequence.scores.alternatives
             and other.tokens[:end] == sequence.tokens[:end]
             and other.keys[:end] == sequence.keys[:end]
@@ -201,7 +201,7 @@ class ContinuousEngine(LocalEngine):
             self._lookahead.pause()
 
     def _advance(self, step: Step[TaskSequence], logits: Tensor) -> list[TaskSequence]:
-        consumers, leaders, readings, row, at = LogitConsumers(), [], [], 0, 0
+        consumers, leaders, scored_prompts, row, at = LogitConsumers(), [], [], 0, 0
         for place in [*step.prefill_places, len(step.chunks)]:
             if at < place:  # only variants decode
                 consumers.variants += cast(list[Variant], step.sequences[at:place])
@@ -215,33 +215,33 @@ class ContinuousEngine(LocalEngine):
                 leaders.append(sequence)
                 for follower in sequence.followers:
                     consumers.add(row - sequence.position, follower)
-            if not isinstance(sequence, Reading):
+            if not isinstance(sequence, ScoredPrompt):
                 for own in range(row, row + count):
                     consumers.add(own, sequence)
             elif not sequence.done:
                 if sequence.scores.record(sequence.wanted, logits[row : row + count]):
-                    readings.append((sequence, count))
+                    scored_prompts.append((sequence, count))
                 else:
                     self._fail_not_finite(sequence.task)
             row += count
         ahead = self._lookahead.may_launch()
         launch = partial(self._launch_ahead, consumers.variants) if ahead else None
         done = self._take(logits, consumers, launch)
-        for reading, rows in readings:
-            if not reading.done:  # else a variant has failed the task
-                done += self._advance_reading(reading, rows)
+        for scored, rows in scored_prompts:
+            if not scored.done:  # else a variant has failed the task
+                done += self._advance_reading(scored, rows)
         for leader in leaders:
             followers, leader.followers = leader.followers, []
             if going_on := [follower for follower in followers if not follower.done]:
                 self._scheduler.fork(leader, going_on, leader.head_length)
         return done
 
-    def _advance_reading(self, reading: Reading, rows: int) -> list[Reading]:
-        reading.advance(rows)
+    def _advance_reading(self, scored: ScoredPrompt, rows: int) -> list[ScoredPrompt]:
+        scored.advance(rows)
         if self._memory:
-            keys = reading.namespace.keys(reading.task.prompt.tokens)
-            self._memory.remember(reading.scores, keys, min(reading.wanted, reading.scores.rows))
-        return [reading] if reading.done else []
+            keys = scored.namespace.keys(scored.task.prompt.tokens)
+            self._memory.remember(scored.scores, keys, min(scored.wanted, scored.scores.rows))
+        return [scored] if scored.done else []
 
     def _prompt_is_computed(self, sequence: TaskSequence, chunk: Chunk, now: float) -> None:
         task = sequence.task

@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 
 import torch
 
-from blockq.protocol.request import PRIORITIES, Priority
+from blockq.protocol.fields import PRIORITIES, Priority
 from blockq.settings.engine import EngineSettings
 from blockq.worker.engine.contract import EngineInfo, EngineLoad, Room
 from blockq.worker.engine.local.base import LocalEngine, is_out_of_memory
 from blockq.worker.engine.local.padded_model import PaddedBatch, PaddedModel
 from blockq.worker.engine.local.picks import LogitConsumers
 from blockq.worker.engine.local.preparer import Preparer
-from blockq.worker.engine.local.sequences import LocalTask, Reading, TaskSequence
+from blockq.worker.engine.local.sequences import LocalTask, ScoredPrompt, TaskSequence
 from blockq.worker.engine.sampling.draw import Sampler
 from blockq.worker.model import machine
 from blockq.worker.model.load import LoadedModel
@@ -85,7 +85,7 @@ class PaddedEngine(LocalEngine):
 
     def _enqueue(self, tasks: list[LocalTask]) -> None:
         sequences = [sequence for task in tasks for sequence in task.sequences if not sequence.done]
-        sequences.sort(key=lambda sequence: not isinstance(sequence, Reading))
+        sequences.sort(key=lambda sequence: not isinstance(sequence, ScoredPrompt))
         batch = _RunningBatch(sequences, self._most)
         self._batches.update(dict.fromkeys(batch.waiting, batch))
         self._line.add(
@@ -103,9 +103,9 @@ class PaddedEngine(LocalEngine):
 
     def _run_step(self) -> None:
         batch = self._next_batch()
-        if batch.waiting and isinstance(reading := batch.waiting[0], Reading):
+        if batch.waiting and isinstance(scored := batch.waiting[0], ScoredPrompt):
             del batch.waiting[0]
-            self._read(reading)
+            self._read(scored)
             return
         batch.running = [(row, sequence) for row, sequence in batch.running if not sequence.done]
         # With its padding, a batch can outgrow the context although no sequence does.
@@ -138,24 +138,24 @@ class PaddedEngine(LocalEngine):
         batches.rotate(-1)
         return batches[-1]
 
-    def _read(self, reading: Reading) -> None:
+    def _read(self, scored: ScoredPrompt) -> None:
         """A prompt is scored alone, in a step of its own before its batch starts."""
-        if reading.done:
+        if scored.done:
             return
-        task = reading.task
+        task = scored.task
         task.started_at = time.monotonic()
         try:
-            for logits in self._model.read(reading.tokens, task.adapter):
-                if not reading.scores.record(reading.wanted, logits):
+            for logits in self._model.read(scored.tokens, task.adapter):
+                if not scored.scores.record(scored.wanted, logits):
                     self._fail_not_finite(task)
                     return
-                reading.advance(len(logits))
+                scored.advance(len(logits))
         except Exception as error:
             self._blame(task, error)
             return
-        self._computed_tokens += len(reading.tokens)
+        self._computed_tokens += len(scored.tokens)
         task.first_token_at = 0.0 if task.max_tokens else time.monotonic()
-        self._retire([reading])
+        self._retire([scored])
 
     def _start(self, batch: _RunningBatch) -> torch.Tensor:
         """Variants and labels of one request share a row until they differ."""

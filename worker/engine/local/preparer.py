@@ -9,10 +9,10 @@ from blockq.protocol.errors import Code, bad_field
 from blockq.protocol.images import has_images
 from blockq.protocol.request import Request
 from blockq.worker.engine.contract import Task, refuse
-from blockq.worker.engine.images.build import NoImages
+from blockq.worker.engine.images.support import NoImages
 from blockq.worker.engine.local.labels import LabelEncoder
 from blockq.worker.engine.local.prompt_scores import PromptScores
-from blockq.worker.engine.local.sequences import Label, LocalTask, Reading, Variant
+from blockq.worker.engine.local.sequences import Label, LocalTask, ScoredPrompt, Variant
 from blockq.worker.engine.sampling.draw import Sampling
 from blockq.worker.engine.sampling.guide import GuideRules, ThoughtTokens
 from blockq.worker.engine.sampling.shipped import BanRules, check_shipped, min_tokens_of, stops_of
@@ -122,7 +122,7 @@ class Preparer:
             raise bad_field("prompt_logprobs", problem, Code.TOO_LARGE)
         task.prompt_scores = PromptScores(tokens, min(alternatives, self._size))
         if len(tokens) > 1:
-            task.reading = Reading(task, task.prompt_scores)
+            task.scored = ScoredPrompt(task, task.prompt_scores)
 
     def _add_labels(self, task: LocalTask, head: list[int]) -> None:
         request = task.request

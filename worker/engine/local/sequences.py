@@ -38,7 +38,7 @@ class LocalTask:
     end_tokens: frozenset[int]
     max_tokens: int  # the request's, or as many as the context leaves
     adapter: int = 0  # as in a `Chunk`
-    reading: "Reading | None" = None
+    scored: "ScoredPrompt | None" = None
     variants: list["Variant"] = field(default_factory=list)  # with labels, at most the thoughts
     labels: list["Label"] = field(default_factory=list)
     later_labels: list[LabelTokens] = field(default_factory=list)  # which wait for the thoughts
@@ -52,7 +52,7 @@ class LocalTask:
 
     @property
     def sequences(self) -> list["TaskSequence"]:
-        return [*([self.reading] if self.reading else ()), *self.variants, *self.labels]
+        return [*([self.scored] if self.scored else ()), *self.variants, *self.labels]
 
     @property
     def awaits_labels(self) -> bool:
@@ -104,7 +104,7 @@ class TaskSequence(Sequence):
         return self.wanted + 1 - self.head_length
 
 
-class Reading(TaskSequence):
+class ScoredPrompt(TaskSequence):
     """Wants the logits after each token of the prompt, for `prompt_logprobs`."""
 
     def __init__(self, task: LocalTask, scores: PromptScores) -> None:

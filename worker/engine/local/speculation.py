@@ -14,7 +14,7 @@ from weakref import WeakKeyDictionary
 from msgspec.structs import replace
 from torch import Tensor
 
-from blockq.protocol.request import PRIORITIES
+from blockq.protocol.fields import PRIORITIES
 from blockq.worker.engine.local.picks import LogitConsumers
 from blockq.worker.engine.local.sequences import TaskSequence, Variant
 from blockq.worker.model.runner import Runner

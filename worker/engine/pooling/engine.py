@@ -9,14 +9,14 @@ from dataclasses import dataclass
 
 import torch
 
-from blockq.protocol.request import PRIORITIES, Priority
+from blockq.protocol.fields import PRIORITIES, Priority
 from blockq.settings.engine import EngineSettings
 from blockq.worker.engine.contract import EngineInfo, EngineLoad, Event, Room, Share, Task
 from blockq.worker.engine.pooling.pipeline import PoolingPipeline, PoolingTask
 from blockq.worker.engine.pooling.tokenizer import InputTokenizer
 from blockq.worker.model import probe
-from blockq.worker.model.build import build_pooling_runner
 from blockq.worker.model.load import default_threads, set_up_torch
+from blockq.worker.model.paths import build_pooling_runner
 from blockq.worker.model.pooling import load_pooling_model
 from blockq.worker.scheduling.line import Line
 

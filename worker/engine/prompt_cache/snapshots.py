@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from blockq.worker.engine.local.sequences import TaskSequence
 from blockq.worker.engine.prompt_cache.cache import PromptCache
 from blockq.worker.scheduling.memory.prefixes import Keys
-from blockq.worker.scheduling.memory.snapshots import StatePool, Worth
+from blockq.worker.scheduling.memory.snapshots import Retention, StatePool
 
 
 class SnapshotCache(PromptCache):
@@ -15,7 +15,7 @@ class SnapshotCache(PromptCache):
         end = sequence.named // self.pool.page_size * self.pool.page_size
         snapshot = self.pool.find(sequence.keys[:end]) if end else None
         if snapshot and len(snapshot.keys) == end:
-            self.pool.use(snapshot, Worth.NAMED)
+            self.pool.use(snapshot, Retention.NAMED)
             self.pool.pin(snapshot.keys, snapshot.pages)
             self._save_state(snapshot.keys, snapshot.pages, snapshot.state, named=True)
 
@@ -24,7 +24,7 @@ class SnapshotCache(PromptCache):
         if not self._keep_all:
             return
         keys, end = sequence.keys, sequence.head_length
-        while (snapshot := self.pool.find(keys[:end])) and snapshot.worth == Worth.GUESS:
+        while (snapshot := self.pool.find(keys[:end])) and snapshot.retention == Retention.GUESS:
             end = len(snapshot.keys) - 1
         if snapshot:
             self._save_state(snapshot.keys, snapshot.pages, snapshot.state, named=False)
@@ -61,7 +61,7 @@ class SnapshotCache(PromptCache):
             def fill(row: int) -> None:
                 states[row] = state
 
-            pool.keep(tuple(keys[:end]), pages, Worth.NAMED if pin else Worth.BRANCH, fill)
+            pool.keep(tuple(keys[:end]), pages, Retention.NAMED if pin else Retention.BRANCH, fill)
             if pin:
                 pool.pin(tuple(keys), pages)
         pool.release(pages)

@@ -13,8 +13,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from blockq.protocol.chat import Tool
-from blockq.protocol.spellings import Json
+from blockq.protocol.chat import Json, Tool
 from blockq.worker.engine.text import turns
 from blockq.worker.engine.text.parsing.asking import as_plain_turns, with_description
 from blockq.worker.engine.text.parsing.formats import Call, CallFormat

@@ -7,10 +7,9 @@ from dataclasses import dataclass
 import msgspec
 from transformers import PreTrainedTokenizerBase
 
-from blockq.protocol.chat import earlier_calls
+from blockq.protocol.chat import Json, earlier_calls
 from blockq.protocol.errors import Code, InvalidRequest, bad_field, shown
 from blockq.protocol.request import Request
-from blockq.protocol.spellings import Json
 from blockq.worker.engine.text.adapting import ChatAdapter, LeftOut
 from blockq.worker.engine.text.effort import effort_variables
 from blockq.worker.engine.text.parsing.calls import CallReader

@@ -3,8 +3,8 @@
 import re
 from typing import get_args
 
-from blockq.protocol.request import Effort
-from blockq.protocol.spellings import Json
+from blockq.protocol.chat import Json
+from blockq.protocol.fields import Effort
 from blockq.worker.engine.text.parsing.formats import HARMONY, call_formats
 from blockq.worker.engine.text.parsing.thoughts import SWITCHES
 from blockq.worker.engine.text.template import QUESTION, Template

@@ -22,7 +22,7 @@ from blockq.worker.engine.text.chat import ChatTemplate, Thoughts
 from blockq.worker.scheduling.memory.prefixes import common_length
 
 if TYPE_CHECKING:  # the child that tokenizes is spared torch
-    from blockq.worker.model.images.given import Given
+    from blockq.worker.model.images.inputs import ImageInputs
 
 _CHARACTERS_PER_TOKEN = 8  # more than prose has, so that only odd texts are tokenized twice
 _WINDOW = 512  # characters at a named prompt's end that are tokenized again with each request
@@ -38,7 +38,7 @@ class Prompt:
     named: int = 0  # how many of the first tokens come from a named prompt alone
     thoughts: Thoughts | None = None
     images: tuple[tuple[int, str], ...] = ()  # where each begins, and its digest
-    given: "Given | None" = None  # what the runner needs of them
+    image_inputs: "ImageInputs | None" = None  # what the runner needs of them
 
 
 @dataclass(frozen=True, slots=True)

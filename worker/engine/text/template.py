@@ -9,9 +9,8 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from blockq.protocol.chat import Tool, earlier_thoughts, tool_call
+from blockq.protocol.chat import Json, Tool, earlier_thoughts, tool_call
 from blockq.protocol.references import inlined
-from blockq.protocol.spellings import Json
 from blockq.worker.engine.text.parsing.formats import MISTRAL, Call, call_formats
 from blockq.worker.engine.text.parsing.learning import TAG, units
 from blockq.worker.engine.text.turns import THOUGHT_KEYS, as_parts

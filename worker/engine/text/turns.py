@@ -6,8 +6,7 @@ Each function keeps every word, and leaves alone a conversation that has nothing
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 
-from blockq.protocol.chat import earlier_thoughts
-from blockq.protocol.spellings import Json
+from blockq.protocol.chat import Json, earlier_thoughts
 
 Content = str | list[Json]  # a list only if it has images
 THOUGHT_KEYS = ("reasoning", "reasoning_content", "thinking")  # each family reads one of them

@@ -15,8 +15,8 @@ from typing import Any
 from msgspec import structs
 
 from blockq.protocol.errors import InvalidRequest
+from blockq.protocol.fields import Priority
 from blockq.protocol.images import outline_of
-from blockq.protocol.request import Priority
 from blockq.settings.engine import EngineSettings
 from blockq.worker.engine.contract import (
     EngineInfo,

@@ -6,7 +6,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any
 
 from blockq.protocol.errors import SetupError
-from blockq.protocol.kinds import Kind
+from blockq.protocol.fields import Kind
 from blockq.worker.engine.upstream.dialects import Body
 from blockq.worker.engine.upstream.discovery import identify
 from blockq.worker.engine.upstream.errors import UpstreamError

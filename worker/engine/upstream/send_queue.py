@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from blockq.protocol.request import PRIORITIES
+from blockq.protocol.fields import PRIORITIES
 from blockq.worker.engine.upstream.subtasks.base import Subtask
 from blockq.worker.scheduling.line import Line
 

@@ -10,7 +10,7 @@ import httpx
 import msgspec
 
 from blockq.protocol.errors import SetupError
-from blockq.protocol.kinds import Kind
+from blockq.protocol.fields import Kind
 from blockq.settings.engine import EngineSettings
 from blockq.worker.engine.upstream import ollama
 from blockq.worker.engine.upstream.dialects import DIALECTS, OPENAI, Body

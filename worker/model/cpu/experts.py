@@ -11,8 +11,8 @@ from blockq.worker.kernels.grouped import Weight
 from blockq.worker.kernels.matrix import address
 from blockq.worker.kernels.packer import Packer, Quantize
 from blockq.worker.model.describe.decoder import ExpertMlps
-from blockq.worker.model.describe.families import describe_experts
 from blockq.worker.model.describe.parts import Activation
+from blockq.worker.model.describe.read_decoder import describe_experts
 from blockq.worker.model.source.checkpoint import discard, release
 
 

@@ -13,7 +13,7 @@ from blockq.worker.kernels.matrix import address
 from blockq.worker.kernels.memory import allocate
 from blockq.worker.model.cpu.kv import CpuKV
 from blockq.worker.model.cpu.weights import FusedWeights
-from blockq.worker.model.images.given import Embeddings, Grid, step_embeddings, step_grid
+from blockq.worker.model.images.inputs import Embeddings, Grid, step_embeddings, step_grid
 from blockq.worker.model.runner import Runner
 from blockq.worker.scheduling.chunk import Chunk
 

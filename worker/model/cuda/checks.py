@@ -9,7 +9,7 @@ from torch import Tensor
 from blockq.worker.kernels.reference import AttentionOptions
 from blockq.worker.model.cuda.graphs import Graphs
 from blockq.worker.model.cuda.kv import PLAIN, AttentionExtras, TritonKV
-from blockq.worker.model.cuda.layout import Room, StepColumns
+from blockq.worker.model.cuda.layout import StepColumns, StepSize
 from blockq.worker.model.cuda.runner import CudaRunner
 from blockq.worker.model.fallback import compare
 from blockq.worker.model.kv import PAGE_SIZE, LayerShape, TorchKV
@@ -80,7 +80,9 @@ def check_graphs(runner: CudaRunner, graphs: Graphs, vocabulary: int) -> None:
     for smaller, room in zip([0, *graphs.sizes], graphs.rooms, strict=False):
         # Each chunk has a state of its own, or they would race.
         states = runner.kv.states[: room.sequences]
-        chunks = _mixed_step(Room(smaller + 1, len(states) or room.sequences), runner, vocabulary)
+        chunks = _mixed_step(
+            StepSize(smaller + 1, len(states) or room.sequences), runner, vocabulary
+        )
         for number, chunk in enumerate(chunks):
             chunk.state, chunk.adapter = number, number % 2 * runner.adapted
         step = StepColumns(chunks)
@@ -95,7 +97,7 @@ def check_graphs(runner: CudaRunner, graphs: Graphs, vocabulary: int) -> None:
             compare(f"the graph for {room.tokens} tokens", actual, expected, _GRAPH_TOLERANCE)
 
 
-def _mixed_step(room: Room, runner: CudaRunner, vocabulary: int) -> list[Chunk]:
+def _mixed_step(room: StepSize, runner: CudaRunner, vocabulary: int) -> list[Chunk]:
     """Successive chunks of as few sequences as the context allows; the last ones decode."""
     draw = random.Random(room.tokens)
     free = list(range(min(runner.page_count, room.tokens)))

@@ -11,7 +11,7 @@ from blockq.worker.kernels.cuda.layers import gate
 from blockq.worker.kernels.cuda.quantized import Codes
 from blockq.worker.model.cuda.weights import join, join_codes
 from blockq.worker.model.describe.decoder import ExpertMlps, Stack
-from blockq.worker.model.describe.families import describe_experts
+from blockq.worker.model.describe.read_decoder import describe_experts
 from blockq.worker.model.fallback import CannotPack, compare
 from blockq.worker.model.stock.stand_in import StandIn
 

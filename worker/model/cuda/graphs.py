@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 from blockq.worker.model.cuda.kv import Plan, TritonKV, send
-from blockq.worker.model.cuda.layout import Room, StepColumns, lay_out, spans
+from blockq.worker.model.cuda.layout import StepColumns, StepSize, lay_out, spans
 from blockq.worker.model.cuda.models import CudaModel
 
 Work = Callable[[], object]
@@ -60,9 +60,9 @@ def recorder_for(device: torch.device) -> Recorder:
 class Graphs:
     """A graph reads and writes fixed addresses: all share one buffer of input and one of output."""
 
-    def __init__(self, model: CudaModel, kv: TritonKV, largest: Room, record: Recorder) -> None:
+    def __init__(self, model: CudaModel, kv: TritonKV, largest: StepSize, record: Recorder) -> None:
         self.sizes, self._kv = bucket_sizes(largest.tokens), kv
-        self.rooms = [Room(size, min(size, largest.sequences)) for size in self.sizes]
+        self.rooms = [StepSize(size, min(size, largest.sequences)) for size in self.sizes]
         length = spans(self.rooms[-1], kv.tiling).table.start + _TABLE_ENTRIES
         self._numbers = torch.zeros(length, dtype=torch.int32, device=kv.device)
         sample = model.body(kv, self._send(StepColumns([]), self.rooms[0]))
@@ -71,7 +71,7 @@ class Graphs:
         def work(plan: Plan) -> None:
             output[: len(plan.rows)].copy_(model.body(kv, plan))
 
-        self._graphs: dict[Room, tuple[Plan, Work]] = {}
+        self._graphs: dict[StepSize, tuple[Plan, Work]] = {}
         for room in reversed(self.rooms):  # the smaller ones then fit in the largest one's memory
             plan = self._send(StepColumns([]), room)
             self._graphs[room] = plan, record(partial(work, plan))
@@ -87,6 +87,6 @@ class Graphs:
         send(lay_out(step, room, self._kv.tiling), self._numbers)
         return self._graphs[room]
 
-    def _send(self, step: StepColumns, room: Room) -> Plan:
+    def _send(self, step: StepColumns, room: StepSize) -> Plan:
         send(lay_out(step, room, self._kv.tiling), self._numbers)
         return self._kv.plan_in(self._numbers, room)

@@ -18,7 +18,7 @@ from blockq.worker.kernels.cuda.attention import (
     agree_on_tiling,
 )
 from blockq.worker.kernels.reference import AttentionOptions
-from blockq.worker.model.cuda.layout import Room, Sections, StepColumns, lay_out, spans
+from blockq.worker.model.cuda.layout import Sections, StepColumns, StepSize, lay_out, spans
 from blockq.worker.model.fallback import CannotPack
 from blockq.worker.model.kv import PAGE_SIZE, LayerShape, PagedKV
 from blockq.worker.scheduling.chunk import Chunk
@@ -148,7 +148,7 @@ class TritonKV(PagedKV):
         send(numbers, buffer)
         return self.plan_in(buffer, step.room)
 
-    def plan_in(self, buffer: Tensor, room: Room) -> Plan:
+    def plan_in(self, buffer: Tensor, room: StepSize) -> Plan:
         return Sections(*(buffer[span] for span in spans(room, self.tiling)))
 
     def attend(

@@ -1,6 +1,6 @@
 """A step as the integers that the kernels read, in one array, so that it takes one transfer.
 
-Where each section lies depends only on the step's `Room`. So one graph serves all steps that
+Where each section lies depends only on the step's `StepSize`. So one graph serves all steps that
 fit the same one. The host does this for every step, and therefore on whole columns, in NumPy.
 """
 
@@ -26,7 +26,7 @@ _STRETCH = 64  # tokens: a context is cut at multiples of this
 _LEAST_SHARED = 4  # pages; a shorter prefix costs less to read again than to merge
 
 
-class Room(NamedTuple):
+class StepSize(NamedTuple):
     tokens: int
     sequences: int  # chunks, and rows of logits
 
@@ -52,7 +52,7 @@ class Sections(NamedTuple, Generic[Section]):
 
 
 @lru_cache(256)
-def spans(room: Room, tiling: AttentionTiling) -> Sections[slice]:
+def spans(room: StepSize, tiling: AttentionTiling) -> Sections[slice]:
     tokens, sequences = room
     prefills = min(tokens // 2, sequences)
 
@@ -106,10 +106,10 @@ class StepColumns:
         except TypeError:  # the scheduler gives arrays, and others give lists
             self.table = _column(reduce(iadd, pages, []))
         self.rows = int(self.logits.sum())
-        self.room = Room(len(self.tokens), max(len(chunks), self.rows))
+        self.room = StepSize(len(self.tokens), max(len(chunks), self.rows))
 
 
-def lay_out(step: StepColumns, room: Room, tiling: AttentionTiling) -> Column:
+def lay_out(step: StepColumns, room: StepSize, tiling: AttentionTiling) -> Column:
     where = spans(room, tiling)
     numbers = np.zeros(where.table.start + len(step.table) + 1, np.int32)
     out = Sections(*(numbers[span] for span in where))

@@ -15,7 +15,7 @@ from torch.nn.functional import linear
 from blockq.worker.kernels.grouped import GroupedWeight
 from blockq.worker.kernels.matrix import piece_rows
 from blockq.worker.kernels.reference import FP8_LARGEST
-from blockq.worker.model.describe.families import describe_experts
+from blockq.worker.model.describe.read_decoder import describe_experts
 from blockq.worker.model.fallback import attempt, compare
 from blockq.worker.model.source.quantized.fp8 import Fp8Weight
 from blockq.worker.model.stock.separate_experts import SeparateExperts

@@ -1,4 +1,4 @@
-"""A decoder as data, from which the fused paths are built. families.py makes one."""
+"""A decoder as data, from which the fused paths are built. read_decoder.py makes one."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

@@ -11,7 +11,7 @@ from torch.utils.hooks import RemovableHandle
 
 from blockq.settings.engine import EngineSettings
 from blockq.worker.kernels.reference import pool
-from blockq.worker.model.images.given import Embeddings, step_embeddings, step_grid
+from blockq.worker.model.images.inputs import Embeddings, step_embeddings, step_grid
 from blockq.worker.model.kv import PagedKV
 from blockq.worker.model.runner import Runner, TokenizedText
 from blockq.worker.model.source.sentence_transformers.modules import Setup

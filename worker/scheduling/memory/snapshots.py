@@ -17,13 +17,17 @@ NO_STATE = 0  # is never handed out, so a step of no sequence may use it
 _SNAPSHOT_SHARE = 1 / 3  # of the states
 
 
-class Worth(IntEnum):
+class Retention(IntEnum):
     GUESS = 0  # somebody may come who needs it
     BRANCH = 1  # somebody has needed it
     NAMED = 2
 
 
-_SHARES = {Worth.GUESS: 1, Worth.BRANCH: 2, Worth.NAMED: 2}  # of the snapshots, when all are taken
+_SHARES = {
+    Retention.GUESS: 1,
+    Retention.BRANCH: 2,
+    Retention.NAMED: 2,
+}  # of the snapshots, when all are taken
 
 
 @dataclass(eq=False, slots=True)
@@ -31,7 +35,7 @@ class Snapshot:
     keys: Keys
     pages: Sequence[int]  # it does not hold them, and is dropped when the last is evicted
     state: int
-    worth: Worth
+    retention: Retention
 
 
 def states_wanted(sequences: int) -> int:
@@ -57,7 +61,7 @@ class StatePool(PagePool):
         self._free_states = list(range(state_count - 1, NO_STATE, -1))  # the warmest last
         self._sorted: list[tuple[Keys, Snapshot]] = []
         self._by_last_page: dict[int, list[Snapshot]] = {}
-        self._by_use = {worth: OrderedDict[Snapshot, None]() for worth in Worth}
+        self._by_use = {retention: OrderedDict[Snapshot, None]() for retention in Retention}
 
     def allocate(self) -> int:
         page = super().allocate()
@@ -85,29 +89,29 @@ class StatePool(PagePool):
         found = longest_start(self._sorted, tuple(keys))
         return found[1] if found else None
 
-    def use(self, snapshot: Snapshot, worth: Worth) -> None:
-        del self._by_use[snapshot.worth][snapshot]
-        snapshot.worth = max(snapshot.worth, worth)
-        self._by_use[snapshot.worth][snapshot] = None
+    def use(self, snapshot: Snapshot, retention: Retention) -> None:
+        del self._by_use[snapshot.retention][snapshot]
+        snapshot.retention = max(snapshot.retention, retention)
+        self._by_use[snapshot.retention][snapshot] = None
 
     def keep(
-        self, keys: Keys, pages: Sequence[int], worth: Worth, fill: Callable[[int], None]
+        self, keys: Keys, pages: Sequence[int], retention: Retention, fill: Callable[[int], None]
     ) -> None:
         """Make a snapshot, unless there is one. `fill` writes its state; the pages are indexed."""
         if (known := self.find(keys)) and len(known.keys) == len(keys):
-            self.use(known, worth)
+            self.use(known, retention)
             return
         if len(self._sorted) == self.snapshot_limit:
-            fullest = max(Worth, key=lambda each: len(self._by_use[each]) / _SHARES[each])
-            if len(self._by_use[fullest]) == 1 and fullest > worth:
+            fullest = max(Retention, key=lambda each: len(self._by_use[each]) / _SHARES[each])
+            if len(self._by_use[fullest]) == 1 and fullest > retention:
                 return
             self._drop(next(iter(self._by_use[fullest])))
         state = self._free_states.pop()
         fill(state)
-        snapshot = Snapshot(keys, pages[: self.pages_for(len(keys))], state, worth)
+        snapshot = Snapshot(keys, pages[: self.pages_for(len(keys))], state, retention)
         self._sorted.insert(bisect_left(self._sorted, (keys,)), (keys, snapshot))
         self._by_last_page.setdefault(snapshot.pages[-1], []).append(snapshot)
-        self._by_use[worth][snapshot] = None
+        self._by_use[retention][snapshot] = None
 
     def drop_snapshots(self, page: int) -> None:
         """Those that end in this page. No earlier page is evicted before it."""
@@ -116,7 +120,7 @@ class StatePool(PagePool):
 
     def _drop(self, snapshot: Snapshot) -> None:
         del self._sorted[bisect_left(self._sorted, (snapshot.keys,))]
-        del self._by_use[snapshot.worth][snapshot]
+        del self._by_use[snapshot.retention][snapshot]
         neighbours = self._by_last_page[snapshot.pages[-1]]
         neighbours.remove(snapshot)
         if not neighbours:

@@ -6,9 +6,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from blockq.protocol.chat import Tool, ToolCall, earlier_calls
+from blockq.protocol.chat import Json, Tool, ToolCall, earlier_calls
 from blockq.protocol.request import Request
-from blockq.protocol.spellings import Json
 from blockq.worker.engine.text.turns import joined
 
 _DEFINITIONS = ("$defs", "definitions")

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from blockq.protocol.spellings import Json
+from blockq.protocol.chat import Json
 from blockq.worker.engine.schemas.tree import applying, as_list, as_map
 
 GEMMA_QUOTE = '<|"|>'

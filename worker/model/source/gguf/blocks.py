@@ -11,14 +11,14 @@ import torch
 from gguf.quants import IQ4_NL
 from torch import Tensor
 
-from blockq.worker.kernels.grouped import Groups, Layout
+from blockq.worker.kernels.grouped import GroupFormat, Groups
 
 FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
 @dataclass(frozen=True, slots=True)
 class BlockType:
-    layout: Layout
+    layout: GroupFormat
     decode: Callable[[Tensor], Groups]
 
 
@@ -99,16 +99,16 @@ def _q6_k(blocks: Tensor) -> Groups:
 
 
 BLOCK_TYPES = {
-    "Q4_0": BlockType(Layout(4, 32, symmetric=True), _q4_0),
-    "Q4_1": BlockType(Layout(4, 32, symmetric=False), _q4_1),
-    "Q5_0": BlockType(Layout(5, 32, symmetric=True), _q5_0),
-    "Q5_1": BlockType(Layout(5, 32, symmetric=False), _q5_1),
-    "Q8_0": BlockType(Layout(8, 32, symmetric=True), _q8_0),
-    "Q2_K": BlockType(Layout(2, 16, symmetric=False), _q2_k),
-    "Q3_K": BlockType(Layout(3, 16, symmetric=True), _q3_k),
-    "Q4_K": BlockType(Layout(4, 32, symmetric=False), _q4_k),
-    "Q5_K": BlockType(Layout(5, 32, symmetric=False), _q5_k),
-    "Q6_K": BlockType(Layout(6, 16, symmetric=True), _q6_k),
+    "Q4_0": BlockType(GroupFormat(4, 32, symmetric=True), _q4_0),
+    "Q4_1": BlockType(GroupFormat(4, 32, symmetric=False), _q4_1),
+    "Q5_0": BlockType(GroupFormat(5, 32, symmetric=True), _q5_0),
+    "Q5_1": BlockType(GroupFormat(5, 32, symmetric=False), _q5_1),
+    "Q8_0": BlockType(GroupFormat(8, 32, symmetric=True), _q8_0),
+    "Q2_K": BlockType(GroupFormat(2, 16, symmetric=False), _q2_k),
+    "Q3_K": BlockType(GroupFormat(3, 16, symmetric=True), _q3_k),
+    "Q4_K": BlockType(GroupFormat(4, 32, symmetric=False), _q4_k),
+    "Q5_K": BlockType(GroupFormat(5, 32, symmetric=False), _q5_k),
+    "Q6_K": BlockType(GroupFormat(6, 16, symmetric=True), _q6_k),
     # Q2_K and Q3_K files hold it where a row is no multiple of 256. It takes 8 bits in memory.
-    "IQ4_NL": BlockType(Layout(8, 32, symmetric=True), _iq4_nl),
+    "IQ4_NL": BlockType(GroupFormat(8, 32, symmetric=True), _iq4_nl),
 }

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from blockq.worker.kernels.grouped import GroupedWeight, Groups, Layout, Weight
-from blockq.worker.model.describe.families import describe_experts
+from blockq.worker.kernels.grouped import GroupedWeight, GroupFormat, Groups, Weight
+from blockq.worker.model.describe.read_decoder import describe_experts
 from blockq.worker.model.source.checkpoint import release
 from blockq.worker.model.stock.assemble import assemble
 from blockq.worker.model.stock.separate_experts import SeparateExperts
@@ -23,7 +23,7 @@ _BLOCKS = ".gate_up_proj_blocks"
 # Twice an MXFP4 value is a whole number from -12 to 12, so five bits hold it exactly.
 _DOUBLED = (0, 1, 2, 3, 4, 6, 8, 12)
 _MXFP4_CODES = [16 + sign * value for sign in (1, -1) for value in _DOUBLED]
-_MXFP4_LAYOUT = Layout(5, 32, symmetric=True)
+_MXFP4_LAYOUT = GroupFormat(5, 32, symmetric=True)
 
 
 def assemble_with_experts(

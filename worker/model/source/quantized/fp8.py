@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from blockq.worker.kernels import rounding
-from blockq.worker.kernels.grouped import GroupedWeight, Groups, Layout, Weight
+from blockq.worker.kernels.grouped import GroupedWeight, GroupFormat, Groups, Weight
 
 
 @dataclass(frozen=True, slots=True, eq=False, kw_only=True)
@@ -46,5 +46,5 @@ def read_fp8(layer: dict[str, Tensor], block: Sequence[int] | None) -> Weight | 
         groups = rounding.round_groups(padded, 8)
         return Groups(groups.codes[:, :inputs], groups.scales)
 
-    layout = Layout(8, rounding.GROUP_SIZE, symmetric=True)
+    layout = GroupFormat(8, rounding.GROUP_SIZE, symmetric=True)
     return Fp8Weight((outputs, inputs), layout, read, codes=codes, scales=scales, run=run)

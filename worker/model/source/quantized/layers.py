@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from blockq.worker.kernels.grouped import GroupedWeight, Groups, Layout, Weight
+from blockq.worker.kernels.grouped import GroupedWeight, GroupFormat, Groups, Weight
 from blockq.worker.model.source import checkpoint
 from blockq.worker.model.source.quantized.config import Options
 from blockq.worker.model.source.quantized.experts import assemble_with_experts
@@ -131,7 +131,7 @@ def _grouped(
         offsets = None if zeros is None else -own * zeros[start:end]
         return Groups(rows if order is None else rows[:, order], own, offsets)
 
-    return GroupedWeight((len(scales), inputs), Layout(bits, size, zeros is None), read, order)
+    return GroupedWeight((len(scales), inputs), GroupFormat(bits, size, zeros is None), read, order)
 
 
 def _awq(options: Options, layer: Layer) -> Weight | None:

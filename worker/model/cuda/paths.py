@@ -12,7 +12,7 @@ from blockq.settings.engine import EngineSettings
 from blockq.worker.kernels.reference import AttentionOptions
 from blockq.worker.model import probe
 from blockq.worker.model.cuda.memory import Build, fitted_runner
-from blockq.worker.model.describe.families import describe
+from blockq.worker.model.describe.read_decoder import describe
 from blockq.worker.model.fallback import attempt
 from blockq.worker.model.kv import MIB, LayerShape, TorchKV, count_pages
 from blockq.worker.model.load import LoadedModel
@@ -178,10 +178,10 @@ def _trace_options(module: Any) -> list[AttentionOptions]:
 def _add_graphs(runner: "CudaRunner", vocabulary: int) -> None:
     from blockq.worker.model.cuda import graphs
     from blockq.worker.model.cuda.checks import check_graphs
-    from blockq.worker.model.cuda.layout import Room
+    from blockq.worker.model.cuda.layout import StepSize
 
     tokens = min(runner.step_tokens, runner.page_count * runner.page_size)
-    largest, kv = Room(tokens, min(runner.max_sequences, tokens)), runner.kv
+    largest, kv = StepSize(tokens, min(runner.max_sequences, tokens)), runner.kv
     made = graphs.Graphs(runner.model, kv, largest, graphs.recorder_for(kv.device))
     check_graphs(runner, made, vocabulary)
     runner.graphs = made

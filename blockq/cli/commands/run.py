@@ -9,14 +9,14 @@ from functools import partial
 from typing import Any
 
 from blockq.cli.backends import Private, Shared
+from blockq.cli.commands.requests import chat_settings, print_stream, request_fields
+from blockq.cli.commands.up import add_pipeline_settings, read_plan, say_default_model
 from blockq.cli.dry_run import dry_run
 from blockq.cli.output import print_json, print_text
 from blockq.cli.parser import Arguments, Command, Parser
 from blockq.cli.progress import progress, summarise
-from blockq.cli.requests import chat_settings, print_stream, request_fields
 from blockq.cli.rows import read_rows
 from blockq.cli.signals import interrupt_on_sigterm
-from blockq.cli.up import add_pipeline_settings, read_plan, say_default_model
 from blockq.producer.sdk.core import succeeded
 from blockq.producer.tables.prompts.fields import with_chat
 from blockq.producer.tables.prompts.rows import Finished, Rows
@@ -26,7 +26,7 @@ from blockq.producer.tables.run.unusable import judged
 from blockq.producer.tables.write.outputs import earlier_output, open_output
 from blockq.producer.tables.write.writers import choose_format, choose_writer
 from blockq.protocol.errors import BlockqError, SetupError
-from blockq.protocol.kinds import INPUT_FIELDS, POOLED_FIELDS, PROMPT_FIELDS
+from blockq.protocol.fields import INPUT_FIELDS, POOLED_FIELDS, PROMPT_FIELDS
 from blockq.protocol.request import parse_request
 from blockq.protocol.result import variants
 from blockq.settings.commands import (

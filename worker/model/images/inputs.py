@@ -26,7 +26,7 @@ class Grid(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Given:
+class ImageInputs:
     """Of a whole sequence, so that it suits any chunk of it."""
 
     images: Sequence[Embeddings]

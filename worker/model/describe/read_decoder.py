@@ -19,7 +19,7 @@ from blockq.worker.model.describe.decoder import (
 )
 from blockq.worker.model.describe.parts import Activation, Linear, Mlp, Norm, epsilon_of, read_norm
 from blockq.worker.model.fallback import CannotPack
-from blockq.worker.model.families import FAMILIES, DecoderFamily
+from blockq.worker.model.families import DECODERS, DecoderFamily
 from blockq.worker.model.kv import LayerShape
 from blockq.worker.model.stock import private
 from blockq.worker.model.stock.packing import configured_window
@@ -34,7 +34,7 @@ _ACTIVATIONS = {  # by the name of the module's class
 def describe(module: Any) -> Decoder | None:
     """None for an unknown family. Raises CannotPack for an unknown variant of a known one."""
     config = module.config.get_text_config()
-    family = FAMILIES.get(config.model_type)
+    family = DECODERS.get(config.model_type)
     if not family or module.config.is_encoder_decoder:
         return None
     if getattr(module.config, "quantization_config", None):

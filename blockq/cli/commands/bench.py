@@ -12,12 +12,12 @@ from pathlib import Path
 from blockq.bench.peers import find_drivers
 from blockq.bench.workloads import DEFAULT_SHAPES, SHAPES
 from blockq.cli.backends import Private
+from blockq.cli.commands.requests import request_fields
+from blockq.cli.commands.up import add_pipeline_settings, read_plan, say_default_model
 from blockq.cli.output import print_text
 from blockq.cli.parser import Arguments, Command, Parser
-from blockq.cli.requests import request_fields
 from blockq.cli.rows import open_rows
 from blockq.cli.signals import interrupt_on_sigterm
-from blockq.cli.up import add_pipeline_settings, read_plan, say_default_model
 from blockq.protocol.errors import SetupError
 from blockq.protocol.fields import PROMPT_FIELDS, with_role
 from blockq.settings.bench import BenchSettings

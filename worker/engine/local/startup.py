@@ -6,8 +6,8 @@ from pathlib import Path
 from blockq.protocol.errors import SetupError
 from blockq.settings.engine import EngineSettings
 from blockq.worker.engine.contract import EngineInfo
-from blockq.worker.engine.images.build import NoImages, image_prompts
 from blockq.worker.engine.images.engine import ImageEngine
+from blockq.worker.engine.images.support import NoImages, image_prompts
 from blockq.worker.engine.local.continuous import ContinuousEngine
 from blockq.worker.engine.local.lookahead import RunsAhead
 from blockq.worker.engine.local.padded import PaddedEngine
@@ -17,8 +17,8 @@ from blockq.worker.engine.prompt_cache.folder import PromptFolder
 from blockq.worker.engine.prompt_cache.snapshots import SnapshotCache
 from blockq.worker.engine.sampling.draw import Sampler
 from blockq.worker.engine.sampling.on_device import KernelSampler, device_sampler
-from blockq.worker.model.build import build_runner, prepare_padded
 from blockq.worker.model.load import LoadedModel, load_model
+from blockq.worker.model.paths import build_runner, prepare_padded
 from blockq.worker.model.runner import Runner
 from blockq.worker.scheduling.memory.pages import PagePool
 from blockq.worker.scheduling.memory.snapshots import StatePool

@@ -20,11 +20,11 @@ from blockq.worker.model.cpu.kv import CpuKV
 from blockq.worker.model.cpu.linear import pack_linears
 from blockq.worker.model.cpu.tiled_kv import TiledKV, tiles_pay
 from blockq.worker.model.cpu.weights import FusedWeights
-from blockq.worker.model.cuda.build import build_cuda_runner
 from blockq.worker.model.cuda.encoder import PackedEncoder, attend_each
+from blockq.worker.model.cuda.paths import build_cuda_runner
 from blockq.worker.model.describe.decoder import ExpertMlps
 from blockq.worker.model.describe.encoder import Encoder
-from blockq.worker.model.describe.families import describe
+from blockq.worker.model.describe.read_decoder import describe
 from blockq.worker.model.describe.read_encoder import describe_encoder
 from blockq.worker.model.fallback import CannotPack, attempt, no_fallback
 from blockq.worker.model.kv import LayerShape, PagedKV, TorchKV

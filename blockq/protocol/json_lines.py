@@ -1,1 +1,0 @@
-from blockq.protocol.values import json_line as json_line
