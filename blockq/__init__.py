@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from blockq.protocol.errors import BlockqError, InvalidRequest, QueueFull, Unavailable
-from blockq.protocol.result import Piece, RequestFailed, Result
+from blockq.protocol.result import RequestFailed, Result
 
 if TYPE_CHECKING:
     from blockq.producer.sdk.async_client import AsyncClient, AsyncHandle
@@ -18,7 +18,6 @@ __all__ = [
     "Client",
     "Handle",
     "InvalidRequest",
-    "Piece",
     "QueueFull",
     "RequestFailed",
     "Result",

@@ -102,7 +102,7 @@ def _planned(rows: Sequence[BenchRequest]) -> Sequence[int]:
         for number, row in enumerate(rows):
             order.add(Entry.of(number, Request(prompt_token_ids=row.tokens)), b"")
         order.sort()
-        return [step.number for step in order.steps()]
+        return [row.number for row in order.rows()]
 
 
 def _timing(result: Result, sent: float) -> Timing:

@@ -4,9 +4,9 @@ import logging
 from contextlib import ExitStack
 from functools import cached_property
 
+from blockq.producer.job.table.backend import QueueBackend
 from blockq.producer.sdk.client import Client
 from blockq.producer.sdk.core import Core
-from blockq.producer.tables.run.backend import QueueBackend
 from blockq.protocol.catalog import DEFAULT_PARTITION, Catalog
 from blockq.supervisor.local import PipelineClient
 from blockq.supervisor.pipeline import Pipeline

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from blockq.producer.tables.run.file_run import Tally
+from blockq.producer.job.table.run import Tally
 
 log = logging.getLogger(__name__)
 

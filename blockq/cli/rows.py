@@ -8,11 +8,11 @@ from typing import Any
 from blockq.cli.backends import Private
 from blockq.cli.commands.requests import chat_settings
 from blockq.cli.parser import Arguments
+from blockq.producer.job.table.backend import Backend, can_chat
 from blockq.producer.tables.prompts.rows import Recipe, Rows
 from blockq.producer.tables.read.headers import split_names
 from blockq.producer.tables.read.inputs import Input, Origin
 from blockq.producer.tables.read.source import text_or_file
-from blockq.producer.tables.run.backend import Backend, can_chat
 from blockq.producer.tables.write.writers import choose_format
 from blockq.settings.commands import InputSettings, OutputSettings
 from blockq.settings.engine import EngineSettings

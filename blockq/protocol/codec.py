@@ -1,4 +1,4 @@
-"""The stored forms of requests, pieces and results. docs/redis-protocol.md describes them."""
+"""The stored forms of requests, pieces and results. docs/clients.md describes them."""
 
 import hashlib
 import itertools

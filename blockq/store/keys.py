@@ -8,7 +8,7 @@ from blockq.protocol.errors import SetupError, shown
 from blockq.protocol.fields import PRIORITIES
 
 # Every script is given these keys in this order, and then the result keys that it needs.
-# docs/redis-protocol.md says what each holds.
+# docs/architecture.md says what each holds.
 FIXED = (
     *("in:interactive", "in", "in:bulk"),
     *("shares:interactive", "shares:normal", "shares:bulk"),

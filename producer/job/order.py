@@ -79,7 +79,7 @@ def best_cut(shared: Sequence[int]) -> int:
 
 
 class Order:
-    """Add every row, and `sort`. Then `steps` has each row that is no copy, and was not taken."""
+    """Add every row, and `sort`. Then `rows` has each row that is no copy, and was not taken."""
 
     def __init__(self) -> None:
         self.length = self.copy_count = 0  # known after `sort`
@@ -115,7 +115,7 @@ class Order:
         self.copy_count = self._scratch.run(_COPIES)
         self.length = self._scratch.run(_PLAN)
 
-    def steps(self, start: int = 0) -> Iterator[PlannedRow]:
+    def rows(self, start: int = 0) -> Iterator[PlannedRow]:
         query = (
             "SELECT number, shared, content FROM plan CROSS JOIN contents USING (number) "
             "WHERE plan.rowid > ? ORDER BY plan.rowid"

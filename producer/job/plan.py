@@ -136,7 +136,7 @@ class Plan(Generic[Note]):
     def _next_rows(self, most: int, most_bytes: int) -> list[PlannedRow]:
         rows: list[PlannedRow] = []
         size = 0
-        for row in self._order.steps(self._order.length - self._waiting):
+        for row in self._order.rows(self._order.length - self._waiting):
             rows.append(row)
             if len(rows) > most or size >= most_bytes:
                 return rows[: best_cut([row.shared for row in rows])]

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from blockq.producer.job.in_order import map_rows, map_rows_async
+from blockq.producer.job.map import map_rows, map_rows_async
 from blockq.producer.sdk.core import Core
 from blockq.producer.sdk.sender import BATCH_REQUESTS
 from blockq.protocol.errors import Code, InvalidRequest, bad_field, shown

@@ -20,7 +20,7 @@ from blockq.protocol.fields import DEFAULT_TTL, over_defaults
 from blockq.protocol.request import Request
 from blockq.protocol.result import Result, error_result, refusal_result
 from blockq.protocol.values import json_line
-from blockq.store.batch_api.batches import Batch, Batches, Line
+from blockq.store.batch_api.batches import Batch, Batches, OutputLine
 from blockq.store.batch_api.files import ContentLost, Files
 from blockq.store.link import Link
 from blockq.store.queue.models import read_catalog
@@ -52,7 +52,7 @@ class Note(NamedTuple):
 class Answer(NamedTuple):
     """A row that has finished, with all that its batch's record must learn of it."""
 
-    line: Line
+    line: OutputLine
     row: _Row
     results: list[Result]
     model: str
@@ -92,7 +92,7 @@ class BatchRows:
         self._batch, self._ending = batch, ending
         self._catalog: Catalog | None = None
 
-    def items(self) -> Iterator[Item[Note] | Line | None]:
+    def items(self) -> Iterator[Item[Note] | OutputLine | None]:
         batch = self._batch
         lines = islice(read_lines(Files(self._link), batch), batch.rows_in_files, None)
         held_count = batch.finished - batch.rows_in_files
@@ -106,7 +106,7 @@ class BatchRows:
         for line in lines:
             yield from self._items_of(line)
 
-    def finish(self, note: Note, result: Result) -> Line | None:
+    def finish(self, note: Note, result: Result) -> OutputLine | None:
         """The row's line, once its last result has come."""
         if self._ending and result.error_code == Code.CANCELLED:
             result = error_result(result.id, self._ending, _ENDINGS[self._ending])
@@ -120,7 +120,7 @@ class BatchRows:
         del self._partial[note.number], self._rows[note.number]
         return self._answer(note.number, row, [results[place] for place in sorted(results)])
 
-    def _items_of(self, line: InputLine) -> list[Item[Note] | Line]:
+    def _items_of(self, line: InputLine) -> list[Item[Note] | OutputLine]:
         given = line.parse()
         row = _Row(line.number, given["custom_id"])
         try:
@@ -145,7 +145,7 @@ class BatchRows:
             check_expansion(call, outgoing.request, limits.REQUEST_BYTES)
         return outgoing
 
-    def _answer(self, number: int, row: _Row, results: list[Result]) -> Line:
+    def _answer(self, number: int, row: _Row, results: list[Result]) -> OutputLine:
         # Read after the result has come, so that its worker is in it.
         self._catalog = self._catalog or read_catalog(self._link)
         failed = verdict(results).status != "done"
@@ -154,5 +154,7 @@ class BatchRows:
         fields = batch_line(row.custom_id, results, row.call, model)
         # An id that was cut from a text may end in half a surrogate pair, which only `json` writes.
         content = json_line(fields | {"custom_id": msgspec.Raw(json.dumps(row.custom_id))})
-        self.unsaved[number] = Answer(line := Line(number, failed, content), row, results, model)
+        self.unsaved[number] = Answer(
+            line := OutputLine(number, failed, content), row, results, model
+        )
         return line

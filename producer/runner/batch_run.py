@@ -14,7 +14,7 @@ from blockq.producer.job.schedule import WINDOW
 from blockq.producer.runner.batch_rows import CANCELLED, EXPIRED, BatchRows, Note
 from blockq.producer.runner.input_file import problem, validate
 from blockq.producer.sdk.core import Core
-from blockq.store.batch_api.batches import Batch, Batches, Line, Written
+from blockq.store.batch_api.batches import Batch, Batches, OutputLine, Written
 from blockq.store.batch_api.files import ContentLost, Files
 
 # Rows wait in the queue in order of arrival, so each one there delays the tenant's next batch.
@@ -89,8 +89,8 @@ class _Work:
     def __init__(self, core: Core, batch: Batch) -> None:
         self._sender, self._rows = core.sender, BatchRows(core.link, batch)
         self._items = self._rows.items()
-        self._ready = deque[Line]()
-        self.job = Job[Note, Line | None](
+        self._ready = deque[OutputLine]()
+        self.job = Job[Note, OutputLine | None](
             lambda: core, self._rows.finish, planned=not _ending(batch)
         )
         self.job.schedule.window = AHEAD

@@ -6,11 +6,11 @@ import threading
 from collections.abc import AsyncIterable, AsyncIterator, Collection, Iterable
 from typing import Any, Self
 
-from blockq.producer.job.in_order import TextOrFields, map_rows_async
+from blockq.producer.job.map import TextOrFields, map_rows_async
 from blockq.producer.job.pooled import pooled_values_async
 from blockq.producer.sdk.core import Core, succeeded
 from blockq.producer.sdk.ticket import Ticket
-from blockq.producer.tables.frames.kinds import refuse_unless_rows
+from blockq.producer.tables.frames import refuse_unless_rows
 from blockq.protocol.result import Result
 from blockq.protocol.vectors import Vector
 
@@ -95,7 +95,7 @@ class AsyncClient:
         resume: str | os.PathLike[str] | None = None,
         **defaults: Any,
     ) -> Any:
-        from blockq.producer.tables.frames.frame_run import TableOptions, run_table
+        from blockq.producer.job.table.in_memory import TableOptions, run_table
 
         options = TableOptions(
             template=template,

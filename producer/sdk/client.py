@@ -4,11 +4,11 @@ import os
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any, Self
 
-from blockq.producer.job.in_order import TextOrFields, map_rows
+from blockq.producer.job.map import TextOrFields, map_rows
 from blockq.producer.job.pooled import pooled_values
 from blockq.producer.sdk.core import Core, succeeded
 from blockq.producer.sdk.ticket import Ticket
-from blockq.producer.tables.frames.kinds import refuse_unless_rows
+from blockq.producer.tables.frames import refuse_unless_rows
 from blockq.protocol.result import Result
 from blockq.protocol.vectors import Vector
 
@@ -105,7 +105,7 @@ class Client:
         those of `blockq run`. `details` adds statuses and token counts, and `resume` names a file
         that keeps the results for the next call. A row that fails has None for its answer.
         """
-        from blockq.producer.tables.frames.frame_run import TableOptions, run_table
+        from blockq.producer.job.table.in_memory import TableOptions, run_table
 
         options = TableOptions(
             template=template,

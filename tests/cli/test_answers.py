@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
-from blockq.producer.tables.run.unusable import judged
+from blockq.producer.tables.unusable import judged
 from blockq.protocol.request import parse_request
 from blockq.protocol.result import Result
 from tests.cli.shell import json_lines

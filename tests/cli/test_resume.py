@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from blockq.producer.tables.run.resume import _holds
+from blockq.producer.job.table.resume import _holds
 from blockq.protocol import codec
 from blockq.protocol.request import parse_request
 from blockq.protocol.result import Result

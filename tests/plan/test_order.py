@@ -25,9 +25,9 @@ def planned(rows, taken=()):
         order.add(Entry.of(number, parse_request(fields)), str(number).encode())
     assert [int(order.take(number)) for number in taken] == list(taken)
     order.sort()
-    steps = list(order.steps())
-    assert [int(step.content) for step in steps] == [step.number for step in steps]
-    numbers = [step.number for step in steps]
+    in_order = list(order.rows())
+    assert [int(row.content) for row in in_order] == [row.number for row in in_order]
+    numbers = [row.number for row in in_order]
     copies = {n: [copy for copy, _ in order.copies(n)] for n in (*numbers, *taken)}
     return numbers, {number: found for number, found in copies.items() if found}
 
@@ -123,8 +123,8 @@ def test_work_of_planning_grows_in_step_with_the_rows(copies):
                 request = Request(prompt=f"{number // copies} {'x' * 40}", temperature=0)
                 order.add(Entry.of(number, request), b"")
             order.sort()
-            for step in order.steps():
-                list(order.copies(step.number))
+            for row in order.rows():
+                list(order.copies(row.number))
         return len(hundreds)
 
     assert instructions(1600) < 5 * instructions(400)

@@ -9,6 +9,7 @@ from blockq.cli.parser import Arguments, Command, Parser
 from blockq.monitor.outages import operator_words
 from blockq.protocol.errors import Unavailable
 from blockq.settings.http import GatewaySettings, JobsSettings
+from blockq.store.link import Link
 from blockq.store.queue.roster import live_aggregators, live_runners, live_workers
 from blockq.supervisor.pipeline import gateway_url
 
@@ -22,7 +23,10 @@ def _aggregator(arguments: Arguments) -> bool:
 
 
 def _jobs(arguments: Arguments) -> bool:
-    return _any_on_this_host(live_runners(open_link(arguments)))
+    link = open_link(arguments)
+    if url := arguments.read(JobsSettings).rq_redis:
+        Link(url, link.keys.queue).touch()
+    return _any_on_this_host(live_runners(link))
 
 
 def _any_on_this_host(process_names: list[str]) -> bool:

@@ -17,13 +17,13 @@ from blockq.cli.parser import Arguments, Command, Parser
 from blockq.cli.progress import progress, summarise
 from blockq.cli.rows import read_rows
 from blockq.cli.signals import interrupt_on_sigterm
+from blockq.producer.job.table.outputs import earlier_output, open_output
+from blockq.producer.job.table.run import TableRun
 from blockq.producer.sdk.core import succeeded
 from blockq.producer.tables.prompts.fields import with_chat
 from blockq.producer.tables.prompts.rows import Finished, Rows
 from blockq.producer.tables.read.inputs import Input
-from blockq.producer.tables.run.file_run import FileRun
-from blockq.producer.tables.run.unusable import judged
-from blockq.producer.tables.write.outputs import earlier_output, open_output
+from blockq.producer.tables.unusable import judged
 from blockq.producer.tables.write.writers import choose_format, choose_writer
 from blockq.protocol.errors import BlockqError, SetupError
 from blockq.protocol.fields import INPUT_FIELDS, POOLED_FIELDS, PROMPT_FIELDS
@@ -147,7 +147,7 @@ def _answer_file(
         def deliver(finished: Finished, model: str) -> None:
             output.write(writer.add(finished, model))
 
-        run = FileRun(rows, deliver, output.journal, backend, refusal)
+        run = TableRun(rows, deliver, output.journal, backend, refusal)
         try:
             with progress(rows.count, bar and logging_settings.log_format == "text") as report:
                 run.run(report)

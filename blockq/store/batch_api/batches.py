@@ -93,7 +93,7 @@ class Batch(msgspec.Struct, kw_only=True):
         return f"{self.id}-{row + 1}"
 
 
-class Line(NamedTuple):
+class OutputLine(NamedTuple):
     """A finished row, as it will stand in the output file or in the error file."""
 
     row: int  # from 0
@@ -104,8 +104,8 @@ class Line(NamedTuple):
 class Written(msgspec.Struct):
     """What is saved together with a record."""
 
-    lines: list[Line] = []  # those that are next in the files
-    held: list[Line] = []  # those that must wait for earlier rows
+    lines: list[OutputLine] = []  # those that are next in the files
+    held: list[OutputLine] = []  # those that must wait for earlier rows
     spent: list[str] = []  # requests whose results are in these lines, and can be deleted
 
 
@@ -177,11 +177,11 @@ class Batches:
         unchanged = ("HGET", key, "revision")
         return catalog.transact(self._link, unchanged, batch.revision - 1, commands, settled, True)
 
-    def held_lines(self, batch_id: str, rows: Sequence[int]) -> list[Line | None]:
+    def held_lines(self, batch_id: str, rows: Sequence[int]) -> list[OutputLine | None]:
         """For each row, its line if that is held back."""
         found = self._link.call("HMGET", self._held(batch_id), *rows)
         pairs = zip(rows, found, strict=True)
-        return [line and Line(row, line.startswith(b"!"), line[1:]) for row, line in pairs]
+        return [line and OutputLine(row, line.startswith(b"!"), line[1:]) for row, line in pairs]
 
     def cancel(self, batch_id: str) -> Batch | None:
         while (batch := self.get(batch_id)) and batch.status in ("validating", "in_progress"):
@@ -189,12 +189,6 @@ class Batches:
             if self.save(batch, Written()):
                 break
         return batch
-
-    def unheld(self, limit: int) -> list[str]:
-        """Unfinished batches that no job works on, those that have waited longest first."""
-        ids = [found.decode() for found in self._link.call("ZRANGE", self._active, 0, limit - 1)]
-        holders = self._link.call("MGET", *map(self._lease, ids)) if ids else []
-        return [batch_id for batch_id, holder in zip(ids, holders, strict=True) if not holder]
 
     def _appending(self, output: Output, lines: Sequence[bytes]) -> list[Command]:
         content, key = b"".join(lines), self._files.keys(output.file_id).content
@@ -228,9 +222,6 @@ class Batches:
 
     def _held(self, batch_id: str) -> str:
         return self._link.keys[f"batch:held:{batch_id}"]
-
-    def _lease(self, batch_id: str) -> str:
-        return self._link.keys[f"batch:lease:{batch_id}"]
 
     def _index(self, tenant: str) -> str:
         return self._link.keys[f"batches:of:{tenant}"]

@@ -95,7 +95,7 @@ def _is_enough(rows: int, seconds: float) -> bool:
 def _runs(order: Order) -> Iterator[list[Request]]:
     starts = range(0, order.length, _NEIGHBOURS)
     for start in random.Random(0).sample(starts, min(len(starts), _MOST_ROWS)):
-        yield [unpack(step.content) for step in islice(order.steps(start), _NEIGHBOURS)]
+        yield [unpack(row.content) for row in islice(order.rows(start), _NEIGHBOURS)]
 
 
 def _timed(

@@ -8,7 +8,7 @@ import msgspec
 from blockq.producer.tables.cells import is_gap
 from blockq.producer.tables.prompts.columns import COLUMNS
 from blockq.producer.tables.prompts.rows import Row, Rows
-from blockq.producer.tables.run.unusable import UNUSABLE
+from blockq.producer.tables.unusable import UNUSABLE
 from blockq.protocol.errors import SetupError, shown
 from blockq.protocol.fields import FIELDS, Kind
 from blockq.protocol.references import target

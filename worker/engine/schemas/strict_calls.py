@@ -18,7 +18,7 @@ from blockq.worker.engine.schemas.grammar import Grammar, GrammarCompiler
 from blockq.worker.engine.schemas.unique import check_unique_items, schemas_of
 from blockq.worker.engine.text.detokenizer import Vocabulary
 from blockq.worker.engine.text.parsing.asking import arguments_schema
-from blockq.worker.engine.text.parsing.formats import Head
+from blockq.worker.engine.text.parsing.formats import CallHead
 from blockq.worker.engine.text.parsing.values import JSON
 
 _LONGEST_HEAD = 512  # characters
@@ -36,7 +36,7 @@ class StrictRules:
 
 
 def strict_rules(
-    request: Request, heads: Sequence[Head], compiler: GrammarCompiler, vocabulary: Vocabulary
+    request: Request, heads: Sequence[CallHead], compiler: GrammarCompiler, vocabulary: Vocabulary
 ) -> StrictRules | None:
     """None if no tool is strict. Raises InvalidRequest only for a tool that demands to be."""
     tools = {tool["function"]["name"]: tool for tool in request.callable_tools}
@@ -132,7 +132,7 @@ def _schema(tool: Tool) -> dict[str, Any]:
 
 
 def _lark(
-    calls: Sequence[tuple[int, Head, str]], schemas: Mapping[str, str], added: Mapping[str, int]
+    calls: Sequence[tuple[int, CallHead, str]], schemas: Mapping[str, str], added: Mapping[str, int]
 ) -> str:
     def mark(text: str) -> str:
         """A token of its own does not match its text."""

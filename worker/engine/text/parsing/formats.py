@@ -23,7 +23,7 @@ Call = tuple[str, Any]  # a tool's name, and its arguments
 Parser = Callable[[str, Sequence[Tool]], list[Call]]
 
 
-class Head(NamedTuple):
+class CallHead(NamedTuple):
     """A call up to its tool's name, after which its arguments can be held to a schema.
 
     They are then JSON in every format, so every parser reads JSON there too.
@@ -42,7 +42,7 @@ class CallFormat:
     openings: tuple[str, ...]
     closings: tuple[str, ...]
     parse: Parser
-    heads: tuple[Head, ...] = ()
+    heads: tuple[CallHead, ...] = ()
     bare: tuple[str, ...] = ()  # openings that count only at the start of the answer
     inner: tuple[str, ...] = ()  # marks within a span
     dropped: tuple[str, ...] = ()  # marks outside spans that are no text
@@ -212,9 +212,9 @@ def _write_granite(calls: list[Call]) -> str:
     return f"<|tool_call|>{json.dumps(listed, ensure_ascii=False)}"
 
 
-def _json_head(before: str, *tail: str) -> Head:
+def _json_head(before: str, *tail: str) -> CallHead:
     lead = r'\s?,\s{0,9}"(arguments|parameters)": ?'
-    return Head(before + r'\s*\{\s*"name"\s*:\s*"NAME"', ("}", *tail), lead)
+    return CallHead(before + r'\s*\{\s*"name"\s*:\s*"NAME"', ("}", *tail), lead)
 
 
 def _tags(tag: str, padding: str = "\n?") -> CallFormat:
@@ -222,20 +222,20 @@ def _tags(tag: str, padding: str = "\n?") -> CallFormat:
     heads = (
         _json_head(f"^{opening}", closing),
         _JSON_HEAD,
-        Head(rf"^{opening}\s*<function=NAME>", ("</function>", closing), native=False),
-        Head(rf"^{opening}NAME(?:\n|<arg_key>)", (closing,), native=False),
+        CallHead(rf"^{opening}\s*<function=NAME>", ("</function>", closing), native=False),
+        CallHead(rf"^{opening}NAME(?:\n|<arg_key>)", (closing,), native=False),
     )
     return CallFormat((opening,), (closing,), partial(_between, tag, padding), heads)
 
 
 def _invoking(prefix: str, tag: str) -> CallFormat:
-    head = Head(f'<{prefix}invoke name="NAME">', (f"</{prefix}invoke>",), native=False)
+    head = CallHead(f'<{prefix}invoke name="NAME">', (f"</{prefix}invoke>",), native=False)
     parse = partial(_invocations, prefix, tag)
     return CallFormat((f"<{tag}>",), (f"</{tag}>",), parse, (head,), inner=(prefix,))
 
 
 _JSON_HEAD = _json_head(r"(?:^|^[<\[][^{]*|\}\s*[,;])")  # the first of a span, or a later one
-_PYTHON_HEAD = Head(r"(?:^[^\[]*\[|\),)\s*NAME\(", (")",), lead="", native=False)
+_PYTHON_HEAD = CallHead(r"(?:^[^\[]*\[|\),)\s*NAME\(", (")",), lead="", native=False)
 HERMES = replace(
     _tags("tool_call"),
     bare=('{"name"',),  # small models forget the tags
@@ -245,28 +245,28 @@ LLAMA = CallFormat(
     ("<|python_tag|>", "<|python_start|>", "<function="),
     ("<|python_end|>", "</function>"),
     _llama,
-    (_JSON_HEAD, _PYTHON_HEAD, Head("^<function=NAME>", ("</function>",))),
+    (_JSON_HEAD, _PYTHON_HEAD, CallHead("^<function=NAME>", ("</function>",))),
     bare=("{", "["),
 )
 MISTRAL = CallFormat(
     ("[TOOL_CALLS]",),
     (),
     _mistral,
-    (_JSON_HEAD, Head(r"^\[TOOL_CALLS\]NAME(?:(?:\[CALL_ID\]\w+)?\[ARGS\]|(?=\{))")),
+    (_JSON_HEAD, CallHead(r"^\[TOOL_CALLS\]NAME(?:(?:\[CALL_ID\]\w+)?\[ARGS\]|(?=\{))")),
     inner=("[ARGS]", "[CALL_ID]"),
 )
 GEMMA = CallFormat(
     ("<|tool_call>",),
     ("<tool_call|>",),
     _gemma,
-    (Head(r"^<\|tool_call>call:NAME(?=\{)", ("<tool_call|>",), native=False),),
+    (CallHead(r"^<\|tool_call>call:NAME(?=\{)", ("<tool_call|>",), native=False),),
     inner=(GEMMA_QUOTE,),
 )
 HARMONY = CallFormat(
     ("<|start|>", "<|channel|>"),
     ("<|message|>", "<|call|>", "<|end|>"),
     _harmony,
-    (Head(r"^[^{]*\bto=(?:functions\.)?NAME(?=[\s<])[^{]*<\|message\|>"),),
+    (CallHead(r"^[^{]*\bto=(?:functions\.)?NAME(?=[\s<])[^{]*<\|message\|>"),),
     bare=("to=functions.",),
     inner=("<|constrain|>",),
     dropped=("<|end|>", "<|return|>"),

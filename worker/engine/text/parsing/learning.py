@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from blockq.protocol.chat import Tool
-from blockq.worker.engine.text.parsing.formats import Call, CallFormat, Head
+from blockq.worker.engine.text.parsing.formats import Call, CallFormat, CallHead
 from blockq.worker.engine.text.parsing.values import JSON, refuse
 
 TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
@@ -37,7 +37,7 @@ def learned_format(written: str, calls: Sequence[Call]) -> CallFormat | None:
     closings = tuple(unit for unit in units(end)[-1:] if re.fullmatch(TAG, unit))
     first, later = (_pattern(gap) for gap in (before, gaps[-2]))
     start_of_call = rf"(?:^{first}|{later})\s*"
-    heads = (Head(f"{start_of_call}NAME{_pattern(after)}"),)
+    heads = (CallHead(f"{start_of_call}NAME{_pattern(after)}"),)
     parse = partial(_parse, f"{start_of_call}{_NAME}{_pattern(after)}\\s*", _pattern(end))
     return CallFormat((opening[0],), closings, parse, heads, inner=(*gaps, end))
 

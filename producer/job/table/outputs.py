@@ -12,9 +12,9 @@ from functools import partial
 from pathlib import Path
 from typing import IO
 
+from blockq.producer.job.table.journal import InUse, Journal
 from blockq.producer.tables.read.inputs import Input
 from blockq.producer.tables.read.records import RECORD_CHARACTERS
-from blockq.producer.tables.run.journal import InUse, Journal
 from blockq.protocol.codec import digest
 from blockq.protocol.errors import SetupError
 from blockq.settings.commands import OutputSettings

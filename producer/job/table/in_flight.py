@@ -2,9 +2,9 @@
 
 from collections.abc import Collection, Iterable
 
+from blockq.producer.job.table.journal import Journal
 from blockq.producer.sdk.core import Core
 from blockq.producer.sdk.sender import Outgoing
-from blockq.producer.tables.run.journal import Journal
 from blockq.protocol.request import Request
 
 

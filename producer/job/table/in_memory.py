@@ -10,17 +10,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from blockq.producer.job.table.backend import Backend, QueueBackend, can_chat
+from blockq.producer.job.table.journal import Journal
+from blockq.producer.job.table.run import TableRun, Tally
 from blockq.producer.sdk.core import Core
-from blockq.producer.tables.frames.kinds import Added, Frame, as_frame
+from blockq.producer.tables.frames import Added, Frame, as_frame
 from blockq.producer.tables.prompts.columns import Wording
 from blockq.producer.tables.prompts.fields import PROMPT_COLUMNS, plain_name
 from blockq.producer.tables.prompts.rows import Finished, Recipe, Rows
 from blockq.producer.tables.read.records import Record
 from blockq.producer.tables.read.source import text_or_file
-from blockq.producer.tables.run.backend import Backend, QueueBackend, can_chat
-from blockq.producer.tables.run.file_run import FileRun, Tally
-from blockq.producer.tables.run.journal import Journal
-from blockq.producer.tables.run.unusable import UNUSABLE
+from blockq.producer.tables.unusable import UNUSABLE
 from blockq.producer.tables.write.layout import (
     ANSWERS,
     asked_for,
@@ -84,7 +84,7 @@ def run_table(
 
     path = None if options.resume is None else Path(options.resume)
     with closing(Journal(path)) as journal, journal.explained():
-        run = FileRun(rows, deliver, journal, backend)
+        run = TableRun(rows, deliver, journal, backend)
         try:
             _warn(run.run(lambda _: check()))
         except BaseException:

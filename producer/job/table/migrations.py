@@ -8,8 +8,8 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from blockq.producer.tables.run.content import Content
-from blockq.producer.tables.run.unusable import is_cut_off
+from blockq.producer.job.table.content import Content
+from blockq.producer.tables.unusable import is_cut_off
 from blockq.protocol import codec
 from blockq.protocol.fields import PROMPT_MAX_TOKENS
 from blockq.protocol.request import Request

@@ -10,15 +10,15 @@ import msgspec
 
 from blockq.producer.job.job import Job
 from blockq.producer.job.plan import Item
+from blockq.producer.job.table.backend import Backend, route_of
+from blockq.producer.job.table.content import Content
+from blockq.producer.job.table.in_flight import InFlight
+from blockq.producer.job.table.journal import Journal, Stored
+from blockq.producer.job.table.resume import look_up
 from blockq.producer.sdk.core import Core
 from blockq.producer.sdk.sender import Outgoing
 from blockq.producer.tables.prompts.rows import Finished, Row, Rows
-from blockq.producer.tables.run.backend import Backend, route_of
-from blockq.producer.tables.run.content import Content
-from blockq.producer.tables.run.in_flight import InFlight
-from blockq.producer.tables.run.journal import Journal, Stored
-from blockq.producer.tables.run.resume import look_up
-from blockq.producer.tables.run.unusable import UNUSABLE, is_cut_off, judged
+from blockq.producer.tables.unusable import UNUSABLE, is_cut_off, judged
 from blockq.protocol import codec
 from blockq.protocol.catalog import Catalog, Route
 from blockq.protocol.errors import InvalidRequest, SetupError, Unavailable
@@ -50,7 +50,7 @@ class _Note(NamedTuple):
 _Output = tuple[Row, Result]
 
 
-class FileRun:
+class TableRun:
     """`deliver` gets the finished rows in input order, with the name of the model.
 
     What a template sends, and which earlier results hold, depend on the model. Its worker may not
@@ -143,7 +143,7 @@ class FileRun:
     def _content(self, row: Row, request: Request) -> tuple[Content, Route]:
         prefix = self._backend.prefix_digest(request.prefix) if request.prefix else ""
         route = route_of(self._backend, request)
-        if route.partition:
+        if route.partition:  # stored keys name a model only if it is not the default one
             request = msgspec.structs.replace(request, model=route.name)
         overruled = None if route.partition else row.overruled_model
         return Content(request, row.id if row.named else "", prefix, overruled), route

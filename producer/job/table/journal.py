@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import msgspec
 
-from blockq.producer.tables.run import migrations
-from blockq.producer.tables.run.content import Content
+from blockq.producer.job.table import migrations
+from blockq.producer.job.table.content import Content
 from blockq.protocol import vectors
 from blockq.protocol.errors import SetupError
 from blockq.protocol.result import Result, present_fields

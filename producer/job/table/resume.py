@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import msgspec
 
-from blockq.producer.tables.run.content import DELIVERY, Content
-from blockq.producer.tables.run.journal import Journal, Stored
-from blockq.producer.tables.run.unusable import is_cut_off, judged
+from blockq.producer.job.table.content import DELIVERY, Content
+from blockq.producer.job.table.journal import Journal, Stored
+from blockq.producer.tables.unusable import is_cut_off, judged
 from blockq.protocol import codec
 from blockq.protocol.result import Result
 

@@ -1,1 +1,0 @@
-"""Tables in memory, for `Client.table`. It starts at `frame_run.py`."""

@@ -1,1 +1,0 @@
-"""From requests to results, in a run that resumes. It starts at `file_run.py`."""
