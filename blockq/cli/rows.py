@@ -41,7 +41,7 @@ def read_rows(
 ) -> Rows:
     """`template` and `limit` take the place of the flags. Even a pipe can be read many times."""
     settings = arguments.read(InputSettings)
-    by_position = choose_format(arguments.read(OutputSettings)).kind == "npy"
+    by_position = choose_format(arguments.read(OutputSettings)).numbers_only
     recipe = Recipe(
         template=template or text_or_file("--template", settings.template),
         image=settings.image,

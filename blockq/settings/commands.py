@@ -6,7 +6,7 @@ from typing import Any, Literal
 from blockq.protocol.errors import SetupError
 from blockq.protocol.fields import FIELDS, Field
 from blockq.settings.declare import Settings, setting
-from blockq.settings.formats import INPUT_FORMATS
+from blockq.settings.formats import INPUT_FORMATS, OUTPUT_FORMATS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,8 +66,10 @@ class InputSettings(EncodingSettings):
 @dataclass(frozen=True, kw_only=True)
 class OutputSettings(Settings):
     output: str | None = setting(None, "file to write; by default standard output")
-    output_format: Literal["auto", "jsonl", "json", "csv", "tsv", "parquet", "xlsx", "npy"] = (
-        setting("auto", "`auto` goes by the name of the output, and is `jsonl` otherwise")
+    output_format: str = setting(
+        "auto",
+        "`auto` goes by the name of the output, and is `jsonl` otherwise",
+        choices=("auto", *OUTPUT_FORMATS),
     )
     overwrite: bool = setting(False, "replace an output that is finished, or is another's")
     column: str | None = setting(None, "name of the answer's column; by default `text`")

@@ -1,4 +1,4 @@
-"""The formats of input files. A new one is an entry here, and a reader."""
+"""The formats of files. A new one is an entry here, and a reader or a writer."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -37,4 +37,24 @@ INPUT_FORMATS = {
         },
         "python_calamine",
     ),
+}
+
+
+class OutputFormat(NamedTuple):
+    writer: str  # `module:Class` in blockq.producer.tables.write; see `TableWriter`
+    whole: bool = True  # whether a file is of use only once it is complete
+    binary: bool = False
+    library: str = ""  # that the writer imports from the `tables` extra
+    numbers_only: bool = False  # then prompts are embedded, and only its place identifies a row
+
+
+# The names are the choices of --output-format, and the suffixes of the files.
+OUTPUT_FORMATS = {
+    "jsonl": OutputFormat("writers:JsonlWriter", whole=False),
+    "json": OutputFormat("writers:ArrayWriter"),
+    "csv": OutputFormat("writers:CsvWriter", whole=False),
+    "tsv": OutputFormat("writers:TsvWriter", whole=False),
+    "parquet": OutputFormat("parquet_writer:ParquetWriter", binary=True, library="pyarrow"),
+    "xlsx": OutputFormat("sheet_writer:SheetWriter", binary=True, library="xlsxwriter"),
+    "npy": OutputFormat("npy_writer:NpyWriter", binary=True, numbers_only=True),
 }

@@ -1,4 +1,4 @@
-"""Tables of prompts. Their rows go through `read`, `prompts`, `run` and `write`, in that order.
+"""Tables of prompts. Their rows go through `read` and `prompts`, and results through `write`.
 
 `frames` takes the place of `read` and `write` for a table in memory.
 """

@@ -1,5 +1,6 @@
-"""An input format is an entry in the table of formats, and a reader."""
+"""A format is an entry in a table of formats, and a reader or a writer."""
 
+import gzip
 import subprocess
 import sys
 
@@ -37,3 +38,37 @@ def test_new_format_is_found_by_its_suffix_and_by_the_flag(tmp_path):
     command = [sys.executable, "-c", PROGRAM]
     outcome = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
     assert outcome.stdout == "a b\nc\n", outcome.stderr
+
+
+WRITER = """
+class TextWriter:
+    def __init__(self, export):
+        self.count = export.rows.count
+
+    def add(self, finished, model):
+        return "".join(f"{result.text}\\n" for _, result in finished).encode()
+
+    def end(self):
+        return [b"%d rows" % self.count]
+"""
+WRITING = """
+from blockq.producer.tables import write
+from blockq.settings.formats import OUTPUT_FORMATS, OutputFormat
+
+write.__path__.append(".")
+OUTPUT_FORMATS["log"] = OutputFormat("text_writer:TextWriter")
+
+from blockq.cli import main
+
+for flags in (["-o", "a.log.gz"], ["--output-format=log"]):
+    assert main(["run", "rows.txt", "--model=blockq:echo", *flags]) == 0
+"""
+
+
+def test_new_output_format_is_found_by_its_suffix_and_by_the_flag(tmp_path):
+    (tmp_path / "text_writer.py").write_text(WRITER)
+    (tmp_path / "rows.txt").write_text("a\nb\n")
+    command = [sys.executable, "-c", WRITING]
+    outcome = subprocess.run(command, cwd=tmp_path, capture_output=True, check=False)
+    assert outcome.stdout == b"a\nb\n2 rows", outcome.stderr
+    assert gzip.decompress((tmp_path / "a.log.gz").read_bytes()) == outcome.stdout

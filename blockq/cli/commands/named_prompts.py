@@ -5,8 +5,7 @@ import logging
 from blockq.cli.connect import open_client
 from blockq.cli.output import print_text
 from blockq.cli.parser import Arguments, Command, Parser
-from blockq.producer.tables.read.source import Source
-from blockq.protocol import limits
+from blockq.producer.tables.read.source import read_text
 from blockq.protocol.errors import SetupError, shown
 from blockq.settings.commands import EncodingSettings
 
@@ -31,9 +30,7 @@ def _prompt(arguments: Arguments) -> int:
     with open_client(arguments) as client:
         if action == "add":
             encoding = arguments.read(EncodingSettings).encoding
-            with Source(words[1], encoding) as source, source.open() as file:
-                text = file.read(limits.REQUEST_BYTES + 1)
-            client.add_prompt(words[0], text.replace("\r\n", "\n"))
+            client.add_prompt(words[0], read_text(words[1], encoding))
             log.info("stored the prompt %r", words[0])
         elif action == "list":
             for name, text in sorted(client.list_prompts().items()):

@@ -9,7 +9,7 @@ from blockq.cli.output import print_json, print_text
 from blockq.cli.parser import Arguments, Command, Parser
 from blockq.producer.sdk.client import Handle
 from blockq.producer.tables.prompts.fields import cell_value, with_chat
-from blockq.producer.tables.read.source import Source, text_or_file
+from blockq.producer.tables.read.source import Source, read_text, text_or_file
 from blockq.protocol import limits
 from blockq.protocol.errors import Code, SetupError
 from blockq.protocol.fields import FIELDS, INPUT_FIELDS, POOLED_FIELDS
@@ -25,8 +25,7 @@ def request_fields(arguments: Arguments) -> dict[str, Any]:
         fields.pop("model", None)
     for name, value in fields.items():
         if FIELDS[name].flag == "file" and not value.lstrip().startswith(("{", "[")):
-            with Source(value.removeprefix("@")) as source, source.open() as file:
-                fields[name] = file.read(limits.REQUEST_BYTES + 1)
+            fields[name] = read_text(value.removeprefix("@"))
     return {
         name: cell_value(name, value) if isinstance(value, str) else value
         for name, value in fields.items()

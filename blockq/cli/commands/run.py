@@ -24,7 +24,7 @@ from blockq.producer.tables.prompts.fields import with_chat
 from blockq.producer.tables.prompts.rows import Finished, Rows
 from blockq.producer.tables.read.inputs import Input
 from blockq.producer.tables.unusable import judged
-from blockq.producer.tables.write.writers import choose_format, choose_writer
+from blockq.producer.tables.write.writers import choose_format, open_writer
 from blockq.protocol.errors import BlockqError, SetupError
 from blockq.protocol.fields import INPUT_FIELDS, POOLED_FIELDS, PROMPT_FIELDS
 from blockq.protocol.request import parse_request
@@ -129,7 +129,7 @@ def _answer_file(
 ) -> int:
     settings, logging_settings = arguments.read(OutputSettings), arguments.read(LogSettings)
     form, rows, refusal = choose_format(settings), read(), None
-    writer = choose_writer(form, settings, rows, source)
+    writer = open_writer(settings, rows, source)
     _say_model(arguments)
     # Lines that go to the terminal would tear the bar, and show the progress by themselves.
     bar = sys.stderr.isatty() and (bool(settings.output) or not sys.stdout.isatty())
@@ -141,7 +141,7 @@ def _answer_file(
             log.info("%s, which --limit leaves in place", kept)
             refusal = SetupError(f"{kept}; for a trial of fewer, give another name, or --overwrite")
             rows = read(limit=finished_rows)
-            writer = choose_writer(form, settings, rows, source)
+            writer = open_writer(settings, rows, source)
         output.rows = rows.count
 
         def deliver(finished: Finished, model: str) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from importlib import import_module
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Self
 
 from blockq.producer.tables.read import shards
 from blockq.producer.tables.read.records import Needed, Reader, Record, blanks_failed
@@ -23,13 +23,6 @@ log = logging.getLogger(__name__)
 Origin = str | bytes | Sequence[str]
 
 
-class Shard(NamedTuple):
-    """One file of an input."""
-
-    source: Source
-    partition: dict[str, str | None]  # columns that all of its rows share
-
-
 class Input:
     """`origin` may be `-` for standard input, or as bytes, the content itself.
 
@@ -37,7 +30,7 @@ class Input:
     """
 
     def __init__(self, origin: Origin, settings: InputSettings, output: Path | None = None) -> None:
-        self.parts: list[Shard] = []
+        self.files: list[Source] = []
         self._settings, self._output = settings, output
         origins: list[str | bytes] = [origin] if isinstance(origin, str | bytes) else list(origin)
         if len(origins) > 1:  # the shell has expanded a glob
@@ -48,16 +41,16 @@ class Input:
             self._cleanup = cleanup.pop_all()
         names = [each for each in origins if isinstance(each, str)]
         self._urls = [name for name in names if shards.is_url(name)]
-        self.name, self.path = self.parts[0].source.name, self.parts[0].source.path
+        self.name, self.path = self.files[0].name, self.files[0].path
         if self._urls:
             self.name, self.path = shards.shown_url(self._urls[0]), None
         elif self.path:
             # The first name alone, so that a run resumes after a shard has been added.
             self.path = Path(names[0]).resolve()
             self.name = names[0] if len(names) == 1 else "the input"
-        if len(self.parts) > 1:
-            first, last = self.parts[0].source.name, self.parts[-1].source.name
-            log.info("reading %d files, from %s to %s", len(self.parts), first, last)
+        if len(self.files) > 1:
+            first, last = self.files[0].name, self.files[-1].name
+            log.info("reading %d files, from %s to %s", len(self.files), first, last)
 
     def __enter__(self) -> Self:
         return self
@@ -66,7 +59,7 @@ class Input:
         self._cleanup.close()
 
     def includes(self, path: Path) -> bool:
-        return any(part.source.path and path.samefile(part.source.path) for part in self.parts)
+        return any(file.path and path.samefile(file.path) for file in self.files)
 
     def seen_from(self, folder: Path) -> bytes:
         """Tells it from other inputs. A path is relative, so that it can move with the output."""
@@ -77,7 +70,7 @@ class Input:
     def identity(self) -> bytes:
         if self._urls:
             return digest(os.fsencode(" ".join(map(shards.shown_url, self._urls)))).encode()
-        return os.fsencode(self.path) if self.path else self.parts[0].source.identity()
+        return os.fsencode(self.path) if self.path else self.files[0].content_digest()
 
     def reader(self, needed: Needed, keep_blank: bool = False) -> Callable[[], Iterator[Record]]:
         """Each call of what it returns gives the records from the start.
@@ -85,23 +78,21 @@ class Input:
         `keep_blank` is for an output in which only its place tells which row an answer is for.
         """
         readers: list[Reader] = []
-        for source, partition in self.parts:
-            own = [choices for choices in needed if partition.keys().isdisjoint(choices)]
-            empty = len(self.parts) > 1 and source.is_empty
+        for source in self.files:
+            own = [choices for choices in needed if source.partition.keys().isdisjoint(choices)]
+            empty = len(self.files) > 1 and source.is_empty
             readers.append(tuple if empty else _open_reader(source, self._settings, own or needed))
 
         def rows(read: Reader) -> Iterator[Record]:
             return blanks_failed(read()) if keep_blank else (r for r in read() if not r.blank)
 
-        if len(self.parts) == 1 and not self.parts[0].partition:
+        if len(self.files) == 1 and not self.files[0].partition:
             return lambda: rows(readers[0])
 
         def records() -> Iterator[Record]:
-            for (source, partition), read in zip(self.parts, readers, strict=True):
+            for source, read in zip(self.files, readers, strict=True):
                 for record in rows(read):
-                    more = {
-                        name: partition[name] for name in partition if name not in record.values
-                    }
+                    more = {k: v for k, v in source.partition.items() if k not in record.values}
                     unit = f"{source.name}, {record.unit}"
                     yield record._replace(values=record.values | more, unit=unit)
 
@@ -110,7 +101,7 @@ class Input:
     def _add(self, origin: str | bytes, cleanup: ExitStack) -> None:
         encoding = self._settings.encoding
         if isinstance(origin, bytes) or origin == "-":
-            self.parts.append(Shard(cleanup.enter_context(Source(origin, encoding)), {}))
+            self.files.append(cleanup.enter_context(Source(origin, encoding)))
             return
         folder = None
         if shards.is_url(origin):
@@ -119,8 +110,8 @@ class Input:
         for file in shards.find_files(origin, self._output):
             name = os.path.relpath(file, folder) if folder else file
             source = cleanup.enter_context(Source(file, encoding, name))
-            partition = {} if file == origin else shards.partition_of(file, _root(origin))
-            self.parts.append(Shard(source, partition))
+            source.partition = {} if file == origin else shards.partition_of(file, _root(origin))
+            self.files.append(source)
 
 
 def _open_reader(source: Source, settings: InputSettings, needed: Needed) -> Reader:

@@ -33,7 +33,7 @@ class _DataFile(msgspec.Struct):
     filename: str
 
 
-class _Dataset(msgspec.Struct):
+class _SavedState(msgspec.Struct):
     """The `state.json` that `save_to_disk` writes."""
 
     shards: list[_DataFile] = msgspec.field(name="_data_files")
@@ -125,7 +125,7 @@ def _in_dataset(folder: Path) -> list[str]:
                 )
             folder = folder / splits[0]
         if (index := folder / "state.json").is_file() and (folder / "dataset_info.json").is_file():
-            shards = msgspec.json.decode(index.read_bytes(), type=_Dataset).shards
+            shards = msgspec.json.decode(index.read_bytes(), type=_SavedState).shards
             return [str(folder / shard.filename) for shard in shards]
     except msgspec.DecodeError as error:
         raise SetupError(f"{index} is damaged: {error}") from None

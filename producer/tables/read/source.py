@@ -55,6 +55,7 @@ class Source:
     ) -> None:
         self.name = name or (origin if isinstance(origin, str) and origin != "-" else "the input")
         self.path: Path | None = None  # of a regular file
+        self.partition: dict[str, str | None] = {}  # columns that all of its rows share
         self.suffix = suffix_of(self.name)
         self._origin, self._given_encoding = origin, encoding
         self._copy = self._copy_unless_regular(origin)
@@ -117,15 +118,11 @@ class Source:
             except (gzip.BadGzipFile, EOFError, zlib.error) as error:
                 raise SetupError(f"{self.name} is a damaged or cut gzip file: {error}") from None
 
-    def identity(self) -> bytes:
-        """Its path, or for a pipe, a digest of its content."""
-        if not self._copy:
-            return os.fsencode(self.path or "")
-        content = hashlib.sha256()
+    def content_digest(self) -> bytes:
+        """Of a pipe, which has no path to be known by."""
+        assert self._copy
         self._copy.seek(0)
-        while block := self._copy.read(1 << 20):
-            content.update(block)
-        return content.digest()
+        return hashlib.file_digest(self._copy, "sha256").digest()  # type: ignore[arg-type]
 
     def _copy_unless_regular(self, origin: str | bytes) -> IO[bytes] | None:
         if isinstance(origin, bytes):
@@ -142,34 +139,23 @@ class Source:
     def _open_unchanged(self) -> IO[bytes]:
         assert self._saved
         try:
-            file = io.FileIO(self._origin)
+            return io.BufferedReader(_Unchanged(self._origin, self._saved, self.name), 1 << 16)
         except FileNotFoundError:
             raise _changed(self.name) from None
-        return io.BufferedReader(_Unchanged(file, self._saved, self.name), 1 << 16)
 
 
-class _Unchanged(io.RawIOBase):
+class _Unchanged(io.FileIO):
     """Looks at the file after each read, so that no byte of a later version gets through."""
 
-    def __init__(self, file: io.FileIO, saved: os.stat_result, name: str) -> None:
-        self._file, self._saved, self._name = file, saved, name
+    read, readall = io.RawIOBase.read, io.RawIOBase.readall  # FileIO's own pass `readinto` by
 
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        return self._file.seek(offset, whence)
-
-    def close(self) -> None:
-        self._file.close()
-        super().close()
+    def __init__(self, path: str | bytes, saved: os.stat_result, name: str) -> None:
+        super().__init__(path)
+        self._saved, self._name = saved, name
 
     def readinto(self, buffer: Any) -> int:
-        count = self._file.readinto(buffer)
-        now, saved = os.fstat(self._file.fileno()), self._saved
+        count = super().readinto(buffer)
+        now, saved = os.fstat(self.fileno()), self._saved
         same = (now.st_size, now.st_mtime_ns) == (saved.st_size, saved.st_mtime_ns)
         # A copy can keep those two, but not ctime. A file that has lost its name is as it was.
         if not same or (now.st_nlink and now.st_ctime_ns != saved.st_ctime_ns):
@@ -238,5 +224,10 @@ def text_or_file(option: str, text: str | None) -> str | None:
         if re.search(r"[\s{]", text) and not re.search(r"\.\w{1,5}$", text):
             return text  # it only starts with an @, as in "@{user} wrote"
         raise SetupError(f"{option}: there is no file {shown(text[1:])}; for an @, write @@")
-    with Source(path) as source, source.open() as file:
-        return file.read(limits.REQUEST_BYTES + 1).removesuffix("\n")
+    return read_text(path).removesuffix("\n")
+
+
+def read_text(path: str, encoding: str | None = None) -> str:
+    """For a request's field. Of a file that is too long for one, only enough to be refused."""
+    with Source(path, encoding) as source, source.open() as file:
+        return file.read(limits.REQUEST_BYTES + 1)

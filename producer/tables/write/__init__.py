@@ -1,1 +1,1 @@
-"""From results to a file: `writers.py` makes its bytes, and `outputs.py` puts them in place."""
+"""From results to the bytes of a file. It starts at `writers.py`."""

@@ -33,7 +33,7 @@ _ON_REQUEST = (
 _YIELDING = ("reasoning", "reasoning_tokens", "tool_calls", "prompt_logprobs", "partial_text")
 _FIELDS = (*(name for name in Result.__struct_fields__ if name != "identity"), "partial_text")
 _COUNTS = ("prompt_tokens", "cached_tokens", "completion_tokens")
-_TIMES = ("queue_ms", "first_token_ms", "total_ms")
+TIMES = ("queue_ms", "first_token_ms", "total_ms")
 
 
 class Layout:
@@ -83,7 +83,7 @@ class Layout:
         if len(self._rows.columns.names) >= COLUMNS:
             raise SetupError(f"the rows have over {COLUMNS} columns in all; write JSONL instead")
         before = ("status", *self._answers)
-        after = ("finish_reason", *asked_for(self._rows), *_COUNTS, *_TIMES, "error_code", "error")
+        after = ("finish_reason", *asked_for(self._rows), *_COUNTS, *TIMES, "error_code", "error")
         after += tuple(name for name in self._unasked if name not in after)
         return [
             self.name("id"),

@@ -4,7 +4,8 @@ import math
 from array import array
 from collections.abc import Iterable
 
-from blockq.producer.tables.prompts.rows import Finished, Rows
+from blockq.producer.tables.prompts.rows import Finished
+from blockq.producer.tables.write.writers import Export
 from blockq.protocol import vectors
 from blockq.protocol.errors import SetupError
 from blockq.protocol.result import relevance
@@ -17,7 +18,8 @@ _GAP = vectors.to_bytes(array("f", [math.nan]))
 class NpyWriter:
     """A row that has failed is all NaN, so that the others keep their places."""
 
-    def __init__(self, rows: Rows) -> None:
+    def __init__(self, export: Export) -> None:
+        rows = export.rows
         if rows.kinds not in (["embed"], ["rerank"]):
             raise SetupError(
                 "a .npy file holds only embeddings or only scores; "

@@ -1,81 +1,64 @@
-"""Parquet. Its types are known only after the last row, so the rows wait on disk until then."""
+"""Parquet, whose types are known only after the last row."""
 
 import io
 import json
-import pickle
-import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import partial
+from typing import IO, Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from blockq.producer.tables.prompts.rows import Finished
 from blockq.producer.tables.read.arrow_reader import open_batches
-from blockq.producer.tables.read.inputs import Shard
+from blockq.producer.tables.read.source import Source
 from blockq.producer.tables.write.arrow_types import ColumnType
-from blockq.producer.tables.write.layout import Layout
+from blockq.producer.tables.write.layout import TIMES
+from blockq.producer.tables.write.writers import Export, SpooledWriter
 
 _GROUP_BYTES = 32 << 20
-_TIMES = ("queue_ms", "first_token_ms", "total_ms")  # floats, even if no row has a value
 
 
-class ParquetWriter:
+class ParquetWriter(SpooledWriter):
     """The columns of a Parquet or Arrow input are copied from it, and so keep their exact types."""
 
-    def __init__(self, layout: Layout, parts: Sequence[Shard]) -> None:
-        self._layout, self._parts, self._names = layout, parts, layout.header()
-        self._input = _common_schema(parts)
+    def __init__(self, export: Export) -> None:
+        self._layout = layout = export.layout
+        self._names = layout.header()
+        self._files = [file for file in export.source.files if not file.is_empty]
+        self._input = _common_schema(self._files)
         self._copied: dict[str, str] = {}  # for a column of the output, that of the input
         for name in self._input.names if self._input else ():
             if column := name if name in layout.merged else layout.inputs.get(name):
                 self._copied[column] = name
         self._types = {name: ColumnType() for name in self._names if name not in self._copied}
-        self._types |= {layout.name(name): ColumnType(float) for name in _TIMES if layout.has(name)}
-        self._waiting = tempfile.TemporaryFile()  # noqa: SIM115
-        self._batches = 0
+        # Floats, even if no row has a value.
+        self._types |= {layout.name(name): ColumnType(float) for name in TIMES if layout.has(name)}
+        super().__init__()
 
-    def add(self, finished: Finished, model: str) -> bytes:
+    def take(self, finished: Finished) -> tuple[int, dict[str, list[Any]]]:
         rows = [self._layout.typed_values(row, result) for row, result in finished]
         columns = {name: [row.get(name) for row in rows] for name in self._types}
         for name, values in columns.items():
             self._types[name].note(values)
-        pickle.dump((len(rows), columns), self._waiting)
-        self._batches += 1
-        return b""
+        return len(rows), columns
 
-    def end(self) -> Iterable[bytes]:
-        with self._waiting, tempfile.TemporaryFile() as file:
-            groups = self._groups()
-            first = next(groups)
-            with pq.ParquetWriter(file, first.schema) as writer:
-                writer.write_table(first)
-                for group in groups:
-                    writer.write_table(group)
-            file.seek(0)
-            yield from iter(partial(file.read, 1 << 20), b"")
+    def save(self, batches: Iterator[Any], file: IO[bytes]) -> None:
+        groups = _groups(self._tables(batches))
+        first = next(groups)
+        with pq.ParquetWriter(file, first.schema) as writer:
+            writer.write_table(first)
+            for group in groups:
+                writer.write_table(group)
 
-    def _groups(self) -> Iterator[pa.Table]:
-        tables, size = [], 0
-        for table in self._tables():
-            tables.append(table)
-            if (size := size + table.nbytes) >= _GROUP_BYTES:
-                yield pa.concat_tables(tables)
-                tables, size = [], 0
-        if tables:
-            yield pa.concat_tables(tables)
-
-    def _tables(self) -> Iterator[pa.Table]:
-        self._waiting.seek(0)
-        batches, metadata = _conformed(self._parts, self._input), self._metadata()
+    def _tables(self, batches: Iterator[Any]) -> Iterator[pa.Table]:
+        unread, metadata = _conformed(self._files, self._input), self._metadata()
         read = self._input.empty_table() if self._input and self._copied else None
-        for _ in range(self._batches):
-            count, values = pickle.load(self._waiting)
+        for count, values in batches:
             columns = {name: kind.array(values[name]) for name, kind in self._types.items()}
             if read is not None:
                 while read.num_rows < count:
-                    read = pa.concat_tables([read, next(batches)])
+                    read = pa.concat_tables([read, next(unread)])
                 columns |= {new: read[old].slice(0, count) for new, old in self._copied.items()}
                 read = read.slice(count)
             schema = pa.schema([self._field(name, columns[name].type) for name in self._names])
@@ -107,17 +90,26 @@ class ParquetWriter:
         return metadata
 
 
-def _common_schema(parts: Sequence[Shard]) -> pa.Schema | None:
-    """Of the columns that can be copied. None unless all parts are in Arrow's formats."""
+def _groups(tables: Iterator[pa.Table]) -> Iterator[pa.Table]:
+    group, size = [], 0
+    for table in tables:
+        group.append(table)
+        if (size := size + table.nbytes) >= _GROUP_BYTES:
+            yield pa.concat_tables(group)
+            group, size = [], 0
+    if group:
+        yield pa.concat_tables(group)
+
+
+def _common_schema(files: Sequence[Source]) -> pa.Schema | None:
+    """Of the columns that can be copied. None unless all files are in Arrow's formats."""
+    if any(file.binary_format not in ("parquet", "arrow") for file in files):
+        return None
     schemas = []
-    for source, _ in parts:
-        if source.binary_format in ("parquet", "arrow"):
-            with open_batches(source) as (schema, _):
-                schemas.append(schema)
-        elif not source.is_empty:
-            return None
     fields: dict[str, list[pa.Field]] = {}
-    for schema in schemas:
+    for file in files:
+        with open_batches(file) as (schema, _):
+            schemas.append(schema)
         for field in schema:
             fields.setdefault(field.name, []).append(field)
     common = [field for each in fields.values() if (field := _common_field(each)) is not None]
@@ -139,9 +131,9 @@ def _common_field(fields: list[pa.Field]) -> pa.Field | None:
     return None if lossy else common.field(0)
 
 
-def _conformed(parts: Sequence[Shard], schema: pa.Schema) -> Iterator[pa.Table]:
-    for source in (part.source for part in parts if not part.source.is_empty):
-        with open_batches(source) as (own, batches):
+def _conformed(files: Sequence[Source], schema: pa.Schema) -> Iterator[pa.Table]:
+    for file in files:
+        with open_batches(file) as (own, batches):
             for batch in batches:
                 columns = [
                     batch[field.name].cast(field.type, safe=False)

@@ -3,20 +3,18 @@
 import codecs
 import datetime
 import math
-import pickle
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterator
 from decimal import Decimal
-from functools import partial
-from itertools import accumulate
-from typing import Any
+from itertools import accumulate, chain
+from typing import IO, Any
 
 import xlsxwriter
 
 from blockq.producer.tables.cells import cell_text
 from blockq.producer.tables.prompts.rows import Finished
 from blockq.producer.tables.spreadsheets import continuation
-from blockq.producer.tables.write.layout import Layout
+from blockq.producer.tables.write.writers import Export, SpooledWriter
 from blockq.protocol.errors import SetupError
 
 _ROWS, _COLUMNS, _CELL_CHARACTERS = 1_048_575, 16_384, 32_767  # Excel's limits
@@ -37,37 +35,34 @@ class _Exact(float):
         return float.__repr__(self)
 
 
-class SheetWriter:
-    """The columns that long texts need are known after the last row, so the rows wait on disk."""
+class SheetWriter(SpooledWriter):
+    """A long text goes on in further columns."""
 
-    def __init__(self, layout: Layout, count: int) -> None:
-        if count > _ROWS:
+    def __init__(self, export: Export) -> None:
+        if (count := export.rows.count) > _ROWS:
             raise SetupError(f"a sheet holds {_ROWS:,} rows, not {count:,}; write Parquet or CSV")
-        self._layout = layout
-        self._widths = dict.fromkeys(layout.header(), 1)  # in columns of the sheet
-        self._waiting = tempfile.TemporaryFile()  # noqa: SIM115
-        self._count = 0
+        self._layout = export.layout
+        self._widths = dict.fromkeys(self._layout.header(), 1)  # in columns of the sheet
+        super().__init__()
 
-    def add(self, finished: Finished, model: str) -> bytes:
+    def take(self, finished: Finished) -> list[list[Any]]:
+        rows = []
         for row, result in finished:
             values = self._layout.typed_values(row, result)
             cells = {name: _cells(values.get(name)) for name in self._widths}
             self._widths |= {n: len(cells[n]) for n in cells if len(cells[n]) > self._widths[n]}
-            pickle.dump(list(cells.values()), self._waiting)
-            self._count += 1
+            rows.append(list(cells.values()))
         if sum(self._widths.values()) > _COLUMNS:
             raise SetupError(f"a sheet holds only {_COLUMNS:,} columns; write Parquet or CSV")
-        return b""
+        return rows
 
-    def end(self) -> Iterable[bytes]:
-        with self._waiting, tempfile.TemporaryDirectory(prefix="blockq-") as folder:
+    def save(self, batches: Iterator[Any], file: IO[bytes]) -> None:
+        with tempfile.TemporaryDirectory(prefix="blockq-") as folder:
             options = {"constant_memory": True, "tmpdir": folder, "use_zip64": True}
-            with xlsxwriter.Workbook(f"{folder}/book.xlsx", options) as book:
-                self._fill(book)
-            with open(book.filename, "rb") as file:
-                yield from iter(partial(file.read, 1 << 20), b"")
+            with xlsxwriter.Workbook(file, options) as book:
+                self._fill(book, chain.from_iterable(batches))
 
-    def _fill(self, book: xlsxwriter.Workbook) -> None:
+    def _fill(self, book: xlsxwriter.Workbook, rows: Iterator[list[Any]]) -> None:
         sheet = book.add_worksheet("Results")
         formats = {kind: book.add_format({"num_format": s}) for kind, s in _DATE_FORMATS.items()}
         *starts, width = accumulate(self._widths.values(), initial=0)
@@ -77,9 +72,7 @@ class SheetWriter:
             [name, *(continuation(name, number) for number in range(2, count + 1))]
             for name, count in self._widths.items()
         ]
-        self._waiting.seek(0)
-        for row in range(self._count + 1):
-            values = pickle.load(self._waiting) if row else header
+        for row, values in enumerate(chain([header], rows)):
             for start, cells in zip(starts, values, strict=True):
                 for column, cell in enumerate(cells, start):
                     _write(sheet, (row, column), cell, formats)

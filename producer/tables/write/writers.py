@@ -2,10 +2,15 @@
 
 import csv
 import io
+import pickle
+import pkgutil
 import sys
+import tempfile
 import zlib
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple, Protocol
+from functools import partial
+from typing import IO, Any, NamedTuple, Protocol
 
 import msgspec
 
@@ -16,18 +21,28 @@ from blockq.producer.tables.read.inputs import Input
 from blockq.producer.tables.read.source import suffix_of
 from blockq.producer.tables.spreadsheets import guard, guard_if_runnable
 from blockq.producer.tables.write.layout import Layout, row_error
-from blockq.producer.tables.write.npy_writer import NpyWriter
 from blockq.protocol.errors import SetupError
 from blockq.protocol.result import Result
 from blockq.protocol.values import json_line
 from blockq.settings.commands import OutputSettings
 from blockq.settings.extras import require_extra
+from blockq.settings.formats import OUTPUT_FORMATS, OutputFormat
 
-_BY_SUFFIX = ("json", "csv", "tsv", "parquet", "xlsx", "npy")
 _NOT_WRITTEN = frozenset({".xls", ".ods", ".arrow", ".feather", ".zip", ".zst", ".xz", ".bz2"})
 
 
-class Writer(Protocol):
+class Export(NamedTuple):
+    """What a writer is to write."""
+
+    rows: Rows
+    layout: Layout
+    source: Input
+    settings: OutputSettings
+
+
+class TableWriter(Protocol):
+    """A format's writer is made from an `Export`, and raises SetupError if it cannot hold that."""
+
     def add(self, finished: Finished, model: str) -> bytes:
         """Take the next rows, and return what can be written so far."""
 
@@ -35,58 +50,40 @@ class Writer(Protocol):
         """The rest of the file."""
 
 
-class Format(NamedTuple):
-    kind: str
-    zipped: bool = False
-
-    @property
-    def whole(self) -> bool:
-        """Whether a file is of use only once it is complete."""
-        return self.zipped or self.kind not in ("jsonl", "csv", "tsv")
-
-
-def choose_format(settings: OutputSettings) -> Format:
-    name, kind = settings.output or "", str(settings.output_format)
-    suffix, zipped = suffix_of(name), name.lower().endswith(".gz")
-    if kind == "auto":
-        if suffix in _NOT_WRITTEN:
-            raise SetupError(
-                f"cannot write {suffix} files; name the output .jsonl, .json, .csv, .tsv, "
-                ".parquet, .xlsx or .npy, with .gz at the end to compress it"
-            )
-        kind = suffix[1:] if suffix[1:] in _BY_SUFFIX else "jsonl"
-    if kind in ("parquet", "xlsx", "npy") and not name and sys.stdout.isatty():
-        raise SetupError(f"a terminal cannot show {kind}; give -o FILE")
-    return Format(kind, zipped)
+def choose_format(settings: OutputSettings) -> OutputFormat:
+    name, suffix = settings.output_format, suffix_of(settings.output or "")
+    if name == "auto" and suffix[1:] in OUTPUT_FORMATS:
+        name = suffix[1:]
+    elif name == "auto" and suffix in _NOT_WRITTEN:
+        *others, last = OUTPUT_FORMATS
+        raise SetupError(
+            f"cannot write {suffix} files; name the output .{', .'.join(others)} or .{last}, "
+            "with .gz at the end to compress it"
+        )
+    form = OUTPUT_FORMATS["jsonl" if name == "auto" else name]
+    if form.binary and not settings.output and sys.stdout.isatty():
+        raise SetupError(f"a terminal cannot show {name}; give -o FILE")
+    return form._replace(whole=True) if _is_zipped(settings) else form
 
 
-def choose_writer(form: Format, settings: OutputSettings, rows: Rows, table: Input) -> Writer:
+def open_writer(settings: OutputSettings, rows: Rows, source: Input) -> TableWriter:
+    form = choose_format(settings)
+    if form.library:
+        require_extra(
+            "tables", f"writing {settings.output or settings.output_format}", form.library
+        )
+    make = pkgutil.resolve_name(f"{__package__}.{form.writer}")
     layout = Layout(rows, settings.column, settings.spread)
-    writer: Writer
-    if form.kind == "parquet":
-        require_extra("tables", "writing Parquet", "pyarrow")
-        from blockq.producer.tables.write.parquet_writer import ParquetWriter
-
-        writer = ParquetWriter(layout, table.parts)
-    elif form.kind == "npy":
-        writer = NpyWriter(rows)
-    elif form.kind == "xlsx":
-        require_extra("tables", "writing a workbook", "xlsxwriter")
-        from blockq.producer.tables.write.sheet_writer import SheetWriter
-
-        writer = SheetWriter(layout, rows.count)
-    elif form.kind in ("csv", "tsv"):
-        marked = bool(settings.output) and not form.zipped
-        writer = CsvWriter(layout, "," if form.kind == "csv" else "\t", marked)
-    else:
-        # A Batch file is answered in OpenAI's format, unless the user asks for columns.
-        openai = rows.batch and settings.column is None and not settings.spread
-        writer = (ArrayWriter if form.kind == "json" else JsonlWriter)(None if openai else layout)
-    return Zipped(writer) if form.zipped else writer
+    writer: TableWriter = make(Export(rows, layout, source, settings))
+    return _Zipped(writer) if _is_zipped(settings) else writer
 
 
-class Zipped:
-    def __init__(self, writer: Writer) -> None:
+def _is_zipped(settings: OutputSettings) -> bool:
+    return (settings.output or "").lower().endswith(".gz")
+
+
+class _Zipped:
+    def __init__(self, writer: TableWriter) -> None:
         self._writer, self._gzip = writer, zlib.compressobj(wbits=16 + zlib.MAX_WBITS)
 
     def add(self, finished: Finished, model: str) -> bytes:
@@ -97,11 +94,37 @@ class Zipped:
         yield self._gzip.flush()
 
 
-class JsonlWriter:
-    """With no layout, it writes OpenAI's Batch format."""
+class SpooledWriter(ABC):
+    """For a format whose columns are known only after the last row. Till then rows wait on disk."""
 
-    def __init__(self, layout: Layout | None) -> None:
-        self._layout = layout
+    def __init__(self) -> None:
+        self._waiting, self._batches = tempfile.TemporaryFile(), 0  # noqa: SIM115
+
+    def add(self, finished: Finished, model: str) -> bytes:
+        pickle.dump(self.take(finished), self._waiting)
+        self._batches += 1
+        return b""
+
+    def end(self) -> Iterable[bytes]:
+        with self._waiting, tempfile.TemporaryFile() as file:
+            self._waiting.seek(0)
+            self.save((pickle.load(self._waiting) for _ in range(self._batches)), file)
+            file.seek(0)
+            yield from iter(partial(file.read, 1 << 20), b"")
+
+    @abstractmethod
+    def take(self, finished: Finished) -> Any:
+        """Note what these rows need, and return them as a batch for `save`."""
+
+    @abstractmethod
+    def save(self, batches: Iterator[Any], file: IO[bytes]) -> None: ...
+
+
+class JsonlWriter:
+    def __init__(self, export: Export) -> None:
+        # A Batch file is answered in OpenAI's format, unless the user asks for columns.
+        in_columns = export.settings.column is not None or export.settings.spread
+        self._layout = export.layout if in_columns or not export.rows.batch else None
         self._begun: list[Result] = []  # of a call with several texts
 
     def add(self, finished: Finished, model: str) -> bytes:
@@ -140,14 +163,16 @@ class ArrayWriter(JsonlWriter):
 
 
 class CsvWriter:
-    """`marked` starts it with a byte-order mark, without which Excel misreads UTF-8."""
+    _delimiter = ","
 
-    def __init__(self, layout: Layout, delimiter: str, marked: bool) -> None:
-        self._layout, self._delimiter = layout, delimiter
+    def __init__(self, export: Export) -> None:
+        self._layout = layout = export.layout
         self._names = layout.header(prompt_first=True)
         own = {*layout.inputs.values(), *layout.merged}
         self._guards = {name: guard_if_runnable if name in own else guard for name in self._names}
         header = self._encode([map(guard_if_runnable, self._names)])
+        # Without a byte-order mark, Excel misreads UTF-8.
+        marked = export.settings.output and not _is_zipped(export.settings)
         self._opening = ("\ufeff".encode() if marked else b"") + header
 
     def add(self, finished: Finished, model: str) -> bytes:
@@ -169,3 +194,7 @@ class CsvWriter:
         writer = csv.writer(text, delimiter=self._delimiter, quoting=csv.QUOTE_ALL)
         writer.writerows(rows)
         return text.getvalue().encode(errors="replace")
+
+
+class TsvWriter(CsvWriter):
+    _delimiter = "\t"
