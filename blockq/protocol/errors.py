@@ -1,6 +1,8 @@
 """Exceptions, and the stable codes that error results carry."""
 
+from collections.abc import Collection
 from enum import StrEnum
+from itertools import islice
 from typing import Any
 
 
@@ -63,6 +65,12 @@ def shown(value: object) -> str:
     if value is None or isinstance(value, int | float):
         return repr(value)
     return f"a value of type {type(value).__name__}"
+
+
+def listed(names: Collection[str], most: int = 20) -> str:
+    """Names of columns, for a message."""
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(map(shown, islice(names, most))) + more or "no columns"
 
 
 def an_object(path: str, value: object) -> dict[str, Any]:

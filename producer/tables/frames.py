@@ -4,25 +4,37 @@ No library is imported for this: whoever holds such a table has imported it alre
 """
 
 import sys
+from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 from blockq.producer.tables.cells import plain_value, plain_values
 
 Added = Mapping[str, Sequence[Any]]
 
-_CHUNK = 1024
+_CHUNK = 256  # rows; one may hold a picture
 
 
-class Frame(Protocol):
-    names: list[str]
+class Frame(ABC):
+    """A table of some library. `_columns` fits those that give a column by its name."""
 
-    def rows(self, wanted: Sequence[str]) -> Iterator[Mapping[str, Any]]:
+    def __init__(self, table: Any, names: list[str]) -> None:
+        self._table, self.names = table, names
+
+    def rows(self, wanted: Sequence[str]) -> Iterator[dict[str, Any]]:
         """With at least these columns, as Python's own values."""
+        for start in range(0, len(self._table), _CHUNK):
+            columns = self._columns(wanted, slice(start, start + _CHUNK))
+            for row in zip(*map(plain_values, columns), strict=True):
+                yield dict(zip(wanted, row, strict=True))
 
+    @abstractmethod
     def extended(self, count: int, added: Added) -> Any:
         """Its first `count` rows, with these columns."""
+
+    def _columns(self, names: Sequence[str], rows: slice) -> list[Any]:
+        return [self._table[name][rows] for name in names]
 
 
 def as_frame(table: object) -> Frame:
@@ -55,34 +67,32 @@ def _is_a(value: object, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
-class _Dicts:
+class _Dicts(Frame):
     def __init__(self, rows: Sequence[Mapping[Any, Any] | str]) -> None:
-        self._rows = [{"prompt": row} if isinstance(row, str) else row for row in rows]
-        self.names = list({str(name): None for row in self._rows for name in row})
+        rows = [{"prompt": row} if isinstance(row, str) else row for row in rows]
+        super().__init__(rows, list({str(name): None for row in rows for name in row}))
 
-    def rows(self, wanted: Sequence[str]) -> Iterator[Mapping[str, Any]]:
+    def rows(self, wanted: Sequence[str]) -> Iterator[dict[str, Any]]:
         names = set(wanted)
-        for row in self._rows:
+        for row in self._table:
             yield {str(name): plain_value(row[name]) for name in row if str(name) in names}
 
     def extended(self, count: int, added: Added) -> Any:
         return [
             {**row, **{name: values[at] for name, values in added.items()}}
-            for at, row in enumerate(self._rows[:count])
+            for at, row in enumerate(self._table[:count])
         ]
 
 
-class _Pandas:
+class _Pandas(Frame):
     def __init__(self, frame: Any) -> None:
-        self._frame, self.names = frame, list(map(str, frame.columns))
+        super().__init__(frame, list(map(str, frame.columns)))
 
-    def rows(self, wanted: Sequence[str]) -> Iterator[Mapping[str, Any]]:
-        for start in range(0, len(self._frame), _CHUNK):
-            part = self._frame.iloc[start : start + _CHUNK]
-            yield from _rows({name: part.iloc[:, self.names.index(name)] for name in wanted})
+    def _columns(self, names: Sequence[str], rows: slice) -> list[Any]:
+        return [self._table.iloc[rows, self.names.index(name)] for name in names]
 
     def extended(self, count: int, added: Added) -> Any:
-        series, frame = sys.modules["pandas"].Series, self._frame.iloc[:count].copy()
+        series, frame = sys.modules["pandas"].Series, self._table.iloc[:count].copy()
         for name, values in added.items():
             kinds = set(map(type, values)) - {type(None)}
             if kinds == {array}:  # embeddings
@@ -97,19 +107,15 @@ class _Pandas:
         return frame
 
 
-class _Polars:
+class _Polars(Frame):
     def __init__(self, frame: Any) -> None:
         self._lazy = _is_a(frame, "polars", "LazyFrame")
-        self._frame = frame.collect() if self._lazy else frame
-        self.names = self._frame.columns
-
-    def rows(self, wanted: Sequence[str]) -> Iterator[Mapping[str, Any]]:
-        for part in self._frame.iter_slices(_CHUNK):
-            yield from _rows({name: part.get_column(name) for name in wanted})
+        frame = frame.collect() if self._lazy else frame
+        super().__init__(frame, frame.columns)
 
     def extended(self, count: int, added: Added) -> Any:
         polars = sys.modules["polars"]
-        frame = self._frame.head(count)
+        frame = self._table.head(count)
         for name, values in added.items():
             if any(isinstance(value, array) for value in values):  # embeddings
                 lists = [each and each.tolist() for each in values]
@@ -123,14 +129,9 @@ class _Polars:
         return frame.lazy() if self._lazy else frame
 
 
-class _Arrow:
+class _Arrow(Frame):
     def __init__(self, table: Any) -> None:
-        self._table, self.names = table, table.schema.names
-
-    def rows(self, wanted: Sequence[str]) -> Iterator[Mapping[str, Any]]:
-        from blockq.producer.tables.read.arrow_reader import python_rows
-
-        return python_rows(self._table.select(wanted))
+        super().__init__(table, table.schema.names)
 
     def extended(self, count: int, added: Added) -> Any:
         from blockq.producer.tables.write.arrow_types import to_array
@@ -141,30 +142,21 @@ class _Arrow:
         return table
 
 
-class _Dataset:
+class _Dataset(Frame):
     def __init__(self, dataset: Any) -> None:
-        self._dataset, self.names = dataset, dataset.column_names
+        super().__init__(dataset, dataset.column_names)
 
-    def rows(self, wanted: Sequence[str]) -> Iterator[Mapping[str, Any]]:
-        from blockq.producer.tables.read.arrow_reader import python_rows
-
-        for part in self._dataset.select_columns(wanted).with_format("arrow").iter(_CHUNK):
-            yield from python_rows(part)
+    def rows(self, wanted: Sequence[str]) -> Iterator[dict[str, Any]]:
+        for part in self._table.select_columns(wanted).with_format("arrow").iter(_CHUNK):
+            yield from _Arrow(part).rows(wanted)
 
     def extended(self, count: int, added: Added) -> Any:
         from blockq.producer.tables.write.arrow_types import to_array
 
-        dataset = (
-            self._dataset if count == len(self._dataset) else self._dataset.select(range(count))
-        )
+        dataset = self._table if count == len(self._table) else self._table.select(range(count))
         for name, values in added.items():
             dataset = dataset.add_column(name, to_array(values))
         return dataset
-
-
-def _rows(columns: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    for row in zip(*map(plain_values, columns.values()), strict=True):
-        yield dict(zip(columns, row, strict=True))
 
 
 _KINDS: list[tuple[str, str, Callable[[Any], Frame]]] = [

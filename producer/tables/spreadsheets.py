@@ -1,7 +1,10 @@
-"""What blockq does to text so that a spreadsheet takes it safely and whole, and how to undo it."""
+"""What blockq does so that a spreadsheet takes an output safely and whole, and how to undo it."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from blockq.protocol.errors import Code
 
 _SIGN = r"[=+\-@\uff1d\uff0b\uff0d\uff20]"  # also as wide characters
 # With an apostrophe before it too, or that one could not be told from ours.
@@ -19,6 +22,8 @@ _RUNNABLE = re.compile(
     re.VERBOSE,
 )
 _CONTINUED = re.compile(r"(.+) \(continued \d+\)", re.DOTALL)
+_CODES = tuple(Code)
+_FAILURES = ("error", "cancelled", "expired")
 
 
 def guard(text: str) -> str:
@@ -50,3 +55,26 @@ def continued(name: str) -> str | None:
     """The column that one of this name continues, if any."""
     found = _CONTINUED.fullmatch(name)
     return found[1] if found else None
+
+
+def without_failed_answers(cells: Mapping[str, Any]) -> dict[str, Any]:
+    """With null in the empty cells that stand for the answer of a row that has failed.
+
+    A spreadsheet cannot tell null from empty. Those cells lie between a status and its
+    `error_code`, as `run` writes them, or between a column and its `COLUMN_error`, as `table` does.
+    """
+    found = dict(cells)
+    if "" not in found.values():
+        return found
+    names = list(cells)
+    for end, name in enumerate(names):
+        if name.endswith("error_code") and cells[name] in _CODES:
+            starts = [n for n in names[:end] if n.endswith("status") and cells[n] in _FAILURES]
+        elif name.endswith("_error") and cells[name] != "":
+            starts = [n for n in names[:end] if n == name.removesuffix("_error") and cells[n] == ""]
+        else:
+            continue
+        for answer in names[names.index(starts[-1]) : end] if starts else ():
+            if cells[answer] == "":
+                found[answer] = None
+    return found

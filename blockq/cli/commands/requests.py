@@ -8,7 +8,8 @@ from blockq.cli.connect import open_client
 from blockq.cli.output import print_json, print_text
 from blockq.cli.parser import Arguments, Command, Parser
 from blockq.producer.sdk.client import Handle
-from blockq.producer.tables.prompts.fields import cell_value, with_chat
+from blockq.producer.tables.prompts.chats import with_chat
+from blockq.producer.tables.prompts.fields import cell_value
 from blockq.producer.tables.read.source import Source, read_text, text_or_file
 from blockq.protocol import limits
 from blockq.protocol.errors import Code, SetupError

@@ -20,7 +20,7 @@ from blockq.cli.signals import interrupt_on_sigterm
 from blockq.producer.job.table.outputs import earlier_output, open_output
 from blockq.producer.job.table.run import TableRun
 from blockq.producer.sdk.core import succeeded
-from blockq.producer.tables.prompts.fields import with_chat
+from blockq.producer.tables.prompts.chats import with_chat
 from blockq.producer.tables.prompts.rows import Finished, Rows
 from blockq.producer.tables.read.inputs import Input
 from blockq.producer.tables.unusable import judged

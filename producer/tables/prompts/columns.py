@@ -2,7 +2,7 @@
 
 import difflib
 import logging
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -16,7 +16,7 @@ from blockq.producer.tables.prompts.fields import (
     plain_name,
 )
 from blockq.producer.tables.read.records import Record
-from blockq.protocol.errors import Code, InvalidRequest, SetupError, shown
+from blockq.protocol.errors import Code, InvalidRequest, SetupError, listed, shown
 from blockq.protocol.fields import FIELDS, INPUT_FIELDS, KINDS, POOLED_FIELDS, Kind, applies
 from blockq.protocol.request import KNOWN_NAMES
 
@@ -43,14 +43,6 @@ class Wording:
 
     flags: bool = True
 
-    def option(self, name: str, value: str | None = None) -> str:
-        if not self.flags:
-            return f"{name}=" if value is None else f"{name}=[{value!r}]"
-        flag = "--" + name.replace("_", "-")
-        if value is None:
-            return flag
-        return f"{flag} {value if value.isidentifier() else shown(value)}"
-
 
 @dataclass(slots=True)
 class _Evidence:
@@ -68,7 +60,7 @@ class Columns:
     """Show it every record with `note`, and then call `settle`.
 
     `used` are the template's columns, and `data` and `fields` the user's own word. `kind` is None
-    where each row says its own.
+    where each row says its own. `option` is `Recipe.option`.
     """
 
     def __init__(
@@ -76,22 +68,22 @@ class Columns:
         used: Collection[str],
         data: Collection[str],
         fields: Collection[str],
-        wording: Wording,
+        option: Callable[..., str],
         kind: Kind | None = None,
     ) -> None:
         self.kinds: list[Kind] = []  # that the rows ask for
         self._kind = kind
         self.names: dict[str, None] = {}  # all columns, in the order in which they first appear
-        self._used, self._wording = set(map(plain_name, used)), wording
+        self._used, self._option = set(map(plain_name, used)), option
         self._declared = {"data": data, "fields": fields}
         said_data, self._forced = set(map(plain_name, data)), set(map(plain_name, fields))
         for name in fields:
             if plain_name(name) in said_data:
                 raise SetupError(f"column {shown(name)} cannot be both data and a request field")
             if plain_name(name) not in KNOWN_NAMES:
-                raise SetupError(f"{wording.option('fields', name)}: there is no such field")
+                raise SetupError(f"{option('fields', name)}: there is no such field")
             if used and plain_name(name) in INPUT_FIELDS:
-                raise SetupError(f"{wording.option('fields', name)}: the template is the prompt")
+                raise SetupError(f"{option('fields', name)}: the template is the prompt")
         self._data = said_data
         implied = {"id"} if used else KNOWN_NAMES - _EVERYDAY
         self._fields = set(implied - said_data) | self._forced
@@ -145,7 +137,7 @@ class Columns:
             for name in names:
                 if plain_name(name) not in present:
                     raise SetupError(
-                        f"{self._wording.option(option, name)}: {table} has no such column; "
+                        f"{self._option(option, name)}: {table} has no such column; "
                         f"it has {listed(self.names)}"
                     )
         # A stray row with no input at all does not make it a table of prompts.
@@ -160,8 +152,8 @@ class Columns:
             elif reason := self._doubt(evidence):
                 doubts.append(
                     f"column {shown(column)} is named like a request field, but {reason}. "
-                    f"Give {self._wording.option('data', column)} to keep it as data, "
-                    f"or {self._wording.option('fields', column)} to have it set the field"
+                    f"Give {self._option('data', column)} to keep it as data, "
+                    f"or {self._option('fields', column)} to have it set the field"
                 )
         if doubts:
             raise SetupError(f"{table}: {'. Also, '.join(doubts)}")
@@ -225,13 +217,13 @@ class Columns:
                 log.info(
                     "under a template these columns are data: %s. To have one set its request "
                     "field, give %s",
-                    *(listed(could), self._wording.option("fields", could[0])),
+                    *(listed(could), self._option("fields", could[0])),
                 )
             return
         if acting := list(filter(self.field, names)):
             log.info(
                 "these columns act as request fields: %s. To keep one as data, give %s",
-                *(listed(acting), self._wording.option("data", acting[0])),
+                *(listed(acting), self._option("data", acting[0])),
             )
         slips = ((name, _meant(plain_name(name))) for name in names)
         for name, meant in islice((slip for slip in slips if self._fits(slip[1])), _WARNINGS):
@@ -239,12 +231,6 @@ class Columns:
                 "column %s is no request field, and is only passed on; did you mean %r?",
                 *(shown(name), meant),
             )
-
-
-def listed(names: Collection[str], most: int = 20) -> str:
-    """Names of columns, for a message."""
-    more = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(map(shown, islice(names, most))) + more or "no columns"
 
 
 def _meant(name: str) -> str | None:

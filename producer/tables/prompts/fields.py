@@ -16,7 +16,6 @@ from blockq.protocol.chat import TOOL_CHOICES
 from blockq.protocol.errors import bad_field, shown
 from blockq.protocol.fields import FIELDS, INPUTS, PROMPT_FIELDS, SPELLINGS, Kind, owner
 from blockq.protocol.request import Request, parse_request, typed_fields
-from blockq.settings.commands import ChatSettings
 
 PROMPT_COLUMNS = (*PROMPT_FIELDS, "conversations", "conversation")  # the last are ShareGPT's
 
@@ -111,32 +110,3 @@ def check_fields(fields: Mapping[str, Any]) -> Request:
             case _:
                 rest["tools"] = [{"function": {"name": "-"}}]
     return parse_request(rest | dict(fields))
-
-
-def without_recorded_answer(fields: dict[str, Any]) -> dict[str, Any]:
-    """A data set's conversation holds the answer to its last turn, which the model is to give."""
-    turns = fields.get("messages")
-    goes_on = fields.get("continue_final_message")
-    scored = fields.get("prompt_logprobs") is not None and fields["prompt_logprobs"] is not False
-    if not isinstance(turns, list) or goes_on or scored:
-        return fields
-    turns = list(turns)
-    while len(turns) > 1 and isinstance(turns[-1], dict) and turns[-1].get("role") == "assistant":
-        turns.pop()
-    return fields | {"messages": turns}
-
-
-def with_chat(fields: dict[str, Any], settings: ChatSettings) -> dict[str, Any]:
-    """Turn `prompt` into `messages`, if the settings ask for it."""
-    if not settings.chat and settings.system is None:
-        return fields
-    fields = dict(fields)
-    if fields.get("prompt") and isinstance(fields["prompt"], str) and "messages" not in fields:
-        fields["messages"] = [{"role": "user", "content": fields.pop("prompt")}]
-    match fields.get("messages"):
-        case [{"role": role}, *_] if (
-            role not in ("system", "developer") and settings.system is not None
-        ):
-            system = {"role": "system", "content": settings.system}
-            fields["messages"] = [system, *fields["messages"]]
-    return fields

@@ -11,23 +11,21 @@ from blockq.producer.openai.batch import parse_batch_row
 from blockq.producer.openai.calls import EMBEDDINGS, Call
 from blockq.producer.sdk.image_files import with_image_data
 from blockq.producer.tables.cells import cell_text, to_json
-from blockq.producer.tables.prompts import sharegpt
-from blockq.producer.tables.prompts.columns import COLUMNS, Columns, Wording, listed
-from blockq.producer.tables.prompts.failed_rows import without_failed_answers
+from blockq.producer.tables.prompts import chats
+from blockq.producer.tables.prompts.columns import COLUMNS, Columns, Wording
 from blockq.producer.tables.prompts.fields import (
     PROMPT_COLUMNS,
     check_fields,
     field_value,
     kind_asked,
     plain_name,
-    with_chat,
     without_gaps,
-    without_recorded_answer,
 )
-from blockq.producer.tables.prompts.input_templates import InputTemplates
+from blockq.producer.tables.prompts.template import InputTemplates
 from blockq.producer.tables.read.records import Record
+from blockq.producer.tables.spreadsheets import without_failed_answers
 from blockq.protocol import codec
-from blockq.protocol.errors import Code, InvalidRequest, SetupError, bad_field, shown
+from blockq.protocol.errors import Code, InvalidRequest, SetupError, bad_field, listed, shown
 from blockq.protocol.fields import (
     FIELDS,
     INPUTS,
@@ -41,6 +39,7 @@ from blockq.protocol.request import Request, closest_field, parse_request, respe
 from blockq.protocol.result import Result, refusal_result
 from blockq.protocol.values import plain_text
 from blockq.settings.commands import ChatSettings
+from blockq.settings.variables import flag
 
 
 @dataclass(slots=True)
@@ -76,7 +75,8 @@ class Recipe:
     fields: Collection[str] = ()
     limit: int | None = None
     wording: Wording = field(default_factory=Wording)
-    keep_columns: bool = True  # a caller who holds the table has no need of them
+    keep_columns: bool = True
+    in_memory: bool = False  # a caller in Python holds the table, and has no need of its columns
     embeds_prompts: bool = False  # for an output that can hold no text
     models: Collection[str] = ()  # the names that are served
     can_chat: Callable[[str | None], bool] = lambda model: False
@@ -85,6 +85,14 @@ class Recipe:
     def templates(self) -> InputTemplates:
         filled = "embed" if self.embeds_prompts else "prompt"
         return InputTemplates(self.template, self.defaults, filled, self.image)
+
+    def option(self, name: str, value: str | None = None) -> str:
+        """As the user gives it: as a flag, or as an argument in Python."""
+        if self.in_memory or not self.keep_columns:
+            return f"{name}=" if value is None else f"{name}=[{value!r}]"
+        if value is None:
+            return flag(name)
+        return f"{flag(name)} {value if value.isidentifier() else shown(value)}"
 
 
 class Rows:
@@ -102,7 +110,7 @@ class Rows:
         needed = self._templates.needed()
         used = [name for choices in needed for name in choices]
         self.columns = Columns(
-            used, recipe.data, recipe.fields, recipe.wording, self._templates.kind
+            used, recipe.data, recipe.fields, recipe.option, self._templates.kind
         )
 
         self.count = batch_rows = 0
@@ -143,7 +151,7 @@ class Rows:
             self.kinds = ["embed"]
         for default in self.defaults:
             if not any(applies(default, kind) for kind in self.kinds):
-                raise SetupError(f"{recipe.wording.option(default)} fits no row of {name}")
+                raise SetupError(f"{recipe.option(default)} fits no row of {name}")
         # The request fields that some row has.
         self.fields = {*self.defaults, *filter(None, map(self.columns.field, names))}
         if self.batch:
@@ -175,8 +183,10 @@ class Rows:
                 fields = self._overrule_model(row, fields)
             merged = over_defaults(respelled(fields | {"id": None}), self._defaults)
             if not self.batch:
-                merged = without_recorded_answer(merged)
-            row.request = parse_request(with_image_data(with_chat(merged, self._chat(merged))))
+                merged = chats.without_recorded_answer(merged)
+            row.request = parse_request(
+                with_image_data(chats.with_chat(merged, self._chat(merged)))
+            )
         except InvalidRequest as error:
             return self._refused(row, fields, error)
         return row
@@ -221,8 +231,8 @@ class Rows:
             raise SetupError(f"{self.name} {self._no_prompt(names)}")
 
     def _no_prompt(self, names: Collection[str]) -> str:
-        advice = f"{self._recipe.wording.option('template')} makes a prompt from other columns"
-        advice += f", and {self._recipe.wording.option('embed')} a text to embed"
+        advice = f"{self._recipe.option('template')} makes a prompt from other columns"
+        advice += f", and {self._recipe.option('embed')} a text to embed"
         for name in islice(names, 20):
             if (meant := closest_field(name)) in PROMPT_FIELDS and meant != plain_name(name):
                 advice = f"did you mean {meant!r} for {shown(name)}?"
@@ -233,7 +243,7 @@ class Rows:
         problem, kind = record.problem, self.columns.kind(record)
         for column, value in record.values.items():
             try:
-                if self._recipe.keep_columns:
+                if self._recipe.keep_columns and not self._recipe.in_memory:
                     _keep(row, column, value)
                 if (name := self.columns.field(column)) and applies(name, kind):
                     if name in fields:
@@ -258,9 +268,9 @@ class Rows:
         elif kind != "generate":
             fields |= {name: "" for name in INPUTS[kind] if name not in fields}
         elif fields.keys().isdisjoint(PROMPT_FIELDS):
-            fields["messages"] = sharegpt.as_messages(self._conversation(record))
-        elif sharegpt.is_sharegpt(fields.get("messages")):
-            fields["messages"] = sharegpt.as_messages(fields["messages"])
+            fields["messages"] = chats.from_sharegpt(self._conversation(record))
+        elif chats.is_sharegpt(fields.get("messages")):
+            fields["messages"] = chats.from_sharegpt(fields["messages"])
 
     def _conversation(self, record: Record) -> Any:
         present = {name: value for name, value in record.values.items() if value not in (None, "")}

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from blockq.producer.tables.read.arrow_values import python_values, retyped
+from blockq.producer.tables.frames import as_frame
+from blockq.producer.tables.read.arrow_values import retyped
 from blockq.producer.tables.read.records import Needed, Reader, Record
 from blockq.producer.tables.read.source import Source
 from blockq.protocol.errors import SetupError, shown
@@ -24,12 +24,10 @@ def open_reader(source: Source, settings: InputSettings, needed: Needed) -> Read
 
 
 def _records(source: Source) -> Iterator[Record]:
-    number = 0
-    with open_batches(source) as (_, batches):
-        for batch in batches:
-            for values in python_rows(batch):
-                number += 1
-                yield Record(number, values, typed=True, unit="row")
+    with open_batches(source) as (schema, batches):
+        rows = (row for batch in batches for row in as_frame(batch).rows(schema.names))
+        for number, values in enumerate(rows, 1):
+            yield Record(number, values, typed=True, unit="row")
 
 
 @contextmanager
@@ -66,11 +64,3 @@ def _without_views(kind: pa.DataType) -> pa.DataType:
     if pa.types.is_dictionary(kind) and pa.types.is_string_view(kind.value_type):
         return pa.dictionary(kind.index_type, pa.string(), kind.ordered)
     return kind
-
-
-def python_rows(table: pa.RecordBatch | pa.Table) -> Iterator[dict[str, Any]]:
-    names = table.schema.names
-    for start in range(0, table.num_rows, _BATCH_ROWS):
-        part = table.slice(start, _BATCH_ROWS)
-        columns = {name: python_values(part.column(at)) for at, name in enumerate(names)}
-        yield from ({name: columns[name][at] for name in columns} for at in range(part.num_rows))

@@ -5,10 +5,9 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from blockq.producer.tables.prompts.columns import listed
 from blockq.producer.tables.prompts.fields import kind_asked, plain_name
 from blockq.producer.tables.read.records import Needed
-from blockq.protocol.errors import SetupError, shown
+from blockq.protocol.errors import SetupError, listed, shown
 from blockq.protocol.fields import FIELDS, PROMPT_FIELDS, applies
 from blockq.protocol.request import closest_field
 from blockq.settings.commands import InputSettings

@@ -11,7 +11,7 @@ from typing import IO, Any
 import ijson
 import msgspec
 
-from blockq.producer.tables.prompts.columns import COLUMNS, listed
+from blockq.producer.tables.prompts.columns import COLUMNS
 from blockq.producer.tables.prompts.fields import PROMPT_COLUMNS, plain_name
 from blockq.producer.tables.read.headers import repeats
 from blockq.producer.tables.read.records import (
@@ -22,7 +22,7 @@ from blockq.producer.tables.read.records import (
     lines,
     undecodable,
 )
-from blockq.protocol.errors import Code, InvalidRequest, SetupError, shown
+from blockq.protocol.errors import Code, InvalidRequest, SetupError, listed, shown
 
 log = logging.getLogger(__name__)
 
@@ -124,7 +124,8 @@ def find_key(
         return None  # the reader of rows will say where it is broken
     lists = [*outline.objects, *outline.texts, *outline.lists] if outline else []
     if given is not None and given not in lists:
-        raise SetupError(f"{name} has no rows under {shown(given)}" + _others(lists))
+        others = f", only under {listed(lists)}" if lists else ""
+        raise SetupError(f"{name} has no rows under {shown(given)}{others}")
     if given is not None or outline is None:
         return given
     if outline.keys and outline.numbered.issuperset(outline.keys):
@@ -141,10 +142,6 @@ def find_key(
     if found:
         log.info("taking the rows under %s", shown(found[0]))
     return found[0] if found else None
-
-
-def _others(lists: list[str]) -> str:
-    return f", only under {listed(lists)}" if lists else ""
 
 
 def _suffice(names: set[str], needed: Needed) -> bool:

@@ -12,9 +12,8 @@ from urllib.parse import unquote
 
 import msgspec
 
-from blockq.producer.tables.prompts.columns import listed
 from blockq.producer.tables.read.source import format_by_suffix, suffix_of
-from blockq.protocol.errors import SetupError
+from blockq.protocol.errors import SetupError, listed
 from blockq.settings.extras import require_extra
 
 log = logging.getLogger(__name__)

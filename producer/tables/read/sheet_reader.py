@@ -19,7 +19,6 @@ from python_calamine import (
 )
 
 from blockq.producer.tables.cells import cell_text
-from blockq.producer.tables.prompts.columns import listed
 from blockq.producer.tables.prompts.fields import PROMPT_COLUMNS, plain_name
 from blockq.producer.tables.read import headers
 from blockq.producer.tables.read.headers import Header
@@ -33,7 +32,7 @@ from blockq.producer.tables.read.sheet_survey import (
 )
 from blockq.producer.tables.read.source import Source
 from blockq.producer.tables.spreadsheets import continued, is_output
-from blockq.protocol.errors import Code, InvalidRequest, SetupError, shown
+from blockq.protocol.errors import Code, InvalidRequest, SetupError, listed, shown
 from blockq.protocol.fields import FIELDS
 from blockq.settings.commands import InputSettings
 
