@@ -2,10 +2,10 @@
 
 import logging
 import os
+import pkgutil
 import signal
 import sys
 from collections.abc import Sequence
-from importlib import import_module
 
 from redis import RedisError
 
@@ -19,26 +19,23 @@ from blockq.settings.queue import QueueSettings
 
 log = logging.getLogger(__name__)
 
-# Name: where its Command is, under blockq.cli.commands, and what it does.
+# Name: the module of blockq.cli.commands that has `NAME_command`, and what it does.
 COMMANDS = {
-    "run": ("run:RUN", "answer a file of prompts, or one prompt"),
-    "up": ("up:UP", "start Redis, aggregator, workers, gateway and job runner together"),
-    "aggregator": ("roles:AGGREGATOR", "sort waiting requests into blocks"),
-    "worker": ("roles:WORKER", "run blocks on a model"),
-    "serve": ("roles:SERVE", "the HTTP gateway: OpenAI's API, metrics and the dashboard"),
-    "jobs": ("roles:JOBS", "run file batches, and send webhooks"),
-    "submit": ("requests:SUBMIT", "send one request, and print its id"),
-    "result": ("requests:RESULT", "wait for a request's result, and print it"),
-    "cancel": ("requests:CANCEL", "end a request, wherever it is"),
-    "prompt": ("named_prompts:PROMPT", "add, list and remove named prompts"),
-    "model": ("models:MODEL", "list the models that are served, or remove one"),
-    "status": ("status:STATUS", "whether a queue is healthy, and when it will be done"),
-    "dead": ("dead:DEAD", "list, retry and drop requests that killed their workers"),
-    "bench": ("bench:BENCH", "time a model on this machine, beside other engines"),
-    "health": (
-        "health:HEALTH",
-        "exit with 0 if a role on this host is alive, for health checks",
-    ),
+    "run": ("run", "answer a file of prompts, or one prompt"),
+    "up": ("up", "start Redis, aggregator, workers, gateway and job runner together"),
+    "aggregator": ("roles", "sort waiting requests into blocks"),
+    "worker": ("roles", "run blocks on a model"),
+    "serve": ("roles", "the HTTP gateway: OpenAI's API, metrics and the dashboard"),
+    "jobs": ("roles", "run file batches, and send webhooks"),
+    "submit": ("requests", "send one request, and print its id"),
+    "result": ("requests", "wait for a request's result, and print it"),
+    "cancel": ("requests", "end a request, wherever it is"),
+    "prompt": ("named_prompts", "add, list and remove named prompts"),
+    "model": ("models", "list the models that are served, or remove one"),
+    "status": ("status", "whether a queue is healthy, and when it will be done"),
+    "dead": ("dead", "list, retry and drop requests that killed their workers"),
+    "bench": ("bench", "time a model on this machine, beside other engines"),
+    "health": ("health", "exit with 0 if a role on this host is alive, for health checks"),
 }
 
 
@@ -73,14 +70,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def load(name: str) -> tuple[Command, Parser]:
-    place, summary = COMMANDS[name]
-    module, _, attribute = place.partition(":")
-    command: Command = getattr(import_module(f"{__name__}.commands.{module}"), attribute)
-    parser = Parser(f"blockq {name}", summary)
-    command.configure(parser)
-    parser.add_settings(QueueSettings)
-    parser.add_settings(LogSettings)
-    return command, parser
+    module, summary = COMMANDS[name]
+    command: Command = pkgutil.resolve_name(f"{__name__}.commands.{module}:{name}_command")
+    takes = (*command.takes, QueueSettings, LogSettings)
+    return command, Parser(f"blockq {name}", summary, takes, command.usage)
 
 
 def _parse(words: list[str]) -> tuple[Command, Arguments]:
@@ -98,7 +91,7 @@ def _parse(words: list[str]) -> tuple[Command, Arguments]:
         print(_overview(), file=sys.stdout if name else sys.stderr)
         raise SystemExit(0 if name else 2)
     if name not in COMMANDS:
-        Parser("blockq", "").refuse("command", name, COMMANDS)
+        Parser("blockq").refuse("command", name, COMMANDS)
     command, parser = load(name)
     return command, parser.parse(words)
 

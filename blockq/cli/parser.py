@@ -4,9 +4,9 @@ import argparse
 import difflib
 import json
 import os
-from collections.abc import Callable, Collection, Iterable
-from dataclasses import Field, dataclass, fields
-from typing import Any, NoReturn, TypeVar
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import Field, fields
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from blockq.protocol.errors import SetupError
 from blockq.settings.declare import Settings, choices, kind
@@ -47,33 +47,69 @@ class Arguments(argparse.Namespace):
         return values
 
 
+class Positional(NamedTuple):
+    """The arguments of `add_argument`."""
+
+    dest: str
+    metavar: str | None = None
+    nargs: str | None = None
+    help: str | None = None
+    choices: Collection[str] | None = None
+
+    @property
+    def usage(self) -> str:
+        word = self.metavar or "|".join(self.choices or ())
+        return {None: word, "?": f"[{word}]", "*": f"[{word} ...]", "+": f"{word} ..."}[self.nargs]
+
+
+class Only(NamedTuple):
+    """Some settings of a group."""
+
+    group: type[Settings]
+    names: Collection[str]
+
+
+Takes = Positional | type[Settings] | Only
+Handler = Callable[[Arguments], int]  # returns the exit status
+
+
+class Command(NamedTuple):
+    run: Handler
+    takes: tuple[Takes, ...]
+    usage: str | None
+
+
+def command(*takes: Takes, usage: str | None = None) -> Callable[[Handler], Command]:
+    """Declares what a command takes, beside the settings that all commands have."""
+    return lambda run: Command(run, takes, usage)
+
+
 class Parser(argparse.ArgumentParser):
-    def __init__(self, prog: str, summary: str) -> None:
+    def __init__(
+        self, prog: str, summary: str = "", takes: Sequence[Takes] = (), usage: str | None = None
+    ) -> None:
+        words = [each.usage for each in takes if isinstance(each, Positional)]
         super().__init__(
             prog,
+            usage or " ".join([prog, *words, "[flags]"]),
             description=summary[:1].upper() + summary[1:] + ".",
             epilog="Every flag has a variable: --some-name is BLOCKQ_SOME_NAME. The flag wins.",
             allow_abbrev=False,
             conflict_handler="resolve",  # `--model` is in two groups
         )
         self.settings: dict[type[Settings], list[Field[Any]]] = {}
-        self._known_flags, self._usage_words = ["--help"], list[str]()
+        self._known_flags = ["--help"]
+        for each in takes:
+            if isinstance(each, Positional):
+                self.add_argument(**each._asdict())
+            elif isinstance(each, Only):
+                self._add_settings(*each)
+            else:
+                self._add_settings(each)
 
-    def add_positional(self, name: str, **options: Any) -> None:
-        word = options.get("metavar") or "|".join(options["choices"])
-        forms = {"?": "[{}]", "*": "[{} ...]", "+": "{} ..."}
-        self._usage_words.append(forms.get(options.get("nargs", ""), "{}").format(word))
-        self.add_argument(name, **options)
-
-    def add_settings(
-        self, group: type[Settings], without: Collection[str] = (), only: Collection[str] = ()
-    ) -> None:
+    def _add_settings(self, group: type[Settings], only: Collection[str] = ()) -> None:
         section = self.add_argument_group(title(group).lower())
-        self.settings[group] = [
-            field
-            for field in fields(group)
-            if field.name not in without and field.name in (only or [field.name])
-        ]
+        self.settings[group] = [each for each in fields(group) if not only or each.name in only]
         for declared in self.settings[group]:
             name, default = declared.name, shown_default(declared)
             names = [_SHORT_FLAGS[name], flag(name)] if name in _SHORT_FLAGS else [flag(name)]
@@ -89,7 +125,6 @@ class Parser(argparse.ArgumentParser):
             self._known_flags += action.option_strings
 
     def parse(self, words: list[str]) -> Arguments:
-        self.usage = self.usage or " ".join([self.prog, *self._usage_words, "[flags]"])
         arguments = Arguments()
         _, unknown = self.parse_known_intermixed_args(words, arguments)
         if flags := [word for word in unknown if word.startswith("-")]:
@@ -105,14 +140,6 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise SetupError(f"{message} (see `{self.prog} --help`)")
-
-
-@dataclass(frozen=True, slots=True)
-class Command:
-    """`configure` adds its own arguments and settings. `run` returns the exit status."""
-
-    configure: Callable[[Parser], None]
-    run: Callable[[Arguments], int]
 
 
 def title(group: type[Settings]) -> str:

@@ -4,7 +4,8 @@ import logging
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import partial
 
 from blockq.producer.job.table.run import Tally
 
@@ -16,7 +17,7 @@ _DRAW_SECONDS = 0.2
 
 @contextmanager
 def progress(total: int, bar: bool) -> Iterator[Callable[[Tally], None]]:
-    with _bar(total) if bar else _log_lines(total) as show:
+    with _bar(total) if bar else nullcontext(partial(_log_line, total)) as show:
         interval = _DRAW_SECONDS if bar else _LOG_SECONDS
         show_at = time.monotonic() + interval
 
@@ -55,14 +56,8 @@ def _rate(tally: Tally) -> str:
     return f"{tally.completion_tokens / max(seconds, 1e-3):,.0f} tokens/s"
 
 
-@contextmanager
-def _log_lines(total: int) -> Iterator[Callable[[Tally], None]]:
-    def show(tally: Tally) -> None:
-        log.info(
-            "%d of %d finished, %d failed, %s", tally.finished, total, tally.failed, _rate(tally)
-        )
-
-    yield show
+def _log_line(total: int, tally: Tally) -> None:
+    log.info("%d of %d finished, %d failed, %s", tally.finished, total, tally.failed, _rate(tally))
 
 
 @contextmanager

@@ -23,12 +23,11 @@ def open_rows(
     origin: Origin,
     arguments: Arguments,
     defaults: Mapping[str, Any],
-    template: str | None = None,
     backend: Backend | None = None,
 ) -> Iterator[Rows]:
     """`origin` is as for `Input`."""
     with Input(origin, arguments.read(InputSettings)) as table:
-        yield read_rows(table, arguments, defaults, backend, template)
+        yield read_rows(table, arguments, defaults, backend)
 
 
 def read_rows(

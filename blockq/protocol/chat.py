@@ -6,7 +6,7 @@ from typing import Any, Literal, NotRequired, TypedDict
 
 import msgspec
 
-from blockq.protocol.errors import an_object, bad_field, shown, unsupported
+from blockq.protocol.errors import a_text, an_object, bad_field, shown, unsupported
 
 Json = dict[str, Any]
 
@@ -134,11 +134,11 @@ def plain_message(path: str, message: Json) -> Json:
 
 def check_message(path: str, message: Json) -> None:
     """Of one that `plain_message` has been through, and has left parts in only for images."""
-    for key, kinds in (("role", (str,)), ("content", (str, list))):
-        if not isinstance(message.get(key), kinds):
-            raise bad_field(f"{path}.{key}", f"must be text, not {shown(message.get(key))}")
-    if not isinstance(answered := message.get("tool_call_id"), str | None):
-        raise bad_field(f"{path}.tool_call_id", f"must be text, not {shown(answered)}")
+    a_text(f"{path}.role", message.get("role"))
+    if not isinstance(content := message.get("content"), list):
+        a_text(f"{path}.content", content)
+    if (answered := message.get("tool_call_id")) is not None:
+        a_text(f"{path}.tool_call_id", answered)
     earlier_calls(message, path)
 
 
@@ -170,18 +170,16 @@ def tool_call(id: str, name: str, arguments: str | Json) -> ToolCall:
 
 def _call(path: str, given: object) -> ToolCall:
     function = call = an_object(path, given)
-    if not isinstance(id := call.get("id"), str | None):
-        raise bad_field(f"{path}.id", f"must be text, not {shown(id)}")
+    id = "" if call.get("id") is None else a_text(f"{path}.id", call["id"])
     if "name" not in call:
         path = f"{path}.function"
         function = an_object(path, call.get("function"))
-    name, arguments = function.get("name"), function.get("arguments") or "{}"
-    if not isinstance(name, str):
-        raise bad_field(f"{path}.name", f"must be text, not {shown(name)}")
+    name = a_text(f"{path}.name", function.get("name"))
+    arguments = function.get("arguments") or "{}"
     if not isinstance(arguments, str | dict):
         problem = f"must be an object, or one as JSON text, not {shown(arguments)}"
         raise bad_field(f"{path}.arguments", problem)
-    return tool_call(id or "", name, arguments)
+    return tool_call(id, name, arguments)
 
 
 def _with_refusal(path: str, message: Json) -> Json:
@@ -196,9 +194,7 @@ def _with_refusal(path: str, message: Json) -> Json:
 def _refusal(path: str, text: object, role: object) -> str:
     if role != "assistant":
         raise unsupported(f"{path}.refusal", " but in a message from the assistant")
-    if not isinstance(text, str):
-        raise bad_field(f"{path}.refusal", f"must be text, not {shown(text)}")
-    return text
+    return a_text(f"{path}.refusal", text)
 
 
 def _part(path: str, part: object, role: object) -> Json:
@@ -212,14 +208,10 @@ def _part(path: str, part: object, role: object) -> Json:
         return {"type": "text", "text": _refusal(path, given.get(kind), role)}
     if kind != "text":
         raise unsupported(f"{path}.type", f" as {shown(kind)}; only 'text' and 'image_url' are")
-    if not isinstance(text := given.get("text"), str):
-        raise bad_field(f"{path}.text", f"must be text, not {shown(text)}")
-    return {"type": "text", "text": text}
+    return {"type": "text", "text": a_text(f"{path}.text", given.get("text"))}
 
 
 def _image(path: str, given: object) -> Json:
     image = {"url": given} if isinstance(given, str) else an_object(path, given)
-    url, detail = image.get("url"), image.get("detail")
-    if not isinstance(url, str):
-        raise bad_field(f"{path}.url", f"must be text, not {shown(url)}")
+    url, detail = a_text(f"{path}.url", image.get("url")), image.get("detail")
     return {"url": url} if detail in (None, "auto") else {"url": url, "detail": detail}

@@ -79,6 +79,12 @@ def an_object(path: str, value: object) -> dict[str, Any]:
     return value
 
 
+def a_text(path: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise bad_field(path, f"must be text, not {shown(value)}")
+    return value
+
+
 def unsupported(name: str, detail: str = "") -> InvalidRequest:
     return bad_field(name, f"is not supported{detail}", Code.UNSUPPORTED)
 

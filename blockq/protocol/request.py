@@ -9,7 +9,15 @@ from typing import Any
 import msgspec
 
 from blockq.protocol import chat, limits
-from blockq.protocol.errors import Code, InvalidRequest, an_object, bad_field, shown, unsupported
+from blockq.protocol.errors import (
+    Code,
+    InvalidRequest,
+    a_text,
+    an_object,
+    bad_field,
+    shown,
+    unsupported,
+)
 from blockq.protocol.fields import (
     DEFAULT_TTL,
     FIELDS,
@@ -200,9 +208,7 @@ def check_name(field: str, name: str) -> None:
 
 
 def check_text(field: str, text: object) -> None:
-    if not isinstance(text, str):
-        raise bad_field(field, f"must be text, not {shown(text)}")
-    plain_text(field, text)
+    plain_text(field, a_text(field, text))
 
 
 def _schema(response_format: object) -> object:

@@ -1,11 +1,8 @@
 """Settings of the benchmark."""
 
-from dataclasses import dataclass
-
 from blockq.settings.declare import Settings, setting
 
 
-@dataclass(frozen=True, kw_only=True)
 class BenchSettings(Settings):
     requests: int | None = setting(None, "rows of each workload; by default all", minimum=1)
     prompt_tokens: int | None = setting(None, "time seeded prompts of this length", minimum=1)

@@ -1,7 +1,6 @@
 """Settings of the command line and of the local supervisor."""
 
-from dataclasses import dataclass, make_dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from blockq.protocol.errors import SetupError
 from blockq.protocol.fields import FIELDS, Field
@@ -9,7 +8,6 @@ from blockq.settings.declare import Settings, setting
 from blockq.settings.formats import INPUT_FORMATS, OUTPUT_FORMATS
 
 
-@dataclass(frozen=True, kw_only=True)
 class LogSettings(Settings):
     log_level: Literal["debug", "info", "warning", "error"] = setting(
         "info", "the least important messages to show"
@@ -17,26 +15,22 @@ class LogSettings(Settings):
     log_format: Literal["text", "json"] = setting("text", "`json` writes one object a line")
 
 
-@dataclass(frozen=True, kw_only=True)
 class PipelineSettings(Settings):
     workers: int | None = setting(
         None, "workers to start; by default one for each visible GPU, or else one", minimum=0
     )
 
 
-@dataclass(frozen=True, kw_only=True)
 class StorageSettings(Settings):
     data_dir: str | None = setting(
         None, "folder that keeps the queue; for `up` by default `~/.local/state/blockq/up`"
     )
 
 
-@dataclass(frozen=True, kw_only=True)
 class EncodingSettings(Settings):
     encoding: str | None = setting(None, "of the input, as in `cp1251`; by default it is detected")
 
 
-@dataclass(frozen=True, kw_only=True)
 class InputSettings(EncodingSettings):
     image: str | None = setting(
         None, "an image for each row's prompt, as a template such as `scans/{file}`"
@@ -63,7 +57,6 @@ class InputSettings(EncodingSettings):
     )
 
 
-@dataclass(frozen=True, kw_only=True)
 class OutputSettings(Settings):
     output: str | None = setting(None, "file to write; by default standard output")
     output_format: str = setting(
@@ -77,7 +70,6 @@ class OutputSettings(Settings):
     dry_run: bool = setting(False, "write no output: check the rows, count tokens, time a sample")
 
 
-@dataclass(frozen=True, kw_only=True)
 class ChatSettings(Settings):
     chat: bool | None = setting(
         None, "send a prompt as a user's message; a `--template` is, if the model can chat"
@@ -90,43 +82,36 @@ class ChatSettings(Settings):
             raise SetupError("a system message needs a chat, and cannot go with a raw prompt")
 
 
-@dataclass(frozen=True, kw_only=True)
 class SubmitSettings(Settings):
     wait: bool = setting(False, "wait, and print the result instead of the id")
 
 
-@dataclass(frozen=True, kw_only=True)
 class ResultSettings(Settings):
     timeout: float | None = setting(None, "seconds to wait; by default no limit", minimum=0)
     stream: bool = setting(False, "print the text as it is made, instead of the result")
 
 
-@dataclass(frozen=True, kw_only=True)
 class StatusSettings(Settings):
     json: bool = setting(False, "print one line of JSON instead of tables")
     watch: bool = setting(False, "go on, and show it afresh until Ctrl-C")
     interval: float = setting(1.0, "seconds between readings, with `--watch`", minimum=0.05)
 
 
-@dataclass(frozen=True, kw_only=True)
 class DeadSettings(Settings):
     all: bool = setting(False, "act on every dead letter")
 
 
-def _as_flag(field: Field) -> tuple[str, Any, Any]:
-    """What is neither a number nor a switch is given as text, and read like a table's cell."""
-    held = field.type if field.type in (int, float, bool) else str
-    help = field.help + ("; or a file that holds it" if field.flag == "file" else "")
-    if default := field.unset or field.default:
-        help += f" (default: {'on' if default is True else default})"
-    return field.name, held, setting(None, help, choices=field.choices)
+def _as_flags(fields: list[Field]) -> type[Settings]:
+    types, settings = {}, {}
+    for field in fields:
+        # What is neither a number nor a switch is given as text, and read like a table's cell.
+        types[field.name] = field.type if field.type in (int, float, bool) else str
+        help = field.help + ("; or a file that holds it" if field.flag == "file" else "")
+        if default := field.unset or field.default:
+            help += f" (default: {'on' if default is True else default})"
+        settings[field.name] = setting(None, help, choices=field.choices)
+    return type("RequestSettings", (Settings,), {"__annotations__": types, **settings})
 
 
 # A request's fields as flags. Only those that are given count, and `parse_request` checks them.
-RequestSettings: type[Settings] = make_dataclass(
-    "RequestSettings",
-    [_as_flag(field) for field in FIELDS.values() if field.flag != "none"],
-    bases=(Settings,),
-    frozen=True,
-    kw_only=True,
-)
+RequestSettings = _as_flags([field for field in FIELDS.values() if field.flag != "none"])

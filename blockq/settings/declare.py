@@ -2,7 +2,7 @@
 
 from dataclasses import Field, dataclass, field, fields
 from types import NoneType, UnionType
-from typing import Any, Literal, Union, get_args, get_origin
+from typing import Any, ClassVar, Literal, Union, dataclass_transform, get_args, get_origin
 
 from blockq.protocol.errors import SetupError
 
@@ -12,6 +12,7 @@ def setting(
     help: str,
     *,
     minimum: float | None = None,
+    maximum: float | None = None,
     choices: tuple[str, ...] = (),
     secret: bool = False,
 ) -> Any:
@@ -19,7 +20,7 @@ def setting(
 
     `choices` is for those that come from a table, and so cannot be written as a Literal.
     """
-    metadata = {"help": help, "minimum": minimum, "choices": choices, "secret": secret}
+    metadata = {"help": help, "range": (minimum, maximum), "choices": choices, "secret": secret}
     return field(default=default, repr=not secret, metadata=metadata)
 
 
@@ -35,15 +36,22 @@ def choices(declared: Field[Any]) -> tuple[str, ...]:
     return get_args(kind(declared)) if get_origin(kind(declared)) is Literal else listed
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass_transform(frozen_default=True, kw_only_default=True)
 class Settings:
-    """A group of settings. Their types are str, int, float, bool or a Literal, or None."""
+    """A group of settings, as a frozen dataclass. Each is a str, number, bool, Literal or None."""
+
+    __dataclass_fields__: ClassVar[dict[str, Field[Any]]]
+
+    def __init_subclass__(cls) -> None:
+        dataclass(frozen=True, kw_only=True)(cls)
 
     def __post_init__(self) -> None:
         for declared in fields(self):
-            value, minimum = getattr(self, declared.name), declared.metadata["minimum"]
+            value, (minimum, maximum) = getattr(self, declared.name), declared.metadata["range"]
             flag = "--" + declared.name.replace("_", "-")
             if minimum is not None and value is not None and not minimum <= value < float("inf"):
                 raise SetupError(f"{flag} must be at least {minimum:g}, not {value}")
+            if maximum is not None and value is not None and value > maximum:
+                raise SetupError(f"{flag} must be at most {maximum:g}, not {value}")
             if (allowed := choices(declared)) and value not in (*allowed, declared.default):
                 raise SetupError(f"{flag} must be one of {', '.join(allowed)}, not {value!r}")

@@ -1,6 +1,5 @@
 """Settings of a worker's engine."""
 
-from dataclasses import dataclass
 from typing import Literal
 
 import msgspec
@@ -18,7 +17,6 @@ def is_echo(model: str) -> bool:
     return model.partition("/")[0] == ECHO_MODEL
 
 
-@dataclass(frozen=True, kw_only=True)
 class EngineSettings(Settings):
     model: str = setting(
         DEFAULT_MODEL,
@@ -57,7 +55,7 @@ class EngineSettings(Settings):
         "auto", "`fp8` halves the KV cache's bytes for each token; on a GPU that has FP8"
     )
     gpu_share: float = setting(
-        1.0, "the part of its GPU's memory that a worker may take, up to 1", minimum=0
+        1.0, "the part of its GPU's memory that a worker may take, up to 1", minimum=0, maximum=1
     )
     step_tokens: int | None = setting(None, "tokens computed in one step at most", minimum=1)
     max_sequences: int | None = setting(None, "sequences that run together at most", minimum=1)
@@ -81,8 +79,6 @@ class EngineSettings(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.gpu_share > 1:
-            raise SetupError(f"--gpu-share must be at most 1, not {self.gpu_share:g}")
         if self.adapters and (self.upstream or is_echo(self.model)):
             raise SetupError("--lora needs a model that the worker runs itself")
         for name in self.aliases:

@@ -1,17 +1,17 @@
 """Settings of the HTTP gateway and of the job runner."""
 
 import socket
-from dataclasses import dataclass
 from ipaddress import ip_address
 
 from blockq.protocol.errors import SetupError
 from blockq.settings.declare import Settings, setting
 
 
-@dataclass(frozen=True, kw_only=True)
 class GatewaySettings(Settings):
     host: str = setting("127.0.0.1", "address to listen on")
-    port: int = setting(8000, "port of the HTTP gateway; 0 picks a free one", minimum=0)
+    port: int = setting(
+        8000, "port of the HTTP gateway; 0 picks a free one", minimum=0, maximum=65535
+    )
     api_keys: str | None = setting(
         None, "`TENANT:KEY` or `KEY`, with commas between; they guard all but /health", secret=True
     )
@@ -53,11 +53,6 @@ class GatewaySettings(Settings):
         minimum=0.1,
     )
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.port > 65535:
-            raise SetupError(f"--port must be at most 65535, not {self.port}")
-
     def check_exposure(self) -> None:
         """Raises SetupError if other machines could use the queue, and nobody has said they may."""
         if self.auth and not listed(self.api_keys) and not _is_loopback(self.host):
@@ -68,7 +63,6 @@ class GatewaySettings(Settings):
             )
 
 
-@dataclass(frozen=True, kw_only=True)
 class JobsSettings(Settings):
     webhook_hosts: str | None = setting(
         None, "`HOST` or `HOST:PORT`, with commas between, that webhooks may go to; none by default"

@@ -1,6 +1,5 @@
 """Settings of the queue itself: where it is, and how its roles use it."""
 
-from dataclasses import dataclass
 from typing import Literal
 
 from blockq.settings.declare import Settings, setting
@@ -8,7 +7,6 @@ from blockq.settings.declare import Settings, setting
 DEFAULT_REDIS = "redis://localhost:6379"
 
 
-@dataclass(frozen=True, kw_only=True)
 class QueueSettings(Settings):
     redis: str | None = setting(
         None,
@@ -19,7 +17,6 @@ class QueueSettings(Settings):
     queue: str = setting("default", "name of the queue")
 
 
-@dataclass(frozen=True, kw_only=True)
 class AggregatorSettings(Settings):
     window_ms: float = setting(20.0, "longest wait for more requests to sort with", minimum=0)
     buffer_size: int = setting(1024, "requests that are sorted together at most", minimum=1)
@@ -30,7 +27,6 @@ class AggregatorSettings(Settings):
     )
 
 
-@dataclass(frozen=True, kw_only=True)
 class WorkerSettings(Settings):
     lease_seconds: float = setting(
         15.0, "silence after which a worker's blocks go to another", minimum=0.5
@@ -43,7 +39,6 @@ class WorkerSettings(Settings):
     )
 
 
-@dataclass(frozen=True, kw_only=True)
 class SharingSettings(Settings):
     extra_model: bool = setting(
         False, "serve this model beside the queue's first one, for the requests that name it"

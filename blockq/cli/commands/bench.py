@@ -13,19 +13,19 @@ from blockq.bench.peers import find_drivers
 from blockq.bench.workloads import DEFAULT_SHAPES, SHAPES
 from blockq.cli.backends import Private
 from blockq.cli.commands.requests import request_fields
-from blockq.cli.commands.up import add_pipeline_settings, read_plan, say_default_model
+from blockq.cli.commands.up import read_plan, say_default_model
 from blockq.cli.output import print_text
-from blockq.cli.parser import Arguments, Command, Parser
+from blockq.cli.parser import Arguments, Only, Positional, command
 from blockq.cli.rows import open_rows
 from blockq.cli.signals import interrupt_on_sigterm
 from blockq.protocol.errors import SetupError
-from blockq.protocol.fields import PROMPT_FIELDS, with_role
+from blockq.protocol.fields import FIELDS, PROMPT_FIELDS, with_role
 from blockq.settings.bench import BenchSettings
 from blockq.settings.commands import ChatSettings, InputSettings, RequestSettings
 from blockq.settings.extras import missing_extra, require_extra
 from blockq.settings.queue import QueueSettings
 from blockq.settings.variables import flag
-from blockq.supervisor.plan import Plan
+from blockq.supervisor.plan import GROUPS, Plan
 
 log = logging.getLogger(__name__)
 
@@ -33,22 +33,21 @@ _NOT_TIMED = (*PROMPT_FIELDS, *with_role("address"), "model", "prefix")
 _OF_FILES = (InputSettings, RequestSettings, ChatSettings)
 
 
-def _configure(parser: Parser) -> None:
-    parser.add_positional(
+@command(
+    Positional(
         "sources",
-        nargs="*",
-        metavar="WORKLOAD",
-        help=f"whatever `blockq run` reads, or a shape to make up: {', '.join(SHAPES)} "
+        "WORKLOAD",
+        "*",
+        f"whatever `blockq run` reads, or a shape to make up: {', '.join(SHAPES)} "
         f"(default: {' '.join(DEFAULT_SHAPES)})",
-    )
-    parser.add_settings(BenchSettings)
-    parser.add_settings(InputSettings)
-    parser.add_settings(RequestSettings, without=_NOT_TIMED)
-    parser.add_settings(ChatSettings)
-    add_pipeline_settings(parser)
-
-
-def _bench(arguments: Arguments) -> int:
+    ),
+    BenchSettings,
+    InputSettings,
+    Only(RequestSettings, FIELDS.keys() - _NOT_TIMED),
+    ChatSettings,
+    *GROUPS.values(),
+)
+def bench_command(arguments: Arguments) -> int:
     interrupt_on_sigterm()
     settings, plan = arguments.read(BenchSettings), _plan(arguments)
     drivers = find_drivers(settings)
@@ -92,6 +91,3 @@ def _plan(arguments: Arguments) -> Plan:
         # Its workers must not take the requests of a queue that is in use.
         return replace(plan, queue=replace(plan.queue, queue=f"bench-{os.urandom(4).hex()}"))
     return plan
-
-
-BENCH = Command(_configure, _bench)

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 from blockq.cli.connect import open_link
 from blockq.cli.output import print_json
-from blockq.cli.parser import Arguments, Command, Parser
+from blockq.cli.parser import Arguments, Positional, command
 from blockq.protocol.errors import SetupError
 from blockq.settings.commands import DeadSettings
 from blockq.store.queue import dead
@@ -13,13 +13,12 @@ from blockq.store.queue import dead
 log = logging.getLogger(__name__)
 
 
-def _configure(parser: Parser) -> None:
-    parser.add_positional("action", choices=("list", "retry", "drop"))
-    parser.add_positional("ids", nargs="*", metavar="ID", help="with none, `retry` retries all")
-    parser.add_settings(DeadSettings)
-
-
-def _dead(arguments: Arguments) -> int:
+@command(
+    Positional("action", choices=("list", "retry", "drop")),
+    Positional("ids", "ID", "*", "with none, `retry` retries all"),
+    DeadSettings,
+)
+def dead_command(arguments: Arguments) -> int:
     link, ids = open_link(arguments), arguments.ids
     link.retry(link.touch)
     if arguments.action == "list":
@@ -43,6 +42,3 @@ def _dead(arguments: Arguments) -> int:
             log.error("no such dead letter, or its id is in use", extra={"request_id": request_id})
             status = 1
     return status
-
-
-DEAD = Command(_configure, _dead)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from blockq.cli.connect import open_link
 from blockq.cli.output import print_text
-from blockq.cli.parser import Arguments, Command, Parser
+from blockq.cli.parser import Arguments, Only, Positional, command
 from blockq.monitor.outages import operator_words
 from blockq.protocol.errors import Unavailable
 from blockq.settings.http import GatewaySettings, JobsSettings
@@ -51,13 +51,12 @@ _CHECKS: dict[str, Callable[[Arguments], bool]] = {
 }
 
 
-def _configure(parser: Parser) -> None:
-    parser.add_positional("role", choices=_CHECKS)
-    parser.add_settings(GatewaySettings, only=("host", "port"))
-    parser.add_settings(JobsSettings, only=("rq_redis",))
-
-
-def _health(arguments: Arguments) -> int:
+@command(
+    Positional("role", choices=_CHECKS),
+    Only(GatewaySettings, ["host", "port"]),
+    Only(JobsSettings, ["rq_redis"]),
+)
+def health_command(arguments: Arguments) -> int:
     try:
         alive = _CHECKS[arguments.role](arguments)
         verdict = "ok" if alive else f"no `blockq {arguments.role}` on this host is at work"
@@ -65,6 +64,3 @@ def _health(arguments: Arguments) -> int:
         alive, verdict = False, operator_words(error)
     print_text(verdict)
     return 0 if alive else 1
-
-
-HEALTH = Command(_configure, _health)

@@ -4,7 +4,7 @@ import logging
 
 from blockq.cli.connect import open_link
 from blockq.cli.output import print_json
-from blockq.cli.parser import Arguments, Command, Parser
+from blockq.cli.parser import Arguments, Positional, command
 from blockq.protocol.errors import SetupError, shown
 from blockq.store.keys import extra_partition
 from blockq.store.queue.models import read_catalog, remove_model
@@ -18,12 +18,11 @@ _KEPT_BY = {
 }
 
 
-def _configure(parser: Parser) -> None:
-    parser.add_positional("action", choices=("list", "rm"))
-    parser.add_positional("name", nargs="?", metavar="NAME", help="of the extra model to remove")
-
-
-def _model(arguments: Arguments) -> int:
+@command(
+    Positional("action", choices=("list", "rm")),
+    Positional("name", "NAME", "?", "of the extra model to remove"),
+)
+def model_command(arguments: Arguments) -> int:
     link = open_link(arguments)
     catalog = link.retry(lambda: read_catalog(link))
     if arguments.action == "list":
@@ -41,6 +40,3 @@ def _model(arguments: Arguments) -> int:
         raise SetupError(f"the model {name!r} {_KEPT_BY[cause]}")
     log.info("removed %r", name)
     return 0
-
-
-MODEL = Command(_configure, _model)

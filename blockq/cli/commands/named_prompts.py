@@ -4,7 +4,7 @@ import logging
 
 from blockq.cli.connect import open_client
 from blockq.cli.output import print_text
-from blockq.cli.parser import Arguments, Command, Parser
+from blockq.cli.parser import Arguments, Positional, command
 from blockq.producer.tables.read.source import read_text
 from blockq.protocol.errors import SetupError, shown
 from blockq.settings.commands import EncodingSettings
@@ -14,16 +14,13 @@ log = logging.getLogger(__name__)
 _USAGE = {"add": ["NAME", "FILE"], "list": [], "show": ["NAME"], "rm": ["NAME"]}
 
 
-def _configure(parser: Parser) -> None:
-    parser.usage = "blockq prompt add NAME FILE | list | show NAME | rm NAME [flags]"
-    parser.add_positional("action", choices=_USAGE)
-    parser.add_positional(
-        "words", nargs="*", metavar="NAME FILE", help="FILE `-` is standard input"
-    )
-    parser.add_settings(EncodingSettings)
-
-
-def _prompt(arguments: Arguments) -> int:
+@command(
+    Positional("action", choices=_USAGE),
+    Positional("words", "NAME FILE", "*", "FILE `-` is standard input"),
+    EncodingSettings,
+    usage="blockq prompt add NAME FILE | list | show NAME | rm NAME [flags]",
+)
+def prompt_command(arguments: Arguments) -> int:
     action, words = arguments.action, arguments.words
     if len(words) != len(_USAGE[action]):
         raise SetupError(f"usage: blockq prompt {' '.join([action, *_USAGE[action]])}")
@@ -40,6 +37,3 @@ def _prompt(arguments: Arguments) -> int:
         elif not (action == "rm" and client.remove_prompt(words[0])):
             raise SetupError(f"no prompt is named {shown(words[0])}; see `blockq prompt list`")
     return 0
-
-
-PROMPT = Command(_configure, _prompt)

@@ -6,7 +6,7 @@ from typing import Any
 
 from blockq.cli.connect import open_client
 from blockq.cli.output import print_json, print_text
-from blockq.cli.parser import Arguments, Command, Parser
+from blockq.cli.parser import Arguments, Positional, command
 from blockq.producer.sdk.client import Handle
 from blockq.producer.tables.prompts.chats import with_chat
 from blockq.producer.tables.prompts.fields import cell_value
@@ -38,14 +38,13 @@ def chat_settings(arguments: Arguments) -> ChatSettings:
     return ChatSettings(chat=given.chat, system=text_or_file("--system", given.system))
 
 
-def _configure_submit(parser: Parser) -> None:
-    parser.add_positional("text", nargs="?", metavar="PROMPT", help="`-` reads standard input")
-    parser.add_settings(SubmitSettings)
-    parser.add_settings(RequestSettings)
-    parser.add_settings(ChatSettings)
-
-
-def _submit(arguments: Arguments) -> int:
+@command(
+    Positional("text", "PROMPT", "?", "`-` reads standard input"),
+    SubmitSettings,
+    RequestSettings,
+    ChatSettings,
+)
+def submit_command(arguments: Arguments) -> int:
     fields = request_fields(arguments)
     if arguments.text is not None:
         if not fields.keys().isdisjoint(("prompt", *POOLED_FIELDS)):
@@ -67,12 +66,8 @@ def _standard_input() -> str:
         return file.read()
 
 
-def _configure_result(parser: Parser) -> None:
-    parser.add_positional("id", metavar="ID")
-    parser.add_settings(ResultSettings)
-
-
-def _result(arguments: Arguments) -> int:
+@command(Positional("id", "ID"), ResultSettings)
+def result_command(arguments: Arguments) -> int:
     with open_client(arguments) as client:
         return _show(client.handle(arguments.id), arguments.read(ResultSettings))
 
@@ -102,7 +97,8 @@ def print_stream(handle: Handle, timeout: float | None = None) -> Result:
     return handle.result()
 
 
-def _cancel(arguments: Arguments) -> int:
+@command(Positional("ids", "ID", "+"))
+def cancel_command(arguments: Arguments) -> int:
     status = 0
     with open_client(arguments) as client:
         for handle in map(client.handle, arguments.ids):
@@ -122,12 +118,3 @@ def _cancel(arguments: Arguments) -> int:
             if not (ended and ended.status == "cancelled"):
                 status = 1
     return status
-
-
-def _configure_cancel(parser: Parser) -> None:
-    parser.add_positional("ids", nargs="+", metavar="ID")
-
-
-SUBMIT = Command(_configure_submit, _submit)
-RESULT = Command(_configure_result, _result)
-CANCEL = Command(_configure_cancel, _cancel)

@@ -1,14 +1,15 @@
 """Each role as a process of its own."""
 
 from blockq.cli.connect import open_link, queue_settings
-from blockq.cli.parser import Arguments, Command, Parser
+from blockq.cli.parser import Arguments, command
 from blockq.cli.signals import stop_on_signals
 from blockq.settings.engine import EngineSettings
 from blockq.settings.http import GatewaySettings, JobsSettings
 from blockq.settings.queue import AggregatorSettings, SharingSettings, WorkerSettings
 
 
-def _aggregate(arguments: Arguments) -> int:
+@command(AggregatorSettings)
+def aggregator_command(arguments: Arguments) -> int:
     stop = stop_on_signals()
     from blockq.aggregator.service import run_aggregator
 
@@ -16,13 +17,8 @@ def _aggregate(arguments: Arguments) -> int:
     return 0
 
 
-def _configure_worker(parser: Parser) -> None:
-    parser.add_settings(EngineSettings)
-    parser.add_settings(WorkerSettings)
-    parser.add_settings(SharingSettings)
-
-
-def _work(arguments: Arguments) -> int:
+@command(EngineSettings, WorkerSettings, SharingSettings)
+def worker_command(arguments: Arguments) -> int:
     stop = stop_on_signals()
     from blockq.worker.service import run_worker
 
@@ -31,7 +27,8 @@ def _work(arguments: Arguments) -> int:
     return 0
 
 
-def _serve(arguments: Arguments) -> int:
+@command(GatewaySettings)
+def serve_command(arguments: Arguments) -> int:
     stop = stop_on_signals()
     from blockq.producer.gateway.server import run_gateway
 
@@ -39,15 +36,10 @@ def _serve(arguments: Arguments) -> int:
     return 0
 
 
-def _run_jobs(arguments: Arguments) -> int:
+@command(JobsSettings)
+def jobs_command(arguments: Arguments) -> int:
     stop = stop_on_signals()
     from blockq.producer.runner.service import run_jobs
 
     run_jobs(queue_settings(arguments), arguments.read(JobsSettings), stop)
     return 0
-
-
-AGGREGATOR = Command(lambda parser: parser.add_settings(AggregatorSettings), _aggregate)
-WORKER = Command(_configure_worker, _work)
-SERVE = Command(lambda parser: parser.add_settings(GatewaySettings), _serve)
-JOBS = Command(lambda parser: parser.add_settings(JobsSettings), _run_jobs)

@@ -10,10 +10,10 @@ from typing import Any
 
 from blockq.cli.backends import Private, Shared
 from blockq.cli.commands.requests import chat_settings, print_stream, request_fields
-from blockq.cli.commands.up import add_pipeline_settings, read_plan, say_default_model
+from blockq.cli.commands.up import read_plan, say_default_model
 from blockq.cli.dry_run import dry_run
 from blockq.cli.output import print_json, print_text
-from blockq.cli.parser import Arguments, Command, Parser
+from blockq.cli.parser import Arguments, Positional, command
 from blockq.cli.progress import progress, summarise
 from blockq.cli.rows import read_rows
 from blockq.cli.signals import interrupt_on_sigterm
@@ -47,22 +47,21 @@ _OF_ONE_ROW = (*PROMPT_FIELDS, "id")
 _CHOOSE_THE_WEIGHTS = ("lora", "upstream", "quantize", "dtype")
 
 
-def _configure(parser: Parser) -> None:
-    parser.add_positional(
+@command(
+    Positional(
         "file",
-        nargs="*",
-        metavar="FILE",
-        help="JSONL, OpenAI Batch JSONL, CSV, TSV, JSON, text, Parquet, Arrow or xlsx; a folder, "
+        "FILE",
+        "*",
+        "JSONL, OpenAI Batch JSONL, CSV, TSV, JSON, text, Parquet, Arrow or xlsx; a folder, "
         "glob or URL of them; or `-` for stdin",
-    )
-    parser.add_settings(InputSettings)
-    parser.add_settings(OutputSettings)
-    parser.add_settings(RequestSettings)
-    parser.add_settings(ChatSettings)
-    add_pipeline_settings(parser)
-
-
-def _run(arguments: Arguments) -> int:
+    ),
+    InputSettings,
+    OutputSettings,
+    RequestSettings,
+    ChatSettings,
+    *GROUPS.values(),
+)
+def run_command(arguments: Arguments) -> int:
     interrupt_on_sigterm()
     fields, settings = request_fields(arguments), arguments.read(InputSettings)
     if not arguments.read(QueueSettings).redis:
@@ -185,6 +184,3 @@ def _backend(arguments: Arguments, fields: dict[str, Any], cleanup: ExitStack) -
     if plan.engine.lora:
         log.info("a row picks an adapter by its `model`; for all rows, give its folder as --model")
     return Private(plan, cleanup)
-
-
-RUN = Command(_configure, _run)

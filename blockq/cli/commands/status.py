@@ -12,7 +12,7 @@ from rich.text import Text
 from blockq.cli.connect import queue_settings
 from blockq.cli.logs import escaped
 from blockq.cli.output import print_json, print_text
-from blockq.cli.parser import Arguments, Command
+from blockq.cli.parser import Arguments, command
 from blockq.cli.signals import interrupt_on_sigterm
 from blockq.cli.status_view import status_view
 from blockq.monitor.outages import operator_words
@@ -27,7 +27,8 @@ _PIPE_WIDTH = 1000  # so that `grep` finds each sentence on one line
 _ANSWER_SECONDS = 3  # a reading takes milliseconds
 
 
-def _status(arguments: Arguments) -> int:
+@command(StatusSettings)
+def status_command(arguments: Arguments) -> int:
     link, settings = _impatient_link(arguments), arguments.read(StatusSettings)
     interrupt_on_sigterm()
     try:
@@ -78,6 +79,3 @@ def _outage(error: Unavailable) -> Text:
 def _plain(status: Status) -> str:
     lines = Console(width=_PIPE_WIDTH).render_lines(status_view(status), pad=False)
     return "\n".join("".join(part.text for part in line).rstrip() for line in lines)
-
-
-STATUS = Command(lambda parser: parser.add_settings(StatusSettings), _status)

@@ -4,7 +4,7 @@ import logging
 import shlex
 from dataclasses import replace
 
-from blockq.cli.parser import Arguments, Command, Parser
+from blockq.cli.parser import Arguments, command
 from blockq.cli.signals import interrupt_on_sigterm
 from blockq.settings.commands import LogSettings, StorageSettings
 from blockq.settings.engine import DEFAULT_MODEL, EngineSettings
@@ -16,14 +16,8 @@ from blockq.supervisor.plan import GROUPS, Plan
 log = logging.getLogger(__name__)
 
 
-def add_pipeline_settings(parser: Parser) -> None:
-    for group in GROUPS.values():
-        parser.add_settings(group)
-
-
 def read_plan(arguments: Arguments) -> Plan:
-    plan = Plan.read(arguments.read)
-    return replace(plan, log=arguments.read(LogSettings))
+    return replace(Plan.read(arguments.read), log=arguments.read(LogSettings))
 
 
 def say_default_model(arguments: Arguments) -> None:
@@ -31,14 +25,8 @@ def say_default_model(arguments: Arguments) -> None:
         log.info("using the default model, %s; --model chooses another", DEFAULT_MODEL)
 
 
-def _configure(parser: Parser) -> None:
-    parser.add_settings(StorageSettings)
-    parser.add_settings(GatewaySettings)
-    add_pipeline_settings(parser)
-    parser.add_settings(JobsSettings)
-
-
-def _up(arguments: Arguments) -> int:
+@command(StorageSettings, GatewaySettings, *GROUPS.values(), JobsSettings)
+def up_command(arguments: Arguments) -> int:
     interrupt_on_sigterm()
     gateway = arguments.read(GatewaySettings)
     gateway.check_exposure()  # the gateway would too, but only once the workers have started
@@ -60,6 +48,3 @@ def _up(arguments: Arguments) -> int:
     except KeyboardInterrupt:
         log.info("stopped")
     return 0
-
-
-UP = Command(_configure, _up)

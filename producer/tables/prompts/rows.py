@@ -157,9 +157,6 @@ class Rows:
         if self.batch:
             self.fields |= {"n", "logprobs", "labels", "metadata", *in_bodies}
 
-    def __len__(self) -> int:
-        return self.count
-
     def __iter__(self) -> Iterator[Row]:
         for number, record in enumerate(self.records(), 1):
             row = Row(str(number), record.line, record.place)

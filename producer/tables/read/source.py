@@ -122,7 +122,10 @@ class Source:
         """Of a pipe, which has no path to be known by."""
         assert self._copy
         self._copy.seek(0)
-        return hashlib.file_digest(self._copy, "sha256").digest()  # type: ignore[arg-type]
+        content = hashlib.sha256()
+        while block := self._copy.read(1 << 20):
+            content.update(block)
+        return content.digest()
 
     def _copy_unless_regular(self, origin: str | bytes) -> IO[bytes] | None:
         if isinstance(origin, bytes):
@@ -147,20 +150,26 @@ class Source:
 class _Unchanged(io.FileIO):
     """Looks at the file after each read, so that no byte of a later version gets through."""
 
-    read, readall = io.RawIOBase.read, io.RawIOBase.readall  # FileIO's own pass `readinto` by
-
     def __init__(self, path: str | bytes, saved: os.stat_result, name: str) -> None:
         super().__init__(path)
         self._saved, self._name = saved, name
 
     def readinto(self, buffer: Any) -> int:
         count = super().readinto(buffer)
+        self._check()
+        return count
+
+    def readall(self) -> bytes:
+        content = super().readall()
+        self._check()
+        return content
+
+    def _check(self) -> None:
         now, saved = os.fstat(self.fileno()), self._saved
         same = (now.st_size, now.st_mtime_ns) == (saved.st_size, saved.st_mtime_ns)
         # A copy can keep those two, but not ctime. A file that has lost its name is as it was.
         if not same or (now.st_nlink and now.st_ctime_ns != saved.st_ctime_ns):
             raise _changed(self._name)
-        return count
 
 
 def _choose_encoding(file: IO[bytes], name: str, given: str | None) -> Encoding:
