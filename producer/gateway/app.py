@@ -12,9 +12,9 @@ from starlette.responses import Response
 from starlette.types import ASGIApp
 
 from blockq.producer.gateway.backend import Backend
-from blockq.producer.gateway.dashboard import routes as monitor
-from blockq.producer.gateway.guard import Guard, parse_keys
-from blockq.producer.gateway.routes import batches, completions, embeddings, files, responses
+from blockq.producer.gateway.dashboard import routes as dashboard
+from blockq.producer.gateway.guard import Guard
+from blockq.producer.gateway.routes import batches, files, inference, responses
 from blockq.producer.gateway.wire import EXPECTED, Refusal, error_response, json_response
 from blockq.producer.openai.calls import Json
 from blockq.protocol.errors import Code, shown
@@ -44,17 +44,15 @@ def build_app(backend: Backend) -> ASGIApp:
     for router in routers(backend):
         app.include_router(router)
 
-    settings = backend.settings
-    guarded = Guard(app, settings, parse_keys(settings.api_keys))
-    if origins := listed(settings.allowed_origins):
+    guarded = Guard(app, backend.settings)
+    if origins := listed(backend.settings.allowed_origins):
         return CORSMiddleware(guarded, origins, allow_methods=["*"], allow_headers=["*"])
     return guarded
 
 
 def routers(backend: Backend) -> list[APIRouter]:
-    makers = [completions.router, responses.router, embeddings.router]
-    makers += [_about, files.router, batches.router]
-    return [*(make(backend) for make in makers), monitor.router(backend.link)]
+    makers = [inference.router, responses.router, _about, files.router, batches.router]
+    return [*(make(backend) for make in makers), dashboard.router(backend.link)]
 
 
 def _about(backend: Backend) -> APIRouter:

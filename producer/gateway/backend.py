@@ -46,11 +46,6 @@ class Backend:
         self._cancelling = ThreadPoolExecutor(2, "blockq-cancel")
         self._retry_until = float("inf")
 
-    @property
-    def model(self) -> str | None:
-        """The default one, once a worker has said."""
-        return self.catalog.default_name or None
-
     def close(self) -> None:
         """Finish the cancels, which need the core open. They share one wait for an absent Redis."""
         self._retry_until = time.monotonic() + _CANCEL_SECONDS
@@ -120,11 +115,8 @@ class Backend:
 
     async def model_name(self, request: Request | None = None) -> str:
         """For the reply to that request."""
-        if not self.answering(request):
+        if not self.catalog.answering(request):
             await self.look()
-        return self.answering(request)
-
-    def answering(self, request: Request | None) -> str:
         return self.catalog.answering(request)
 
     def patience(self, started: float, request: Request | None) -> float:

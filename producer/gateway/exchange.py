@@ -3,7 +3,6 @@
 import asyncio
 import os
 import time
-from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from blockq.producer.gateway.backend import Backend
+from blockq.producer.gateway.streams import EventStream
 from blockq.producer.gateway.wire import Refusal, error_response, json_response
 from blockq.producer.openai.calls import Call, Json, check_expansion
 from blockq.producer.openai.tenants import within_tenant
@@ -18,24 +18,17 @@ from blockq.producer.sdk.core import succeeded
 from blockq.producer.sdk.sender import Outgoing
 from blockq.producer.sdk.ticket import Ticket
 from blockq.protocol.errors import BlockqError
-from blockq.protocol.fields import over_defaults
+from blockq.protocol.fields import Priority, over_defaults
 from blockq.protocol.result import Result
 
-DELIVERED_TTL = 600  # for a result that nobody but its call is going to ask for
-
+_PRIVATE_TTL = 600
 _STOPPING = "the gateway is stopping, and has given up the call; send it again"
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
 
 
-def identify(call: Call, random_id: str) -> tuple[str, Json, str]:
-    """The reply's id, and the `defaults` and the `caller` for `requests_of`."""
-    if (chosen := call.requests[0].get("id")) is not None:
-        return Outgoing.of({"prompt": "-", "id": chosen}).id, {}, os.urandom(8).hex()
-    return random_id, {} if "webhook" in call.requests[0] else {"ttl": DELIVERED_TTL}, ""
+def is_private(call: Call) -> bool:
+    """Whether nobody but the call itself is going to ask for its results."""
+    background = call.settings.get("background")
+    return not background and call.requests[0].keys().isdisjoint(("id", "webhook"))
 
 
 def requests_of(
@@ -43,12 +36,14 @@ def requests_of(
     call: Call,
     reply_id: str,
     tenant: str | None,
-    defaults: Json,
-    caller: str = "",
+    priority: Priority = "interactive",
 ) -> list[Outgoing]:
     """Raises InvalidRequest."""
     settings, several = backend.settings, len(call.requests) > 1
-    defaults = backend.request_defaults("interactive") | defaults
+    defaults = backend.request_defaults(priority)
+    if is_private(call):
+        defaults["ttl"] = _PRIVATE_TTL
+    caller = os.urandom(8).hex() if "id" in call.requests[0] else ""  # others may choose it too
     base = f"{tenant}/{reply_id}" if tenant else reply_id
     requests: list[Outgoing] = []
     for index, given in enumerate(call.requests):
@@ -72,37 +67,6 @@ def send_all(backend: Backend, requests: Sequence[Outgoing]) -> list[Ticket]:
     return [backend.core.ticket(outgoing.id, outgoing) for outgoing in requests]
 
 
-class Outlet:
-    """A stream's headers wait for its first event, so that an early failure gets its status."""
-
-    def __init__(self, send: Send) -> None:
-        self._send = send
-        self.started = False
-
-    async def write(self, events: bytes, last: bool = False) -> None:
-        if not self.started:
-            self.started = True
-            start = {"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS}
-            await self._send(start)
-        await self._send({"type": "http.response.body", "body": events, "more_body": not last})
-
-
-class EventStream(ABC):
-    """An answer in server-sent events."""
-
-    @abstractmethod
-    async def follow(self, outlet: Outlet, position: int, ticket: Ticket) -> None:
-        """Pass on the pieces of the call's prompt number `position`."""
-
-    @abstractmethod
-    async def ending(self, results: Sequence[Result]) -> bytes:
-        """The last events."""
-
-    @abstractmethod
-    def failure(self, error: BlockqError) -> bytes:
-        """The last events, after a failure."""
-
-
 Whole = Callable[[Sequence[Result]], Awaitable[Json]]
 
 
@@ -116,24 +80,26 @@ class Exchange(Response):
         self.background = None  # FastAPI looks at this
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        answer, outlet = self._answer, Outlet(send)
-        follow = answer.follow if isinstance(answer, EventStream) else _await_result
-        work = [asyncio.ensure_future(follow(outlet, *pair)) for pair in enumerate(self._tickets)]
+        answer = self._answer
+        if isinstance(answer, EventStream):
+            work = answer.start(send, self._tickets)
+        else:
+            work = [asyncio.ensure_future(_await_result(ticket)) for ticket in self._tickets]
         gone = asyncio.ensure_future(receive())  # the body is read, so only a disconnect is left
         try:
             if not await self._finished(work, gone):
                 return
             results = [ticket.result for ticket in self._tickets if ticket.result]
             if isinstance(answer, EventStream):
-                await outlet.write(await answer.ending(results), last=True)
+                await answer.write(await answer.ending(results), last=True)
                 return
             response = json_response(await answer(results))
         except (BlockqError, asyncio.CancelledError) as cause:
             # Only the server cancels this task, and it does nothing more with it.
             stopped = Refusal(503, "unavailable", _STOPPING)
             error = cause if isinstance(cause, BlockqError) else stopped
-            if isinstance(answer, EventStream) and outlet.started:
-                await outlet.write(answer.failure(error), last=True)
+            if isinstance(answer, EventStream) and answer.started:
+                await answer.write(answer.failure(error), last=True)
                 return
             response = error_response(error)
         finally:
@@ -160,5 +126,5 @@ class Exchange(Response):
             self._backend.cancel_soon(unfinished)
 
 
-async def _await_result(_: Outlet, __: int, ticket: Ticket) -> None:
+async def _await_result(ticket: Ticket) -> None:
     succeeded(await ticket.wait_async())

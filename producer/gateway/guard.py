@@ -52,12 +52,13 @@ def parse_keys(text: str | None) -> dict[bytes, str]:
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, settings: GatewaySettings, tenants: dict[bytes, str]) -> None:
-        self._app, self._settings, self._tenants = app, settings, tenants
+    def __init__(self, app: ASGIApp, settings: GatewaySettings) -> None:
+        self._app, self._settings = app, settings
+        self._tenants = parse_keys(settings.api_keys)
         self._origins = set(listed(settings.allowed_origins))
         self._hosts = {name.lower() for name in listed(settings.allowed_hosts)}
         self._operators = set(listed(settings.operators))
-        if keyless := self._operators - {*tenants.values()}:
+        if keyless := self._operators - {*self._tenants.values()}:
             raise SetupError(
                 f"--operators names {shown(min(keyless))}, who has no key in --api-keys"
             )
@@ -69,6 +70,7 @@ class Guard:
         try:
             self._check_browser(headers)
             tenant = self._tenant(headers)
+            # Whose work the dashboard shows. None, without keys or for an operator, is everybody's.
             viewer = None if tenant in self._operators else tenant
             scope.setdefault("state", {}).update(tenant=tenant, viewer=viewer)
             receive = self._limited(scope["path"], headers, receive)

@@ -59,7 +59,7 @@ def error_response(error: Exception) -> Response:
 
 
 def json_response(
-    body: Json, status: int = 200, headers: Mapping[str, str] | None = None
+    body: object, status: int = 200, headers: Mapping[str, str] | None = None
 ) -> Response:
     return Response(msgspec.json.encode(body), status, headers, "application/json")
 
@@ -72,6 +72,12 @@ def whole_number(field: str, given: object, least: int, most: int) -> int:
         message = f"must be a whole number from {least} to {most}"
         raise bad_field(field, f"{message}, not {shown(given)}")
     return given
+
+
+def newest_first(request: Request) -> bool:
+    if (order := request.query_params.get("order", "desc")) not in ("asc", "desc"):
+        raise bad_field("order", f"must be 'asc' or 'desc', not {shown(order)}")
+    return order == "desc"
 
 
 def page(request: Request, items: Iterable[Json], default_limit: int, most: int) -> Json:

@@ -36,7 +36,7 @@ def test_browser_is_refused_with_a_page(services):
 
 def test_operator_needs_a_key():
     with pytest.raises(SetupError, match="--operators names 'eve'"):
-        Guard(None, GatewaySettings(operators="ann,eve"), parse_keys(KEYS))
+        Guard(None, GatewaySettings(api_keys=KEYS, operators="ann,eve"))
 
 
 def test_key_names_the_tenant_and_keeps_request_ids_apart(services, gate):

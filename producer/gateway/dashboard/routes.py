@@ -11,9 +11,9 @@ from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from blockq.monitor.metrics import render_metrics
-from blockq.monitor.outages import public_words
 from blockq.producer.gateway.dashboard.panels import dashboard_state, dead_letter_excerpts
-from blockq.protocol.errors import BlockqError
+from blockq.producer.gateway.wire import json_response
+from blockq.protocol.errors import InvalidRequest
 from blockq.store.link import Link
 from blockq.store.queue.dead import retry as retry_letter
 
@@ -40,25 +40,25 @@ def router(link: Link) -> APIRouter:
 
     @routes.get("/metrics")
     def metrics(request: Request) -> Response:
-        return Response(render_metrics(link, _tenant(request)), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        content = render_metrics(link, request.state.viewer)
+        return Response(content, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     @routes.get("/dashboard/state")
     def state(request: Request) -> Response:
-        return _json(lambda: dashboard_state(link, _tenant(request)))
+        return json_response(dashboard_state(link, request.state.viewer), headers=_HEADERS)
 
     @routes.get("/dashboard/dead")
     def dead(request: Request) -> Response:
-        return _json(lambda: dead_letter_excerpts(link, _tenant(request)))
+        return json_response(dead_letter_excerpts(link, request.state.viewer), headers=_HEADERS)
 
     @routes.post("/dashboard/retry")
     async def retry(request: Request) -> Response:
         try:
             chosen = msgspec.json.decode(await request.body(), type=_Retry).id
         except (msgspec.DecodeError, UnicodeError) as error:
-            return _reply(400, {"error": {"message": f"the body is not valid: {error}"}})
-        return await asyncio.to_thread(
-            _json, lambda: {"retried": retry_letter(link, chosen, _tenant(request))}
-        )
+            raise InvalidRequest(f"the body is not valid: {error}") from None
+        retried = await asyncio.to_thread(retry_letter, link, chosen, request.state.viewer)
+        return json_response({"retried": retried}, headers=_HEADERS)
 
     for asset in _STATIC.iterdir():
         if kind := _TYPES.get(asset.name.rpartition(".")[2]):
@@ -78,20 +78,3 @@ def refusal_page(status: int, message: str) -> Response:
 
 def _serving(content: bytes, kind: str) -> Callable[[], Response]:
     return lambda: Response(content, media_type=kind, headers=_HEADERS)
-
-
-def _tenant(request: Request) -> str | None:
-    """Whose work the caller may see. None, for everybody's, without keys or for an operator."""
-    viewer: str | None = request.state.viewer
-    return viewer
-
-
-def _json(read: Callable[[], object]) -> Response:
-    try:
-        return _reply(200, read())
-    except BlockqError as error:
-        return _reply(503, {"error": {"message": public_words(error)}})
-
-
-def _reply(status: int, body: object) -> Response:
-    return Response(msgspec.json.encode(body), status, _HEADERS, "application/json")

@@ -103,7 +103,7 @@ async def _new_batch(backend: Backend, request: Request) -> Batch:
         metadata=given.metadata,
         defaults=backend.request_defaults(given.priority),
         forced={"tenant": tenant} if tenant else {},
-        model=backend.model,
+        model=backend.catalog.default_name or None,
     )
 
 

@@ -13,7 +13,14 @@ from starlette.responses import Response, StreamingResponse
 from blockq.producer.gateway.backend import Backend
 from blockq.producer.gateway.guard import owner
 from blockq.producer.gateway.upload import Upload
-from blockq.producer.gateway.wire import Refusal, json_response, not_found, page, whole_number
+from blockq.producer.gateway.wire import (
+    Refusal,
+    json_response,
+    newest_first,
+    not_found,
+    page,
+    whole_number,
+)
 from blockq.producer.openai.calls import Json
 from blockq.protocol.errors import BlockqError, Code, bad_field, shown
 from blockq.protocol.request import unknown_field
@@ -42,13 +49,11 @@ def router(backend: Backend) -> APIRouter:
 
     @routes.get("")
     async def list_files(request: Request) -> Response:
-        query = request.query_params
-        order, purpose = query.get("order", "desc"), query.get("purpose")
-        if order not in ("asc", "desc"):
-            raise bad_field("order", f"must be 'asc' or 'desc', not {shown(order)}")
+        after, purpose = request.query_params.get("after"), request.query_params.get("purpose")
+        backwards = newest_first(request)
 
         def read() -> Json:
-            found = files.of(owner(request), query.get("after"), order == "desc")
+            found = files.of(owner(request), after, backwards)
             wanted = (_described(file) for file in found if purpose in (None, file.purpose))
             return page(request, wanted, 10_000, 10_000)
 
@@ -92,10 +97,8 @@ async def find_file(backend: Backend, request: Request, file_id: str) -> File:
 async def check_quota(backend: Backend, request: Request, more: int = 0) -> None:
     """Raises unless the caller's files, and `more` bytes, are within the quota."""
     megabytes = backend.settings.max_stored_mb
-    if (
-        more + await backend.call(lambda: stored_bytes(backend.link, owner(request)))
-        > megabytes * 2**20
-    ):
+    stored = await backend.call(lambda: stored_bytes(backend.link, owner(request)))
+    if stored + more > megabytes * 2**20:
         message = (
             f"this would take the files of tenant {shown(owner(request))} over the quota of "
             f"{megabytes:g} MiB (--max-stored-mb): delete files, or wait for batches to end"

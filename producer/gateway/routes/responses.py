@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
 from itertools import dropwhile
@@ -13,10 +13,17 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from blockq.producer.gateway.backend import Backend
-from blockq.producer.gateway.exchange import DELIVERED_TTL, Exchange, requests_of, send_all
+from blockq.producer.gateway.exchange import Exchange, requests_of, send_all
 from blockq.producer.gateway.guard import key_tenant, owner
-from blockq.producer.gateway.response_stream import ResponseStream
-from blockq.producer.gateway.wire import Refusal, json_response, not_found, page, whole_number
+from blockq.producer.gateway.streams import ResponseStream
+from blockq.producer.gateway.wire import (
+    Refusal,
+    json_response,
+    newest_first,
+    not_found,
+    page,
+    whole_number,
+)
 from blockq.producer.openai.calls import RESPONSES, Call, Json, given_fields, parse_json
 from blockq.producer.openai.responses import (
     finished_response,
@@ -26,7 +33,7 @@ from blockq.producer.openai.responses import (
 )
 from blockq.producer.sdk.sender import Outgoing
 from blockq.protocol.errors import BlockqError, Code, InvalidRequest, bad_field, shown, unsupported
-from blockq.protocol.fields import DEFAULT_TTL, with_trait
+from blockq.protocol.fields import DEFAULT_TTL, Priority, with_trait
 from blockq.protocol.request import check_text
 from blockq.protocol.result import Result, error_result
 from blockq.store.batch_api.catalog import new_id
@@ -40,26 +47,26 @@ def router(backend: Backend) -> APIRouter:
     routes = APIRouter()
     one = RESPONSES + "/{response_id}"
 
-    def route(method: str, path: str, action: Callable[["_Handler"], Response]) -> None:
+    def route(method: str, path: str, action: Callable[["_ResponseCall"], Response]) -> None:
         async def handle(request: Request) -> Response:
-            handler = _Handler(backend, request, await request.body())
+            call = _ResponseCall(backend, request, await request.body())
             try:
-                return await asyncio.to_thread(action, handler)
+                return await asyncio.to_thread(action, call)
             except InvalidRequest as error:
                 raise with_own_name(error) from None
 
         routes.add_api_route(path, handle, methods=[method])
 
-    route("POST", RESPONSES, _Handler.create)
-    route("POST", f"{RESPONSES}/input_tokens", _Handler.count_input_tokens)
-    route("GET", one, _Handler.retrieve)
-    route("DELETE", one, _Handler.delete)
-    route("POST", f"{one}/cancel", _Handler.cancel)
-    route("GET", f"{one}/input_items", _Handler.input_items)
+    route("POST", RESPONSES, _ResponseCall.create)
+    route("POST", f"{RESPONSES}/input_tokens", _ResponseCall.count_input_tokens)
+    route("GET", one, _ResponseCall.retrieve)
+    route("DELETE", one, _ResponseCall.delete)
+    route("POST", f"{one}/cancel", _ResponseCall.cancel)
+    route("GET", f"{one}/input_items", _ResponseCall.input_items)
     return routes
 
 
-class _Handler:
+class _ResponseCall:
     """Serves one call, on a thread that may wait for Redis."""
 
     def __init__(self, backend: Backend, request: Request, content: bytes) -> None:
@@ -81,7 +88,8 @@ class _Handler:
             await self._backend.model_name()
             return await finish(results[0])
 
-        answer = self._stream(stored, finish) if outgoing.request.stream else whole
+        unfinished, streamed = self._unfinished(stored), outgoing.request.stream
+        answer = ResponseStream(self._backend, unfinished, finish) if streamed else whole
         return Exchange(self._backend, send_all(self._backend, [outgoing]), answer)
 
     def count_input_tokens(self) -> Response:
@@ -91,8 +99,7 @@ class _Handler:
             raise unsupported("webhook", " when tokens are counted")
         call.requests[0] |= dict.fromkeys(with_trait("within_max_tokens"))
         call.requests[0] |= {"max_tokens": 1, "stream": False}
-        tenant, defaults = key_tenant(self._request), {"ttl": DELIVERED_TTL}
-        requests = requests_of(self._backend, call, request_id, tenant, defaults)
+        requests = requests_of(self._backend, call, request_id, key_tenant(self._request))
 
         async def whole(results: Sequence[Result]) -> Json:
             return {"object": "response.input_tokens", "input_tokens": results[0].prompt_tokens}
@@ -126,11 +133,10 @@ class _Handler:
         return json_response({"id": stored.id, "object": "response", "deleted": True})
 
     def input_items(self) -> Response:
-        items, query = self._find().items, self._request.query_params
-        if (order := query.get("order", "desc")) not in ("asc", "desc"):
-            raise bad_field("order", f"must be 'asc' or 'desc', not {shown(order)}")
-        items = items if order == "asc" else items[::-1]
-        if after := query.get("after"):
+        items = self._find().items
+        if newest_first(self._request):
+            items = items[::-1]
+        if after := self._request.query_params.get("after"):
             items = list(dropwhile(lambda item: item["id"] != after, items))[1:]
         return json_response(page(self._request, items, 20, 100))
 
@@ -142,19 +148,17 @@ class _Handler:
 
     def _new_response(self) -> tuple[StoredResponse, Outgoing]:
         call = self._parse(response_id := new_id("resp_"))
-        defaults: Json = {} if "webhook" in call.requests[0] else {"ttl": DELIVERED_TTL}
-        if call.settings["background"]:
-            if not call.settings["store"]:
-                raise bad_field("background", "needs 'store' to be true")
-            defaults = {"priority": "normal"}
+        if call.settings["background"] and not call.settings["store"]:
+            raise bad_field("background", "needs 'store' to be true")
+        priority: Priority = "normal" if call.settings["background"] else "interactive"
         tenant, now = key_tenant(self._request), int(time.time())
-        (outgoing,) = requests_of(self._backend, call, response_id, tenant, defaults)
+        (outgoing,) = requests_of(self._backend, call, response_id, tenant, priority)
         stored = StoredResponse(
             id=response_id,
             request_id=outgoing.id,
             created_at=now,
             expires_at=now + DEFAULT_TTL,
-            model=self._backend.answering(outgoing.request),
+            model=self._backend.catalog.answering(outgoing.request),
             settings=call.settings,
             items=call.items,
         )
@@ -202,12 +206,8 @@ class _Handler:
             return finished_response(self._unfinished(stored), result)
 
         ticket = self._backend.core.ticket(stored.request_id)
-        return Exchange(self._backend, [ticket], self._stream(stored, finish, skipped))
-
-    def _stream(
-        self, stored: StoredResponse, finish: Callable[[Result], Awaitable[Json]], skipped: int = 0
-    ) -> ResponseStream:
-        return ResponseStream(self._backend, self._unfinished(stored), finish, skipped)
+        stream = ResponseStream(self._backend, self._unfinished(stored), finish, skipped)
+        return Exchange(self._backend, [ticket], stream)
 
     def _find(self) -> StoredResponse:
         response_id = self._request.path_params["response_id"]
@@ -236,4 +236,4 @@ class _Handler:
 
     def _model(self, stored: StoredResponse) -> str:
         """No worker may have come when it was created."""
-        return stored.model or self._backend.model or ""
+        return stored.model or self._backend.catalog.default_name

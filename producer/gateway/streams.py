@@ -1,11 +1,14 @@
-"""A streamed completion or chat."""
+"""Answers in server-sent events: the chunks of a completion or a chat, and a response's events."""
 
+import asyncio
 import time
+from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
+
+from starlette.types import Send
 
 from blockq.producer.gateway.backend import Backend
-from blockq.producer.gateway.exchange import EventStream, Outlet
 from blockq.producer.gateway.wire import explain
 from blockq.producer.openai.calls import CHAT, Call, Json
 from blockq.producer.openai.replies import (
@@ -16,6 +19,7 @@ from blockq.producer.openai.replies import (
     logprobs,
     usage,
 )
+from blockq.producer.openai.response_events import ResponseEvents
 from blockq.producer.sdk.core import succeeded
 from blockq.producer.sdk.ticket import Ticket
 from blockq.protocol.errors import BlockqError
@@ -23,7 +27,41 @@ from blockq.protocol.request import Request
 from blockq.protocol.result import Piece, PromptLogprob, Result, TokenLogprob, variants
 from blockq.protocol.values import json_line
 
+_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
 _DONE = b"data: [DONE]\n\n"
+
+
+class EventStream(ABC):
+    """Its headers wait for its first event, so that an early failure gets its status."""
+
+    started = False
+
+    def start(self, send: Send, tickets: Sequence[Ticket]) -> list[asyncio.Task[None]]:
+        """A task for each of the call's prompts."""
+        self._send = send
+        return [asyncio.ensure_future(self._follow(*pair)) for pair in enumerate(tickets)]
+
+    async def write(self, events: bytes, last: bool = False) -> None:
+        if not self.started:
+            self.started = True
+            await self._send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
+        await self._send({"type": "http.response.body", "body": events, "more_body": not last})
+
+    @abstractmethod
+    async def _follow(self, position: int, ticket: Ticket) -> None:
+        """Pass on the pieces of the call's prompt number `position`."""
+
+    @abstractmethod
+    async def ending(self, results: Sequence[Result]) -> bytes:
+        """The last events."""
+
+    @abstractmethod
+    def failure(self, error: BlockqError) -> bytes:
+        """The last events, after a failure."""
 
 
 class ChunkStream(EventStream):
@@ -40,7 +78,7 @@ class ChunkStream(EventStream):
         self._offsets: dict[int, int] = {}  # for each choice that has begun, its tokens' length
         self._tool_calls = Counter[int]()  # how many each choice has made
 
-    async def follow(self, outlet: Outlet, position: int, ticket: Ticket) -> None:
+    async def _follow(self, position: int, ticket: Ticket) -> None:
         assert ticket.outgoing
         request = ticket.outgoing.request
         first = position * request.n
@@ -53,7 +91,7 @@ class ChunkStream(EventStream):
                     choices += self._opening(position, first + piece.index, ticket.result)
                     choices.append(self._carrying(first + piece.index, piece))
             if choices:
-                await self._write(outlet, request, choices)
+                await self._write_choices(request, choices)
         assert ticket.result
         result, choices = succeeded(ticket.result), []
         for variant in variants(result):
@@ -61,7 +99,7 @@ class ChunkStream(EventStream):
             choices += self._opening(position, index, result)
             last = self._carrying(index, Piece("")) | extras(self._call, result, variant)
             choices.append(last | {"finish_reason": finish_reason(variant["finish_reason"])})
-        await self._write(outlet, request, choices)
+        await self._write_choices(request, choices)
 
     async def ending(self, results: Sequence[Result]) -> bytes:
         totals = self._envelope | {"choices": [], "usage": usage(results)}
@@ -105,10 +143,57 @@ class ChunkStream(EventStream):
         self._offsets[index] += sum(map(characters, tokens or ()))
         return {"index": index, **content, "logprobs": scored, "finish_reason": None}
 
-    async def _write(self, outlet: Outlet, request: Request, choices: list[Json]) -> None:
-        if not outlet.started:
+    async def _write_choices(self, request: Request, choices: list[Json]) -> None:
+        if not self.started:
             self._envelope["model"] = await self._backend.model_name(request)
-        await outlet.write(b"".join(_event(self._envelope | {"choices": [c]}) for c in choices))
+        await self.write(b"".join(_event(self._envelope | {"choices": [c]}) for c in choices))
+
+
+class ResponseStream(EventStream):
+    """`finish` makes the last form of the response. The reader has had `skipped` events before."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        unfinished: Json,
+        finish: Callable[[Result], Awaitable[Json]],
+        skipped: int = 0,
+    ) -> None:
+        self._backend, self._unfinished = backend, unfinished
+        self._finish, self._skipped = finish, skipped
+        self._events = ResponseEvents(unfinished)
+
+    async def _follow(self, position: int, ticket: Ticket) -> None:
+        background = self._unfinished["background"]
+        if background:  # the caller needs its id now, to come back later
+            await self.write(await self._opening())
+        async for pieces in ticket.pieces_async(None):
+            if pieces:
+                opening = await self._opening()
+                events = [event for piece in pieces for event in self._events.of_piece(piece)]
+                await self.write(opening + self._encoded(events))
+        assert ticket.result
+        if not background:
+            succeeded(ticket.result)
+
+    async def ending(self, results: Sequence[Result]) -> bytes:
+        opening = await self._opening()
+        return opening + self._encoded(self._events.closing(await self._finish(results[0])))
+
+    def failure(self, error: BlockqError) -> bytes:
+        body = explain(error)[1]  # OpenAI's client raises for an event that holds `error`
+        return _named_event(self._events.event("error", **body["error"], **body))
+
+    async def _opening(self) -> bytes:
+        self._unfinished["model"] = self._unfinished["model"] or await self._backend.model_name()
+        return self._encoded(self._events.opening())
+
+    def _encoded(self, events: list[Json]) -> bytes:
+        return b"".join(_named_event(e) for e in events if e["sequence_number"] >= self._skipped)
+
+
+def _named_event(event: Json) -> bytes:
+    return b"event: %s\ndata: %s\n" % (event["type"].encode(), json_line(event))
 
 
 def _event(data: Json) -> bytes:
