@@ -1,7 +1,7 @@
 """From the body of a call to the fields of its requests."""
 
 import json
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -16,7 +16,9 @@ ENDPOINTS = (COMPLETIONS, CHAT, RESPONSES, EMBEDDINGS)
 MOST_PROMPTS, MOST_CHOICES, MOST_LOGPROBS = 1024, 4096, 1_000_000  # in one call
 
 Json = dict[str, Any]
+T = TypeVar("T")
 
+_TYPE_WORDS = {bool: "true or false", str: "text", list: "a list", dict: "an object"}
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 # Clients send a reply back with all its keys. These are the ones that say something.
 _MESSAGE_KEYS = (
@@ -101,6 +103,13 @@ def check_expansion(call: Call, first: Request, most_bytes: int) -> None:
         raise bad_field(field, message, Code.TOO_LARGE)
 
 
+def of_type(kind: type[T], path: str, value: object) -> T:
+    """Raises InvalidRequest."""
+    if not isinstance(value, kind):
+        raise bad_field(path, f"must be {_TYPE_WORDS[kind]}, not {shown(value)}")
+    return value
+
+
 def given_fields(body: object) -> Json:
     """Null means left out."""
     if not isinstance(body, dict):
@@ -138,10 +147,8 @@ def _prompts(prompt: object) -> list[Json]:
 
 
 def _messages(messages: object) -> list[Json]:
-    if not isinstance(messages, list):
-        raise bad_field("messages", f"must be a list, not {shown(messages)}")
     turns = []
-    for index, message in enumerate(messages):
+    for index, message in enumerate(of_type(list, "messages", messages)):
         path = f"messages[{index}]"
         given = an_object(path, message)
         if given.get("role") not in _ROLES:

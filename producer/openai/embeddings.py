@@ -9,6 +9,7 @@ from blockq.producer.openai.calls import (
     Call,
     Json,
     given_fields,
+    of_type,
     request_fields,
 )
 from blockq.producer.openai.pooling_options import (
@@ -74,13 +75,14 @@ PARSERS = {EMBEDDINGS: parse_embeddings_call, RERANK: parse_rerank_call}
 
 def pooled_reply(call: Call, results: Sequence[Result], model: str, reply_id: str) -> Json:
     """The body for results that are all `done`. Raises InvalidRequest if they hold no scores."""
+    embedded = call.endpoint == EMBEDDINGS
     items: list[Json] = []
     for index, result in enumerate(results):
-        item = _embedding(call, result) if call.endpoint == EMBEDDINGS else _ranked(result)
+        item = _embedding(call, result) if embedded else {"relevance_score": relevance(result)}
         if documents := call.settings.get("documents"):
             item["document"] = documents[index]
         items.append({"index": index, **item, **({"truncated": True} if result.truncated else {})})
-    if call.endpoint == EMBEDDINGS:
+    if embedded:
         body: Json = {"object": "list", "data": items}
     else:
         items.sort(key=lambda item: -item["relevance_score"])
@@ -98,10 +100,6 @@ def _embedding(call: Call, result: Result) -> Json:
     return {"object": "embedding", "embedding": vectors.encode(vector, "base64").decode()}
 
 
-def _ranked(result: Result) -> Json:
-    return {"relevance_score": relevance(result)}
-
-
 def _required(given: Json, name: str) -> object:
     if name not in given:
         raise bad_field(name, "is missing")
@@ -109,9 +107,7 @@ def _required(given: Json, name: str) -> object:
 
 
 def _flag(given: Json, name: str) -> bool:
-    if not isinstance(value := given.pop(name, False), bool):
-        raise bad_field(name, f"must be true or false, not {shown(value)}")
-    return value
+    return of_type(bool, name, given.pop(name, False))
 
 
 def _shared_fields(given: Json, field: str, in_its_place: str) -> Json:
@@ -120,10 +116,8 @@ def _shared_fields(given: Json, field: str, in_its_place: str) -> Json:
     return request_fields(given)
 
 
-def _items(name: str, listed: object) -> list[tuple[str, object]]:
-    if not isinstance(listed, list):
-        raise bad_field(name, f"must be a list, not {shown(listed)}")
-    if not listed:
+def _items(name: str, given: object) -> list[tuple[str, object]]:
+    if not (listed := of_type(list, name, given)):
         raise bad_field(name, "is empty", Code.EMPTY_PROMPT)
     if len(listed) > MOST_INPUTS:
         problem = f"holds {len(listed)} texts; above {MOST_INPUTS}, use several calls"
@@ -150,11 +144,11 @@ def _rank_fields(names: object, documents: list[tuple[str, object]]) -> list[str
 def _document(path: str, document: object, ranked: list[str]) -> str:
     """What is scored of it: its text, or the `ranked` fields in their order, a line each."""
     if not isinstance(document, dict):
-        document = {"text": _text(path, document)}
+        document = {"text": of_type(str, path, document)}
     if not ranked and "text" not in document:
         raise bad_field(path, "has no 'text'; name the fields to score in 'rank_fields'")
     if not ranked:
-        return _text(f"{path}.text", document["text"])
+        return of_type(str, f"{path}.text", document["text"])
     values = (document[name] for name in ranked if document.get(name) is not None)
     return "\n".join(v if isinstance(v, str) else json.dumps(v, ensure_ascii=False) for v in values)
 
@@ -162,10 +156,4 @@ def _document(path: str, document: object, ranked: list[str]) -> str:
 def _filled(path: str, text: object) -> str:
     if text in ("", []):
         raise bad_field(path, "is empty", Code.EMPTY_PROMPT)
-    return _text(path, text)
-
-
-def _text(path: str, text: object) -> str:
-    if not isinstance(text, str):
-        raise bad_field(path, f"must be text, not {shown(text)}")
-    return text
+    return of_type(str, path, text)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import msgspec
 
-from blockq.producer.openai.calls import CHAT, Json
+from blockq.producer.openai.calls import CHAT, Json, of_type
 from blockq.producer.openai.replies import finish_reason, logprobs
 from blockq.protocol import limits
 from blockq.protocol.chat import ToolCall, tool_call
@@ -108,8 +108,7 @@ def _type_of(item: Json) -> object:
 def _referenced(path: str, reference: Json, stored: StoredItems | None) -> Json:
     if stored is None:
         raise unsupported(f"{path}.type", " as 'item_reference' in a batch: give the item itself")
-    if not isinstance(item_id := reference.get("id"), str):
-        raise bad_field(f"{path}.id", f"must be text, not {shown(item_id)}")
+    item_id = of_type(str, f"{path}.id", reference.get("id"))
     response_id = "resp_" + item_id.partition("_")[2].rpartition("_")[0]  # see `_item_id`
     for item in stored(response_id):
         if item["id"] == item_id:
@@ -175,8 +174,7 @@ def _input_part(path: str, given: object) -> Json:
         return {"type": "input_text", "text": _part_text(path, part)}
     if part.get("file_id"):
         raise unsupported(f"{path}.file_id", "; send a data URL in 'image_url'")
-    if not isinstance(url := part.get("image_url"), str):
-        raise bad_field(f"{path}.image_url", f"must be text, not {shown(url)}")
+    url = of_type(str, f"{path}.image_url", part.get("image_url"))
     image = Image(f"{path}.image_url", url, part.get("detail") or "auto")
     image.check(f"{path}.detail")
     return {"type": "input_image", "image_url": url, "detail": image.detail}
@@ -195,10 +193,8 @@ def _reasoning(text: str) -> Json:
 
 def _text(path: str, content: object) -> str:
     """Of a text, or of a list of parts."""
-    if isinstance(content, str):
-        return content
     if not isinstance(content, list):
-        raise bad_field(path, f"must be text, not {shown(content)}")
+        return of_type(str, path, content)
     return "\n".join(_part_text(f"{path}[{at}]", part) for at, part in enumerate(content))
 
 
@@ -207,6 +203,4 @@ def _part_text(path: str, given: object) -> str:
     if (kind := part.get("type")) not in _TEXT_PARTS:
         supported = "only text is, and the images of a user or a tool"
         raise unsupported(f"{path}.type", f" as {shown(kind)}; {supported}")
-    if not isinstance(text := part.get("text"), str):
-        raise bad_field(f"{path}.text", f"must be text, not {shown(text)}")
-    return text
+    return of_type(str, f"{path}.text", part.get("text"))

@@ -3,7 +3,14 @@
 import re
 from collections.abc import Sequence
 
-from blockq.producer.openai.calls import RESPONSES, Call, Json, given_fields, request_fields
+from blockq.producer.openai.calls import (
+    RESPONSES,
+    Call,
+    Json,
+    given_fields,
+    of_type,
+    request_fields,
+)
 from blockq.producer.openai.items import StoredItems, input_items, messages_of, output_items
 from blockq.producer.openai.replies import failure, finish_reason
 from blockq.protocol.errors import InvalidRequest, an_object, bad_field, shown, unsupported
@@ -28,11 +35,11 @@ _SETTINGS: Json = {
     "top_logprobs": 0,
     "top_p": None,
 }
-_KINDS = {
-    **dict.fromkeys(("background", "store"), (bool, "true or false")),
-    **dict.fromkeys(("instructions", "previous_response_id"), (str, "text")),
-    **dict.fromkeys(("include", "tools"), (list, "a list")),
-    **dict.fromkeys(("reasoning", "text"), (dict, "an object")),
+_TYPES: dict[str, type] = {
+    **dict.fromkeys(("background", "store"), bool),
+    **dict.fromkeys(("instructions", "previous_response_id"), str),
+    **dict.fromkeys(("include", "tools"), list),
+    **dict.fromkeys(("reasoning", "text"), dict),
 }
 # A long input is refused whatever `truncation` says. `max_tool_calls` is about hosted tools.
 _HINTS = (
@@ -53,9 +60,9 @@ def parse_response_call(
     """`earlier` holds the items of the conversation so far. Raises InvalidRequest."""
     plain = PlainValues()  # the settings go back to the caller, so they are checked as they came
     fields = {name: plain.of(name, value) for name, value in given_fields(body).items()}
-    for name, (kind, words) in _KINDS.items():
-        if name in fields and not isinstance(fields[name], kind):
-            raise bad_field(name, f"must be {words}, not {shown(fields[name])}")
+    for name, kind in _TYPES.items():
+        if name in fields:
+            of_type(kind, name, fields[name])
     for name in _UNSUPPORTED:
         if fields.get(name) not in (None, [], 1):
             raise unsupported(name, f" by {RESPONSES}")
@@ -146,9 +153,7 @@ def _in_chat_spelling(given: Json) -> Json:
 
 
 def _tools(path: str, given: object) -> list[Json]:
-    if not isinstance(given, list):
-        raise bad_field(path, f"must be a list, not {shown(given)}")
-    tools = (an_object(f"{path}[{at}]", tool) for at, tool in enumerate(given))
+    tools = (an_object(f"{path}[{at}]", tool) for at, tool in enumerate(of_type(list, path, given)))
     return [{"type": tool.get("type"), "function": _function(tool)} for tool in tools]
 
 
