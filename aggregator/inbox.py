@@ -3,11 +3,10 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import msgspec
 
-from blockq.aggregator.measure import PromptSize, PromptSizer
+from blockq.aggregator.measure import PromptSizer
 from blockq.protocol import codec
 from blockq.protocol.catalog import DEFAULT_PARTITION, Catalog
 from blockq.protocol.errors import InvalidRequest
@@ -25,28 +24,26 @@ from blockq.store.queue.roster import published_tokenizer
 _READ_ENTRIES, _READ_BYTES = 256, 256 << 10
 
 
-class InboxEntry(NamedTuple):
+@dataclass(slots=True)
+class Arrival:
+    """An inbox entry. Each step of a read fills in its own fields, or gives it an error."""
+
     inbox: Priority
-    id: str
+    entry: str
     request_id: str
     request: Request
     fingerprint: str
+    error: InvalidRequest | None = None
     partition: str = DEFAULT_PARTITION
+    prefix: str | None = None  # the text of its named prompt
+    prefix_digest: str = ""
+    length: int = 0
+    head: bytes = b""
+    payload: bytes = b""
 
-
-@dataclass(frozen=True, slots=True)
-class Arrival:
-    entry: InboxEntry
-    accepted_ms: int
-    prefix_digest: str
-    length: int
-    head: bytes
-    payload: bytes
-
-
-class Rejection(NamedTuple):
-    entry: InboxEntry
-    error: InvalidRequest
+    @property
+    def accepted_ms(self) -> int:
+        return min(entry_id(self.entry)[0], 2**53)
 
 
 class Inbox:
@@ -63,7 +60,7 @@ class Inbox:
         """The digests of those in use, by partition."""
         return {at: sizer.digest for at, sizer in self._sizers.items() if sizer.digest}
 
-    def read(self, most: int, holding_nothing: bool) -> tuple[list[Arrival], list[Rejection]]:
+    def read(self, most: int, holding_nothing: bool) -> list[Arrival]:
         bounds = min(most, _READ_ENTRIES), _READ_BYTES
         found = inbox.collect(self._link, self._consumer, *bounds, holding_nothing, self.partitions)
         self._tails, self.has_more = found.tails, found.more
@@ -74,16 +71,10 @@ class Inbox:
         catalog = catalog_of(found.models)
         if found.entries:  # they may be for a model that has only just come
             self.partitions = catalog.partitions
-        entries: list[InboxEntry] = []
-        rejections: list[Rejection] = []
-        for decoded in map(_decode, found.entries):
-            routed = decoded if isinstance(decoded, Rejection) else _routed(decoded, catalog)
-            if isinstance(routed, Rejection):
-                rejections.append(routed)
-            else:
-                entries.append(routed)
-        entries = self._deliverable(entries, rejections)
-        return self._measure(entries, rejections) if entries else [], rejections
+        arrivals = [_arrival(raw, catalog) for raw in found.entries]
+        for step in (self._check_webhooks, self._find_prefixes, self._measure):
+            step([arrival for arrival in arrivals if not arrival.error])
+        return arrivals
 
     def wait(self, milliseconds: int) -> None:
         """After a read that found nothing: block until there may be more."""
@@ -95,76 +86,59 @@ class Inbox:
             if digest == (codec.digest(packed) if packed else ""):
                 self._sizers[partition] = PromptSizer(digest, packed)
 
-    def _deliverable(
-        self, entries: Sequence[InboxEntry], rejections: list[Rejection]
-    ) -> list[InboxEntry]:
-        refused = webhook_hosts.refusals(self._link, [entry.request for entry in entries])
+    def _check_webhooks(self, arrivals: Sequence[Arrival]) -> None:
+        refused = webhook_hosts.refusals(self._link, [arrival.request for arrival in arrivals])
         for at, error in refused.items():
-            request = msgspec.structs.replace(entries[at].request, webhook=None)  # nor is its error
-            rejections.append(Rejection(entries[at]._replace(request=request), error))
-        return [entry for at, entry in enumerate(entries) if at not in refused]
+            arrivals[at].error = error
+            # The error must not go to that host either.
+            arrivals[at].request = msgspec.structs.replace(arrivals[at].request, webhook=None)
 
-    def _measure(self, entries: Sequence[InboxEntry], rejections: list[Rejection]) -> list[Arrival]:
-        names = {entry.request.prefix for entry in entries if entry.request.prefix}
-        versions = Versions(self._link, names) if names else None
-        good, digests, prefixes = [], [], []
-        for entry in entries:
-            digest, prefix = "", None
-            if versions and (name := entry.request.prefix):
-                try:
-                    if not (digest := versions.digest(name, entry.inbox, entry.id)):
-                        raise unknown_prefix(name)
-                    prefix = self._named.text(digest)
-                except InvalidRequest as error:
-                    rejections.append(Rejection(entry, error))
-                    continue
-            good.append(entry)
-            digests.append(digest)
-            prefixes.append(prefix)
-        arrivals = []
-        sizes = self._sizes(good, prefixes)
-        for entry, digest, (length, head, tokens) in zip(good, digests, sizes, strict=True):
-            accepted_ms = min(entry_id(entry.id)[0], 2**53)
-            tokenizer = self._sizers[entry.partition].digest if tokens else ""
-            sealed = codec.Sealed(
-                codec.FORMAT, entry.request, accepted_ms, digest, tokenizer, tokens
-            )
-            payload = codec.encode_sealed(sealed)
-            arrivals.append(Arrival(entry, accepted_ms, digest, length, head, payload))
-        return arrivals
+    def _find_prefixes(self, arrivals: Sequence[Arrival]) -> None:
+        named = [(each, each.request.prefix) for each in arrivals if each.request.prefix]
+        if not named:
+            return
+        versions = Versions(self._link, {name for _, name in named})
+        for arrival, name in named:
+            try:
+                if not (digest := versions.digest(name, arrival.inbox, arrival.entry)):
+                    raise unknown_prefix(name)
+                arrival.prefix, arrival.prefix_digest = self._named.text(digest), digest
+            except InvalidRequest as error:
+                arrival.error = error
 
-    def _sizes(
-        self, entries: Sequence[InboxEntry], prefixes: Sequence[str | None]
-    ) -> list[PromptSize]:
-        sizes: dict[int, PromptSize] = {}
-        for partition in {entry.partition for entry in entries}:
-            own = [at for at, entry in enumerate(entries) if entry.partition == partition]
-            given = [entries[at].request for at in own], [prefixes[at] for at in own]
-            sizes.update(zip(own, self._sizers[partition].measure(*given), strict=True))
-        return [sizes[at] for at in range(len(entries))]
+    def _measure(self, arrivals: Sequence[Arrival]) -> None:
+        for partition in {arrival.partition for arrival in arrivals}:
+            sizer = self._sizers[partition]
+            own = [arrival for arrival in arrivals if arrival.partition == partition]
+            sizes = sizer.measure([each.request for each in own], [each.prefix for each in own])
+            for arrival, size in zip(own, sizes, strict=True):
+                arrival.length, arrival.head, tokens = size
+                digests = arrival.prefix_digest, sizer.digest if tokens else ""
+                sealed = codec.Sealed(
+                    codec.FORMAT, arrival.request, arrival.accepted_ms, *digests, tokens
+                )
+                arrival.payload = codec.encode_sealed(sealed)
 
 
-def _routed(entry: InboxEntry, catalog: Catalog) -> InboxEntry | Rejection:
-    try:
-        partition = catalog.partition_for(entry.request)
-    except InvalidRequest as error:
-        return Rejection(entry, error)
-    return entry if partition == entry.partition else entry._replace(partition=partition)
-
-
-def _decode(raw: inbox.Delivered) -> InboxEntry | Rejection:
+def _arrival(raw: inbox.Delivered, catalog: Catalog) -> Arrival:
     try:
         if raw.cut:
             raise codec.too_large(raw.size, raw.largest_field.decode(errors="replace"))
         request = codec.decode_entry(raw.fields)
     except InvalidRequest as error:
         fingerprint = codec.digest(msgspec.msgpack.encode([raw.size, raw.fields]))
-        entry = _entry(raw, codec.salvage_entry(raw.fields), fingerprint)
-        return Rejection(entry, error)
-    return _entry(raw, request, codec.fingerprint(request))
+        return _with_id(raw, codec.salvage_entry(raw.fields), fingerprint, error)
+    arrival = _with_id(raw, request, codec.fingerprint(request))
+    try:
+        arrival.partition = catalog.partition_for(request)
+    except InvalidRequest as error:
+        arrival.error = error
+    return arrival
 
 
-def _entry(raw: inbox.Delivered, request: Request, fingerprint: str) -> InboxEntry:
+def _with_id(
+    raw: inbox.Delivered, request: Request, fingerprint: str, error: InvalidRequest | None = None
+) -> Arrival:
     if request.id is None:
         request = msgspec.structs.replace(request, id=raw.entry)
-    return InboxEntry(raw.priority, raw.entry, request.id or "", request, fingerprint)
+    return Arrival(raw.priority, raw.entry, request.id or "", request, fingerprint, error)

@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 from itertools import groupby
 
-from blockq.aggregator.inbox import Arrival, Rejection
+from blockq.aggregator.inbox import Arrival
 from blockq.aggregator.packing import WARM_TOKENS, pack, starts
 from blockq.protocol.errors import InvalidRequest, id_conflict
 from blockq.protocol.fields import PRIORITIES
@@ -33,31 +33,32 @@ class Sealer:
         by_partition: dict[str, list[Arrival]] = {}
         seen, repeats = set(), []
         for arrival in arrivals:
-            if arrival.entry.request_id in seen:  # sorting must not let it take the first one's id
+            if arrival.request_id in seen:  # sorting must not let it take the first one's id
                 repeats.append([arrival])
             else:
-                seen.add(arrival.entry.request_id)
-                by_partition.setdefault(arrival.entry.partition, []).append(arrival)
+                seen.add(arrival.request_id)
+                by_partition.setdefault(arrival.partition, []).append(arrival)
         for partition, own in by_partition.items():
-            self._write_all(partition, self._blocks(partition, own))
-        for partition, blocks in groupby(repeats, lambda block: block[0].entry.partition):
-            self._write_all(partition, list(blocks))
+            self._write(partition, self._blocks(partition, own))
+        for partition, blocks in groupby(repeats, lambda block: block[0].partition):
+            self._write(partition, list(blocks))
 
-    def reject(self, rejections: Sequence[Rejection]) -> None:
+    def reject(self, arrivals: Sequence[Arrival]) -> None:
+        """Those of them that have an error."""
         bad = []
-        for entry, error in rejections:
-            log.info(
-                "refused a request: %s", error.error_code, extra={"request_id": entry.request_id}
-            )
-            ending = Ending.failure(entry.request, error.error_code, str(error), error.field)
-            bad.append(inbox.BadEntry(entry.inbox, entry.id, entry.fingerprint, ending))
+        for each in arrivals:
+            if error := each.error:
+                code, extra = error.error_code, {"request_id": each.request_id}
+                log.info("refused a request: %s", code, extra=extra)
+                ending = Ending.failure(each.request, code, str(error), error.field)
+                bad.append(inbox.BadEntry(each.inbox, each.entry, each.fingerprint, ending))
         if bad:
             inbox.reject(self._link, bad)
 
     def _blocks(self, partition: str, arrivals: Sequence[Arrival]) -> list[Sequence[Arrival]]:
         lanes: dict[tuple[int, str], list[Arrival]] = {}
         for arrival in arrivals:
-            request = arrival.entry.request
+            request = arrival.request
             lane = PRIORITIES.index(request.priority), request.tenant
             lanes.setdefault(lane, []).append(arrival)
         size, sort = self._settings.block_size, self._settings.sort == "length"
@@ -76,48 +77,47 @@ class Sealer:
             self._has_choice[partition] = choice, now + _ROSTER_SECONDS
         return choice
 
-    def _write_all(self, partition: str, blocks: Sequence[Sequence[Arrival]]) -> None:
-        step = math.ceil(_CALL_REQUESTS / self._settings.block_size)
+    def _write(self, partition: str, blocks: Sequence[Sequence[Arrival]]) -> None:
+        size, most = self._settings.block_size, self._settings.max_backlog
+        step = math.ceil(_CALL_REQUESTS / size)
         for start in range(0, len(blocks), step):
-            self._write(partition, blocks, range(len(blocks))[start : start + step])
-
-    def _write(self, partition: str, blocks: Sequence[Sequence[Arrival]], numbers: range) -> None:
-        entries = [arrival.entry for at in numbers for arrival in blocks[at]]
-        planned = [_block(blocks, at) for at in numbers]
-        size, most, rejections = self._settings.block_size, self._settings.max_backlog, []
-        for position, code in inbox.seal(self._link, partition, planned, size, most):
-            entry = entries[position]
-            if code == "id_conflict":
-                error = id_conflict(entry.request_id)
-            else:
-                error = InvalidRequest(f"the queue is at its --max-backlog of {most}", code)
-            rejections.append(Rejection(entry, error))
-        self.reject(rejections)
+            numbers = range(len(blocks))[start : start + step]
+            arrivals = [arrival for at in numbers for arrival in blocks[at]]
+            planned = [_block(blocks, at) for at in numbers]
+            for position, code in inbox.seal(self._link, partition, planned, size, most):
+                refused = arrivals[position]
+                if code == "id_conflict":
+                    refused.error = id_conflict(refused.request_id)
+                else:
+                    message = f"the queue is at its --max-backlog of {most}"
+                    refused.error = InvalidRequest(message, code)
+            self.reject(arrivals)
 
 
 def _history(arrival: Arrival) -> str:
     """Names the conversation or the named prompt whose KV some worker may have."""
     if arrival.length < WARM_TOKENS:
         return ""
-    return arrival.entry.id if arrival.entry.request.messages else arrival.prefix_digest
+    return arrival.entry if arrival.request.messages else arrival.prefix_digest
 
 
 def _block(blocks: Sequence[Sequence[Arrival]], at: int) -> inbox.Block:
-    arrivals, first = blocks[at], blocks[at][0].entry.request
+    arrivals, first = blocks[at], blocks[at][0].request
     before = blocks[at - 1][-1].head if at else b""
     after = blocks[at + 1][0].head if at + 1 < len(blocks) else b""
     # Only the ends can belong with another block's requests.
     ends = (arrivals[0], before), (arrivals[-1], after)
-    begins = (starts(end.head, end.entry.request.cache_salt or "", near) for end, near in ends)
+    begins = (starts(end.head, end.request.cache_salt or "", near) for end, near in ends)
     return inbox.Block(first.priority, first.tenant, list(map(_sealing, arrivals)), *begins)
 
 
 def _sealing(arrival: Arrival) -> inbox.Sealing:
-    entry, timeout = arrival.entry, arrival.entry.request.timeout
+    timeout = arrival.request.timeout
     return inbox.Sealing(
-        *(entry.inbox, entry.id, entry.request_id, entry.fingerprint, arrival.prefix_digest),
+        *(arrival.inbox, arrival.entry, arrival.request_id, arrival.fingerprint),
+        prefix=arrival.prefix_digest,
         deadline_ms=0 if timeout is None else arrival.accepted_ms + math.ceil(timeout * 1000),
         tokens=arrival.length,
-        cost=arrival.length + entry.request.charged_output,
+        cost=arrival.length + arrival.request.charged_output,
         payload=arrival.payload,
     )

@@ -5,7 +5,7 @@ import threading
 import time
 from contextlib import suppress
 
-from blockq.aggregator.inbox import Arrival, Inbox, Rejection
+from blockq.aggregator.inbox import Arrival, Inbox
 from blockq.aggregator.policy import Fill, SealPolicy
 from blockq.aggregator.sealer import Sealer
 from blockq.protocol.errors import Unavailable
@@ -51,12 +51,11 @@ class _Aggregator:
         try:
             self._advance()
         except Unavailable:
-            self._buffer, self._fill = [], _EMPTY  # Redis delivers them again, if it has them
-            self._partitions.clear()
+            self._take_buffer()  # Redis delivers them again, if it has them
             raise
 
     def leave(self) -> None:
-        self._seal()
+        self._sealer.seal(self._take_buffer())
         leave(self._link, self._name)
 
     def _advance(self) -> None:
@@ -67,37 +66,38 @@ class _Aggregator:
             self._tend_at = 0.0 if tended.ended_any else time.monotonic() + _TEND_SECONDS
         room = self._settings.buffer_size - len(self._buffer)
         read_at = time.monotonic()  # a lull counts only as far as the inbox is known to be empty
-        arrivals, rejections = self._inbox.read(room, holding_nothing=not self._buffer)
-        self._admit(arrivals, rejections, read_at)
+        arrivals = self._inbox.read(room, holding_nothing=not self._buffer)
+        self._admit(arrivals, read_at)
         if self._inbox.tokenizers != in_use:
             self._tend_at = 0.0  # to report that at once
         idle, more = bool(self._partitions & self._inbox.idle_partitions), self._inbox.has_more
         if self._buffer and self._policy.is_due(self._fill, read_at, idle, more):
-            self._seal()
-        elif arrivals or rejections or not self._tend_at:
+            self._sealer.seal(self._take_buffer())
+        elif arrivals or not self._tend_at:
             return
         elif self._buffer:
             time.sleep(self._policy.pause(self._fill, time.monotonic()))
         else:
             self._inbox.wait(round(_TEND_SECONDS * 1000))
 
-    def _admit(self, arrivals: list[Arrival], rejections: list[Rejection], now: float) -> None:
-        urgent = [each for each in arrivals if each.entry.request.priority == "interactive"]
-        if others := [each for each in arrivals if each.entry.request.priority != "interactive"]:
+    def _admit(self, arrivals: list[Arrival], now: float) -> None:
+        rejected = [each for each in arrivals if each.error]
+        good = [each for each in arrivals if not each.error]
+        urgent = [each for each in good if each.request.priority == "interactive"]
+        if others := [each for each in good if each.request.priority != "interactive"]:
             size = self._fill.bytes + sum(len(arrival.payload) for arrival in others)
             opened_at = self._fill.opened_at if self._buffer else now
             self._buffer += others
-            self._partitions.update(arrival.entry.partition for arrival in others)
+            self._partitions.update(arrival.partition for arrival in others)
             self._fill = Fill(len(self._buffer), size, opened_at, now)
         # An id belongs to the first request that came with it, which may still be in the buffer.
-        early = {each.entry.request_id for each in urgent}
-        early |= {each.entry.request_id for each in rejections}
-        if early and any(arrival.entry.request_id in early for arrival in self._buffer):
-            self._seal()
+        early = {each.request_id for each in urgent + rejected}
+        if early and any(arrival.request_id in early for arrival in self._buffer):
+            self._sealer.seal(self._take_buffer())
         self._sealer.seal(urgent)
-        self._sealer.reject(rejections)
+        self._sealer.reject(rejected)
 
-    def _seal(self) -> None:
+    def _take_buffer(self) -> list[Arrival]:
         buffer, self._buffer, self._fill = self._buffer, [], _EMPTY
         self._partitions.clear()
-        self._sealer.seal(buffer)
+        return buffer
