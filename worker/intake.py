@@ -15,7 +15,7 @@ from blockq.store.link import Link
 from blockq.store.queue import claims
 from blockq.store.queue.models import catalog_of
 from blockq.worker.engine.contract import Engine, Failed, Room
-from blockq.worker.holdings import Claim, Holdings
+from blockq.worker.holdings import Held, Holdings
 from blockq.worker.lease import Lease
 from blockq.worker.mailbox import Mailbox, Parcel
 from blockq.worker.preparation import HeldBlock, Preparation
@@ -42,7 +42,7 @@ class Intake:
         self._link, self._engine, self._lease = link, engine, lease
         self._holdings, self._mailbox, self._publisher = holdings, mailbox, publisher
         self._preparations = preparations
-        self._numbers = itertools.count()
+        self._numbers, self._keys = itertools.count(), itertools.count()
         self._bell = threading.Event()
         self._signalled = True
         self._backlogged: list[Priority] = []
@@ -115,7 +115,7 @@ class Intake:
         return wanted
 
     def _holding(self) -> claims.Holding:
-        standings = {claim.standing for claim in self._holdings.claims()}
+        standings = set(self._holdings.standings().values())
         if "alone" in standings:
             return "alone"
         return "suspect" if "suspect" in standings else "work" if standings else "nothing"
@@ -123,21 +123,24 @@ class Intake:
     def _hold(
         self, token: str, epoch: float, catalog: Catalog, block: claims.ClaimedBlock
     ) -> HeldBlock:
-        claim = Claim(claims.Hold(block.name, token), block.standing)
-        requests, damaged, tokens = [], [], block.tokens // len(block.ids)
+        hold, tokens = claims.Hold(block.name, token), block.tokens // len(block.ids)
+        all_held, requests, damaged = [], [], []
         for request_id, payload in zip(block.ids, block.payloads, strict=True):
+            key = next(self._keys)
             try:
                 sealed = codec.decode_sealed(payload)
             except InvalidRequest as error:
-                request = codec.salvage_sealed(request_id, payload)
-                held = self._holdings.hold(claim, request_id, request, epoch)
-                damaged.append(Failed.of(held.key, error))
+                held = Held(key, request_id, codec.salvage_sealed(request_id, payload), hold, epoch)
+                damaged.append(Failed.of(key, error))
             else:
                 accepted_at = epoch + sealed.accepted_ms / 1000
-                held = self._holdings.hold(claim, request_id, sealed.request, accepted_at, tokens)
+                cost = max(tokens + sealed.request.charged_output, 1)
+                held = Held(key, request_id, sealed.request, hold, accepted_at, cost)
                 requests.append((held, sealed))
+            all_held.append(held)
+        self._holdings.add(hold, block.standing, all_held)
         self._publisher.publish(damaged)
         priority = (requests[0][0] if requests else held).request.priority
         return HeldBlock(
-            claim, priority, block.size, block.tokens / len(block.ids), requests, catalog
+            block.standing, priority, block.size, block.tokens / len(block.ids), requests, catalog
         )

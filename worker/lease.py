@@ -61,15 +61,15 @@ class Lease:
         with self._holdings.exchange:
             if self.retired:
                 return
-            held = self._holdings.claims()
-            holds = [claim.hold for claim in held]
+            holds = list(self._holdings.standings())
             terms = self.name, self.milliseconds, served
             renewed = claims.renew(self._link, self.partition, *terms, *news, holds)
         codec.check_format(renewed.format)
         if renewed.refusal:
             raise self._refusal(renewed)
         self._send_tokenizer = not renewed.has_tokenizer
-        if keys := self._holdings.keys_of_claims([held[position] for position in renewed.lost]):
+        lost = {holds[position] for position in renewed.lost}
+        if lost and (keys := self._holdings.keys(lambda held: held.hold in lost)):
             log.warning(
                 "lost the lease on %d requests, which another worker will finish", len(keys)
             )
@@ -94,8 +94,8 @@ class Lease:
         self._signals = claims.read_signals(self._link, self.partition, self._signals, block_ms)
         if self._signals.new_blocks:
             on_blocks()
-        if self._signals.dropped:
-            self._mailbox.abort(self._holdings.keys_of_ids(self._signals.dropped))
+        if dropped := self._signals.dropped:
+            self._mailbox.abort(self._holdings.keys(lambda held: held.id in dropped))
 
     def _report(self, load: EngineLoad) -> bytes:
         info = self._engine.info

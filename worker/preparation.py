@@ -21,12 +21,12 @@ from blockq.protocol.request import Request
 from blockq.protocol.result import Piece, joined
 from blockq.store.keys import RESULT_ENTRY
 from blockq.store.link import Link
+from blockq.store.queue.claims import Standing
 from blockq.store.queue.named_prompts import NamedPrompts
 from blockq.store.queue.results import read_entries
 from blockq.worker.engine.contract import Engine, Failed, Task
 from blockq.worker.engine.labels import scores_to_the_end
-from blockq.worker.gate import Gate
-from blockq.worker.holdings import Claim, Held
+from blockq.worker.holdings import Held
 from blockq.worker.lease import Lease
 from blockq.worker.mailbox import Mailbox, Parcel
 from blockq.worker.publisher import Publisher
@@ -40,7 +40,7 @@ _QUICK_PARTS = 100  # labels or messages
 
 
 class HeldBlock(NamedTuple):
-    claim: Claim
+    standing: Standing
     priority: Priority
     batch_size: int
     tokens_each: float
@@ -74,7 +74,8 @@ class Preparation:
     ) -> None:
         self._link, self._engine, self._lease = link, engine, lease
         self._mailbox, self._publisher = mailbox, publisher
-        self._gate = Gate[Parcel]() if static else None
+        self._static = static
+        self._partial_batch: list[Parcel] = []  # with static batching, it waits until it is full
         self._named = NamedPrompts(link)
         self._claimed: deque[tuple[list[HeldBlock], Callable[[Parcel], bool]]] = deque()
         self._late: list[_Late] = []
@@ -83,7 +84,7 @@ class Preparation:
 
     def add(self, blocks: list[HeldBlock], may_not_wait: Callable[[Parcel], bool]) -> None:
         """The blocks of one claim. `may_not_wait` ends static batching's wait for a full batch."""
-        if blocks or self._gate:
+        if blocks or self._static:
             self._claimed.append((blocks, may_not_wait))
             self._bell.set()
 
@@ -106,8 +107,8 @@ class Preparation:
                 self._bell.wait(_PATIENCE_SECONDS / 2 if self._late else 0.5)
                 self._bell.clear()
             self._collect_late()
-            if self._gate:
-                self._mailbox.deliver(self._gate.flush(self._may_not_wait))
+            if self._static:
+                self._mailbox.deliver(self._flushed())
 
     def _start(self, block: HeldBlock, stop: threading.Event) -> None:
         jobs = [partial(self._prepare, block, *each, stop) for each in block.requests]
@@ -140,11 +141,22 @@ class Preparation:
 
     def _deliver(self, block: HeldBlock, prepared: list[Parcel | None]) -> None:
         parcels = [each for each in prepared if each]
-        if parcels and self._gate and block.claim.standing == "ordinary":
-            self._gate.keep(lambda each: not each.held.dropped)
-            self._mailbox.deliver(self._gate.add(parcels, block.batch_size))
-        elif parcels:
-            self._mailbox.deliver([parcels])
+        if not parcels:
+            return
+        size = block.batch_size
+        if not self._static or block.standing != "ordinary" or len(parcels) >= size:
+            self._mailbox.deliver([parcels])  # a full block stays as it was sorted
+            return
+        waiting = [each for each in self._partial_batch if not each.held.dropped] + parcels
+        full = len(waiting) // size * size
+        self._partial_batch = waiting[full:]
+        self._mailbox.deliver([waiting[start : start + size] for start in range(0, full, size)])
+
+    def _flushed(self) -> list[list[Parcel]]:
+        if not any(map(self._may_not_wait, self._partial_batch)):
+            return []
+        batch, self._partial_batch = self._partial_batch, []
+        return [batch]
 
     def _prepare(
         self, block: HeldBlock, held: Held, sealed: codec.Sealed, stop: threading.Event
@@ -152,7 +164,7 @@ class Preparation:
         if held.dropped or stop.is_set():
             return None
         try:
-            if held.claim.standing == "dead":
+            if block.standing == "dead":
                 message = "workers died again and again running this; see `blockq dead list`"
                 raise InvalidRequest(message, Code.WORKER_CRASHED)
             info, request = self._engine.info, held.request

@@ -8,13 +8,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import msgspec
 from redis import ResponseError
 
 from blockq.protocol import codec, limits
-from blockq.protocol.catalog import DEFAULT_PARTITION
 from blockq.protocol.errors import Code, Unavailable
-from blockq.protocol.request import Request
 from blockq.protocol.result import Piece, Result
 from blockq.store.link import Link
 from blockq.store.queue import claims
@@ -43,26 +40,6 @@ class Dropped(NamedTuple):
     key: int
 
 
-class _HeldCopy(msgspec.Struct):
-    """What the writer needs of a request that the worker holds."""
-
-    key: int
-    id: str
-    request: Request
-    claim: str
-    accepted_at: float
-    identity: str | None
-    pieces: int  # published so far, by any worker
-    streamed: int = 0  # bytes
-
-    @classmethod
-    def of(cls, held: Held) -> "_HeldCopy":
-        claim = held.claim.hold.claim
-        return cls(
-            held.key, held.id, held.request, claim, held.accepted_at, held.identity, held.pieces
-        )
-
-
 @dataclass(slots=True)
 class _Commit:
     pieces: list[claims.NewPiece] = field(default_factory=list)
@@ -77,22 +54,17 @@ class Publisher:
     """Takes events from any thread, has them written, and lets go of the requests that end."""
 
     def __init__(
-        self,
-        link: Link,
-        holdings: Holdings,
-        mailbox: Mailbox,
-        offload: bool = False,
-        partition: str = DEFAULT_PARTITION,
+        self, link: Link, partition: str, holdings: Holdings, mailbox: Mailbox, offload: bool
     ) -> None:
         """With `offload`, a child process writes. If that ends, so does the worker."""
         self._holdings, self._mailbox = holdings, mailbox
         self._events: deque[Event | Dropped] = deque()
-        self._introduced: set[int] = set()  # the keys that the writer knows
+        self._introduced: set[int] = set()  # the keys that the committer knows
         self._bell = threading.Event()
         self._closing = threading.Event()
         address = link.url, link.keys.queue, partition
-        self._child = try_offload("publishing", _connect_writer, *address) if offload else None
-        self._write = self._child or _Writer(link, partition, self._closing)
+        self._child = try_offload("publishing", _connect_committer, *address) if offload else None
+        self._write = self._child or _Committer(link, partition, self._closing)
 
     def publish(self, events: Iterable[Event | Dropped]) -> None:
         self._events.extend(events)
@@ -124,30 +96,30 @@ class Publisher:
             events.append(event)
             if held.key not in self._introduced:
                 self._introduced.add(held.key)
-                new.append(_HeldCopy.of(held))
+                new.append(held)
             if not isinstance(event, Streamed):
                 self._introduced.remove(held.key)
-                if claim := self._holdings.let_go(held.key):
-                    ended.append(claim)
+                if self._holdings.let_go(held):
+                    ended.append(held.hold)
         if events:
-            aborts = self._write(new, events, [claim.hold for claim in ended])
-            for claim in ended:
-                self._holdings.end(claim)
+            aborts = self._write(new, events, ended)
+            for hold in ended:
+                self._holdings.end(hold)
             self._mailbox.abort(aborts)
 
 
-class _Writer:
-    """Encodes events and commits them. It shares nothing with the worker, so a child can run it."""
+class _Committer:
+    """Encodes events and commits them. It needs only its arguments, so a child can run it."""
 
     def __init__(self, link: Link, partition: str, stop: threading.Event | None = None) -> None:
         """It waits for a Redis that is away, until `stop` is set."""
         self._link, self._partition, self._stop = link, partition, stop
-        self._held: dict[int, _HeldCopy] = {}
+        self._held: dict[int, Held] = {}
         self._commit = _Commit()  # the next one
         self._aborts: set[int] = set()
 
     def __call__(
-        self, new: list[_HeldCopy], events: list[Event | Dropped], ended: list[claims.Hold]
+        self, new: list[Held], events: list[Event | Dropped], ended: list[claims.Hold]
     ) -> set[int]:
         """`ended` are the claims that these events end. Returns the keys of the tasks to abort."""
         self._held.update((held.key, held) for held in new)
@@ -171,12 +143,12 @@ class _Writer:
         elif isinstance(event, Failed):
             self._fail(held, event.error_code, event.error, event.field)
 
-    def _stream(self, held: _HeldCopy, piece: Piece) -> None:
+    def _stream(self, held: Held, piece: Piece) -> None:
         if held.streamed > limits.RESULT_BYTES:
             return  # it has its error
         held.pieces += 1
         fields = codec.encode_piece(piece)
-        new = claims.NewPiece(held.id, held.claim, held.pieces, fields)
+        new = claims.NewPiece(held.id, held.hold.claim, held.pieces, fields)
         size = sum(map(len, fields))
         held.streamed += size
         if held.streamed > limits.RESULT_BYTES:
@@ -188,14 +160,14 @@ class _Writer:
         elif not self._send_large(_Commit([new], [held.key])):
             self._too_large(held, f"a piece of its stream has {size} bytes, {_REFUSED}")
 
-    def _finish(self, held: _HeldCopy, result: Result) -> None:
+    def _finish(self, held: Held, result: Result) -> None:
         # Encoding holds the GIL, so a hopeless result would keep the leases from being renewed.
         if sum(len(choice["text"]) for choice in result.choices or ()) > limits.RESULT_BYTES:
             self._too_large(held, f"its text is over the limit of {limits.RESULT_BYTES} bytes")
             return
         request, ending = held.request, Ending.of(held.request, result)
         unused = request.charged_output - result.completion_tokens
-        new = claims.NewResult(held.claim, False, unused, ending)
+        new = claims.NewResult(held.hold.claim, False, unused, ending)
         size = sum(map(len, ending.fields))
         if size > limits.RESULT_BYTES:
             self._too_large(held, f"it has {size} bytes, and the limit is {limits.RESULT_BYTES}")
@@ -206,20 +178,20 @@ class _Writer:
         if size > _CALL_BYTES and not self._send_large(commit):
             self._too_large(held, f"it has {size} bytes, {_REFUSED}")
 
-    def _fail(self, held: _HeldCopy, code: str, error: str, field: str | None = None) -> None:
+    def _fail(self, held: Held, code: str, error: str, field: str | None = None) -> None:
         log.info("a request failed: %s", code, extra={"request_id": held.id})
         ending = Ending.failure(held.request, code, error, field)
         dead, unused = code == Code.WORKER_CRASHED, held.request.charged_output
         commit = self._make_room(held, sum(map(len, ending.fields)))
-        commit.results.append(claims.NewResult(held.claim, dead, unused, ending))
+        commit.results.append(claims.NewResult(held.hold.claim, dead, unused, ending))
 
-    def _too_large(self, held: _HeldCopy, why: str) -> None:
+    def _too_large(self, held: Held, why: str) -> None:
         advice = "lower 'n', 'max_tokens', 'logprobs' or 'prompt_logprobs'"
         self._fail(held, Code.TOO_LARGE, f"the result is too large: {why}; {advice}")
         held.streamed = limits.RESULT_BYTES + 1
         self._aborts.add(held.key)
 
-    def _make_room(self, held: _HeldCopy, size: int) -> _Commit:
+    def _make_room(self, held: Held, size: int) -> _Commit:
         size += 2 * len(held.id) + _ENTRY_BYTES
         if self._commit.size + size > _CALL_BYTES:
             self._flush()
@@ -258,15 +230,15 @@ class _Writer:
         self._aborts.update(commit.streaming[position] for position in refused)
 
 
-def _connect_writer(url: str, queue: str, partition: str) -> _Writer:
-    return _Writer(Link(url, queue), partition)
+def _connect_committer(url: str, queue: str, partition: str) -> _Committer:
+    return _Committer(Link(url, queue), partition)
 
 
-def _since_accepted(held: _HeldCopy, moment: float) -> float:
+def _since_accepted(held: Held, moment: float) -> float:
     return round(max(0.0, moment - held.accepted_at) * 1000, 1)
 
 
-def _pooled_result(held: _HeldCopy, event: Embedded | Scored) -> Result:
+def _pooled_result(held: Held, event: Embedded | Scored) -> Result:
     output: dict[str, Any]
     if isinstance(event, Embedded):
         output = {"embedding": event.vector}
@@ -286,7 +258,7 @@ def _pooled_result(held: _HeldCopy, event: Embedded | Scored) -> Result:
     )
 
 
-def _result(held: _HeldCopy, event: Finished) -> Result:
+def _result(held: Held, event: Finished) -> Result:
     first = event.choices[0]
     thought = sum(choice.get("reasoning_tokens", 0) for choice in event.choices)
     return Result(

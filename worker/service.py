@@ -41,14 +41,14 @@ def run_worker(
     engine_settings: EngineSettings,
     settings: WorkerSettings,
     stop: threading.Event,
-    sharing: SharingSettings | None = None,
+    sharing: SharingSettings,
 ) -> None:
     """Return when `stop` is set. It waits for a Redis that is not there yet."""
     with suppress(Unavailable):  # raised only once `stop` is set
         link.retry_until_back(partial(migrate, link), stop=stop)
-        cores = SharedCores(sharing.cores_file) if sharing and sharing.cores_file else None
+        cores = SharedCores(sharing.cores_file) if sharing.cores_file else None
         partition = DEFAULT_PARTITION
-        if sharing and sharing.extra_model:
+        if sharing.extra_model:
             names = engine_settings.model, [*engine_settings.adapters], engine_settings.aliases
             partition = link.retry_until_back(partial(add_model, link, *names), stop=stop)
         gc.disable()  # loading makes a million objects that stay, which it would search in vain
@@ -75,7 +75,7 @@ class Worker:
         self._link, self._engine, self._settings = link, engine, settings
         self._holdings, self._mailbox = Holdings(), Mailbox(engine.wake)
         on_gpu = engine.info.device.startswith("cuda")
-        self._publisher = Publisher(link, self._holdings, self._mailbox, on_gpu, partition)
+        self._publisher = Publisher(link, partition, self._holdings, self._mailbox, on_gpu)
         self._lease = Lease(link, partition, settings, engine, self._holdings, self._mailbox)
         outlets = self._mailbox, self._publisher
         self._preparations = {
