@@ -13,12 +13,12 @@ _SLACK = 0.1
 
 
 @dataclass(frozen=True, slots=True)
-class Sample:
+class CounterSample:
     time: float  # in seconds, by Redis's clock
     backlog: int
     counters: Counter[str]
 
-    def did_work_since(self, earlier: "Sample") -> bool:
+    def did_work_since(self, earlier: "CounterSample") -> bool:
         return any(self.counters[name] != earlier.counters[name] for name in _WORK)
 
 
@@ -30,7 +30,7 @@ class Change:
     counters: Counter[str]
 
     @classmethod
-    def between(cls, first: Sample, last: Sample) -> "Change":
+    def between(cls, first: CounterSample, last: CounterSample) -> "Change":
         # Subtraction drops what has fallen, as counters do when a Redis loses its last writes.
         return cls(last.time - first.time, last.counters - first.counters)
 
@@ -63,23 +63,23 @@ def bucket_counts(counters: Counter[str], timing: str, priorities: Sequence[Prio
     ]
 
 
-def summed(samples: Sequence[Sample]) -> Sample:
+def summed(samples: Sequence[CounterSample]) -> CounterSample:
     """Of several partitions, at about the same time."""
     counters = sum((sample.counters for sample in samples), Counter[str]())
-    return Sample(samples[0].time, sum(sample.backlog for sample in samples), counters)
+    return CounterSample(samples[0].time, sum(sample.backlog for sample in samples), counters)
 
 
-def added_up(histories: Sequence[Sequence[Sample]]) -> list[Sample]:
+def added_up(histories: Sequence[Sequence[CounterSample]]) -> list[CounterSample]:
     """Of several partitions, at the times of the first."""
 
-    def nearest(samples: Sequence[Sample], moment: Sample) -> Sample:
+    def nearest(samples: Sequence[CounterSample], moment: CounterSample) -> CounterSample:
         return min(samples, key=lambda sample: abs(sample.time - moment.time))
 
     first, *others = histories
     return [summed([at, *(nearest(other, at) for other in others if other)]) for at in first]
 
 
-def since_load_came(samples: Sequence[Sample]) -> Sequence[Sample]:
+def since_load_came(samples: Sequence[CounterSample]) -> Sequence[CounterSample]:
     """From the last moment at which the queue had far less to do than it has now.
 
     Until then, its rate showed how much was asked of it, and not how much it can do.
@@ -93,7 +93,7 @@ def since_load_came(samples: Sequence[Sample]) -> Sequence[Sample]:
     return samples
 
 
-def since_work_began(samples: Sequence[Sample]) -> Change:
+def since_work_began(samples: Sequence[CounterSample]) -> Change:
     """Idle time at the start is left out, so that a job's first estimates are not far too slow."""
     start = 0
     if samples[-1].did_work_since(samples[0]):

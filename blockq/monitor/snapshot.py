@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from blockq.monitor.samples import Change, Sample, added_up, summed
+from blockq.monitor.samples import Change, CounterSample, added_up, summed
 from blockq.protocol import codec
 from blockq.protocol.catalog import ServedModel
 from blockq.protocol.errors import InvalidRequest
@@ -27,7 +27,7 @@ MOST_LANES = MOST_BATCHES = 1000
 class Workload:
     """The requests and the workers of one partition, or of all together."""
 
-    samples: Sequence[Sample]  # the last is of now
+    samples: Sequence[CounterSample]  # the last is of now
     inboxes: dict[Priority, int]
     sealed: int
     lanes: Counter[tuple[Priority, str]]  # sealed requests; of about MOST_LANES lanes at most
@@ -54,7 +54,7 @@ class Workload:
         )
 
     @property
-    def now(self) -> Sample:
+    def now(self) -> CounterSample:
         return self.samples[-1]
 
     @property
@@ -171,7 +171,7 @@ def take_snapshot(link: Link, seconds: float = 0) -> QueueSnapshot:
     )
 
 
-def whole_history(link: Link, now: float, seconds: float) -> list[Sample]:
+def whole_history(link: Link, now: float, seconds: float) -> list[CounterSample]:
     """The samples of the `seconds` before `now`, for all models together."""
     return added_up([_history(link, at, now, seconds) for at in read_catalog(link).partitions])
 
@@ -188,7 +188,7 @@ def _workload(link: Link, partition: str, found: view.PartitionView, seconds: fl
         if accepted:
             oldest[priority] = max(found.now_ms - min(accepted), 0) / 1000
     backlog = found.sealed + sum(inboxes.values())
-    now = Sample(found.now_ms / 1000, backlog, view.counters(found.stats))
+    now = CounterSample(found.now_ms / 1000, backlog, view.counters(found.stats))
     return Workload(
         samples=[*(_history(link, partition, now.time, seconds) if seconds else ()), now],
         inboxes=inboxes,
@@ -201,8 +201,8 @@ def _workload(link: Link, partition: str, found: view.PartitionView, seconds: fl
     )
 
 
-def _history(link: Link, partition: str, now: float, seconds: float) -> list[Sample]:
+def _history(link: Link, partition: str, now: float, seconds: float) -> list[CounterSample]:
     """Aggregators take the samples. Where none has run for that long, the last one stands in."""
     end = round(now * 1000) - 1
     found = view.history(link, partition, end - round(seconds * 1000), end)
-    return [Sample(ms / 1000, counters.pop("backlog", 0), counters) for ms, counters in found]
+    return [CounterSample(ms / 1000, counts.pop("backlog", 0), counts) for ms, counts in found]

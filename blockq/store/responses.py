@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from blockq.protocol.errors import SetupError
 from blockq.protocol.result import Result
+from blockq.store.batch_api import catalog
 from blockq.store.link import Link
 from blockq.store.queue.script import Key, script
 
@@ -31,10 +31,6 @@ class StoredResponse(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def background(self) -> bool:
         return bool(self.settings["background"])
-
-
-class _Versioned(msgspec.Struct):
-    format: int
 
 
 class _Pool(NamedTuple):
@@ -67,9 +63,7 @@ class Responses:
         record = next(filter(None, self._link.pipeline(reads)), None)
         if not record or not response_id:
             return None
-        if (found := msgspec.json.decode(record, type=_Versioned).format) > FORMAT:
-            raise SetupError(f"a response has format {found}, newer than {FORMAT}: upgrade blockq")
-        response = msgspec.json.decode(record, type=StoredResponse)
+        response = catalog.decode(record, StoredResponse, FORMAT)
         return response if time.time() < response.expires_at else None
 
     def _write(self, response: StoredResponse, record: bytes, most_bytes: int) -> bool:

@@ -26,7 +26,7 @@ class Webhook(msgspec.Struct, frozen=True, kw_only=True):
     failures: int = 0
 
 
-class _Schedule(NamedTuple):
+class _HostSchedule(NamedTuple):
     host: str
     hosts: Key  # all that have webhooks
     due: Key  # this host's ids, scored by the time of their next try
@@ -35,18 +35,20 @@ class _Schedule(NamedTuple):
 
 @script
 def _add_webhook(
-    link: Link, schedule: _Schedule, id: str, record: bytes, delay_ms: int, entry: str
+    link: Link, schedule: _HostSchedule, id: str, record: bytes, delay_ms: int, entry: str
 ) -> None:
     """With an `entry` of the stream of webhooks, only if this call is the one that deletes it."""
 
 
 @script
-def _take_webhook(link: Link, schedule: _Schedule, lease_ms: int) -> bytes:
+def _take_webhook(link: Link, schedule: _HostSchedule, lease_ms: int) -> bytes:
     """The record of the one that has been due the longest, which is put off by `lease_ms`."""
 
 
 @script
-def _settle_webhook(link: Link, schedule: _Schedule, id: str, record: bytes, delay_ms: int) -> None:
+def _settle_webhook(
+    link: Link, schedule: _HostSchedule, id: str, record: bytes, delay_ms: int
+) -> None:
     """Replace its record and put it off, if it is still there. With no record, remove it."""
 
 
@@ -80,6 +82,6 @@ def remove(link: Link, webhook: Webhook) -> None:
     _settle_webhook(link, _of(link, webhook.host), webhook.id, b"", 0)
 
 
-def _of(link: Link, host: str) -> _Schedule:
+def _of(link: Link, host: str) -> _HostSchedule:
     keys = link.keys
-    return _Schedule(host, keys[_HOSTS], keys[f"webhooks:due:{host}"], keys["webhooks:records"])
+    return _HostSchedule(host, keys[_HOSTS], keys[f"webhooks:due:{host}"], keys["webhooks:records"])

@@ -30,7 +30,7 @@ def run_gateway(queue: QueueSettings, settings: GatewaySettings, stop: threading
     except ModuleNotFoundError as error:
         raise missing_extra("gateway", "the gateway", error.name) from None
 
-    class Server(uvicorn.Server):
+    class StoppableServer(uvicorn.Server):
         def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
             return nullcontext()
 
@@ -54,7 +54,7 @@ def run_gateway(queue: QueueSettings, settings: GatewaySettings, stop: threading
             timeout_graceful_shutdown=_DRAIN_SECONDS,
         )
         with _listen(settings) as listener:
-            Server(config).run([listener])
+            StoppableServer(config).run([listener])
 
 
 def _listen(settings: GatewaySettings) -> socket.socket:

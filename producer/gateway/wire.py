@@ -44,8 +44,7 @@ def explain(error: Exception) -> tuple[int, Json]:
         case BlockqError():
             return failure("unavailable", public_words(error), status=503)
         case HTTPException(status_code=status):
-            code = Code.NOT_FOUND if status == 404 else Code.INVALID_REQUEST
-            return failure(code, error.detail, status=status)
+            return failure(Code.INVALID_REQUEST, error.detail, status=status)
         case ClientDisconnect():
             return failure(Code.CANCELLED, "the client has gone")
     return failure("internal_error", "the gateway failed; its log has the cause", status=500)

@@ -7,7 +7,7 @@ import msgspec
 import pytest
 
 from blockq.monitor.outages import public_words
-from blockq.monitor.samples import Change, Sample
+from blockq.monitor.samples import Change, CounterSample
 from blockq.monitor.snapshot import Partition, QueueSnapshot, Workload
 from blockq.monitor.status import summarise
 from blockq.monitor.words import duration
@@ -36,7 +36,8 @@ def minute(backlog=lambda second: 100, **rates):
         return {name: r(second) if callable(r) else int(r * second) for name, r in rates.items()}
 
     return [
-        Sample(second, backlog(second), Counter(counters(second))) for second in range(0, 61, 2)
+        CounterSample(second, backlog(second), Counter(counters(second)))
+        for second in range(0, 61, 2)
     ]
 
 

@@ -13,7 +13,7 @@ from blockq.store.link import Link
 from blockq.store.queue.script import script
 
 
-class _Record(ServedModel, frozen=True):
+class _StoredModel(ServedModel, frozen=True):
     """The offer of a partition's newest worker, and those of its other workers that differ."""
 
     others: tuple[ServedModel, ...] = ()
@@ -42,7 +42,7 @@ def catalog_of(flat: Sequence[bytes]) -> Catalog:
 def _catalog(flat: tuple[bytes, ...]) -> Catalog:
     models = {}
     for partition, raw in zip(flat[::2], flat[1::2], strict=True):
-        record = msgspec.json.decode(raw, type=_Record)
+        record = msgspec.json.decode(raw, type=_StoredModel)
         codec.check_format(record.format)
         models[partition.decode()] = record.merged()
     return Catalog(models)

@@ -13,7 +13,7 @@ from blockq.store.link import Link
 from blockq.store.queue.script import script
 
 
-class _Change(NamedTuple):
+class _PromptChange(NamedTuple):
     name: str
     digest: str
     ends: list[str]  # the last entry of each inbox for which the name stood for this
@@ -21,7 +21,7 @@ class _Change(NamedTuple):
 
 class _Names(NamedTuple):
     digests: list[str]
-    changes: list[_Change]
+    changes: list[_PromptChange]
 
 
 @script

@@ -57,7 +57,7 @@ def script(declared: F) -> F:
     def run(link: Link, *values: Any, **named: Any) -> Any:
         partition, values = (values[0], values[1:]) if partitioned else (DEFAULT_PARTITION, values)
         rest = (named.get(each.name, each.default) for each in parameters[len(values) :])
-        call = _Call(link.keys, [*link.keys.fixed(partition)], [partition])
+        call = _ScriptCall(link.keys, [*link.keys.fixed(partition)], [partition])
         for wire, value in zip(given.values(), (*values, *rest), strict=True):
             wire.pack(value, call)
         tail = (len(call.keys), *call.keys, *call.arguments)
@@ -69,7 +69,7 @@ def script(declared: F) -> F:
     return cast(F, run)
 
 
-class _Call(NamedTuple):
+class _ScriptCall(NamedTuple):
     names: Keys
     keys: list[Any]
     arguments: list[Any]
@@ -78,13 +78,13 @@ class _Call(NamedTuple):
 class _Wire(NamedTuple):
     """How values of one type travel: from Python to Lua, and back. `$` stands for the value."""
 
-    pack: Callable[[Any, _Call], object]
+    pack: Callable[[Any, _ScriptCall], object]
     read: str
     write: str
     unpack: Callable[[Any], Any]
 
 
-def _pack_id(value: str, call: _Call) -> None:
+def _pack_id(value: str, call: _ScriptCall) -> None:
     call.arguments.append(value)
     call.keys.append(call.names.out(value))
 
@@ -129,7 +129,7 @@ def _wire(kind: Any) -> _Wire:
 
 
 def _list_wire(item: _Wire) -> _Wire:
-    def pack(values: list[Any], call: _Call) -> None:
+    def pack(values: list[Any], call: _ScriptCall) -> None:
         call.arguments.append(len(values))
         for value in values:
             item.pack(value, call)
@@ -146,7 +146,7 @@ def _record_wire(kind: Any) -> _Wire:
     fields = {name: _wire(each) for name, each in kind.__annotations__.items()}
     packers, unpackers = [w.pack for w in fields.values()], [w.unpack for w in fields.values()]
 
-    def pack(record: tuple[Any, ...], call: _Call) -> None:
+    def pack(record: tuple[Any, ...], call: _ScriptCall) -> None:
         for pack_field, value in zip(packers, record):  # noqa: B905
             if pack_field is _TEXT.pack:  # most are, and a call costs more than the rest
                 call.arguments.append(value)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import chain, islice
 from typing import Any
 
-from blockq.monitor.samples import Change, Sample
+from blockq.monitor.samples import Change, CounterSample
 from blockq.monitor.snapshot import whole_history
 from blockq.monitor.status import read_status
 from blockq.protocol.fields import PRIORITIES
@@ -30,7 +30,7 @@ def dashboard_state(link: Link, tenant: str | None) -> dict[str, Any]:
     }
 
 
-def chart_points(samples: Sequence[Sample]) -> list[dict[str, float | None]]:
+def chart_points(samples: Sequence[CounterSample]) -> list[dict[str, float | None]]:
     points = []
     for index, sample in enumerate(samples[1:], 1):
         change = Change.between(samples[max(index - _SMOOTHING, 0)], sample)
