@@ -47,26 +47,26 @@ def router(backend: Backend) -> APIRouter:
     routes = APIRouter()
     one = RESPONSES + "/{response_id}"
 
-    def route(method: str, path: str, action: Callable[["_ResponseCall"], Response]) -> None:
+    def route(method: str, path: str, action: Callable[["_ResponseHandler"], Response]) -> None:
         async def handle(request: Request) -> Response:
-            call = _ResponseCall(backend, request, await request.body())
+            handler = _ResponseHandler(backend, request, await request.body())
             try:
-                return await asyncio.to_thread(action, call)
+                return await asyncio.to_thread(action, handler)
             except InvalidRequest as error:
                 raise with_own_name(error) from None
 
         routes.add_api_route(path, handle, methods=[method])
 
-    route("POST", RESPONSES, _ResponseCall.create)
-    route("POST", f"{RESPONSES}/input_tokens", _ResponseCall.count_input_tokens)
-    route("GET", one, _ResponseCall.retrieve)
-    route("DELETE", one, _ResponseCall.delete)
-    route("POST", f"{one}/cancel", _ResponseCall.cancel)
-    route("GET", f"{one}/input_items", _ResponseCall.input_items)
+    route("POST", RESPONSES, _ResponseHandler.create)
+    route("POST", f"{RESPONSES}/input_tokens", _ResponseHandler.count_input_tokens)
+    route("GET", one, _ResponseHandler.retrieve)
+    route("DELETE", one, _ResponseHandler.delete)
+    route("POST", f"{one}/cancel", _ResponseHandler.cancel)
+    route("GET", f"{one}/input_items", _ResponseHandler.input_items)
     return routes
 
 
-class _ResponseCall:
+class _ResponseHandler:
     """Serves one call, on a thread that may wait for Redis."""
 
     def __init__(self, backend: Backend, request: Request, content: bytes) -> None:
@@ -88,9 +88,11 @@ class _ResponseCall:
             await self._backend.model_name()
             return await finish(results[0])
 
-        unfinished, streamed = self._unfinished(stored), outgoing.request.stream
-        answer = ResponseStream(self._backend, unfinished, finish) if streamed else whole
-        return Exchange(self._backend, send_all(self._backend, [outgoing]), answer)
+        tickets = send_all(self._backend, [outgoing])
+        if not outgoing.request.stream:
+            return Exchange(self._backend, tickets, whole)
+        stream = ResponseStream(self._backend, self._unfinished(stored), finish)
+        return Exchange(self._backend, tickets, stream)
 
     def count_input_tokens(self) -> Response:
         """Only a worker knows what its template and its images make of a chat, so it runs it."""
@@ -99,6 +101,7 @@ class _ResponseCall:
             raise unsupported("webhook", " when tokens are counted")
         call.requests[0] |= dict.fromkeys(with_trait("within_max_tokens"))
         call.requests[0] |= {"max_tokens": 1, "stream": False}
+        call.settings["background"] = False
         requests = requests_of(self._backend, call, request_id, key_tenant(self._request))
 
         async def whole(results: Sequence[Result]) -> Json:
