@@ -15,7 +15,7 @@ from blockq.store.batch_api.batches import Batch, Batches
 from blockq.store.durability import server_info
 from blockq.store.keys import entry_id
 from blockq.store.link import Link
-from blockq.store.queue import roster, unsent, view
+from blockq.store.queue import roster, view
 from blockq.store.queue.models import read_catalog
 from blockq.store.queue.roster import WorkerReport
 from blockq.store.webhook_hosts import FailingHost, failing_hosts
@@ -165,7 +165,7 @@ def take_snapshot(link: Link, seconds: float = 0) -> QueueSnapshot:
         runners=roster.live_runners(link),
         batches=batches,
         batches_are_held=any(batch.id not in unheld for batch in batches),
-        announced_rows=unsent.announced(link),
+        announced_rows=roster.announced(link),
         waiting_webhooks=view.waiting_webhooks(link),
         failing_hosts=failing_hosts(link),
     )

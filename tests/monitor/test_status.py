@@ -13,7 +13,7 @@ from blockq import Client
 from blockq.monitor.snapshot import MOST_LANES
 from blockq.monitor.status import MOST_TENANTS, read_status
 from blockq.store.link import Link
-from blockq.store.queue import roster, unsent
+from blockq.store.queue import roster
 from tests.http.services import GatedEngine, row, start_batch
 from tests.monitor.states import await_sealed, bury, frozen, send_in_the_past, send_many
 from tests.support.roles import Roles
@@ -154,7 +154,7 @@ def test_unsent_rows_of_a_batch_and_of_a_file_count_once(services, link):
     eventually(lambda: read_status(link).summary.startswith("1,000 requests to go"))
     assert read_status(link).backlog.unsent_batch_rows > 0
     assert "no_job_runner" not in codes(link)
-    unsent.announce(link, "a file", 500)
+    roster.announce(link, "a file", 500)
     eventually(lambda: read_status(link).summary.startswith("1,500 requests to go"))
 
 

@@ -13,7 +13,7 @@ from blockq.protocol.catalog import DEFAULT_PARTITION
 from blockq.protocol.fields import PRIORITIES
 from blockq.protocol.result import Piece, Result
 from blockq.store.batch_api import catalog
-from blockq.store.queue import claims, dead, inbox, results, roster, unsent, upkeep, view
+from blockq.store.queue import claims, dead, inbox, results, roster, upkeep, view
 from blockq.store.queue.models import read_catalog
 from blockq.store.queue.named_prompts import NamedPrompts, Versions
 from blockq.store.queue.results import Ending
@@ -347,8 +347,8 @@ def test_stored_fingerprint_with_no_order_matches_any_order_of_its_schema(q):
 
 def test_unsent_rows_are_summed_over_producers(q):
     for producer, rows in (("a", 9), ("b", 5), ("a", 7), ("c", 1), ("c", 0)):
-        q.do(unsent.announce, producer, rows)
-    assert q.do(unsent.announced) == 12
+        q.do(roster.announce, producer, rows)
+    assert q.do(roster.announced) == 12
 
 
 def test_progress_follows_a_request(q):
