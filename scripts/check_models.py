@@ -135,8 +135,8 @@ def read(chat: ChatTemplate, request: Request, prompt: str, pieces: list[str]) -
     parts = [("", piece) for piece in pieces]
     if thoughts := chat.thoughts(request, prompt):
         reader = ThoughtReader(thoughts.marks, thoughts.opened, calls)
-        parts = [*map(reader.feed, pieces), reader.finish()]
-    text = "".join(calls.feed(answer) for _, answer in parts) + calls.finish()
+        parts = [*map(reader.feed, pieces), reader.feed("", final=True)]
+    text = "".join(calls.feed(answer) for _, answer in parts) + calls.feed("", final=True)
     functions = (call["function"] for call in calls.calls)
     found = [(each["name"], json.loads(each["arguments"])) for each in functions]
     return "".join(thought for thought, _ in parts), text.strip(), found

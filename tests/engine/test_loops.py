@@ -42,7 +42,7 @@ def test_text_that_repeats_a_little_is_no_loop(items):
 def test_prompt_is_not_judged_and_min_tokens_come_first():
     assert found_after([7] * 1399, start=1000) is None
     assert found_after([7] * 2000, start=1000) == 1400
-    assert found_after(["la"] * 2000, min_tokens=777) == 777
+    assert found_after(["la"] * 2000, least=777) == 777
 
 
 def test_verdict_does_not_depend_on_how_often_it_is_asked():

@@ -18,5 +18,5 @@ def test_outcome_does_not_depend_on_the_pieces(pieces, stops):
         if ending := [len(stop) for stop in stops if text[:end].endswith(stop)]:
             expected = text[: end - max(ending)]
     matcher = StopMatcher(stops)
-    assert "".join(map(matcher.feed, pieces)) + matcher.flush() == expected
+    assert "".join(map(matcher.feed, pieces)) + matcher.feed("", final=True) == expected
     assert matcher.stopped == (expected != text)

@@ -39,7 +39,7 @@ def cuts(text):
 
 def read(format, request, pieces):
     reader = CallReader(format, request)
-    text = "".join(map(reader.feed, pieces)) + reader.finish()
+    text = "".join(map(reader.feed, pieces)) + reader.feed("", final=True)
     functions = (call["function"] for call in reader.calls)
     return text, [(each["name"], json.loads(each["arguments"])) for each in functions]
 
@@ -197,13 +197,13 @@ def test_request_limits_which_calls_count():
 def test_thoughts_are_parted_from_the_answer(reply, opened, thoughts, answer):
     for pieces in cuts(reply):
         reader = ThoughtReader(THINK, opened)
-        parts = [*map(reader.feed, pieces), reader.finish()]
+        parts = [*map(reader.feed, pieces), reader.feed("", final=True)]
         assert tuple(map("".join, zip(*parts, strict=True))) == (thoughts, answer), pieces
 
 
 def read_all(marks, opened, format, pieces):
     reader = ThoughtReader(marks, opened, CallReader(format, chat()))
-    thoughts, answers = zip(*map(reader.feed, pieces), reader.finish(), strict=True)
+    thoughts, answers = zip(*map(reader.feed, pieces), reader.feed("", final=True), strict=True)
     return "".join(thoughts), *read(format, chat(), answers)
 
 

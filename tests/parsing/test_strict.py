@@ -68,5 +68,5 @@ def test_arguments_fit_in_every_format(tools, format, start, end):
         write(token)
     while (mask := strict.allowed()) is not None:
         write(int(rng.choice(np.flatnonzero(np.unpackbits(mask, bitorder="little")))))
-    assert not reader.feed(end) + reader.finish()
+    assert not reader.feed(end) + reader.feed("", final=True)
     assert [json.loads(call["function"]["arguments"]) for call in reader.calls] == [{"n": 7}]

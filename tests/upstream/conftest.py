@@ -1,7 +1,8 @@
 import pytest
 
 from blockq.settings.engine import EngineSettings
-from blockq.worker.engine.upstream import UpstreamEngine, retry
+from blockq.worker.engine.upstream import retry
+from blockq.worker.engine.upstream.engine import UpstreamEngine
 from tests.upstream.mock_server import MockServer
 
 

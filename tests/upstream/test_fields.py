@@ -141,7 +141,7 @@ def test_secrets_and_prompts_stay_out_of_logs_and_errors(server, connect, caplog
 
 def test_it_needs_no_torch():
     code = (
-        "import sys, blockq.worker.service, blockq.worker.engine.upstream;"
+        "import sys, blockq.worker.service, blockq.worker.engine.upstream.engine;"
         "sys.exit(bool({'torch', 'transformers', 'numpy'} & set(sys.modules)))"
     )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from blockq.protocol.errors import Code, bad_field
-from blockq.protocol.fields import Priority
+from blockq.protocol.fields import FIELDS, Priority
 from blockq.protocol.images import text_of
 from blockq.protocol.result import Choice, FinishReason, Piece
 from blockq.protocol.vectors import Vector
@@ -27,14 +27,18 @@ from blockq.worker.engine.contract import (
     Task,
     refuse,
 )
-from blockq.worker.engine.loops import LoopDetector, ends_at_loops
+from blockq.worker.engine.loops import loop_detector
 from blockq.worker.engine.text.stops import StopMatcher
 from blockq.worker.scheduling.line import Line
 
 _DIMENSIONS = 384
 _WORD = re.compile(r"\s*\S+|\s+")
-_NEED_A_MODEL = ["labels", "logprobs", "prompt_logprobs", "json_schema", "logit_bias", "min_tokens"]
-_NEED_A_MODEL += ["tools", "chat_template_kwargs", "max_reasoning_tokens", "continue_final_message"]
+# An echo has no tokens to choose from. Of the fields that ask for more than a text, it takes three.
+_NEED_A_MODEL = [
+    name
+    for name, field in FIELDS.items()
+    if (field.adds or field.prolongs) and name not in ("n", "metadata", "reasoning_effort")
+] + ["logit_bias", "continue_final_message"]
 _PROMPT_NAMES = (None, "", "query", "document")  # which every model takes
 
 
@@ -77,12 +81,12 @@ class EchoEngine:
         prompt_tokens = len(words)
         reason: FinishReason = "stop" if prompt_tokens <= request.output_limit else "length"
         del words[request.output_limit :]
-        if ends_at_loops(request) and (loop := LoopDetector()).found(words):
+        if (loop := loop_detector(request)) and loop.found(words):
             del words[loop.due :]
             reason = "repetition"
         if request.stop:
             matcher = StopMatcher(request.stop)
-            words = _WORD.findall(matcher.feed("".join(words)) + matcher.flush())
+            words = _WORD.findall(matcher.feed("".join(words), final=True))
             reason = "stop" if matcher.stopped else reason
         sent = [0] * request.n
         for index, piece in task.published.items():

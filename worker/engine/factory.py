@@ -52,7 +52,7 @@ def _has_changed(before: ServedModel, after: ServedModel) -> bool:
 
 def _choose_engine(settings: EngineSettings) -> Engine[Any]:
     if settings.upstream:
-        from blockq.worker.engine.upstream import UpstreamEngine
+        from blockq.worker.engine.upstream.engine import UpstreamEngine
 
         return UpstreamEngine(settings)
     if is_echo(settings.model):

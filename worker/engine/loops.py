@@ -15,20 +15,15 @@ _STRIDE = 32  # tokens between two looks
 _SEARCHED = (200, 600, 1800, 5400)
 
 
-def ends_at_loops(request: Request) -> bool:
-    """Whoever gives `max_tokens` or `ignore_eos` has said how long the answer may be."""
-    return request.open_ended and not request.ignore_eos
-
-
 class LoopDetector:
     """Follows one growing sequence: of tokens, or of whatever stands for them.
 
     It looks only at fixed lengths, so its verdict does not depend on how often it is asked.
     """
 
-    def __init__(self, start: int = 0, min_tokens: int = 0) -> None:
-        """The reply begins at item `start`, and may not end before it has `min_tokens`."""
-        self.due = start + max(_LEAST_TOKENS, min_tokens)  # the length at which it looks next
+    def __init__(self, start: int = 0, least: int = 0) -> None:
+        """The reply begins at item `start`, and may not end before it has `least` items."""
+        self.due = start + max(_LEAST_TOKENS, least)  # the length at which it looks next
         self._read = start
         self._recent = ""  # a character for each item, the newest first, since text searches fast
 
@@ -42,6 +37,12 @@ class LoopDetector:
                 return True
             self.due += _STRIDE
         return False
+
+
+def loop_detector(request: Request, start: int = 0) -> LoopDetector | None:
+    """None with `max_tokens` or `ignore_eos`, which say how long the answer may be."""
+    ends_at_loops = request.open_ended and not request.ignore_eos
+    return LoopDetector(start, request.min_tokens) if ends_at_loops else None
 
 
 def _starts_with_loop(text: str) -> bool:

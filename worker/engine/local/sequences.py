@@ -9,7 +9,7 @@ from blockq.protocol.request import Request
 from blockq.protocol.result import Choice, FinishReason, Piece, TokenLogprob
 from blockq.worker.engine.contract import Finished
 from blockq.worker.engine.local.prompt_scores import PromptScores
-from blockq.worker.engine.loops import LoopDetector, ends_at_loops
+from blockq.worker.engine.loops import loop_detector
 from blockq.worker.engine.sampling.draw import Penalties, Sampling
 from blockq.worker.engine.sampling.guide import Guide, GuideRules
 from blockq.worker.engine.sampling.shipped import BanRules, Bans
@@ -167,7 +167,7 @@ class Variant(TaskSequence):
         self.end_tokens = task.end_tokens
         self.ends_at = len(head) + task.max_tokens - 2  # the `wanted` that gives its last token
         self.reason: FinishReason = "length"
-        self._loop = LoopDetector(len(head), request.min_tokens) if ends_at_loops(request) else None
+        self._loop = loop_detector(request, len(head))
         # Before this `wanted`, a token that is no end token only has to be appended.
         self.quiet_until = self._next_look()
         self._pushed = len(head)  # tokens that the reply has got

@@ -142,8 +142,7 @@ class ChatTemplate:
         for calls in (_CALLS, _CALLS[:1]) if self._template.shows_calls else ():
             written = self._template.written(calling(*calls), _TOOLS)
             if self._marks:  # some templates write empty thoughts before calls
-                reader = ThoughtReader(self._marks)
-                written = reader.feed(written)[1] + reader.finish()[1]
+                _, written = ThoughtReader(self._marks).feed(written, final=True)
             for format in filter(None, (*known, HERMES, learned_format(written, calls))):
                 if _calls_in(written, format) == calls:
                     return format
@@ -152,8 +151,7 @@ class ChatTemplate:
 
 def _calls_in(reply: str, format: CallFormat) -> list[Call]:
     reader = CallReader(format, Request(tools=_TOOLS))
-    reader.feed(reply)
-    reader.finish()
+    reader.feed(reply, final=True)
     functions = (call["function"] for call in reader.calls)
     return [(each["name"], json.loads(each["arguments"])) for each in functions]
 

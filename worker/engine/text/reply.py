@@ -86,23 +86,16 @@ class Reply:
             final = True
         text = self._detokenizer.read(final or bool(stand_in))
         if self._thoughts:
-            text = self._answer_in(text, self._thoughts, final)
+            closing = self._thoughts.thinking
+            thought, text = self._thoughts.feed(text, final, cut=not self._whole)
+            self.thoughts += thought
+            if closing and self._rules.constrained:
+                text = ""  # the rest of the token that closes the thoughts has passed no grammar
         if self._calls:
-            text = self._calls.feed(text) + (self._calls.finish() if final else "")
+            text = self._calls.feed(text, final)
             self.ended = self._calls.full
         if self._stops:
-            text = self._stops.feed(text + stand_in, may_stop)
-            self.ended |= self._stops.stopped
-            if final or self.ended:
-                text += self._stops.flush()
+            text = self._stops.feed(text + stand_in, final or self.ended, may_stop)
             text = Stops.without_stand_ins(text)
+            self.ended |= self._stops.stopped
         self.text += text
-
-    def _answer_in(self, text: str, reader: ThoughtReader, final: bool) -> str:
-        closing = reader.thinking
-        thought, answer = reader.feed(text)
-        if closing and self._rules.constrained:
-            answer = ""  # the rest of the token that closes the thoughts has passed no grammar
-        last_thought, last_answer = reader.finish(not self._whole) if final else ("", "")
-        self.thoughts += thought + last_thought
-        return answer + last_answer

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Mapping, Sequence
 
+from blockq.worker.engine.text.parsing.marks import undecided_from
+
 # Decoded text never holds a surrogate, so one can stand for a special token.
 _STAND_INS = range(0xD800, 0xE000)
 _STAND_IN = re.compile("[\ud800-\udfff]")
@@ -41,27 +43,15 @@ class StopMatcher:
         self._held = ""
         self.stopped = False
 
-    def feed(self, piece: str, may_stop: bool = True) -> str:
-        """The text that is now known to come before any stop string."""
+    def feed(self, piece: str, final: bool = False, may_stop: bool = True) -> str:
+        """The text that is now known to come before any stop string. The `final` piece ends it."""
         if self.stopped:
             return ""
         text = self._held + piece
         found = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
         if found and may_stop:
-            self.stopped, self._held = True, ""
+            self.stopped = True
             return text[: min(found)[1]]
-        safe = min((_possible_start(text, stop) for stop in self._stops), default=len(text))
+        safe = len(text) if final else undecided_from(text, self._stops)
         self._held = text[safe:]
         return text[:safe]
-
-    def flush(self) -> str:
-        """At the end of the text: what was held back in vain."""
-        held, self._held = self._held, ""
-        return held
-
-
-def _possible_start(text: str, stop: str) -> int:
-    at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
-    while at >= 0 and not stop.startswith(text[at:]):
-        at = text.find(stop[0], at + 1)
-    return at if at >= 0 else len(text)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from blockq.protocol.chat import earlier_calls, earlier_thoughts
 from blockq.protocol.errors import Code, bad_field
-from blockq.protocol.fields import FIELDS, with_role
+from blockq.protocol.fields import FIELDS, with_role, with_trait
 from blockq.protocol.request import Request
 from blockq.worker.engine.contract import Task
 from blockq.worker.engine.text.parsing.asking import as_plain_turns, call_schema, with_description
@@ -20,6 +20,7 @@ from blockq.worker.engine.text.turns import (
 )
 from blockq.worker.engine.upstream.dialects import Body, Dialect
 
+WITHIN_MAX_TOKENS = with_trait("within_max_tokens")  # so they shrink as that does
 _SAMPLING_FIELDS = with_role("sampling")
 # For variants that differ: the server's own defaults may be greedy in any of these.
 _VARIED = {"temperature": 1, "top_k": 50, "top_p": 0.95}

@@ -24,7 +24,6 @@ from blockq.worker.engine.contract import (
     Event,
     Failed,
     Room,
-    Streamed,
     Task,
 )
 from blockq.worker.engine.upstream.errors import UpstreamError
@@ -76,7 +75,7 @@ class UpstreamEngine:
     def add(self, block: Sequence[Task]) -> None:
         for task in block:
             self._health.kinds.add(task.request.kind)
-            subtasks = self._subtasks[task.key] = _split(task)
+            subtasks = self._subtasks[task.key] = self._split(task)
             single, tokens = structs.replace(task.request, n=1), _prompt_tokens(task)
             for subtask in subtasks:
                 self._waiting.line.add(subtask, subtask, single, tokens)
@@ -125,6 +124,17 @@ class UpstreamEngine:
             self._loop.run_until_complete(self._loop.shutdown_asyncgens())
             self._loop.close()
 
+    def _split(self, task: Task) -> list[Subtask]:
+        server, request = self._server, task.request
+        if request.kind != "generate":
+            return [Pooling(server, task)]
+        if request.labels:
+            return [LabelScoring(server, task)]
+        # A call for each variant: servers differ in whether they honour `n`, and up to what.
+        variants = [Generation(server, task, index, self._emit) for index in range(request.n)]
+        scoring = [] if request.prompt_logprobs is None else [PromptScoring(server, task)]
+        return [*variants, *scoring]
+
     async def _hang_up(self) -> None:
         for task in self._background:
             task.cancel()
@@ -165,7 +175,7 @@ class UpstreamEngine:
         key, sent_at = subtask.task.key, time.monotonic()
         try:
             try:
-                await subtask.run(self._server, lambda piece: self._emit(Streamed(key, piece)))
+                await subtask.run()
             except UpstreamError as error:
                 if key in self._subtasks:
                     delay = await self._retry_delay(subtask.retries, error, sent_at)
@@ -232,17 +242,6 @@ class UpstreamEngine:
             self._delayed.discard(subtask)
             if subtask.running:
                 subtask.running.cancel()  # which closes its connection, and so stops the server
-
-
-def _split(task: Task) -> list[Subtask]:
-    request = task.request
-    if request.kind != "generate":
-        return [Pooling(task)]
-    if request.labels:
-        return [LabelScoring(task)]
-    # A call for each variant: servers differ in whether they honour `n`, and up to what.
-    variants = [Generation(task, index) for index in range(request.n)]
-    return [*variants] if request.prompt_logprobs is None else [*variants, PromptScoring(task)]
 
 
 def _prompt_tokens(task: Task) -> int:

@@ -23,6 +23,8 @@ _LONGEST_RETRY_AFTER = 300.0
 _NEW_LIMIT_NAME = re.compile(r"use 'max_completion_tokens' instead", re.IGNORECASE)
 GREETING = [{"role": "user", "content": "Hi"}]
 
+Take = Callable[[Completion], bool | None]
+
 
 class Server:
     """A call that fails raises UpstreamError."""
@@ -78,16 +80,11 @@ class Server:
 
     async def whole(self, body: Body) -> Completion:
         replies: list[Completion] = []
-
-        def keep(reply: Completion) -> bool:
-            replies.append(reply)
-            return True
-
-        await self.complete(body, False, keep)
+        await self.complete(body, False, replies.append)
         return replies[0] if replies else Completion()
 
-    async def complete(self, body: Body, stream: bool, take: Callable[[Completion], bool]) -> bool:
-        """Give each reply to `take` while it returns true. False if the stream just broke off."""
+    async def complete(self, body: Body, stream: bool, take: Take) -> bool:
+        """Give each reply to `take` until that returns true. False if the stream just broke off."""
         try:
             return await self._complete(body, stream, take)
         except UpstreamError as error:
@@ -96,7 +93,7 @@ class Server:
         self._limit_name = "max_completion_tokens"
         return await self._complete(body, stream, take)
 
-    async def _complete(self, body: Body, stream: bool, take: Callable[[Completion], bool]) -> bool:
+    async def _complete(self, body: Body, stream: bool, take: Take) -> bool:
         body, translate = {**body, "model": self.settings.model}, None
         if "messages" in body and "max_tokens" in body:
             body[self._limit_name] = body.pop("max_tokens")
@@ -121,7 +118,7 @@ class Server:
                         whole = True  # read on to the end, so that the connection is kept
                     elif data:
                         reply = parse_completion(_text(data), translate)
-                        if not take(reply):
+                        if take(reply):
                             return True
                         if reply.is_progress:
                             timeout.reschedule(asyncio.get_running_loop().time() + patience)

@@ -60,30 +60,21 @@ class CallReader:
             if not (found := first_mark(text, self.openings, start)):
                 break
             reader = CallReader(self._format, self._request)
-            if not (reader.feed(text[found[0] :]) + reader.finish()).strip() and reader.calls:
+            if not reader.feed(text[found[0] :], final=True).strip() and reader.calls:
                 return found[0]
             start = found[0] + 1
         return len(text)
 
-    def feed(self, piece: str) -> str:
-        """The text that is now known to be no call."""
+    def feed(self, piece: str, final: bool = False) -> str:
+        """The text that is now known to be no call. The `final` piece ends the reply."""
         self._held += piece
-        return self._read(final=False)
-
-    def finish(self) -> str:
-        """At the end of the reply: the rest of its text."""
-        text = self._read(final=True)
-        space, self._space = self._space, ""
-        return text if self.calls else text + space
-
-    def _read(self, final: bool) -> str:
         said = []
         while not self.full:
             before = len(self._held), self._opening
             said.append(self._read_span(final) if self._opening else self._read_text(final))
             if (len(self._held), self._opening) == before:
                 break
-        return "".join(said)
+        return "".join(said) + (self._space if final and not self.calls else "")
 
     def _read_text(self, final: bool) -> str:
         held, format = self._held, self._format

@@ -15,10 +15,11 @@ def first_mark(text: str, marks: Iterable[str], start: int = 0) -> tuple[int, st
 
 def undecided_from(text: str, marks: Iterable[str]) -> int:
     """Where the end of `text` starts to look like the start of a mark; else its length."""
-    starts = (
-        at
-        for mark in marks
-        for at in range(max(len(text) - len(mark) + 1, 0), len(text))
-        if mark.startswith(text[at:])
-    )
-    return min(starts, default=len(text))
+    end = len(text)
+    for mark in marks:
+        at = text.find(mark[0], max(len(text) - len(mark) + 1, 0), end)
+        while at >= 0 and not mark.startswith(text[at:]):
+            at = text.find(mark[0], at + 1, end)
+        if at >= 0:
+            end = at
+    return end

@@ -73,15 +73,18 @@ class ThoughtReader:
         starts = (self._held.rfind(opening) for opening in self._openings if self.thinking)
         return self._held[at:] if (at := max(starts, default=-1)) >= 0 else ""
 
-    def feed(self, piece: str) -> tuple[str, str]:
-        """What is now known to be thought, and what to be answer."""
+    def feed(self, piece: str, final: bool = False, cut: bool = False) -> tuple[str, str]:
+        """What is now known to be thought, and what to be answer.
+
+        The `final` piece ends the reply. One that a limit has `cut` had only drafts of calls.
+        """
         self._held += piece
         if not (self.thinking or self.answering):
             start, opening = self._held.lstrip(), self._marks.open
             if start.startswith(opening):
                 self._switch(start[len(opening) :], thinking=True)
             elif opening.startswith(start):
-                return "", ""
+                return "", self._held if final else ""
             else:
                 self.answering = True
         thought, answer, was_thinking = "", "", None
@@ -94,15 +97,12 @@ class ThoughtReader:
                 thought += self._after_break(self._read_thought())
             else:
                 answer += self._read_answer()
-        return thought, answer
-
-    def finish(self, cut: bool = False) -> tuple[str, str]:
-        """At the end of the reply: what was held back. One that was `cut` had only drafts."""
-        held, self._held = self._held, ""
-        if not self.thinking:
-            return "", held
-        at = self._calls.calls_from(held) if self._calls and not cut else len(held)
-        return self._after_break(held[:at].rstrip()), held[at:]
+        if not final:
+            return thought, answer
+        held, self._held, at = self._held, "", 0
+        if self.thinking:
+            at = self._calls.calls_from(held) if self._calls and not cut else len(held)
+        return thought + self._after_break(held[:at].rstrip()), answer + held[at:]
 
     def _read_thought(self) -> str:
         held = self._held

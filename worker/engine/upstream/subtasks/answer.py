@@ -12,14 +12,14 @@ from blockq.protocol.chat import Function, ToolCall, tool_call
 from blockq.protocol.errors import Code, InvalidRequest
 from blockq.protocol.request import Request
 from blockq.protocol.result import Piece, TokenLogprob
-from blockq.worker.engine.loops import LoopDetector, ends_at_loops
+from blockq.worker.engine.loops import LoopDetector, loop_detector
 from blockq.worker.engine.schemas.fit import misfits
 from blockq.worker.engine.text.parsing.calls import CallReader, call_id
 from blockq.worker.engine.text.parsing.formats import HERMES, PLAIN_JSON
 from blockq.worker.engine.text.parsing.thoughts import THINK, ThoughtReader
 from blockq.worker.engine.text.stops import StopMatcher
 from blockq.worker.engine.upstream import ollama
-from blockq.worker.engine.upstream.bodies import constrains_calls
+from blockq.worker.engine.upstream.bodies import WITHIN_MAX_TOKENS, constrains_calls
 from blockq.worker.engine.upstream.dialects import Body, Dialect
 from blockq.worker.engine.upstream.errors import UpstreamError
 from blockq.worker.engine.upstream.replies import Completion, ToolCallDelta, Usage
@@ -37,17 +37,26 @@ class Emitted:
     """What the reader of one variant has. Without `stream`, what one call has given."""
 
     index: int
+    publish: Callable[[Piece], None] | None = None
     text: list[str] = field(default_factory=list)
     thoughts: list[str] = field(default_factory=list)
     logprobs: list[TokenLogprob] = field(default_factory=list)
     calls: list[ToolCall] = field(default_factory=list)  # they are emitted last, and all at once
 
+    def add(self, piece: Piece) -> None:
+        self.text.append(piece.text)
+        self.thoughts.append(piece.reasoning)
+        self.logprobs += piece.logprobs or ()
+        self.calls += piece.tool_calls
+        if self.publish:
+            self.publish(piece)
+
 
 class _TextLoopDetector:
     """Servers stream text and not tokens, so it is cut into their like."""
 
-    def __init__(self, request: Request, dialect: Dialect) -> None:
-        self._detector = LoopDetector(min_tokens=request.min_tokens)
+    def __init__(self, detector: LoopDetector, dialect: Dialect) -> None:
+        self._detector = detector
         # These send each token alone. Others join them by chance, which would hide a repetition.
         self._trusts_pieces = dialect.name in ("llamacpp", "ollama")
         self._tokens: list[str] = []
@@ -62,11 +71,9 @@ class _TextLoopDetector:
 
 
 class AnswerReader:
-    def __init__(
-        self, request: Request, emitted: Emitted, publish: Callable[[Piece], None], repeats: bool
-    ) -> None:
+    def __init__(self, server: Server, request: Request, emitted: Emitted, repeats: bool) -> None:
         """If it `repeats` an earlier call, it should begin with what has been emitted."""
-        self._request, self._publish = request, publish
+        self._server, self._request = server, request
         self.emitted = emitted if request.stream else Emitted(emitted.index)
         self._expected = "".join(emitted.text) if repeats else ""
         self._expected_thoughts = "".join(emitted.thoughts) if repeats else ""
@@ -74,17 +81,20 @@ class AnswerReader:
         self._repeated_thoughts: list[str] = []
         self._logprobs: list[TokenLogprob] = []  # not emitted yet
         # A server leaves thoughts, and calls, in the text if it was started with no parser.
-        self._fresh_turn = request.messages and repeats and not request.continue_final_message
-        self._thought_reader: ThoughtReader | None = None
+        format = PLAIN_JSON if constrains_calls(server.dialect, request) else HERMES
+        calls = CallReader(format, request, emitted.index) if request.callable_tools else None
+        fresh_turn = request.messages and repeats and not request.continue_final_message
+        self._thought_reader = ThoughtReader(THINK, calls=calls) if fresh_turn else None
+        self._call_reader = calls
         self._opened: OpenedThoughts | None = None
-        self._call_reader: CallReader | None = None
-        self._loop: _TextLoopDetector | None = None
+        detector = loop_detector(request)
+        self._loop = detector and _TextLoopDetector(detector, server.dialect)
         self._before = "" if repeats else "".join([*emitted.thoughts, *emitted.text])
         self._tail = ""
         self._call_deltas: dict[object, list[ToolCallDelta]] = {}
         # The server gets the stop strings too, but some leak one's start, or ignore them.
         self._stops = StopMatcher(request.stop)
-        self.calls: list[ToolCall] = []
+        self.calls: list[ToolCall] = calls.calls if calls else []
         self.misfits: list[Function] = []  # if there are any, the calls have not been emitted
         self.stop_sent = False
         self.usage = Usage()
@@ -101,30 +111,23 @@ class AnswerReader:
     def _cut(self) -> bool:
         return self.reason in ("length", "repetition")
 
-    async def read(self, server: Server, body: Body) -> None:
-        request, dialect = self._request, server.dialect
-        if ends_at_loops(request):
-            self._loop = _TextLoopDetector(request, dialect)
-            if self._loop.found(self._before):
-                self.reason, self.usage = "repetition", await prompt_usage(server, body)
-                return
-        if request.callable_tools:
-            format = PLAIN_JSON if constrains_calls(dialect, request) else HERMES
-            self._call_reader = CallReader(format, request, self.emitted.index)
-        if self._fresh_turn:
-            self._thought_reader = ThoughtReader(THINK, calls=self._call_reader)
+    async def read(self, body: Body) -> None:
+        server, request, dialect = self._server, self._request, self._server.dialect
+        if self._loop and self._loop.found(self._before):
+            self.reason, self.usage = "repetition", await prompt_usage(server, body)
+            return
         # With no parser for thoughts, a server holds the answer to a schema from its first token.
-        if self._fresh_turn and "response_format" not in body:
+        if self._thought_reader and "response_format" not in body:
             self._opened = OpenedThoughts(server, body)
             if request.stream or request.stop:
                 await self._opened.hurry()
             if self._opened.holding:  # the server would stop within the thoughts
                 body = {name: value for name, value in body.items() if name != "stop"}
         self.stop_sent = "stop" in body
-        whole = await self._call(server, body)
+        whole = await self._call(body)
         if self.diverged:
             return
-        self._settle_reason(server, whole)
+        self._settle_reason(whole)
         hung_up = self._stops.stopped and not self.stop_sent
         if (hung_up or self.reason == "repetition") and self.usage.prompt_tokens is None:
             self.usage = await prompt_usage(server, body)
@@ -133,8 +136,8 @@ class AnswerReader:
         by_grammar = bool(self._call_deltas) and dialect.name != "ollama"
         self._end(held=by_grammar or request.must_call or "response_format" in body)
 
-    async def _call(self, server: Server, body: Body) -> bool:
-        request = self._request
+    async def _call(self, body: Body) -> bool:
+        server, request = self._server, self._request
         we_stop = bool(request.stop) and not self.stop_sent
         stream = request.stream or we_stop or request.output_limit > _LONGEST_UNSTREAMED
         if server.dialect.name == "llamacpp":
@@ -151,9 +154,9 @@ class AnswerReader:
                 greeting.cancel()
                 await asyncio.wait([greeting])
 
-    def _settle_reason(self, server: Server, whole: bool) -> None:
+    def _settle_reason(self, whole: bool) -> None:
         """Raises UpstreamError or InvalidRequest, if the answer did not end as an answer should."""
-        if self.reason is None and server.dialect.name == "ollama":
+        if self.reason is None and self._server.dialect.name == "ollama":
             if not ollama.gave_up(self._tail):
                 raise UpstreamError("an answer that ends early")
             if not self._loop:
@@ -168,6 +171,7 @@ class AnswerReader:
         self.reason = "length" if self.reason == "model_length" else self.reason or "stop"
 
     def _take(self, reply: Completion) -> bool:
+        """Whether to hang up."""
         self.usage = reply.usage or self.usage
         for choice in (reply.choices or ())[:1]:
             self.reason = choice.finish_reason or self.reason
@@ -189,14 +193,18 @@ class AnswerReader:
                 if self._opened:
                     text = self._opened.feed(text, bool(thoughts))
                 self._parse(thoughts, text)
-        return not (self.diverged or self._stops.stopped or self.reason == "repetition")
+        return self.diverged or self._stops.stopped or self.reason == "repetition"
+
+    def _split(self, text: str, final: bool = False) -> tuple[str, str]:
+        """Into thoughts and text. Its calls go to `calls`."""
+        thoughts = ""
+        if self._thought_reader:
+            thoughts, text = self._thought_reader.feed(text, final, self._cut)
+        return thoughts, self._call_reader.feed(text, final) if self._call_reader else text
 
     def _parse(self, thoughts: str, text: str) -> None:
-        if self._thought_reader:
-            more, text = self._thought_reader.feed(text)
-            thoughts += more
-        text = self._call_reader.feed(text) if self._call_reader else text
-        self._emit(thoughts, self._stops.feed(text))
+        more, text = self._split(text)
+        self._emit(thoughts + more, self._stops.feed(text))
         if self._stops.stopped:
             self.reason = "stop"
 
@@ -210,16 +218,12 @@ class AnswerReader:
         calls.setdefault(key, []).append(delta)
 
     def _end(self, held: bool) -> None:
-        thinking = self._thought_reader
-        thoughts, text = thinking.finish(self._cut) if thinking else ("", "")
-        if reader := self._call_reader:
-            text = reader.feed(text) + reader.finish()
-            self.calls += reader.calls
+        thoughts, text = self._split("", final=True)
         text += "".join(map(self._take_call, self._call_deltas.values()))
         if not self._request.parallel_tool_calls:
             del self.calls[1:]
         self.misfits = misfits(self._request, self.calls, held)
-        self._emit(thoughts, self._stops.feed(text) + self._stops.flush(), last=True)
+        self._emit(thoughts, self._stops.feed(text, final=True), last=True)
         self.diverged |= bool(self._expected)
 
     def emit_calls(self, calls: list[ToolCall]) -> None:
@@ -250,13 +254,8 @@ class AnswerReader:
         calls = self.calls if last and not self.misfits else []
         if self._expected or not (thoughts or text or calls or (last and self._logprobs)):
             return
-        emitted, logprobs, self._logprobs = self.emitted, self._logprobs, []
-        emitted.text.append(text)
-        emitted.thoughts.append(thoughts)
-        emitted.logprobs += logprobs
-        emitted.calls += calls
-        if self._request.stream:
-            self._publish(Piece(text, emitted.index, [], logprobs or None, thoughts, calls))
+        logprobs, self._logprobs = self._logprobs or None, []
+        self.emitted.add(Piece(text, self.emitted.index, [], logprobs, thoughts, calls))
 
     def _new_thoughts(self, thoughts: str) -> str:
         expected = self._expected_thoughts
@@ -270,7 +269,7 @@ class AnswerReader:
 
 
 async def prompt_usage(server: Server, body: Body) -> Usage:
-    shortest = {name: value for name, value in body.items() if name != "min_tokens"}
+    shortest = {name: value for name, value in body.items() if name not in WITHIN_MAX_TOKENS}
     counted = await server.whole(shortest | {"max_tokens": 1})
     return Usage((counted.usage or Usage()).prompt_tokens)
 

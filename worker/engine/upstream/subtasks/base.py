@@ -3,9 +3,9 @@
 import asyncio
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from blockq.protocol.result import Choice, Piece, PromptLogprob
+from blockq.protocol.result import Choice, PromptLogprob
 from blockq.worker.engine.contract import Finished, Task
 from blockq.worker.engine.upstream.discovery import try_template
 from blockq.worker.engine.upstream.retry import RetryState
@@ -13,8 +13,8 @@ from blockq.worker.engine.upstream.server import Server
 
 
 class Subtask(ABC):
-    def __init__(self, task: Task) -> None:
-        self.task = task
+    def __init__(self, server: Server, task: Task) -> None:
+        self._server, self.task = server, task
         self.retries = RetryState()
         self.running: asyncio.Task[None] | None = None  # its latest try
         self.done = False
@@ -24,16 +24,16 @@ class Subtask(ABC):
         self.scores: dict[str, float] | None = None
         self.prompt_logprobs: list[PromptLogprob] | None = None
 
-    async def run(self, server: Server, publish: Callable[[Piece], None]) -> None:
+    async def run(self) -> None:
         """Raises InvalidRequest, or UpstreamError. After that it can be run again."""
         self.started_at = self.started_at or time.monotonic()
-        await try_template(server, self.task)
-        await self._work(server, publish)
+        await try_template(self._server, self.task)
+        await self._work()
         self.first_token_at = self.first_token_at or time.monotonic()
         self.done = True
 
     @abstractmethod
-    async def _work(self, server: Server, publish: Callable[[Piece], None]) -> None: ...
+    async def _work(self) -> None: ...
 
 
 def finished(subtasks: Sequence[Subtask]) -> Finished:

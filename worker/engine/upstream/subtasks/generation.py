@@ -15,8 +15,8 @@ from msgspec import structs
 
 from blockq.protocol.errors import Code, InvalidRequest, bad_field
 from blockq.protocol.result import Choice, FinishReason, Piece
-from blockq.worker.engine.contract import Task
-from blockq.worker.engine.upstream.bodies import generation_body
+from blockq.worker.engine.contract import Streamed, Task
+from blockq.worker.engine.upstream.bodies import WITHIN_MAX_TOKENS, generation_body
 from blockq.worker.engine.upstream.dialects import Body, ignored
 from blockq.worker.engine.upstream.errors import UpstreamError
 from blockq.worker.engine.upstream.server import Server
@@ -28,12 +28,13 @@ _BUDGET_SLACK = 32  # tokens; a server may end the thoughts with a sentence of i
 
 
 class Generation(Subtask):
-    def __init__(self, task: Task, index: int) -> None:
-        super().__init__(task)
-        published = task.published.get(index, Piece(""))
-        self._emitted = Emitted(index, [published.text], [published.reasoning])
-        self._emitted.logprobs += published.logprobs or ()
-        self._emitted.calls += published.tool_calls
+    def __init__(
+        self, server: Server, task: Task, index: int, emit: Callable[[Streamed], None]
+    ) -> None:
+        super().__init__(server, task)
+        self._emitted = Emitted(index)
+        self._emitted.add(task.published.get(index, Piece("")))
+        self._emitted.publish = lambda piece: emit(Streamed(task.key, piece))
         self._diverged = False
         self._stops_in_thoughts = False
         seed = task.request.seed
@@ -43,41 +44,40 @@ class Generation(Subtask):
             seed = secrets.randbits(31)
         self._seed = None if seed is None else seed + index
 
-    async def _work(self, server: Server, publish: Callable[[Piece], None]) -> None:
+    async def _work(self) -> None:
         request = self.task.request
         if not request.output_limit:
             index = self._emitted.index
             self.choice = Choice(index=index, text="", finish_reason="length", completion_tokens=0)
             return
-        await self._generate(server, publish, None if request.open_ended else request.output_limit)
+        await self._generate(None if request.open_ended else request.output_limit)
 
-    async def _generate(
-        self, server: Server, publish: Callable[[Piece], None], limit: int | None
-    ) -> None:
+    async def _generate(self, limit: int | None) -> None:
         """With no `limit` the server is given none, since most refuse one beyond the context."""
+        server = self._server
         body = generation_body(server.dialect, self.task, self._seed)
         if most := limit or await _llama_room(server, body):
             body["max_tokens"] = most
         if self._stops_in_thoughts:
             body.pop("stop", None)
         try:
-            answer, earlier = await self._answer(server, body, publish)
+            answer, earlier = await self._answer(body)
         except UpstreamError as error:
             if dialect := server.dialect.after(error.detail, body):
                 server.dialect = dialect
             elif not (limit := await _limit_that_fits(server, body, error)):
                 raise
-            await self._generate(server, publish, limit)
+            await self._generate(limit)
             return
         if answer.stop_sent and answer.reason == "stop" and answer.only_thought:
             self._stops_in_thoughts = True  # stop strings are for the answer alone
-            await self._generate(server, publish, limit)
+            await self._generate(limit)
             return
         if answer.misfits:
-            await self._mend_calls(server, answer)
-        if "max_tokens" not in body and (room := self._room_left(server, answer, earlier)):
+            await self._mend_calls(answer)
+        if "max_tokens" not in body and (room := self._room_left(answer, earlier)):
             try:
-                await self._generate(server, publish, room)
+                await self._generate(room)
                 return
             except UpstreamError as error:
                 if not error.is_refusal:  # else the server allows no longer answer
@@ -85,11 +85,11 @@ class Generation(Subtask):
             except InvalidRequest:
                 if not self._diverged:  # else it cannot go on with what the reader has
                     raise
-        await self._conclude(server, answer, earlier)
+        await self._conclude(answer, earlier)
 
-    def _room_left(self, server: Server, answer: AnswerReader, earlier: int) -> int | None:
+    def _room_left(self, answer: AnswerReader, earlier: int) -> int | None:
         """All that the context has room for, if a default of the server cut the answer short."""
-        context, usage = server.dialect.context, answer.usage
+        context, usage = self._server.dialect.context, answer.usage
         if (
             answer.reason != "length"
             or self._emitted.calls
@@ -99,7 +99,7 @@ class Generation(Subtask):
         room = context - usage.prompt_tokens
         return room + earlier if (usage.completion_tokens or room) < room else None
 
-    async def _mend_calls(self, server: Server, answer: AnswerReader) -> None:
+    async def _mend_calls(self, answer: AnswerReader) -> None:
         """Ask for the calls again as required ones, which servers do hold to their schemas."""
         request, calls = self.task.request, answer.calls
         strict = [function["name"] for function in answer.misfits if function.get("strict")]
@@ -114,11 +114,10 @@ class Generation(Subtask):
                 stream=False,
                 logprobs=None,
             )
-            again = Generation(
-                replace(self.task, request=required, published={}), self._emitted.index
-            )
+            task = replace(self.task, request=required, published={})
+            again = Generation(self._server, task, self._emitted.index, lambda _: None)
             try:
-                await again.run(server, lambda _: None)
+                await again.run()
             except (InvalidRequest, UpstreamError) as error:
                 if strict and isinstance(error, UpstreamError) and not error.is_refusal:
                     raise
@@ -131,40 +130,38 @@ class Generation(Subtask):
             raise bad_field("tools", problem, Code.UNSUPPORTED)
         answer.emit_calls(calls)
 
-    async def _answer(
-        self, server: Server, body: Body, publish: Callable[[Piece], None]
-    ) -> tuple[AnswerReader, int]:
+    async def _answer(self, body: Body) -> tuple[AnswerReader, int]:
         """With the number of tokens that it follows, if it is a continuation."""
-        request = self.task.request
+        server, request = self._server, self.task.request
         if self._emitted.calls:  # the reader has it all, and only the counts are missing
-            answer = AnswerReader(request, self._emitted, publish, repeats=False)
+            answer = AnswerReader(server, request, self._emitted, repeats=False)
             answer.reason, answer.usage = "stop", await prompt_usage(server, body)
             calls = (call["function"]["arguments"] for call in self._emitted.calls)
             said = "".join([*self._emitted.thoughts, *self._emitted.text, *calls])
             answer.chunks = _estimated_tokens(said)
             return answer, 0
         if not self._diverged:
-            answer = AnswerReader(request, self._emitted, publish, repeats=True)
+            answer = AnswerReader(server, request, self._emitted, repeats=True)
             try:
-                await answer.read(server, body)
+                await answer.read(body)
             finally:
                 self.first_token_at = self.first_token_at or answer.first_token_at
             self._diverged = answer.diverged
             if not answer.diverged:
                 return answer, 0
-        answer = AnswerReader(request, self._emitted, publish, repeats=False)
-        rest, earlier = await self._continuation(server, body)
+        answer = AnswerReader(server, request, self._emitted, repeats=False)
+        rest, earlier = await self._continuation(body)
         if rest.get("max_tokens", 1) > 0:
-            await answer.read(server, rest)
+            await answer.read(rest)
         return answer, earlier
 
-    async def _continuation(self, server: Server, body: Body) -> tuple[Body, int]:
+    async def _continuation(self, body: Body) -> tuple[Body, int]:
         request, text = self.task.request, "".join(self._emitted.text)
-        tokens = await server.tokenize(text)
+        tokens = await self._server.tokenize(text)
         count = len(tokens) if tokens else _estimated_tokens(text)
-        counts = body.keys() & {"max_tokens", "min_tokens"}
+        counts = body.keys() & {"max_tokens", *WITHIN_MAX_TOKENS}
         body = body | {name: max(body[name] - count, 0) for name in counts}
-        chat = server.dialect.continue_chat
+        chat = self._server.dialect.continue_chat
         if request.json_schema is None and not request.must_call:  # a schema would start again
             if request.prompt is not None:
                 return body | {"prompt": body["prompt"] + text}, count
@@ -180,8 +177,9 @@ class Generation(Subtask):
             Code.UPSTREAM_ERROR,
         )
 
-    async def _conclude(self, server: Server, answer: AnswerReader, earlier: int) -> None:
-        request, usage, emitted = self.task.request, answer.usage, answer.emitted
+    async def _conclude(self, answer: AnswerReader, earlier: int) -> None:
+        server, request = self._server, self.task.request
+        usage, emitted = answer.usage, answer.emitted
         reason: FinishReason = "length"
         if answer.reason == "repetition":
             reason = "repetition"

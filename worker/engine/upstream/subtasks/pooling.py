@@ -3,17 +3,14 @@
 import base64
 import math
 from array import array
-from collections.abc import Callable
 from typing import Any
 
 from blockq.protocol import vectors
 from blockq.protocol.errors import Code, InvalidRequest, bad_field
 from blockq.protocol.request import Request
-from blockq.protocol.result import Piece
-from blockq.worker.engine.contract import Embedded, Scored, Task, refuse
+from blockq.worker.engine.contract import Embedded, Scored, refuse
 from blockq.worker.engine.upstream.dialects import Body, Dialect
 from blockq.worker.engine.upstream.errors import UpstreamError
-from blockq.worker.engine.upstream.server import Server
 from blockq.worker.engine.upstream.subtasks.base import Subtask
 
 _LIMITS = ("truncate_prompt_tokens", "max_tokens_per_query", "max_tokens_per_doc")
@@ -23,12 +20,10 @@ _NO_TEXT = "\u200b"  # for a server that refuses a document of nothing but white
 class Pooling(Subtask):
     """A text is first sent whole. Only so is it known whether the server has to cut it."""
 
-    def __init__(self, task: Task) -> None:
-        super().__init__(task)
-        self.outcome: Embedded | Scored | None = None
+    outcome: Embedded | Scored | None = None
 
-    async def _work(self, server: Server, publish: Callable[[Piece], None]) -> None:
-        request = self.task.request
+    async def _work(self) -> None:
+        request, dialect = self.task.request, self._server.dialect
         problem = "(or 'input_type') is not known to an upstream server; put it in the text"
         refuse(request, ["prompt_name"], problem)
         # `dimensions` is not sent: vLLM and SGLang refuse it for most models, and others ignore it.
@@ -36,13 +31,13 @@ class Pooling(Subtask):
         if request.kind == "rerank":
             body = {"query": request.query, "documents": [request.document]}
         try:
-            self._read(await _pool(server, request, body), truncated=False)
+            self._read(await self._call(body), truncated=False)
         except UpstreamError as error:
             if not error.exceeds_context or request.truncate == "none":
                 raise
-            if not (cutting := _cutting(server.dialect, request, _limits(request))):
+            if not (cutting := _cutting(dialect, request, _limits(request))):
                 raise
-            self._read(await _pool(server, request, body | cutting), truncated=True)
+            self._read(await self._call(body | cutting), truncated=True)
             return
         whole = self.prompt_tokens
         limits = {name: most for name, most in _limits(request).items() if not 0 < whole <= most}
@@ -50,8 +45,17 @@ class Pooling(Subtask):
             problem = f"is less than the text's {whole} tokens, and 'truncate' is 'none'"
             raise bad_field("truncate_prompt_tokens", problem, Code.CONTEXT_LENGTH)
         if limits:
-            answer = await _pool(server, request, body | _cutting(server.dialect, request, limits))
+            answer = await self._call(body | _cutting(dialect, request, limits))
             self._read(answer, truncated=_count(answer) < whole)
+
+    async def _call(self, body: Body) -> Any:
+        request = self.task.request
+        try:
+            return await self._server.pool(request.kind, body)
+        except UpstreamError as error:
+            if not error.is_refusal or request.document is None or request.document.strip():
+                raise
+        return await self._server.pool(request.kind, body | {"documents": [_NO_TEXT]})
 
     def _read(self, answer: Any, truncated: bool) -> None:
         request = self.task.request
@@ -74,15 +78,6 @@ class Pooling(Subtask):
         if wanted > len(vector):
             raise bad_field("dimensions", f"is {wanted}, and the model has {len(vector)}")
         return vectors.shortened(vector, wanted)
-
-
-async def _pool(server: Server, request: Request, body: Body) -> Any:
-    try:
-        return await server.pool(request.kind, body)
-    except UpstreamError as error:
-        if not error.is_refusal or request.document is None or request.document.strip():
-            raise
-    return await server.pool(request.kind, body | {"documents": [_NO_TEXT]})
 
 
 def _limits(request: Request) -> dict[str, int]:

@@ -2,19 +2,18 @@
 
 import math
 import re
-from collections.abc import Callable
 from contextlib import suppress
 
 from blockq.protocol.errors import Code, bad_field
 from blockq.protocol.images import has_images
-from blockq.protocol.result import Choice, Piece, PromptLogprob
+from blockq.protocol.result import Choice, PromptLogprob
 from blockq.worker.engine.contract import Task
 from blockq.worker.engine.labels import ends_label, scores_to_the_end
 from blockq.worker.engine.text.parsing.thoughts import SWITCHES, THINK
 from blockq.worker.engine.upstream.bodies import prompt_body, salt
 from blockq.worker.engine.upstream.dialects import Body
 from blockq.worker.engine.upstream.errors import UpstreamError
-from blockq.worker.engine.upstream.replies import ScoredToken
+from blockq.worker.engine.upstream.replies import Completion, ScoredToken
 from blockq.worker.engine.upstream.server import Server
 from blockq.worker.engine.upstream.subtasks.base import Subtask
 from blockq.worker.engine.upstream.subtasks.thoughts import ends_in_thoughts
@@ -27,123 +26,33 @@ _USUAL_ALTERNATIVES = 20  # the most that vLLM gives by default
 _END_TOKEN = re.compile(r"</s>|<turn\|>|<\W?(end|eo[smt]|im_end|return)[^<>]*>", re.IGNORECASE)
 
 
-class PromptScoring(Subtask):
-    def __init__(self, task: Task) -> None:
-        super().__init__(task)
-        self._tokens: list[ScoredToken] = []  # kept from try to try
+class _Scoring(Subtask):
+    _field: str  # of the request, that asks for the scores
 
-    async def _work(self, server: Server, publish: Callable[[Piece], None]) -> None:
-        scorer = _Scorer(server, self.task, "prompt_logprobs")
-        prompt = await scorer.prompt(prompt_body(server.dialect, self.task))
-        count = self.task.request.prompt_logprobs or 0
-        await scorer.score(prompt, self._tokens, count)
-        first, *rest = self._tokens
-        entries: list[PromptLogprob] = [{**first.alternative(), "logprob": None, "top": []}]
-        entries += [{**token.with_top(count)} for token in rest]
-        self.prompt_logprobs, self.prompt_tokens = entries, len(entries)
+    def _prompt_body(self) -> Body:
+        if self._server.dialect.name == "ollama":
+            raise self._server.dialect.lacks(self._field)
+        return prompt_body(self._server.dialect, self.task)
 
+    async def _one_token(self, body: Body) -> Completion:
+        fixed = {"max_tokens": 1, "temperature": 0} | salt(self._server.dialect, self.task.request)
+        return await self._server.whole(fixed | body)
 
-class LabelScoring(Subtask):
-    def __init__(self, task: Task) -> None:
-        super().__init__(task)
-        self._found: dict[str, tuple[float, int]] = {}  # each label's score and length
-
-    async def _work(self, server: Server, publish: Callable[[Piece], None]) -> None:
-        request, scorer = self.task.request, _Scorer(server, self.task, "labels")
-        if request.reasoning_effort not in (None, "none") or request.max_reasoning_tokens:
-            problem = "cannot follow thoughts behind --upstream; leave thinking off"
-            raise bad_field("labels", problem, Code.UNSUPPORTED)
-        body = prompt_body(server.dialect, self.task)
-        if "messages" in body:
-            variables = body.get("chat_template_kwargs", {})
-            body["chat_template_kwargs"] = dict.fromkeys(SWITCHES, False) | variables
-        prompt, labels = await scorer.prompt(body), request.labels or []
-        alone: list[ScoredToken] = []
-        encoded: dict[str, list[int]] = {}
-        if isinstance(prompt, str):
-            await scorer.score(prompt, alone)
-        else:
-            encoded = {label: await server.tokenize(label) or [] for label in labels}
-            if not all(encoded.values()):
-                raise server.dialect.lacks("labels", "with 'prompt_token_ids' ")
-            # Some templates open thoughts whatever they are told, and no label belongs there.
-            if "messages" in body and ends_in_thoughts(await server.detokenize(prompt[-8:])):
-                prompt += await server.tokenize(f"\n{THINK.close}\n\n") or []
-        self.prompt_tokens = len(alone or prompt)
-        whole = scores_to_the_end(request, list(encoded.values()))
-        for label in labels:
-            if label in self._found:
-                continue
-            said: list[int] | str
-            if isinstance(prompt, str):
-                score, count = await self._by_text(scorer, said := prompt + label, alone)
-            else:
-                score, count = await self._by_ids(scorer, said := prompt + encoded[label], prompt)
-            if whole:
-                rests = [other.removeprefix(label) for other in labels if other.startswith(label)]
-                score += await scorer.end(said, rests)
-            self._found[label] = score, count
-        self.scores = {label: score for label, (score, _) in self._found.items()}
-        best = max(self.scores, key=self.scores.__getitem__)
-        count = self._found[best][1]
-        self.choice = Choice(index=0, text=best, finish_reason="stop", completion_tokens=count)
-
-    async def _by_ids(
-        self, scorer: "_Scorer", ids: list[int], prompt: list[int]
-    ) -> tuple[float, int]:
-        tokens = [ScoredToken()] * len(prompt)
-        await scorer.score(ids, tokens)
-        return _sum(tokens[len(prompt) :]), len(ids) - len(prompt)
-
-    async def _by_text(
-        self, scorer: "_Scorer", text: str, alone: list[ScoredToken]
-    ) -> tuple[float, int]:
-        """The label may merge with the prompt's last tokens, which then count as well."""
-        tokens: list[ScoredToken] = []
-        await scorer.score(text, tokens)
-        shared = 1
-        while shared < min(len(alone), len(tokens)) and alone[shared].token == tokens[shared].token:
-            shared += 1
-        return _sum(tokens[shared:]) - _sum(alone[shared:]), len(tokens) - shared
-
-
-def _sum(tokens: list[ScoredToken]) -> float:
-    return sum(token.score for token in tokens)
-
-
-def _ends_answer(token: ScoredToken, rests: list[str]) -> bool:
-    """`rests` lead on to other labels: the point after "3" is no end where "3.5" is one too."""
-    if (
-        not token.token
-    ):  # llama.cpp names no end token, and gives the bytes of a part of a character
-        return token.bytes == []
-    if any(rest.startswith(token.token) for rest in rests):
-        return False
-    return ends_label(token.token) or bool(_END_TOKEN.fullmatch(token.token))
-
-
-class _Scorer:
-    def __init__(self, server: Server, task: Task, field: str) -> None:
-        if server.dialect.name == "ollama":
-            raise server.dialect.lacks(field)
-        self.server, self._field = server, field
-        self._fixed = {"max_tokens": 1, "temperature": 0} | salt(server.dialect, task.request)
-
-    async def prompt(self, body: Body) -> list[int] | str:
+    async def _prompt(self, body: Body) -> list[int] | str:
         """As ids, if the server tells them."""
         if "messages" in body:
             if has_images(body["messages"]):  # scores are asked for by ids, which hold no image
                 problem = "cannot be combined with images behind --upstream"
                 raise bad_field(self._field, problem, Code.UNSUPPORTED)
-            if ids := await self.server.tokenize_chat(body):
+            if ids := await self._server.tokenize_chat(body):
                 return ids
-            raise self.server.dialect.lacks(self._field, "with 'messages' ")
+            raise self._server.dialect.lacks(self._field, "with 'messages' ")
         prompt: list[int] | str = body["prompt"]
-        return (isinstance(prompt, str) and await self.server.tokenize(prompt, True)) or prompt
+        return (isinstance(prompt, str) and await self._server.tokenize(prompt, True)) or prompt
 
-    async def end(self, said: list[int] | str, rests: list[str]) -> float:
+    async def _end(self, said: list[int] | str, rests: list[str]) -> float:
         """The log-probability that the answer ends after `said`, from the likeliest next tokens."""
-        count = _MOST_ALTERNATIVES.get(self.server.dialect.name, _USUAL_ALTERNATIVES)
+        count = _MOST_ALTERNATIVES.get(self._server.dialect.name, _USUAL_ALTERNATIVES)
         with suppress(LookupError, ValueError):
             tokens = await self._likeliest(said, count)
             scores = [
@@ -156,19 +65,21 @@ class _Scorer:
         problem = "needs the likeliest tokens after each label, and the upstream server gives none"
         raise bad_field(self._field, problem, Code.UNSUPPORTED)
 
-    async def score(self, prompt: list[int] | str, tokens: list[ScoredToken], top: int = 0) -> None:
+    async def _score(
+        self, prompt: list[int] | str, tokens: list[ScoredToken], top: int = 0
+    ) -> None:
         """Add to `tokens` those of `prompt` that it has no entry for yet."""
-        if self.server.dialect.name != "llamacpp" or isinstance(prompt, str):
+        if self._server.dialect.name != "llamacpp" or isinstance(prompt, str):
             tokens += (await self._echo(prompt, top))[len(tokens) :]
             return
         if not tokens:
-            tokens.append(ScoredToken(await self.server.detokenize(prompt[:1]), prompt[0]))
+            tokens.append(ScoredToken(await self._server.detokenize(prompt[:1]), prompt[0]))
         for at in range(len(tokens), len(prompt)):
             tokens.append(await self._next(prompt[:at], prompt[at], top))
 
     async def _echo(self, prompt: list[int] | str, top: int) -> list[ScoredToken]:
         body = {"prompt": prompt, "echo": True, "logprobs": max(top, 1)}
-        reply = await self.server.whole(self._fixed | body)
+        reply = await self._one_token(body)
         tokens = reply.choices[0].tokens if reply.choices else []
         count = (reply.usage and reply.usage.prompt_tokens) or len(tokens) - 1
         count = len(prompt) if isinstance(prompt, list) else count
@@ -195,13 +106,105 @@ class _Scorer:
         raise bad_field(self._field, f"holds token {target}, which the upstream server can't score")
 
     async def _likeliest(self, before: list[int] | str, count: int) -> list[ScoredToken]:
-        if self.server.dialect.name == "llamacpp" and isinstance(before, list):
-            harmless = (await self.server.tokenize("a") or [0])[-1]
+        if self._server.dialect.name == "llamacpp" and isinstance(before, list):
+            harmless = (await self._server.tokenize("a") or [0])[-1]
             return (await self._forced(before, harmless, count)).top_logprobs or []
-        reply = await self.server.whole(self._fixed | {"prompt": before, "logprobs": count})
+        reply = await self._one_token({"prompt": before, "logprobs": count})
         return (reply.choices or [])[0].tokens[0].top_logprobs or []
 
     async def _forced(self, before: list[int], target: int, top: int) -> ScoredToken:
         body = {"prompt": before, "logit_bias": {str(target): _CERTAIN}, "logprobs": max(top, 1)}
-        reply = await self.server.whole(self._fixed | body)
+        reply = await self._one_token(body)
         return {token.id: token for token in (reply.choices or [])[0].tokens}[target]
+
+
+class PromptScoring(_Scoring):
+    _field = "prompt_logprobs"
+
+    def __init__(self, server: Server, task: Task) -> None:
+        super().__init__(server, task)
+        self._tokens: list[ScoredToken] = []  # kept from try to try
+
+    async def _work(self) -> None:
+        prompt = await self._prompt(self._prompt_body())
+        count = self.task.request.prompt_logprobs or 0
+        await self._score(prompt, self._tokens, count)
+        first, *rest = self._tokens
+        entries: list[PromptLogprob] = [{**first.alternative(), "logprob": None, "top": []}]
+        entries += [{**token.with_top(count)} for token in rest]
+        self.prompt_logprobs, self.prompt_tokens = entries, len(entries)
+
+
+class LabelScoring(_Scoring):
+    _field = "labels"
+
+    def __init__(self, server: Server, task: Task) -> None:
+        super().__init__(server, task)
+        self._found: dict[str, tuple[float, int]] = {}  # each label's score and length
+
+    async def _work(self) -> None:
+        server, request, body = self._server, self.task.request, self._prompt_body()
+        if request.reasoning_effort not in (None, "none") or request.max_reasoning_tokens:
+            problem = "cannot follow thoughts behind --upstream; leave thinking off"
+            raise bad_field("labels", problem, Code.UNSUPPORTED)
+        if "messages" in body:
+            variables = body.get("chat_template_kwargs", {})
+            body["chat_template_kwargs"] = dict.fromkeys(SWITCHES, False) | variables
+        prompt, labels = await self._prompt(body), request.labels or []
+        alone: list[ScoredToken] = []
+        encoded: dict[str, list[int]] = {}
+        if isinstance(prompt, str):
+            await self._score(prompt, alone)
+        else:
+            encoded = {label: await server.tokenize(label) or [] for label in labels}
+            if not all(encoded.values()):
+                raise server.dialect.lacks("labels", "with 'prompt_token_ids' ")
+            # Some templates open thoughts whatever they are told, and no label belongs there.
+            if "messages" in body and ends_in_thoughts(await server.detokenize(prompt[-8:])):
+                prompt += await server.tokenize(f"\n{THINK.close}\n\n") or []
+        self.prompt_tokens = len(alone or prompt)
+        whole = scores_to_the_end(request, list(encoded.values()))
+        for label in labels:
+            if label in self._found:
+                continue
+            said: list[int] | str
+            if isinstance(prompt, str):
+                score, count = await self._by_text(said := prompt + label, alone)
+            else:
+                score, count = await self._by_ids(said := prompt + encoded[label], prompt)
+            if whole:
+                rests = [other.removeprefix(label) for other in labels if other.startswith(label)]
+                score += await self._end(said, rests)
+            self._found[label] = score, count
+        self.scores = {label: score for label, (score, _) in self._found.items()}
+        best = max(self.scores, key=self.scores.__getitem__)
+        count = self._found[best][1]
+        self.choice = Choice(index=0, text=best, finish_reason="stop", completion_tokens=count)
+
+    async def _by_ids(self, ids: list[int], prompt: list[int]) -> tuple[float, int]:
+        tokens = [ScoredToken()] * len(prompt)
+        await self._score(ids, tokens)
+        return _sum(tokens[len(prompt) :]), len(ids) - len(prompt)
+
+    async def _by_text(self, text: str, alone: list[ScoredToken]) -> tuple[float, int]:
+        """The label may merge with the prompt's last tokens, which then count as well."""
+        tokens: list[ScoredToken] = []
+        await self._score(text, tokens)
+        shared = 1
+        while shared < min(len(alone), len(tokens)) and alone[shared].token == tokens[shared].token:
+            shared += 1
+        return _sum(tokens[shared:]) - _sum(alone[shared:]), len(tokens) - shared
+
+
+def _sum(tokens: list[ScoredToken]) -> float:
+    return sum(token.score for token in tokens)
+
+
+def _ends_answer(token: ScoredToken, rests: list[str]) -> bool:
+    """`rests` lead on to other labels: the point after "3" is no end where "3.5" is one too."""
+    # llama.cpp names no end token, and gives the bytes of a part of a character.
+    if not token.token:
+        return token.bytes == []
+    if any(rest.startswith(token.token) for rest in rests):
+        return False
+    return ends_label(token.token) or bool(_END_TOKEN.fullmatch(token.token))
