@@ -5,18 +5,15 @@ a snapshot is kept there, and the other waits for that.
 """
 
 import math
-from array import array
 from collections.abc import Iterable, Iterator
-from functools import cached_property, partial
-from typing import TypeVar
+from functools import partial
+from typing import Any
 
 from blockq.worker.scheduling.memory.prefixes import common_length
 from blockq.worker.scheduling.memory.snapshots import NO_STATE, Retention, StatePool
 from blockq.worker.scheduling.scheduler import Scheduler
-from blockq.worker.scheduling.sequence import Sequence
+from blockq.worker.scheduling.sequence import S
 from blockq.worker.scheduling.step import Step
-
-S = TypeVar("S", bound=Sequence)
 
 _WORTH_A_STOP = 8  # tokens that another sequence can then skip
 _WORTH_A_GUESS = 32  # tokens
@@ -27,19 +24,13 @@ _QUESTION = 128  # tokens
 class RecurrentScheduler(Scheduler[S]):
     pool: StatePool
 
-    @cached_property
-    def _prompts(self) -> dict[S, int]:
-        """Those that wait or prefill, with how far earlier sequences have had the same tokens."""
-        return {}
-
-    @cached_property
-    def _stops(self) -> dict[S, tuple[int, Retention]]:
-        """Where the prefills of this step are to stop for a snapshot."""
-        return {}
-
-    @property
-    def _keeps(self) -> bool:
-        return self._prefix_reuse and self.pool.snapshot_limit > 0
+    def __init__(self, *arguments: Any, **named: Any) -> None:
+        super().__init__(*arguments, **named)
+        self._keeps = self._prefix_reuse and self.pool.snapshot_limit > 0
+        # Those that wait or prefill, with how far earlier sequences have had the same tokens.
+        self._prompts: dict[S, int] = {}
+        # Where the prefills of this step are to stop for a snapshot.
+        self._stops: dict[S, tuple[int, Retention]] = {}
 
     def add(self, sequence: S) -> None:
         super().add(sequence)
@@ -113,12 +104,8 @@ class RecurrentScheduler(Scheduler[S]):
             return False
         if snapshot and reached > sequence.computed:
             pool.use(snapshot, Retention.BRANCH)
-            pool.hold(snapshot.pages)
-            pool.release(sequence.pages)
             pool.copy_state(snapshot.state, sequence.state)
-            sequence.pages = array("i", snapshot.pages)
-            sequence.computed = sequence.indexed = reached
-            sequence.borrowed = reached % pool.page_size > 0
+            self._skip_to(sequence, reached, snapshot.pages)
         return True
 
     def _leads(self, other: S, keys: list[int], reached: int) -> bool:
@@ -159,7 +146,7 @@ class RecurrentScheduler(Scheduler[S]):
                 continue
             if (theirs := other.keys)[:start] == keys[:start]:
                 span = slice(start, end + 2)
-                shared = start + common_length(tuple(keys[span]), tuple(theirs[span]))
+                shared = start + common_length(keys[span], theirs[span])
                 yield other.may_skip(shared)
 
     def _keep(self, sequence: S, retention: Retention) -> None:

@@ -2,19 +2,17 @@
 
 import math
 from array import array
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
-from typing import Generic, TypeVar
+from typing import Generic
 
 from blockq.protocol.fields import PRIORITIES, Priority
 from blockq.worker.scheduling.line import Line, PriorityAging
 from blockq.worker.scheduling.memory.pages import PagePool
 from blockq.worker.scheduling.pace import tokens_within
-from blockq.worker.scheduling.sequence import Sequence
+from blockq.worker.scheduling.sequence import S
 from blockq.worker.scheduling.shares import RunningCounts, Shares
 from blockq.worker.scheduling.step import Step
-
-S = TypeVar("S", bound=Sequence)
 
 _WORTH_A_WAIT = 4  # tokens, of a page that can be copied only after this step
 
@@ -47,7 +45,7 @@ class Scheduler(Generic[S]):
         self.line = Line[S]()
         self.running: dict[Priority, list[S]] = {priority: [] for priority in PRIORITIES}
         self.preemptions = 0
-        self._census = {priority: RunningCounts() for priority in PRIORITIES}
+        self._counts = {priority: RunningCounts() for priority in PRIORITIES}
         self._max_sequences = max_sequences
         self._copy_page = copy_page
         self._prefix_reuse = prefix_reuse
@@ -64,7 +62,7 @@ class Scheduler(Generic[S]):
         running = self.running[sequence.request.priority]
         if self.line.remove(sequence) is None and sequence in running:
             running.remove(sequence)
-            self._census[sequence.request.priority].count(sequence.request, -1)
+            self._counts[sequence.request.priority].count(sequence.request, -1)
             self._release(sequence)
 
     def distrust(self, sequence: S) -> None:
@@ -74,16 +72,12 @@ class Scheduler(Generic[S]):
 
     def fork(self, leader: S, followers: list[S], shared: int) -> None:
         """Start `followers` on the KV of the leader's first `shared` tokens."""
-        size = self.pool.page_size
         for follower in followers if leader.computed >= shared else ():  # else it was preempted
-            follower.pages = leader.pages[: self.pool.pages_for(shared)]
-            follower.computed = follower.indexed = shared
-            follower.borrowed = shared % size > 0
-            self.pool.hold(follower.pages)
+            self._skip_to(follower, shared, leader.pages[: self.pool.pages_for(shared)])
         running = self.running[leader.request.priority]
         at = running.index(leader) + 1
         running[at:at] = followers
-        self._census[leader.request.priority].count(leader.request, len(followers))
+        self._counts[leader.request.priority].count(leader.request, len(followers))
 
     def schedule(self, tokens: int, slots: int, allowance: float = math.inf) -> Step[S]:
         """`allowance` bounds the step's work, except for that of interactive sequences."""
@@ -128,9 +122,9 @@ class Scheduler(Generic[S]):
 
     def _serve(self, priority: Priority, step: Step[S]) -> bool:
         """False if a sequence has to wait for pages."""
-        running, size = self.running[priority], self.pool.page_size
-        census, in_line = self._census[priority], self.line.tenants(priority)
-        shares = Shares(running, census, in_line, self._max_sequences, step.tokens_left)
+        running = self.running[priority]
+        counts, in_line = self._counts[priority], self.line.tenants(priority)
+        shares = Shares(running, counts, in_line, self._max_sequences, step.tokens_left)
         before, at, fits = len(step.chunks), 0, True
         most = self._max_sequences - step.ending
         while fits and step.has_room():
@@ -142,11 +136,11 @@ class Scheduler(Generic[S]):
             sequence = running[at]
             if not sequence.decoding:
                 fits = self._prefill(sequence, step, shares)
-            elif count := step.decode_many(running, at, shares.entitled, self.pool):
-                at += count - 1
-            elif sequence.computed % size or (fits := self._grow(sequence, 1, step)):
-                step.decode(sequence)
-            at += 1
+                at += 1
+            elif count := step.decode(running, at, shares.entitled, self.pool):
+                at += count
+            else:
+                fits = self._grow(sequence, 1, step)
         if len(step.chunks) > before:
             step.served.add(priority)
         return fits
@@ -157,10 +151,10 @@ class Scheduler(Generic[S]):
         if at == shares.entitled and (first := pop(priority, shares.barred(before_surplus=True))):
             running.insert(at, first)
             shares.admit(first)
-            self._census[priority].count(first.request, 1)
+            self._counts[priority].count(first.request, 1)
         elif at == len(running) and (last := pop(priority, shares.barred(before_surplus=False))):
             running.append(last)
-            self._census[priority].count(last.request, 1)
+            self._counts[priority].count(last.request, 1)
 
     def _prefill(self, sequence: S, step: Step[S], shares: Shares[S]) -> bool:
         if sequence.computed > sequence.wanted or sequence in step.left_out:
@@ -221,12 +215,16 @@ class Scheduler(Generic[S]):
             gain = end - max(ready_end, sequence.computed)
             pages, end = pages + ready, ready_end
         if end > sequence.computed:
-            self.pool.hold(pages)
-            self.pool.release(sequence.pages[full:])
-            sequence.pages[full:] = array("i", pages)
-            sequence.computed = sequence.indexed = end
-            sequence.borrowed = end % size > 0
+            self._skip_to(sequence, end, pages, kept=full)
         return gain < _WORTH_A_WAIT or sequence.request.priority == "interactive"
+
+    def _skip_to(self, sequence: S, end: int, pages: Sequence[int], kept: int = 0) -> None:
+        """Others have computed its tokens that far. Their `pages` follow the `kept` of its own."""
+        self.pool.hold(pages)
+        self.pool.release(sequence.pages[kept:])
+        sequence.pages[kept:] = array("i", pages)
+        sequence.computed = sequence.indexed = end
+        sequence.borrowed = end % self.pool.page_size > 0
 
     def _grow(self, sequence: S, count: int, step: Step[S]) -> bool:
         """Give the sequence pages of its own for `count` more tokens."""

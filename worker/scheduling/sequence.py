@@ -1,7 +1,7 @@
 """One line of tokens on its way through the model."""
 
 from array import array
-from typing import Self
+from typing import Self, TypeVar
 
 from blockq.protocol.request import Request
 from blockq.worker.scheduling.memory.namespace import SHARED, Namespace
@@ -56,3 +56,6 @@ class Sequence:
     def may_skip(self, shared: int) -> int:
         """How many of its first `shared` tokens it need not compute, once another has."""
         return min(shared, self.wanted)
+
+
+S = TypeVar("S", bound=Sequence)

@@ -5,9 +5,8 @@ from collections.abc import Iterable
 from typing import Generic, TypeVar
 
 from blockq.protocol.request import Request
-from blockq.worker.scheduling.sequence import Sequence
+from blockq.worker.scheduling.sequence import S
 
-S = TypeVar("S", bound=Sequence)
 Key = TypeVar("Key")
 
 _REQUEST_SHARE = 0.25  # of the slots, for the variants or labels of one request
@@ -40,15 +39,15 @@ class Shares(Generic[S]):
     def __init__(
         self,
         running: list[S],
-        census: RunningCounts,
+        counts: RunningCounts,
         waiting: Iterable[str],
         slots: int,
         tokens: int,
     ) -> None:
         """Moves the surplus to the end of `running`. `waiting` names the tenants in line."""
         in_line = set(waiting)
-        tenants = len(in_line.union(census.tenants))
-        requests = len(census.requests)
+        tenants = len(in_line.union(counts.tenants))
+        requests = len(counts.requests)
         self.entitled = len(running)  # how many come before the surplus
         self.full: set[str] = set()  # tenants who have their share
         self.prefilling: set[str] = set()  # tenants whose long prompt has its part of the step
@@ -56,9 +55,7 @@ class Shares(Generic[S]):
         self._several_tenants = tenants > 1
         self._several_requests = requests > 1 or bool(in_line)
         self._tenant_share = slots / max(tenants, 1)
-        self._used: defaultdict[str | int, int] = defaultdict(
-            int
-        )  # slots, by tenant and by request
+        self._used = defaultdict[str | int, int](int)  # slots, by tenant and by request
         if tenants > 1 or requests < len(running):
             entitled: list[S] = []
             surplus: list[S] = []

@@ -2,15 +2,13 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from typing import Generic
 
 from blockq.protocol.fields import Priority
 from blockq.worker.scheduling.chunk import Chunk
 from blockq.worker.scheduling.memory.pages import PagePool
 from blockq.worker.scheduling.pace import work_of, work_of_decodes
-from blockq.worker.scheduling.sequence import Sequence
-
-S = TypeVar("S", bound=Sequence)
+from blockq.worker.scheduling.sequence import S
 
 # Each token of an answer waits for all the prefill in its step, which for a short answer is most
 # of its latency. Beside one, prefill shrinks in proportion, to a size that is still efficient.
@@ -42,16 +40,8 @@ class Step(Generic[S]):
         left = self.tokens_left and self.slots_left and self.prefill_left
         return left > 0 and self.work < self.work_limit
 
-    def decode(self, sequence: S) -> None:
-        if sequence.max_tokens < self.shortest_answer:
-            self.shortest_answer = sequence.max_tokens
-            share = max(self.shortest_answer / _SHORT_ANSWER, _LEAST_PREFILL_SHARE)
-            most = max(int(self.tokens_left * share), _LEAST_PREFILL)
-            self.prefill_left = min(self.prefill_left, most)
-        self._take(sequence, 1)
-
-    def decode_many(self, running: list[S], first: int, pause: int, pool: PagePool) -> int:
-        """Does as `decode` from place `first` on, while no sequence needs a decision.
+    def decode(self, running: list[S], first: int, pause: int, pool: PagePool) -> int:
+        """Gives a token to each from place `first` on, up to one that prefills or finds no page.
 
         It stops at place `pause`, and returns how many it has passed. A GPU's steps consist mostly
         of these, so the loop makes no call that it can do without.
@@ -68,12 +58,15 @@ class Step(Generic[S]):
             if not tokens:
                 ending += 1
                 continue
-            if sequence.max_tokens < shortest:
-                break
             if not start % size and start == len(sequence.pages) * size:
                 if not pool.available:
                     break
                 sequence.pages.append(pool.allocate())
+            if sequence.max_tokens < shortest:
+                shortest = self.shortest_answer = sequence.max_tokens
+                share = max(shortest / _SHORT_ANSWER, _LEAST_PREFILL_SHARE)
+                most = int((self.tokens_left - len(chunks) + before) * share)
+                self.prefill_left = min(self.prefill_left, max(most, _LEAST_PREFILL))
             sequence.computed = start + 1
             starts += start
             sequences.append(sequence)
@@ -87,18 +80,14 @@ class Step(Generic[S]):
         return count + ending
 
     def prefill(self, sequence: S, count: int) -> None:
-        self.prefills.append(sequence)
-        self.prefill_places.append(len(self.chunks))
-        self.prefill_left -= count
-        self._take(sequence, count)
-
-    def _take(self, sequence: S, count: int) -> None:
         start = sequence.computed
         end = sequence.computed = start + count
-        logits = 1 if start > sequence.wanted else max(end - sequence.wanted, 0)
-        tokens = sequence.tokens[start:end] or sequence.stand_in
+        logits = max(end - sequence.wanted, 0)
+        self.prefills.append(sequence)
+        self.prefill_places.append(len(self.chunks))
         self.sequences.append(sequence)
-        self.chunks.append(Chunk(tokens, start, sequence.pages, logits))
+        self.chunks.append(Chunk(sequence.tokens[start:end], start, sequence.pages, logits))
+        self.prefill_left -= count
         self.tokens += count
         self.tokens_left -= count
         self.slots_left -= logits or 1

@@ -5,17 +5,14 @@ layers are its window part. That can go while the rest stays, and its tiles then
 """
 
 import math
-from collections.abc import Container, MutableSequence, Sequence
+from collections.abc import Collection, Container, MutableSequence, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
-from blockq.worker.scheduling import sequence as sequences
 from blockq.worker.scheduling.memory.pages import PINNED_SHARE, PagePool
 from blockq.worker.scheduling.memory.prefixes import PrefixIndex
 from blockq.worker.scheduling.scheduler import Scheduler
+from blockq.worker.scheduling.sequence import S
 from blockq.worker.scheduling.step import Step
-
-S = TypeVar("S", bound=sequences.Sequence)
 
 Places = Sequence[MutableSequence[int]]  # for each tile of a page, where it lies for each page
 
@@ -42,9 +39,9 @@ class _WindowIndex(PrefixIndex):
         self._tiling, self._whole = tiling, whole
 
     def match(
-        self, keys: list[int], end: int, known: Sequence[int], skipped: Container[int] = ()
+        self, keys: list[int], end: int, known: Sequence[int], skipped: Collection[int] = ()
     ) -> tuple[list[int], int]:
-        size, avoided = self._page_size, _Avoided(skipped, set())
+        size, avoided = self._page_size, set(skipped)
         best: tuple[list[int], int] = [], len(known) * size
         while True:
             pages, position = super().match(keys, end, known, avoided)
@@ -57,16 +54,7 @@ class _WindowIndex(PrefixIndex):
                 best = pages[:count], position
             if count == len(pages):
                 return best
-            avoided.more.add(pages[count])  # whoever stopped here before has made a twin of it
-
-
-@dataclass(frozen=True, slots=True)
-class _Avoided:
-    given: Container[int]
-    more: set[int]
-
-    def __contains__(self, page: object) -> bool:
-        return page in self.more or page in self.given
+            avoided.add(pages[count])  # whoever stopped here before has made a twin of it
 
 
 class WindowPool(PagePool):

@@ -1,8 +1,8 @@
 """The log-probabilities of a prompt's own tokens, and a memory of those of earlier prompts."""
 
-import itertools
 from bisect import bisect_left, insort
 from collections import OrderedDict
+from operator import itemgetter
 
 import numpy as np
 from torch import Tensor
@@ -56,22 +56,19 @@ class ScoreMemory:
     """
 
     def __init__(self) -> None:
-        self._sorted: list[tuple[Keys, int]] = []
-        self._scores: OrderedDict[int, tuple[Keys, PromptScores]] = OrderedDict()
-        self._numbers: dict[PromptScores, int] = {}
-        self._counter = itertools.count()
+        self._sorted: list[tuple[Keys, PromptScores]] = []
+        self._names: OrderedDict[PromptScores, Keys] = OrderedDict()  # the latest used last
         self._bytes = 0
 
     def remember(self, scores: PromptScores, keys: list[int], known: int) -> None:
         """The first `known` rows are filled in. A prompt may be given again when it has more."""
-        if scores in self._numbers:
-            self._forget(self._numbers[scores])
-        name, number = (scores.alternatives, *keys[: known + 1]), next(self._counter)
-        insort(self._sorted, (name, number))
-        self._scores[number], self._numbers[scores] = (name, scores), number
+        if scores in self._names:
+            self._forget(scores)
+        name = self._names[scores] = (scores.alternatives, *keys[: known + 1])
+        insort(self._sorted, (name, scores), key=itemgetter(0))
         self._bytes += _size(scores)
         while self._bytes > _REMEMBERED_BYTES:
-            self._forget(next(iter(self._scores)))
+            self._forget(next(iter(self._names)))
 
     def recall(self, scores: PromptScores, keys: list[int], known: int) -> int:
         """Fill in what is remembered past the `known` rows. Returns how many are known now."""
@@ -79,17 +76,14 @@ class ScoreMemory:
         # What two names share begins with the count of alternatives, and a token that has no row.
         if found is None or (end := found[0] - 2) <= known:
             return known
-        self._scores.move_to_end(found[1])
-        _, source = self._scores[found[1]]
-        scores.ids[known:end], scores.values[known:end] = (
-            source.ids[known:end],
-            source.values[known:end],
-        )
+        self._names.move_to_end(source := found[1])
+        scores.ids[known:end] = source.ids[known:end]
+        scores.values[known:end] = source.values[known:end]
         return end
 
-    def _forget(self, number: int) -> None:
-        name, scores = self._scores.pop(number)
-        del self._sorted[bisect_left(self._sorted, (name, number))], self._numbers[scores]
+    def _forget(self, scores: PromptScores) -> None:
+        name = self._names.pop(scores)
+        del self._sorted[self._sorted.index((name, scores), bisect_left(self._sorted, (name,)))]
         self._bytes -= _size(scores)
 
 

@@ -128,7 +128,7 @@ class Speculation:
         missing = self._pool.pages_for(sequence.computed + count) - len(sequence.pages)
         if missing > self._pool.available:
             return False
-        sequence.pages.extend(self._pool.allocate() for _ in range(missing))
+        sequence.pages.extend(self._pool.allocate_many(missing))
         return True
 
 

@@ -166,10 +166,10 @@ class PromptEncoder:
             rest = self._encode_bounded(field, text[cut - _WINDOW :], special=False)
             if rest[:settled] == head.window[:settled]:
                 kept = len(head.tokens) - _OPEN
-                named = kept + common_length(stable[kept:], tuple(rest[settled:]))
+                named = kept + common_length(stable[kept:], rest[settled:])
                 return Prompt([*head.tokens[:kept], *rest[settled:]], named)
         tokens = self._encode_bounded(field, text, special)
-        return Prompt(tokens, common_length(stable, tuple(tokens)))
+        return Prompt(tokens, common_length(stable, tokens))
 
     def _encode_head(self, field: str, text: str, special: bool) -> _EncodedPrefix:
         tokens = self._encode_bounded(field, text, special)

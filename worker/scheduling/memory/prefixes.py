@@ -1,7 +1,7 @@
 """Finds the pages that hold the KV of a run of tokens, by their keys in its namespace."""
 
 from bisect import bisect_left, bisect_right, insort
-from collections.abc import Container, Sequence
+from collections.abc import Collection, Container, Sequence
 from operator import itemgetter
 from typing import TypeVar
 
@@ -12,7 +12,7 @@ ROOT = -1  # the parent of a sequence's first page
 _NOWHERE = -2  # a parent that no match reaches
 
 
-def common_length(left: Keys, right: Keys) -> int:
+def common_length(left: Sequence[object], right: Sequence[object]) -> int:
     length = 0
     for one, other in zip(left, right):  # noqa: B905 (the keyword costs as much as the loop)
         if one != other:
@@ -37,12 +37,12 @@ def closest(
     return best
 
 
-def longest_start(entries: list[tuple[Keys, Value]], keys: Keys) -> tuple[Keys, Value] | None:
-    """Of the sorted `entries`, the longest with which `keys` begins."""
+def longest_start(entries: list[tuple[Keys, Value]], keys: Keys) -> tuple[int, Value] | None:
+    """As `closest`, but only of the entries with which `keys` begins."""
     while at := bisect_right(entries, keys, key=itemgetter(0)):
-        start, _ = entries[at - 1]
+        start, value = entries[at - 1]
         if keys[: len(start)] == start:
-            return entries[at - 1]
+            return len(start), value
         keys = keys[: common_length(start, keys)]
     return None
 
@@ -91,7 +91,7 @@ class PrefixIndex:
                     del siblings[bisect_left(siblings, (keys, page))]
 
     def match(
-        self, keys: list[int], end: int, known: Sequence[int], skipped: Container[int] = ()
+        self, keys: list[int], end: int, known: Sequence[int], skipped: Collection[int] = ()
     ) -> tuple[list[int], int]:
         """Follow `keys[:end]` on from the full pages `known`, through none of `skipped`.
 

@@ -23,11 +23,8 @@ class Retention(IntEnum):
     NAMED = 2
 
 
-_SHARES = {
-    Retention.GUESS: 1,
-    Retention.BRANCH: 2,
-    Retention.NAMED: 2,
-}  # of the snapshots, when all are taken
+# Of the snapshots, when all are taken.
+_SHARES = {Retention.GUESS: 1, Retention.BRANCH: 2, Retention.NAMED: 2}
 
 
 @dataclass(eq=False, slots=True)
