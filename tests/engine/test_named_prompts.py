@@ -187,5 +187,5 @@ def test_stored_sample_still_opens(tmp_path, version, namespace, read_only):
     folder = PromptFolder(copy, "sample", 2**20, read_only=read_only)
     assert folder.named() == [tuple(namespace.keys([5, 6, 7, 8]))]
     assert not folder.wants(folder.named()[0], named=True)
-    shared, pages = folder.read(tuple(namespace.keys([5, 6, 7, 9])), at_least=1)
+    shared, (pages,) = folder.read(tuple(namespace.keys([5, 6, 7, 9])), at_least=1)
     assert (shared, pages.tolist()) == (3, [[0, 1, 2], [3, 4, 5]])

@@ -16,7 +16,7 @@ def modes(folder):
 
 @pytest.fixture
 def folder(tmp_path):
-    opened(tmp_path / "cache").write((1, 2), torch.zeros(1, 4), named=True)
+    opened(tmp_path / "cache").write((1, 2), [torch.zeros(1, 4)], named=True)
     return tmp_path / "cache"
 
 

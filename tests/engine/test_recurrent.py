@@ -106,15 +106,15 @@ def test_named_prompt_and_conversation_come_back_from_disk(hybrid, tmp_path):
 
 def test_stored_snapshot_opens_only_whole_and_undamaged(tmp_path, caplog):
     copy = shutil.copytree(SAMPLES / "prompt-cache-v3", tmp_path / "copy")
-    folder = PromptFolder(copy, "sample", 2**20, read_only=False)
+    folder = PromptFolder(copy, "sample", 2**20, read_only=False, with_state=True)
     assert folder.named() == [(5, 6, 7, 8)]
-    assert folder.read_snapshot((5, 6, 7, 9), at_least=1) is None
-    length, pages, state = folder.read_snapshot((5, 6, 7, 8, 9), at_least=1)
+    assert folder.read((5, 6, 7, 9), at_least=1) is None
+    length, (pages, state) = folder.read((5, 6, 7, 8, 9), at_least=1)
     assert (length, pages.tolist(), state.tolist()) == (4, [[0, 1, 2], [3, 4, 5]], [0.5, -2.25])
     (file,) = copy.iterdir()
     stored = state.numpy().tobytes()
     file.write_bytes(file.read_bytes().replace(stored, bytes(len(stored))))
-    assert folder.read_snapshot((5, 6, 7, 8, 9), at_least=1) is None
+    assert folder.read((5, 6, 7, 8, 9), at_least=1) is None
     assert "checksum" in caplog.text
 
 

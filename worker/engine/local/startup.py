@@ -12,9 +12,8 @@ from blockq.worker.engine.local.continuous import ContinuousEngine
 from blockq.worker.engine.local.lookahead import RunsAhead
 from blockq.worker.engine.local.padded import PaddedEngine
 from blockq.worker.engine.local.preparer import Preparer
-from blockq.worker.engine.prompt_cache.cache import PromptCache
+from blockq.worker.engine.prompt_cache.cache import PromptCache, SnapshotCache
 from blockq.worker.engine.prompt_cache.folder import PromptFolder
-from blockq.worker.engine.prompt_cache.snapshots import SnapshotCache
 from blockq.worker.engine.sampling.draw import Sampler
 from blockq.worker.engine.sampling.on_device import KernelSampler, device_sampler
 from blockq.worker.model.load import LoadedModel, load_model
@@ -106,6 +105,7 @@ def _folder(loaded: LoadedModel, runner: Runner, settings: EngineSettings) -> Pr
         f"{loaded.weights_digest()} {loaded.dtype} {runner.kv_format} {runner.page_size}",
         int(settings.prompt_cache_mb * 2**20),
         read_only=settings.prompt_cache_ro,
+        with_state=runner.states is not None,
     )
 
 

@@ -2,11 +2,14 @@
 
 from collections.abc import Sequence
 
+from torch import Tensor
+
 from blockq.worker.engine.local.sequences import TaskSequence
 from blockq.worker.engine.prompt_cache.folder import PromptFolder
 from blockq.worker.model.runner import Runner
 from blockq.worker.scheduling.memory.pages import PagePool
 from blockq.worker.scheduling.memory.prefixes import Keys
+from blockq.worker.scheduling.memory.snapshots import NO_STATE, Retention, StatePool
 
 
 class PromptCache:
@@ -39,37 +42,85 @@ class PromptCache:
             self._save(keys, sequence.pages[:count], named=True)
 
     def keep_conversation(self, sequence: TaskSequence) -> None:
-        if self._keep_all:
-            end = (
-                sequence.computed
-                if sequence.task.variants
-                else min(sequence.computed, sequence.head_length)
-            )
-            if end:
-                self._save(
-                    tuple(sequence.keys[:end]), sequence.pages[: self.pool.pages_for(end)], False
-                )
+        if not self._keep_all:
+            return
+        end = sequence.computed
+        if end := end if sequence.task.variants else min(end, sequence.head_length):
+            pages = sequence.pages[: self.pool.pages_for(end)]
+            self._save(tuple(sequence.keys[:end]), pages, named=False)
 
-    def _save(self, keys: Keys, pages: Sequence[int], named: bool) -> None:
+    def _save(self, keys: Keys, pages: Sequence[int], named: bool, state: int = NO_STATE) -> None:
         if self._folder and self._folder.wants(keys, named):
-            self._folder.write(keys, self._runner.kv.read_pages(pages), named)
+            kv, states = self._runner.kv, self._runner.states
+            own = [] if states is None else [states[state].cpu()]
+            self._folder.write(keys, [kv.read_pages(pages), *own], named)
 
     def _load(self, keys: list[int], end: int, *, pin: bool) -> None:
         assert self._folder
         pool = self.pool
-        pages, known = pool.index.match(keys, end, [])
+        pages, known = self._match(keys, end)
         # Reading a whole file is not worth less than a page.
         found = self._folder.read(tuple(keys[:end]), at_least=known + pool.page_size)
         if found is None:
             return
-        end, content = found
+        end, (content, *state) = found
         first, last = known // pool.page_size, pool.pages_for(end)
         del pages[first:]
         pool.hold(pages)
         if last - first <= pool.available:
-            pages += [pool.allocate() for _ in range(first, last)]
+            pages += pool.allocate_many(last - first)
             self._runner.kv.write_pages(pages[first:], content[first:last])
             pool.publish(keys, pages, first * pool.page_size, end)
+            self._keep_state(tuple(keys[:end]), pages, pin, *state)
             if pin:
                 pool.pin(tuple(keys), pages)
         pool.release(pages)
+
+    def _match(self, keys: list[int], end: int) -> tuple[list[int], int]:
+        """The pages that memory has of `keys[:end]`, and how far they reach."""
+        return self.pool.index.match(keys, end, [])
+
+    def _keep_state(self, keys: Keys, pages: list[int], named: bool, *state: Tensor) -> None:
+        """That was read with these pages, if the model has one."""
+
+
+class SnapshotCache(PromptCache):
+    """For a model with recurrent layers, whose pages are of use only with a snapshot."""
+
+    pool: StatePool
+
+    def keep_named(self, sequence: TaskSequence) -> None:
+        end = sequence.named // self.pool.page_size * self.pool.page_size
+        snapshot = self.pool.find(sequence.keys[:end]) if end else None
+        if snapshot and len(snapshot.keys) == end:
+            self.pool.use(snapshot, Retention.NAMED)
+            self.pool.pin(snapshot.keys, snapshot.pages)
+            self._save(snapshot.keys, snapshot.pages, named=True, state=snapshot.state)
+
+    def keep_conversation(self, sequence: TaskSequence) -> None:
+        """Where it ends, for its next turn, and where it last branched off, for its like."""
+        if not self._keep_all:
+            return
+        keys, end = sequence.keys, sequence.head_length
+        while (snapshot := self.pool.find(keys[:end])) and snapshot.retention == Retention.GUESS:
+            end = len(snapshot.keys) - 1
+        if snapshot:
+            self._save(snapshot.keys, snapshot.pages, named=False, state=snapshot.state)
+        if sequence.task.variants and (end := sequence.computed):
+            pages = sequence.pages[: self.pool.pages_for(end)]
+            self._save(tuple(keys[:end]), pages, named=False, state=sequence.state)
+
+    def _load(self, keys: list[int], end: int, *, pin: bool) -> None:
+        if self.pool.snapshot_limit:
+            super()._load(keys, end, pin=pin)
+
+    def _match(self, keys: list[int], end: int) -> tuple[list[int], int]:
+        nearest = self.pool.find(keys[:end])
+        return (list(nearest.pages), len(nearest.keys)) if nearest else ([], 0)
+
+    def _keep_state(self, keys: Keys, pages: list[int], named: bool, *state: Tensor) -> None:
+        def fill(row: int) -> None:
+            assert self._runner.states is not None
+            (self._runner.states[row],) = state
+
+        self.pool.keep(keys, pages, Retention.NAMED if named else Retention.BRANCH, fill)

@@ -38,7 +38,6 @@ UNREADABLE = (
     OverflowError,
 )
 
-_VERSION, _STATE_VERSION = "2", "3"
 # The name and the dtype, by version.
 _KEY_TENSORS = {"1": ("tokens", "<i4"), "2": ("keys", "<i8"), "3": ("keys", "<i8")}
 _CHECKSUMS = {"pages": "crc32", "state": "state_crc32"}
@@ -48,8 +47,10 @@ _HEADER_BYTES = 1024  # at most
 class FileFormat:
     """Names, reads and writes the files of one model."""
 
-    def __init__(self, model_key: str) -> None:
+    def __init__(self, model_key: str, with_state: bool) -> None:
         """`model_key` names all that KV depends on, besides the keys."""
+        self._version = "3" if with_state else "2"  # that it writes
+        self._tensors = ("pages", "state") if with_state else ("pages",)
         self._prefixes = {
             version: hashlib.sha256(f"{version} {model_key}".encode()).hexdigest()[:16] + "-"
             for version in _KEY_TENSORS
@@ -58,48 +59,44 @@ class FileFormat:
     def is_of_this_model(self, name: str) -> bool:
         return name.startswith(tuple(self._prefixes.values())) and name.endswith(SUFFIX)
 
-    def name(self, keys: Keys, *, with_state: bool) -> str:
-        return self._name(keys, _STATE_VERSION if with_state else _VERSION)
+    def name(self, keys: Keys, version: str = "") -> str:
+        version = version or self._version
+        digest = hashlib.sha256(np.array(keys, _KEY_TENSORS[version][1]).tobytes()).hexdigest()
+        return f"{self._prefixes[version]}{digest[:32]}{SUFFIX}"
 
     def read_keys(self, path: Path) -> tuple[Keys, bool]:
         """And whether they are a named prompt."""
         with safe_open(path, "pt") as file:
             return self._checked_keys(path, file), file.metadata()["kind"] == "named"
 
-    def read_tensors(self, path: Path, *wanted: str) -> list[Tensor]:
-        """Of `pages` and `state`, mapped into memory."""
+    def read_tensors(self, path: Path) -> list[Tensor]:
+        """The pages, and the state if the model has one, mapped into memory."""
         with safe_open(path, "pt") as file:
             self._checked_keys(path, file)
-            tensors = [file.get_tensor(each) for each in wanted]
-            for each, tensor in zip(wanted, tensors, strict=True):
+            tensors = [file.get_tensor(each) for each in self._tensors]
+            for each, tensor in zip(self._tensors, tensors, strict=True):
                 if _checksum(tensor) != file.metadata()[_CHECKSUMS[each]]:
                     raise ValueError("its checksum is wrong")
         return tensors
 
-    def _name(self, keys: Keys, version: str) -> str:
-        digest = hashlib.sha256(np.array(keys, _KEY_TENSORS[version][1]).tobytes()).hexdigest()
-        return f"{self._prefixes[version]}{digest[:32]}{SUFFIX}"
+    def write(self, path: Path, keys: Keys, tensors: list[Tensor], named: bool) -> None:
+        content = {"keys": torch.tensor(keys, dtype=torch.int64)}
+        metadata = {"version": self._version, "kind": "named" if named else "conversation"}
+        for each, tensor in zip(self._tensors, tensors, strict=True):
+            content[each] = tensor.contiguous()
+            metadata[_CHECKSUMS[each]] = _checksum(content[each])
+        save_file(content, path, metadata)
 
     def _checked_keys(self, path: Path, file: Any) -> Keys:
         version = file.metadata()["version"]
         keys = tuple(file.get_tensor(_KEY_TENSORS[version][0]).tolist())
-        if self._name(keys, version) != path.name:
+        if self.name(keys, version) != path.name:
             raise ValueError("its content does not match its name")
         return keys
 
 
-def file_size(keys: Keys, pages: Tensor, state: Tensor | None) -> int:
-    return _HEADER_BYTES + 8 * len(keys) + pages.nbytes + (0 if state is None else state.nbytes)
-
-
-def write_file(path: Path, keys: Keys, pages: Tensor, named: bool, state: Tensor | None) -> None:
-    pages, kind = pages.contiguous(), "named" if named else "conversation"
-    tensors = {"keys": torch.tensor(keys, dtype=torch.int64), "pages": pages}
-    metadata = {"version": _VERSION, "kind": kind, "crc32": _checksum(pages)}
-    if state is not None:
-        tensors["state"] = state
-        metadata |= {"version": _STATE_VERSION, "state_crc32": _checksum(state)}
-    save_file(tensors, path, metadata)
+def file_size(keys: Keys, tensors: list[Tensor]) -> int:
+    return _HEADER_BYTES + 8 * len(keys) + sum(tensor.nbytes for tensor in tensors)
 
 
 def _checksum(tensor: Tensor) -> str:

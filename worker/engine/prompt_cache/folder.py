@@ -19,7 +19,6 @@ from blockq.worker.engine.prompt_cache.file_format import (
     UNREADABLE,
     FileFormat,
     file_size,
-    write_file,
 )
 from blockq.worker.scheduling.memory.prefixes import Keys, closest, longest_start
 
@@ -34,9 +33,19 @@ _RESCAN_SECONDS = 1.0  # a folder's time of change may be too coarse to show a n
 class PromptFolder:
     """Several workers may share one. A fault of the disk costs a warning, never a request."""
 
-    def __init__(self, path: Path, model_key: str, limit_bytes: int, *, read_only: bool) -> None:
+    def __init__(
+        self,
+        path: Path,
+        model_key: str,
+        limit_bytes: int,
+        *,
+        read_only: bool,
+        with_state: bool = False,
+    ) -> None:
+        """The files are `with_state` if the model has recurrent layers."""
         self._path = path
-        self._format = FileFormat(model_key)
+        self._format = FileFormat(model_key, with_state)
+        self._with_state = with_state
         self._limit = limit_bytes
         self._read_only = read_only
         self._sorted: list[tuple[Keys, str]] = []
@@ -73,33 +82,22 @@ class PromptFolder:
                 used[keys] = (self._path / name).stat().st_mtime
         return sorted(used, key=used.__getitem__, reverse=True)
 
-    def read(self, keys: Keys, at_least: int) -> tuple[int, Tensor] | None:
-        """How many of `keys` the best file holds, and its pages, mapped into memory."""
+    def read(self, keys: Keys, at_least: int) -> tuple[int, list[Tensor]] | None:
+        """How many of `keys` the best file holds, and its tensors. A state serves only whole."""
         self._scan()
-        while (found := closest(self._sorted, keys)) and found[0] >= at_least:
+        find = longest_start if self._with_state else closest
+        while (found := find(self._sorted, keys)) and found[0] >= at_least:
             shared, name = found
-            if tensors := self._open(name, "pages"):
-                return shared, tensors[0]
+            try:
+                tensors = self._format.read_tensors(self._path / name)
+            except UNREADABLE as error:
+                self._reject(name, error)
+            else:
+                self._touch(name)
+                return shared, tensors
         return None
 
-    def read_snapshot(self, keys: Keys, at_least: int) -> tuple[int, Tensor, Tensor] | None:
-        """Of the longest file that is a start of `keys`: its length, its pages and its state."""
-        self._scan()
-        while (found := longest_start(self._sorted, keys)) and len(found[0]) >= at_least:
-            if tensors := self._open(found[1], "pages", "state"):
-                return len(found[0]), tensors[0], tensors[1]
-        return None
-
-    def _open(self, name: str, *wanted: str) -> list[Tensor] | None:
-        try:
-            tensors = self._format.read_tensors(self._path / name, *wanted)
-        except UNREADABLE as error:
-            self._reject(name, error)
-            return None
-        self._touch(name)
-        return tensors
-
-    def wants(self, keys: Keys, named: bool, *, with_state: bool = False) -> bool:
+    def wants(self, keys: Keys, named: bool) -> bool:
         """Whether to write these. If they are there already, they count as used."""
         if self._read_only:
             return False
@@ -107,15 +105,15 @@ class PromptFolder:
         if named and keys in self._named:
             self._touch(self._named[keys])
             return False
-        name = self._format.name(keys, with_state=with_state)
+        name = self._format.name(keys)
         if not named and (found := closest(self._sorted, keys)) and found[0] == len(keys):
             # A longer file has the pages of these keys, but not the state after them.
-            return with_state and found[1] != name
+            return self._with_state and found[1] != name
         return name not in self._refused
 
-    def write(self, keys: Keys, pages: Tensor, named: bool, state: Tensor | None = None) -> None:
-        name = self._format.name(keys, with_state=state is not None)
-        size = file_size(keys, pages, state)
+    def write(self, keys: Keys, tensors: list[Tensor], named: bool) -> None:
+        name = self._format.name(keys)
+        size = file_size(keys, tensors)
         temporary = self._path / f"{name}.{os.urandom(8).hex()}.tmp"
         try:
             if size > self._limit:
@@ -124,7 +122,7 @@ class PromptFolder:
             self._trim(size)
             temporary.touch(_FILE_MODE)
             # No fsync: what a power cut leaves incomplete fails its checksum.
-            write_file(temporary, keys, pages, named, state)
+            self._format.write(temporary, keys, tensors, named)
             temporary.chmod(_FILE_MODE)  # some releases of safetensors make the file anew
             temporary.replace(self._path / name)
         except (OSError, SafetensorError) as error:
