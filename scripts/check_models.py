@@ -25,7 +25,7 @@ from blockq.worker.engine.text.parsing.calls import CallReader
 from blockq.worker.engine.text.parsing.formats import Call
 from blockq.worker.engine.text.parsing.learning import TAG, units
 from blockq.worker.engine.text.parsing.thoughts import ThoughtReader
-from blockq.worker.engine.text.template import QUESTION, Template, calling, probing_tool
+from blockq.worker.engine.text.template import QUESTION, JinjaTemplate, calling, probing_tool
 
 PROPERTIES = {
     "city": {"type": "string"},
@@ -96,7 +96,7 @@ def check_prompts(chat: ChatTemplate) -> Iterator[str]:
             yield f"{name}: the prompt lacks {', '.join(lost)}"
 
 
-def check_replies(chat: ChatTemplate, template: Template) -> Iterator[str]:
+def check_replies(chat: ChatTemplate, template: JinjaTemplate) -> Iterator[str]:
     request = parse_request({"messages": [QUESTION], "tools": TOOLS, "reasoning_effort": "high"})
     try:
         prompt = chat.render(request, "")
@@ -121,7 +121,7 @@ def check_replies(chat: ChatTemplate, template: Template) -> Iterator[str]:
                 break
 
 
-def reply_of(template: Template, message: Json, markers: frozenset[str]) -> str:
+def reply_of(template: JinjaTemplate, message: Json, markers: frozenset[str]) -> str:
     thinking = {"enable_thinking": True, "thinking": True, "reasoning_effort": "medium"}
     reply = template.written(message, TOOLS, after_prompt=True, **thinking).rstrip()
     # A turn with calls may end in a tag of its own, at which the model stops.
@@ -149,7 +149,7 @@ def check_template(source: Any) -> list[str]:
         tokenizer_object=empty, bos_token="<s>", eos_token="</s>", chat_template=source
     )
     chat = ChatTemplate(tokenizer)
-    return [*check_prompts(chat), *check_replies(chat, Template(tokenizer))]
+    return [*check_prompts(chat), *check_replies(chat, JinjaTemplate(tokenizer))]
 
 
 def template_in(path: Path) -> Any:

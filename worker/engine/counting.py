@@ -28,7 +28,7 @@ class ModelTokens:
     kinds: tuple[Kind, ...]
     tokenizer: Any
     encode: Callable[[Request], list[int]]
-    release: Callable[[], None] = lambda: None
+    close: Callable[[], None] = lambda: None
     exact: bool = True
 
     def tokens(self, request: Request) -> list[int]:
@@ -38,9 +38,6 @@ class ModelTokens:
 
     def text(self, request: Request) -> str:
         return str(self.tokenizer.decode(self.tokens(request)))
-
-    def close(self) -> None:
-        self.release()
 
 
 def token_counter(model: str, prefix_of: PrefixOf) -> ModelTokens:

@@ -1,13 +1,14 @@
 """What surrounds a request's texts: the tokenizer's special tokens, or a chat template."""
 
 from collections.abc import Sequence
-from itertools import pairwise, takewhile
+from itertools import pairwise
 from typing import Any, NamedTuple, Protocol
 
 from tokenizers import Tokenizer
 
 from blockq.worker.model.runner import TokenizedText
 from blockq.worker.model.source.sentence_transformers.template import TextTemplate
+from blockq.worker.scheduling.memory.prefixes import common_length
 
 Pieces = list[Any]  # a text, with an item for each of its tokens
 
@@ -17,21 +18,21 @@ class Instruction(NamedTuple):
     task: str | None = None  # `query` or `document`, if the request says which its text is
 
 
+class Frame(NamedTuple):
+    lead: str  # what becomes the start of the first text
+    opening: list[int]  # the tokens before the first text,
+    ending: list[int]  # and those after the last
+    size: int  # all the tokens that it adds
+
+
 class Framing(Protocol):
     """For one text, or for a pair."""
 
     cuts: bool  # whether `join` itself cuts the end of parts that are too long
 
-    def lead(self, prompt: Instruction) -> str:
-        """What becomes the start of the first text."""
+    def frame(self, prompt: Instruction) -> Frame: ...
 
     def split(self, text: str) -> Pieces: ...
-
-    def around(self, prompt: Instruction) -> tuple[list[int], list[int]]:
-        """The tokens before the first text, and those after the last."""
-
-    def size(self, prompt: Instruction) -> int:
-        """The tokens that it adds."""
 
     def join(
         self, parts: Sequence[Pieces], prompt: Instruction, longest: int
@@ -54,7 +55,7 @@ class TokenFraming:
 
     def __init__(self, tokenizer: Tokenizer, texts: int, typed: bool, end: int | None) -> None:
         """`end` is a token to close with, whether or not the tokenizer adds it."""
-        self._tokenizer, self._texts, self._slots = tokenizer, texts, list[_Slot]()
+        self._tokenizer, self._slots = tokenizer, list[_Slot]()
         slots, encoding = self._slots, tokenizer.encode("a", "a" if texts == 2 else None)
         for text, token, kind in zip(
             encoding.sequence_ids, encoding.ids, encoding.type_ids, strict=True
@@ -63,19 +64,15 @@ class TokenFraming:
                 slots.append(_Slot(text, token if text is None else -1, kind if typed else 0))
         if end is not None and slots[-1].token != end:
             slots.append(_Slot(None, end, slots[-1].type))
+        tokens = [slot.token for slot in slots]
+        opening, ending = tokens[: tokens.index(-1)], tokens[len(tokens) - tokens[::-1].index(-1) :]
+        self._around = opening, ending, len(slots) - texts
 
-    def lead(self, prompt: Instruction) -> str:
-        return prompt.text
+    def frame(self, prompt: Instruction) -> Frame:
+        return Frame(prompt.text, *self._around)
 
     def split(self, text: str) -> Pieces:
         return _ids(self._tokenizer, text)
-
-    def around(self, prompt: Instruction) -> tuple[list[int], list[int]]:
-        tokens = [slot.token for slot in self._slots]
-        return tokens[: tokens.index(-1)], tokens[len(tokens) - tokens[::-1].index(-1) :]
-
-    def size(self, prompt: Instruction) -> int:
-        return len(self._slots) - self._texts
 
     def join(
         self, parts: Sequence[Pieces], prompt: Instruction, longest: int
@@ -95,48 +92,35 @@ class ChatFraming:
 
     def __init__(self, tokenizer: Tokenizer, texts: int, template: TextTemplate) -> None:
         self._tokenizer, self._texts, self._template = tokenizer, texts, template
-        self._known: dict[Instruction, tuple[list[int], list[int], int]] = {}
+        self._known: dict[Instruction, Frame] = {}
 
-    def lead(self, prompt: Instruction) -> str:
-        return ""  # the prompt is a system message
+    def frame(self, prompt: Instruction) -> Frame:
+        """What two texts with no token in common leave the same is the template's."""
+        if prompt not in self._known:
+            one, two = (self._render([text] * self._texts, prompt) for text in ("0", "1 2 3 4"))
+            opening = one[: common_length(one, two)]
+            ending = one[len(one) - common_length(one[::-1], two[::-1]) :]
+            # The prompt is a system message, and so leads no text.
+            self._known[prompt] = Frame("", opening, ending, len(one) - self._texts)
+        return self._known[prompt]
 
     def split(self, text: str) -> Pieces:
         offsets = self._tokenizer.encode_batch([text], add_special_tokens=False)[0].offsets
         bounds = [0, *(start for start, _ in offsets[1:]), len(text)]
         return [text[start:end] for start, end in pairwise(bounds)] if text else []
 
-    def around(self, prompt: Instruction) -> tuple[list[int], list[int]]:
-        return self._measure(prompt)[:2]
-
-    def size(self, prompt: Instruction) -> int:
-        return self._measure(prompt)[2]
-
     def join(
         self, parts: Sequence[Pieces], prompt: Instruction, longest: int
     ) -> tuple[TokenizedText, bool]:
         ids = self._render(["".join(part) for part in parts], prompt)
         if cut := len(ids) > longest:  # the ending stays: it holds the token that is pooled
-            ending = self.around(prompt)[1] if self._template.keeps_ending else []
+            ending = self.frame(prompt).ending if self._template.keeps_ending else []
             ids = ids[: longest - len(ending)] + ending
         return TokenizedText(ids, [0] * len(ids)), cut
 
     def _render(self, texts: Sequence[str], prompt: Instruction) -> list[int]:
         text = self._template.render(texts, *prompt)
         return _ids(self._tokenizer, text, self._template.wants_special_tokens(text))
-
-    def _measure(self, prompt: Instruction) -> tuple[list[int], list[int], int]:
-        """What two texts with no token in common leave the same is the template's."""
-        if prompt not in self._known:
-            one, two = (self._render([text] * self._texts, prompt) for text in ("0", "1 2 3 4"))
-            opening, ending = _common(one, two), _common(one[::-1], two[::-1])[::-1]
-            self._known[prompt] = opening, ending, len(one) - self._texts
-        return self._known[prompt]
-
-
-def _common(one: list[int], two: list[int]) -> list[int]:
-    """The start that they share."""
-    same = takewhile(lambda pair: pair[0] == pair[1], zip(one, two, strict=False))
-    return [token for token, _ in same]
 
 
 def _ids(tokenizer: Tokenizer, text: str, special: bool = False) -> list[int]:

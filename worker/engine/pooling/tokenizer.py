@@ -48,7 +48,7 @@ class InputTokenizer:
         self._limits = _Limits(longest, tokenizer.truncation_side == "left")
         self._special = frozenset(tokenizer.all_special_ids)
         typed = "token_type_ids" in tokenizer.model_input_names
-        self._frames: Mapping[int, Framing] = {
+        self._framings: Mapping[int, Framing] = {
             count: ChatFraming(own, count, setup.templates[count])
             if count in setup.templates
             else TokenFraming(own, count, typed, setup.end_token)
@@ -88,28 +88,29 @@ class InputTokenizer:
 
     def _fit(self, texts: list[str], prompt: Instruction, limits: _Limits) -> Tokens:
         """Of a pair, the longer text is cut first. The frame and the prompt are never cut."""
-        frame = self._frames[len(texts)]
-        room, lead = limits.longest - frame.size(prompt), frame.lead(prompt)
+        framing = self._framings[len(texts)]
+        lead, _, _, size = framing.frame(prompt)
+        room = limits.longest - size
         led, skip = self._prompt_sizes[lead]
         if room < led + len(texts):
-            raise _no_room(limits.longest, limits.longest - room + led)
+            raise _no_room(limits.longest, size + led)
         parts, cut = [], False
         for at, text in enumerate(texts):
             own, wanted = limits.own[at], room * limits.chunks if at else room
             start, extra = ("", 0) if at else (lead, led)
             if own is None:
-                parts.append(_enough(frame, start, text, wanted, limits.keeps_end))
+                parts.append(_enough(framing, start, text, wanted, limits.keeps_end))
             else:  # as in vLLM and Cohere, this limit always keeps the start
                 wanted = own + extra if limits.keeps_end else min(own + extra, wanted)
-                part = _enough(frame, start, text, wanted, keeps_end=False)
+                part = _enough(framing, start, text, wanted, keeps_end=False)
                 parts.append(part[: own + extra])
                 cut |= len(part) > own + extra
         pairs, shortened = _shared(parts, room, led, limits)
         # As in sentence-transformers, a template loses its end, unless that is all of a document.
-        plain = frame.cuts and not limits.keeps_end and len(pairs) == 1
+        plain = framing.cuts and not limits.keeps_end and len(pairs) == 1
         if plain and (len(parts) == 1 or len(parts[0]) < room):
             pairs, shortened = [parts], False
-        joined = [frame.join(each, prompt, limits.longest) for each in pairs]
+        joined = [framing.join(each, prompt, limits.longest) for each in pairs]
         shortened |= any(was_cut for _, was_cut in joined)
         if shortened and limits.strict:
             raise _too_long(limits.longest)
@@ -124,7 +125,7 @@ class InputTokenizer:
         if cut := len(ids) > longest:
             if limits.strict:
                 raise _too_long(longest)
-            opening, ending = self._frames[1].around(Instruction())
+            _, opening, ending, _ = self._framings[1].frame(Instruction())
             if limits.keeps_end:
                 head = len(opening) if ids[: len(opening)] == opening else 0
             else:
@@ -153,11 +154,11 @@ class InputTokenizer:
         return own, len(ids) - (ids[-1] in self._special)
 
 
-def _enough(frame: Framing, lead: str, text: str, wanted: int, keeps_end: bool) -> Pieces:
+def _enough(framing: Framing, lead: str, text: str, wanted: int, keeps_end: bool) -> Pieces:
     """Of a long text, only a little more than can be used."""
     size = _CHARACTERS * (wanted + _MARGIN)
     while True:
-        part = frame.split(lead + (text[-size:] if keeps_end else text[:size]))
+        part = framing.split(lead + (text[-size:] if keeps_end else text[:size]))
         if size >= len(text) or len(part) > wanted + _MARGIN:
             return part
         size *= 4

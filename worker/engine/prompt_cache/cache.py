@@ -45,7 +45,9 @@ class PromptCache:
         if not self._keep_all:
             return
         end = sequence.computed
-        if end := end if sequence.task.variants else min(end, sequence.head_length):
+        if not sequence.task.variants:
+            end = min(end, sequence.head_length)
+        if end:
             pages = sequence.pages[: self.pool.pages_for(end)]
             self._save(tuple(sequence.keys[:end]), pages, named=False)
 
@@ -63,15 +65,15 @@ class PromptCache:
         found = self._folder.read(tuple(keys[:end]), at_least=known + pool.page_size)
         if found is None:
             return
-        end, (content, *state) = found
+        end, tensors = found
         first, last = known // pool.page_size, pool.pages_for(end)
         del pages[first:]
         pool.hold(pages)
         if last - first <= pool.available:
             pages += pool.allocate_many(last - first)
-            self._runner.kv.write_pages(pages[first:], content[first:last])
+            self._runner.kv.write_pages(pages[first:], tensors[0][first:last])
             pool.publish(keys, pages, first * pool.page_size, end)
-            self._keep_state(tuple(keys[:end]), pages, pin, *state)
+            self._keep_state(tuple(keys[:end]), pages, pin, tensors)
             if pin:
                 pool.pin(tuple(keys), pages)
         pool.release(pages)
@@ -80,8 +82,8 @@ class PromptCache:
         """The pages that memory has of `keys[:end]`, and how far they reach."""
         return self.pool.index.match(keys, end, [])
 
-    def _keep_state(self, keys: Keys, pages: list[int], named: bool, *state: Tensor) -> None:
-        """That was read with these pages, if the model has one."""
+    def _keep_state(self, keys: Keys, pages: list[int], named: bool, file: list[Tensor]) -> None:
+        """Of the `file` that filled these pages, if the model has one."""
 
 
 class SnapshotCache(PromptCache):
@@ -118,9 +120,9 @@ class SnapshotCache(PromptCache):
         nearest = self.pool.find(keys[:end])
         return (list(nearest.pages), len(nearest.keys)) if nearest else ([], 0)
 
-    def _keep_state(self, keys: Keys, pages: list[int], named: bool, *state: Tensor) -> None:
+    def _keep_state(self, keys: Keys, pages: list[int], named: bool, file: list[Tensor]) -> None:
         def fill(row: int) -> None:
             assert self._runner.states is not None
-            (self._runner.states[row],) = state
+            self._runner.states[row] = file[1]
 
         self.pool.keep(keys, pages, Retention.NAMED if named else Retention.BRANCH, fill)

@@ -9,9 +9,7 @@ from typing import Any
 from blockq.protocol.chat import Function, ToolCall
 from blockq.protocol.request import Request
 
-_MOST_REFERENCES = (
-    10_000  # followed for one call; a small schema can refer to itself far more often
-)
+_MOST_REFERENCES = 10_000  # followed for one call; a small schema can make far more
 
 
 def misfits(request: Request, calls: Sequence[ToolCall], held: bool) -> list[Function]:

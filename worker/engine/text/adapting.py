@@ -17,7 +17,7 @@ from blockq.protocol.chat import Json, Tool
 from blockq.worker.engine.text import turns
 from blockq.worker.engine.text.parsing.asking import as_plain_turns, with_description
 from blockq.worker.engine.text.parsing.formats import Call, CallFormat
-from blockq.worker.engine.text.template import Template
+from blockq.worker.engine.text.template import JinjaTemplate
 
 Change = Callable[[Sequence[Json]], list[Json]]
 
@@ -51,7 +51,7 @@ class LeftOut(Exception):
 
 
 class ChatAdapter:
-    def __init__(self, template: Template, format: CallFormat | None) -> None:
+    def __init__(self, template: JinjaTemplate, format: CallFormat | None) -> None:
         """Without a `format`, the calls that the template asks for could not be read."""
         self._template = template
         # A model that learned Hermes' format, such as SmolLM3, misses a result without its breaks.

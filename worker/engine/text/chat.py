@@ -22,7 +22,7 @@ from blockq.worker.engine.text.parsing.formats import (
 )
 from blockq.worker.engine.text.parsing.learning import learned_format
 from blockq.worker.engine.text.parsing.thoughts import Marks, ThoughtReader, thought_marks
-from blockq.worker.engine.text.template import QUESTION, Template, calling, probing_tool
+from blockq.worker.engine.text.template import QUESTION, JinjaTemplate, calling, probing_tool
 
 # The backslash shows whether a format has escapes.
 _CALLS: list[Call] = [(f"probed_{name}", {"key": "a\\n probed"}) for name in ("one", "two")]
@@ -41,7 +41,7 @@ class Thoughts:
 class ChatTemplate:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, image_mark: str = "") -> None:
         """`image_mark` is what the template of a processor writes for an image."""
-        self._template = template = Template(tokenizer, image_mark)
+        self._template = template = JinjaTemplate(tokenizer, image_mark)
         self._marks = thought_marks(template.source)
         own = self._own_format()
         self._adapter = ChatAdapter(template, own)
@@ -50,7 +50,7 @@ class ChatTemplate:
         # Of its calls. Where tools are described in words, the model is asked for Hermes' too.
         self.format = own | HERMES
         # The model's format, if that puts marks into a reply which has no calls.
-        self.framing = own if own.always else None
+        self.framing = own if own.dropped else None
 
     def render(self, request: Request, named: str) -> str:
         """`named` is the named prompt, which becomes a system message."""

@@ -7,13 +7,13 @@ from blockq.protocol.chat import Json
 from blockq.protocol.fields import Effort
 from blockq.worker.engine.text.parsing.formats import HARMONY, call_formats
 from blockq.worker.engine.text.parsing.thoughts import SWITCHES
-from blockq.worker.engine.text.template import QUESTION, Template
+from blockq.worker.engine.text.template import QUESTION, JinjaTemplate
 
 _LEVELS: tuple[str, ...] = get_args(Effort)[1:]  # of thinking, so without "none"
 _THREE = ("low", "medium", "high")
 
 
-def effort_variables(template: Template) -> dict[str, Json]:
+def effort_variables(template: JinjaTemplate) -> dict[str, Json]:
     """For each effort. Each family has its own names for the switch and the level."""
     known = _known_levels(template)
     found: dict[str, Json] = {
@@ -35,7 +35,7 @@ def effort_variables(template: Template) -> dict[str, Json]:
     return found | {"none": off}
 
 
-def _known_levels(template: Template) -> tuple[str, ...]:
+def _known_levels(template: JinjaTemplate) -> tuple[str, ...]:
     """A template may refuse another level, or take it for one that means something else."""
     if HARMONY in call_formats(template.source):
         return _THREE  # it passes on any word, but the model was trained on these
@@ -58,7 +58,7 @@ def _known_levels(template: Template) -> tuple[str, ...]:
     return tuple(level for level in _LEVELS if level in named or is_usual(level)) or _LEVELS
 
 
-def _names(template: Template, level: str) -> bool:
+def _names(template: JinjaTemplate, level: str) -> bool:
     return bool(re.search(f"""['"]{level}['"]""", template.source))
 
 

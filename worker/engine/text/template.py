@@ -43,7 +43,7 @@ _CHATS = {  # for each role, a message and a short chat that has it
 }
 
 
-class Template:
+class JinjaTemplate:
     """Its messages and tools have OpenAI's shapes."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, image_mark: str = "") -> None:

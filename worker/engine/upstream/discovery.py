@@ -19,7 +19,7 @@ from blockq.worker.engine.upstream.dialects import (
     Dialect,
 )
 from blockq.worker.engine.upstream.errors import UpstreamError
-from blockq.worker.engine.upstream.server import GREETING, Server
+from blockq.worker.engine.upstream.server import GREETING, UpstreamServer
 
 # Under these names vLLM and SGLang, and various hosted services, list the size of the context.
 _CONTEXT_NAMES = ("max_model_len", "context_length", "context_window", "max_context_length")
@@ -56,7 +56,7 @@ class _LlamaProps(msgspec.Struct):
     chat_template_tool_use: str = ""
 
 
-async def identify(server: Server) -> list[str]:
+async def identify(server: UpstreamServer) -> list[str]:
     """Give the server its dialect. Returns the names of the models that it lists."""
     listing = (await server.ask(f"{server.api}/models")).get("data")
     models = [m for m in listing if isinstance(m, dict)] if isinstance(listing, list) else []
@@ -79,7 +79,7 @@ async def identify(server: Server) -> list[str]:
     return [str(model.get("id")) for model in models]
 
 
-async def _base_dialect(server: Server, model: Body) -> Dialect:
+async def _base_dialect(server: UpstreamServer, model: Body) -> Dialect:
     """`model` is the first entry of /v1/models, if there is one."""
     if not model and server.dialect.name != "openai":
         return DIALECTS[server.dialect.name]
@@ -123,7 +123,7 @@ def _with_context(dialect: Dialect, models: list[Body], wanted: str) -> Dialect:
     return replace(dialect, context=next(usable, None))
 
 
-async def try_template(server: Server, task: Task) -> None:
+async def try_template(server: UpstreamServer, task: Task) -> None:
     """Put into the server's dialect the traits that this task depends on, if it shows prompts.
 
     Then nothing that the request holds vanishes in the server's chat template.
@@ -136,7 +136,7 @@ async def try_template(server: Server, task: Task) -> None:
             server.tried_traits.add(trait)
 
 
-def _needs(server: Server, task: Task) -> set[str]:
+def _needs(server: UpstreamServer, task: Task) -> set[str]:
     request, dialect = task.request, server.dialect
     if request.messages is None:
         return set()
@@ -153,7 +153,7 @@ def _needs(server: Server, task: Task) -> set[str]:
     return {trait for trait, needed in needs.items() if needed}
 
 
-async def _shows_mark(server: Server, chat: Body) -> bool:
+async def _shows_mark(server: UpstreamServer, chat: Body) -> bool:
     try:
         return _MARK in (await server.render(chat) or "")
     except UpstreamError as error:

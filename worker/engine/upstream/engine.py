@@ -30,7 +30,7 @@ from blockq.worker.engine.upstream.errors import UpstreamError
 from blockq.worker.engine.upstream.health import HealthMonitor
 from blockq.worker.engine.upstream.retry import Action, RetryPolicy, RetryState
 from blockq.worker.engine.upstream.send_queue import SendQueue
-from blockq.worker.engine.upstream.server import Server
+from blockq.worker.engine.upstream.server import UpstreamServer
 from blockq.worker.engine.upstream.subtasks.base import Subtask, finished
 from blockq.worker.engine.upstream.subtasks.generation import CHARACTERS_PER_TOKEN, Generation
 from blockq.worker.engine.upstream.subtasks.pooling import Pooling
@@ -45,7 +45,7 @@ _ANY_TOKENS = 1 << 30
 
 class UpstreamEngine:
     def __init__(self, settings: EngineSettings) -> None:
-        self._server = Server(settings)
+        self._server = UpstreamServer(settings)
         self._concurrency = settings.upstream_concurrency
         self._policy = RetryPolicy(self._concurrency)
         self._loop = asyncio.new_event_loop()

@@ -11,7 +11,7 @@ from blockq.worker.engine.upstream.dialects import Body
 from blockq.worker.engine.upstream.discovery import identify
 from blockq.worker.engine.upstream.errors import UpstreamError
 from blockq.worker.engine.upstream.retry import backoff
-from blockq.worker.engine.upstream.server import GREETING, Server
+from blockq.worker.engine.upstream.server import GREETING, UpstreamServer
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ _SMALLEST_CALLS: list[tuple[Kind, Body]] = [
 
 
 class HealthMonitor:
-    def __init__(self, server: Server, spawn: Spawn, on_up: Callable[[], None]) -> None:
+    def __init__(self, server: UpstreamServer, spawn: Spawn, on_up: Callable[[], None]) -> None:
         self._server, self._spawn, self._on_up = server, spawn, on_up
         self._probe: asyncio.Task[list[UpstreamError]] | None = None
         self._recovery: asyncio.Task[bool] | None = None

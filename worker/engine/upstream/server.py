@@ -26,7 +26,7 @@ GREETING = [{"role": "user", "content": "Hi"}]
 Take = Callable[[Completion], bool | None]
 
 
-class Server:
+class UpstreamServer:
     """A call that fails raises UpstreamError."""
 
     def __init__(self, settings: EngineSettings) -> None:

@@ -53,11 +53,6 @@ class CallFormat:
         """Where one of these is a special token, the reader must still get it, by its name."""
         return frozenset((*self.openings, *self.closings, *self.inner, *self.dropped))
 
-    @property
-    def always(self) -> bool:
-        """Whether a reply has marks to be taken out even if the request has no tools."""
-        return bool(self.dropped)
-
     def __or__(self, other: "CallFormat") -> "CallFormat":
         """Reads both."""
         names = ("openings", "closings", "heads", "bare", "inner", "dropped")

@@ -23,7 +23,7 @@ from blockq.worker.engine.upstream.bodies import WITHIN_MAX_TOKENS, constrains_c
 from blockq.worker.engine.upstream.dialects import Body, Dialect
 from blockq.worker.engine.upstream.errors import UpstreamError
 from blockq.worker.engine.upstream.replies import Completion, ToolCallDelta, Usage
-from blockq.worker.engine.upstream.server import Server
+from blockq.worker.engine.upstream.server import UpstreamServer
 from blockq.worker.engine.upstream.subtasks.thoughts import OpenedThoughts
 
 # A whole answer costs both sides far less than a streamed one, but a long one looks like a hang.
@@ -71,7 +71,9 @@ class _TextLoopDetector:
 
 
 class AnswerReader:
-    def __init__(self, server: Server, request: Request, emitted: Emitted, repeats: bool) -> None:
+    def __init__(
+        self, server: UpstreamServer, request: Request, emitted: Emitted, repeats: bool
+    ) -> None:
         """If it `repeats` an earlier call, it should begin with what has been emitted."""
         self._server, self._request = server, request
         self.emitted = emitted if request.stream else Emitted(emitted.index)
@@ -268,7 +270,7 @@ class AnswerReader:
         return "\n\n" + "".join(self._repeated_thoughts)
 
 
-async def prompt_usage(server: Server, body: Body) -> Usage:
+async def prompt_usage(server: UpstreamServer, body: Body) -> Usage:
     shortest = {name: value for name, value in body.items() if name not in WITHIN_MAX_TOKENS}
     counted = await server.whole(shortest | {"max_tokens": 1})
     return Usage((counted.usage or Usage()).prompt_tokens)

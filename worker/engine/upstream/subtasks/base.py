@@ -9,11 +9,11 @@ from blockq.protocol.result import Choice, PromptLogprob
 from blockq.worker.engine.contract import Finished, Task
 from blockq.worker.engine.upstream.discovery import try_template
 from blockq.worker.engine.upstream.retry import RetryState
-from blockq.worker.engine.upstream.server import Server
+from blockq.worker.engine.upstream.server import UpstreamServer
 
 
 class Subtask(ABC):
-    def __init__(self, server: Server, task: Task) -> None:
+    def __init__(self, server: UpstreamServer, task: Task) -> None:
         self._server, self.task = server, task
         self.retries = RetryState()
         self.running: asyncio.Task[None] | None = None  # its latest try

@@ -19,7 +19,7 @@ from blockq.worker.engine.contract import Streamed, Task
 from blockq.worker.engine.upstream.bodies import WITHIN_MAX_TOKENS, generation_body
 from blockq.worker.engine.upstream.dialects import Body, ignored
 from blockq.worker.engine.upstream.errors import UpstreamError
-from blockq.worker.engine.upstream.server import Server
+from blockq.worker.engine.upstream.server import UpstreamServer
 from blockq.worker.engine.upstream.subtasks.answer import AnswerReader, Emitted, prompt_usage
 from blockq.worker.engine.upstream.subtasks.base import Subtask
 
@@ -29,7 +29,7 @@ _BUDGET_SLACK = 32  # tokens; a server may end the thoughts with a sentence of i
 
 class Generation(Subtask):
     def __init__(
-        self, server: Server, task: Task, index: int, emit: Callable[[Streamed], None]
+        self, server: UpstreamServer, task: Task, index: int, emit: Callable[[Streamed], None]
     ) -> None:
         super().__init__(server, task)
         self._emitted = Emitted(index)
@@ -229,7 +229,7 @@ def _estimated_tokens(text: str) -> int:
     return -(-len(text) // CHARACTERS_PER_TOKEN)
 
 
-async def _llama_room(server: Server, body: Body) -> int | None:
+async def _llama_room(server: UpstreamServer, body: Body) -> int | None:
     """llama.cpp may have a limit of its own, or shift its context and never end."""
     if server.dialect.name != "llamacpp" or not (context := server.dialect.context):
         return None
@@ -238,7 +238,7 @@ async def _llama_room(server: Server, body: Body) -> int | None:
     return context
 
 
-async def _limit_that_fits(server: Server, body: Body, error: UpstreamError) -> int | None:
+async def _limit_that_fits(server: UpstreamServer, body: Body, error: UpstreamError) -> int | None:
     """A lower limit, if the call was refused for one beyond the context, where the answer ends."""
     if not (error.is_refusal and error.exceeds_context and (context := server.dialect.context)):
         return None

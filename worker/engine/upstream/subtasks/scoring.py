@@ -14,7 +14,7 @@ from blockq.worker.engine.upstream.bodies import prompt_body, salt
 from blockq.worker.engine.upstream.dialects import Body
 from blockq.worker.engine.upstream.errors import UpstreamError
 from blockq.worker.engine.upstream.replies import Completion, ScoredToken
-from blockq.worker.engine.upstream.server import Server
+from blockq.worker.engine.upstream.server import UpstreamServer
 from blockq.worker.engine.upstream.subtasks.base import Subtask
 from blockq.worker.engine.upstream.subtasks.thoughts import ends_in_thoughts
 
@@ -121,7 +121,7 @@ class _Scoring(Subtask):
 class PromptScoring(_Scoring):
     _field = "prompt_logprobs"
 
-    def __init__(self, server: Server, task: Task) -> None:
+    def __init__(self, server: UpstreamServer, task: Task) -> None:
         super().__init__(server, task)
         self._tokens: list[ScoredToken] = []  # kept from try to try
 
@@ -138,7 +138,7 @@ class PromptScoring(_Scoring):
 class LabelScoring(_Scoring):
     _field = "labels"
 
-    def __init__(self, server: Server, task: Task) -> None:
+    def __init__(self, server: UpstreamServer, task: Task) -> None:
         super().__init__(server, task)
         self._found: dict[str, tuple[float, int]] = {}  # each label's score and length
 

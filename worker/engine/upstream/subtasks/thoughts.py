@@ -10,7 +10,7 @@ from contextlib import suppress
 from blockq.worker.engine.text.parsing.thoughts import SWITCHES, THINK
 from blockq.worker.engine.upstream.dialects import Body
 from blockq.worker.engine.upstream.errors import UpstreamError
-from blockq.worker.engine.upstream.server import GREETING, Server
+from blockq.worker.engine.upstream.server import GREETING, UpstreamServer
 
 _PATIENCE = 0.5  # seconds that a stream is held back before a second call is spent on the question
 _GREETING_TOKENS = 1024
@@ -28,7 +28,7 @@ class OpenedThoughts:
     Most servers show the prompt that they make. Of the others, earlier answers tell.
     """
 
-    def __init__(self, server: Server, body: Body) -> None:
+    def __init__(self, server: UpstreamServer, body: Body) -> None:
         self._server, self._body = server, body
         variables = body.get("chat_template_kwargs", {})
         switches = [bool(variables[name]) for name in SWITCHES if name in variables]
