@@ -7,27 +7,28 @@ import sys
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from blockq.producer.tables.cells import plain_value, plain_values
 
 Added = Mapping[str, Sequence[Any]]
 
-_CHUNK = 256  # rows; one may hold a picture
-
 
 class Frame(ABC):
     """A table of some library. `_columns` fits those that give a column by its name."""
+
+    _chunk = 1024  # rows that are converted at a time
 
     def __init__(self, table: Any, names: list[str]) -> None:
         self._table, self.names = table, names
 
     def rows(self, wanted: Sequence[str]) -> Iterator[dict[str, Any]]:
         """With at least these columns, as Python's own values."""
-        for start in range(0, len(self._table), _CHUNK):
-            columns = self._columns(wanted, slice(start, start + _CHUNK))
-            for row in zip(*map(plain_values, columns), strict=True):
-                yield dict(zip(wanted, row, strict=True))
+        for start in range(0, len(self._table), self._chunk):
+            columns = self._columns(wanted, slice(start, start + self._chunk))
+            rows = zip(*map(plain_values, columns), strict=True)
+            yield from map(dict, map(partial(zip, wanted), rows))
 
     @abstractmethod
     def extended(self, count: int, added: Added) -> Any:
@@ -130,6 +131,8 @@ class _Polars(Frame):
 
 
 class _Arrow(Frame):
+    _chunk = 256  # a row may hold a picture
+
     def __init__(self, table: Any) -> None:
         super().__init__(table, table.schema.names)
 
@@ -147,7 +150,7 @@ class _Dataset(Frame):
         super().__init__(dataset, dataset.column_names)
 
     def rows(self, wanted: Sequence[str]) -> Iterator[dict[str, Any]]:
-        for part in self._table.select_columns(wanted).with_format("arrow").iter(_CHUNK):
+        for part in self._table.select_columns(wanted).with_format("arrow").iter(self._chunk):
             yield from _Arrow(part).rows(wanted)
 
     def extended(self, count: int, added: Added) -> Any:
