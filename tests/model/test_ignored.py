@@ -14,7 +14,7 @@ from blockq.worker.model.families import VISION
 from blockq.worker.model.images.tower import Tower
 from blockq.worker.model.preflight import Verdict, is_model_config, preflight
 from blockq.worker.model.source.adapters import base_of, read_adapter
-from blockq.worker.model.stock.refusals import read_config
+from blockq.worker.model.stock.pretrained import read_config
 from tests.engine.test_adapters import change_config, with_weight
 from tests.model.test_load import configure, load, rewrite
 from tests.support.adapters import adapter, with_peft

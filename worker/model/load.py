@@ -6,11 +6,12 @@ pooling.py loads embedders, rerankers and classifiers by the same means.
 import gc
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -26,14 +27,14 @@ from blockq.worker.model import machine
 from blockq.worker.model.cuda.weights import move_weights
 from blockq.worker.model.source import checkpoint
 from blockq.worker.model.source.adapters import Adapter, base_of, read_adapter
-from blockq.worker.model.source.formats import ModelSource, QuantizedFolder, fingerprint
 from blockq.worker.model.source.gguf.find import find_gguf
 from blockq.worker.model.source.hub import ModelFiles, loading, local_folder, open_model
-from blockq.worker.model.source.quantized.layers import is_quantized
+from blockq.worker.model.source.quantized.layers import is_quantized, read_quantized
 from blockq.worker.model.stock import private
 from blockq.worker.model.stock.adapters import attach_adapters
+from blockq.worker.model.stock.assemble import assembled_fingerprint
 from blockq.worker.model.stock.packing import rope_settings
-from blockq.worker.model.stock.refusals import (
+from blockq.worker.model.stock.pretrained import (
     auto_class,
     load_stored,
     load_whole,
@@ -48,7 +49,14 @@ logger = logging.getLogger(__name__)
 _CONTEXT_FIELDS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 _UNSTATED_CONTEXT = 2048
 
-_Opened = tuple[Any, Any, Path, ModelSource | None]  # a model, its tokenizer, and where it is from
+Reader = Callable[[torch.dtype | None], Any]  # gives a transformers model, as `assemble` does
+
+
+class _Opened(NamedTuple):
+    stored: Any
+    tokenizer: Any
+    folder: Path
+    reader: Reader | None = None
 
 
 @dataclass
@@ -63,12 +71,11 @@ class LoadedModel:
     identity: str  # the same for the same weights, wherever they lie and however they run
     folder: Path  # or a GGUF file
     quantized: bool = False  # in its files
-    source: ModelSource | None = None  # unless transformers reads the files
+    reader: Reader | None = None  # unless transformers reads the files
     to_fp8: bool = False  # as it moves to a GPU
     triton: bool = True  # may multiply its quantized weights there
     # By the `model` of a request, and counted from 1. None is there if the model is an adapter.
     adapters: dict[str | None, Adapter] = field(default_factory=dict)
-    _digest: str = field(default="", init=False, repr=False)
 
     @property
     def module(self) -> Any:
@@ -76,8 +83,8 @@ class LoadedModel:
         if self.stored is None or self.stored.config.dtype != self.dtype:
             self.stored = None
             gc.collect()
-            if self.source:
-                self.stored = self.source.read(self.dtype)
+            if self.reader:
+                self.stored = self.reader(self.dtype)
             else:
                 self.stored = _read_module(self.folder, self.dtype, self.generation_config)
             self.attach_adapters()
@@ -94,11 +101,7 @@ class LoadedModel:
         attach_adapters(self.stored, list(self.adapters.values()), dtype)
 
     def weights_digest(self) -> str:
-        """A hash of the config and of every byte of the weights. The first call reads them all."""
-        if not self._digest:
-            source = self.source
-            self._digest = source.digest() if source else checkpoint.full_digest(self.folder)
-        return self._digest
+        return checkpoint.full_digest(self.folder)
 
 
 def load_model(settings: EngineSettings) -> LoadedModel:
@@ -109,12 +112,12 @@ def load_model(settings: EngineSettings) -> LoadedModel:
     places: dict[str | None, str] = {None: settings.model} if base else {}
     places.update(settings.adapters.items())
     adapters = {name: read_adapter(place) for name, place in places.items()}
-    stored, tokenizer, folder, source = _find_base(base, settings.model)
+    stored, tokenizer, folder, reader = _find_base(base, settings.model)
     weights = map(stored_weight, stored.parameters())
     quantized = any(isinstance(weight, GroupedWeight) for weight in weights)
     if quantized and settings.quantize != "none":
         raise SetupError(f"{settings.model} is quantized already; leave out --quantize")
-    sample = fingerprint(stored) if source else checkpoint.fingerprint(stored)
+    sample = assembled_fingerprint(stored) if reader else checkpoint.fingerprint(stored)
     if base:
         sample += f"+{adapters[None].digest[:16]}"
     loaded = LoadedModel(
@@ -128,7 +131,7 @@ def load_model(settings: EngineSettings) -> LoadedModel:
         identity=f"{stored.config.model_type}-{sample}",
         folder=folder,
         quantized=quantized,
-        source=source,
+        reader=reader,
         to_fp8=settings.quantize == "fp8",
         triton=settings.cuda_path != "torch",
         adapters=adapters,
@@ -170,8 +173,11 @@ def load_tokenizer(name: str) -> tuple[Any, Any]:
     if base := base_of(name):
         tokenizer, config = load_tokenizer(base)
         return _adapters_tokenizer(name) or tokenizer, config
-    if source := _gguf_source(name):
-        return source.tokenizer(), source.config
+    if parts := find_gguf(name):
+        from blockq.worker.model.source.gguf.model import GgufModel  # late, as it is slow
+
+        model = GgufModel(parts)
+        return model.tokenizer(), model.config
 
     def read(place: str, _: str) -> tuple[Any, Any]:
         config = AutoConfig.from_pretrained(place, trust_remote_code=False)
@@ -184,11 +190,11 @@ def _find_base(base: str | None, name: str) -> _Opened:
     if not base:
         return _find(name)
     try:
-        stored, tokenizer, folder, source = _find(base)
+        opened = _find(base)
     except SetupError as error:
         cure = "you can give its model with --model, and the adapter with --lora"
         raise SetupError(f"{name!r} is an adapter, and needs its model: {error}; {cure}") from error
-    return stored, _adapters_tokenizer(name) or tokenizer, folder, source
+    return opened._replace(tokenizer=_adapters_tokenizer(name) or opened.tokenizer)
 
 
 def _adapters_tokenizer(name: str) -> Any:
@@ -203,20 +209,14 @@ def _find(name: str) -> _Opened:
     if name.lower().endswith("-gguf") and not Path(name).expanduser().exists():
         hint = f"name one of its GGUF files too, as in {name}:Q4_K_M"
     with loading(f"the model {name!r}", hint):
-        source = _gguf_source(name)
-        return _open_source(source) if source else open_model(name, _open)
+        return _open_gguf(parts) if (parts := find_gguf(name)) else open_model(name, _open)
 
 
-def _gguf_source(name: str) -> ModelSource | None:
-    if not (parts := find_gguf(name)):
-        return None
-    from blockq.worker.model.source.gguf.source import GgufSource  # late, as its imports are slow
+def _open_gguf(parts: list[Path]) -> _Opened:
+    from blockq.worker.model.source.gguf.model import GgufModel  # late, as its imports are slow
 
-    return GgufSource(parts)
-
-
-def _open_source(source: ModelSource) -> _Opened:
-    return source.read(None), source.tokenizer(), source.path, source
+    model = GgufModel(parts)
+    return _Opened(model.read(None), model.tokenizer(), parts[0], model.read)
 
 
 def _open(name: str, _: str) -> _Opened:
@@ -231,8 +231,9 @@ def _open(name: str, _: str) -> _Opened:
             shards = checkpoint.shard_names(ModelFiles(name).read(checkpoint.INDEX))
             patterns = ["model*.safetensors", *shards, "generation_config.json"]
             folder = Path(snapshot_download(name, allow_patterns=patterns))
-        return _open_source(QuantizedFolder(folder, config))
-    return load_stored(kind, name, config), tokenizer, folder, None
+        reader = partial(read_quantized, folder, config)
+        return _Opened(reader(None), tokenizer, folder, reader)
+    return _Opened(load_stored(kind, name, config), tokenizer, folder)
 
 
 def _read_module(folder: Path, dtype: torch.dtype, generation_config: Any) -> Any:

@@ -16,7 +16,7 @@ from blockq.worker.model.source.hub import ModelFiles, loading, open_model
 from blockq.worker.model.source.sentence_transformers.modules import Setup, classifies, read_setup
 from blockq.worker.model.source.sentence_transformers.stages import Head, activation, load_stage
 from blockq.worker.model.source.sentence_transformers.template import TextTemplate
-from blockq.worker.model.stock.refusals import load_stored, read_config, read_tokenizer
+from blockq.worker.model.stock.pretrained import load_stored, read_config, read_tokenizer
 
 _UNSTATED_LENGTH = 512
 _NO_LIMIT = 1_000_000  # tokenizers that have none state a larger one

@@ -26,7 +26,7 @@ from blockq.worker.model.source.quantized.experts import check_experts
 from blockq.worker.model.source.quantized.layers import is_quantized, without_quantization
 from blockq.worker.model.source.sentence_transformers.modules import pools
 from blockq.worker.model.stock import private
-from blockq.worker.model.stock.refusals import model_class, no_reports, read_config
+from blockq.worker.model.stock.pretrained import model_class, no_reports, read_config
 
 
 @dataclass(frozen=True, slots=True)

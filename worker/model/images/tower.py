@@ -15,7 +15,7 @@ from blockq.worker.kernels.packer import Packer
 from blockq.worker.model.families import VisionFamily
 from blockq.worker.model.source import checkpoint
 from blockq.worker.model.source.quantized.layers import is_quantized, read_quantized
-from blockq.worker.model.stock.refusals import load_stored, read_config
+from blockq.worker.model.stock.pretrained import load_stored, read_config
 from blockq.worker.model.stock.stand_in import StandIn, stored_weight
 
 

@@ -12,6 +12,9 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from blockq.worker.model.source.gguf.find import find_gguf
+from blockq.worker.model.source.identity import file_digest
+
 INDEX = "model.safetensors.index.json"
 _FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 _SAMPLES, _SAMPLE_LENGTH = 4, 256
@@ -81,13 +84,12 @@ def fingerprint(module: nn.Module) -> str:
     return digest.hexdigest()[:16]
 
 
-def full_digest(folder: Path) -> str:
-    digest = hashlib.sha256()
-    weights = _safetensors(folder) or sorted([*folder.glob("*.safetensors"), *folder.glob("*.bin")])
-    for path in (folder / "config.json", *weights):
-        with path.open("rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
-    return digest.hexdigest()
+def full_digest(path: Path) -> str:
+    """A hash of the config and of every byte of the weights, of a folder or a GGUF file."""
+    if not (files := find_gguf(str(path))):
+        weights = _safetensors(path) or sorted([*path.glob("*.safetensors"), *path.glob("*.bin")])
+        files = [path / "config.json", *weights]
+    return hashlib.sha256(bytes.fromhex("".join(map(file_digest, files)))).hexdigest()
 
 
 def release(tensor: Tensor) -> None:

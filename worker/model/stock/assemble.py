@@ -1,5 +1,6 @@
 """Builds a transformers model around weights that we have read, without copying its matrices."""
 
+import hashlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 
 from blockq.worker.kernels.grouped import GroupedWeight, Weight
 from blockq.worker.model.source.checkpoint import release
-from blockq.worker.model.stock.refusals import load_whole
+from blockq.worker.model.stock.pretrained import load_whole
 from blockq.worker.model.stock.stand_in import StandIn, StoredMatrix
 from blockq.worker.model.stock.unused import is_of_other_senses
 
@@ -40,6 +41,20 @@ def assemble(
         raise ValueError(f"{lost[0]} is not the weight of a plain linear layer")
     module.config.dtype = dtype
     return module.eval().requires_grad_(False)
+
+
+def assembled_fingerprint(module: Any) -> str:
+    """A hash of every weight's name and shape, and of a few of its rows."""
+    digest = hashlib.sha256()
+    for name, weight in sorted(module.named_parameters()):
+        digest.update(f"{name}{tuple(weight.shape)}".encode())
+        rows = torch.tensor([0, len(weight) // 2, len(weight) - 1] if weight.dim() else [])
+        if isinstance(weight, StandIn) and isinstance(weight.matrix, StoredMatrix):
+            sample = weight.matrix.look_up(rows)
+        else:
+            sample = weight if weight.dim() < 2 else weight[rows].flatten()[: 1 << 16]
+        digest.update(sample.float().numpy().tobytes())
+    return digest.hexdigest()[:16]
 
 
 def _parameter(owner: nn.Module, weight: Weight, like: Tensor) -> Tensor:

@@ -4,7 +4,6 @@ The check at start-up cannot see such a fault, since it compares with the same i
 """
 
 import re
-from collections.abc import Iterable
 from typing import Any
 
 _OTHER_SENSES = re.compile(
@@ -37,12 +36,3 @@ def is_harmless(name: str, config: Any) -> bool:
     if layer and drafts and int(layer[1]) >= text.num_hidden_layers:
         return True
     return is_of_other_senses(name) or bool(_HARMLESS_PART.search(name))
-
-
-def needed_tensors(config: Any, unused: Iterable[str], spare: str = "") -> list[str]:
-    """`spare` finds the names of what the caller leaves out on purpose."""
-    return sorted(
-        name
-        for name in unused
-        if not (is_harmless(name, config) or (spare and re.search(spare, name)))
-    )

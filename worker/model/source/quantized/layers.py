@@ -11,13 +11,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import GenerationConfig
 
 from blockq.worker.kernels.grouped import GroupedWeight, GroupFormat, Groups, Weight
 from blockq.worker.model.source import checkpoint
 from blockq.worker.model.source.quantized.config import Options
 from blockq.worker.model.source.quantized.experts import assemble_with_experts
 from blockq.worker.model.source.quantized.fp8 import read_fp8
-from blockq.worker.model.stock.refusals import model_class
+from blockq.worker.model.stock.pretrained import model_class
 from blockq.worker.model.stock.unused import is_harmless, is_of_other_senses
 
 Layer = dict[str, Tensor]
@@ -73,7 +74,10 @@ def read_quantized(folder: Path, config: Any, dtype: torch.dtype | None, auto: A
         parts = layer if weight is None else {**layer, "weight": weight}
         weights |= {f"{owner}.{part}".lstrip("."): own for part, own in parts.items()}
     _settle_head(config, weights)
-    return assemble_with_experts(kind, config, weights, dtype)
+    module = assemble_with_experts(kind, config, weights, dtype)
+    if (folder / "generation_config.json").is_file():
+        module.generation_config = GenerationConfig.from_pretrained(folder)
+    return module
 
 
 def _settle_head(config: Any, weights: dict[str, Weight]) -> None:

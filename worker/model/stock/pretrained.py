@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,7 +17,7 @@ from blockq.worker.model.source.hub import ModelFiles, local_folder
 from blockq.worker.model.source.quantized.config import find_quantization
 from blockq.worker.model.stock import private
 from blockq.worker.model.stock.unread import foreign_class, unread_key
-from blockq.worker.model.stock.unused import is_of_other_senses, needed_tensors
+from blockq.worker.model.stock.unused import is_harmless, is_of_other_senses
 
 _ELSEWHERE = "serve it with another engine and use --upstream"
 _OWN_CODE = "it needs the code that ships with it, which is never run"
@@ -150,12 +150,12 @@ def load_whole(
         module, report = kind.from_pretrained(
             place, output_loading_info=True, ignore_mismatched_sizes=True, **options
         )
-    absent = report["missing_keys"]
-    if missing := sorted(name for name in absent if not (optional and re.search(optional, name))):
+    if missing := _apart_from(report["missing_keys"], optional):
         raise ValueError(f"it lacks {len(missing)} weights that it needs, as {missing[0]}")
     if mismatched := sorted(name for name, *_ in report["mismatched_keys"]):
         raise ValueError(f"its weight {mismatched[0]} has another shape than its config says")
-    if unused := needed_tensors(module.config, report["unexpected_keys"], spare):
+    unexpected = _apart_from(report["unexpected_keys"], spare)
+    if unused := [name for name in unexpected if not is_harmless(name, module.config)]:
         if place:
             stored = checkpoint.mapped(local_folder(place) / options.get("subfolder", ""))
         zeros = _zero_offsets(stored)
@@ -166,6 +166,10 @@ def load_whole(
                 f"so its answers would be wrong; {_ELSEWHERE}"
             )
     return module.eval().requires_grad_(False)
+
+
+def _apart_from(names: Iterable[str], pattern: str) -> list[str]:
+    return sorted(name for name in names if not (pattern and re.search(pattern, name)))
 
 
 def _zero_offsets(tensors: Mapping[str, Tensor]) -> set[tuple[Any, ...]]:
