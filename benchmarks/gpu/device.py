@@ -31,10 +31,10 @@ from blockq.settings.engine import EngineSettings
 from blockq.worker.engine.local.startup import continuous_engine
 from blockq.worker.kernels.reference import AttentionOptions
 from blockq.worker.model.cuda.checks import check_attention
-from blockq.worker.model.cuda.paths import build_cuda_runner
 from blockq.worker.model.cuda.weights import move_weights
 from blockq.worker.model.fallback import CannotPack
 from blockq.worker.model.kv import LayerShape
+from blockq.worker.model.paths import build_cuda_runner
 
 FASTEST_PATH = ("fused", "CUDA graphs", "Triton sampling")
 PARTS = ("check", "decode", "backlog", "vllm")

@@ -11,9 +11,9 @@ from blockq.worker.kernels.cuda import experts
 from blockq.worker.model import probe
 from blockq.worker.model.cuda import checks, weights
 from blockq.worker.model.cuda.experts import GroupedExperts, group_experts
-from blockq.worker.model.cuda.paths import build_cuda_runner
 from blockq.worker.model.cuda.weights import QuantizedMatrix, in_torch
 from blockq.worker.model.load import load_model
+from blockq.worker.model.paths import build_cuda_runner
 from tests.engine import driving
 from tests.model.test_quantized_experts import quantized
 from tests.support.families import CHANGES

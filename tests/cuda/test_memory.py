@@ -7,8 +7,8 @@ import torch
 
 from blockq.protocol.errors import SetupError
 from blockq.settings.engine import EngineSettings
-from blockq.worker.model.cuda.memory import fitted_runner
-from blockq.worker.model.kv import MIB
+from blockq.worker.model.cuda.memory import fit_steps
+from blockq.worker.model.memory import MIB, divide_memory
 
 TOTAL = 80_000 * MIB
 PAGE = 2 * MIB
@@ -19,7 +19,7 @@ def fit(monkeypatch):
     def fit(free_mb, token_mb, **settings):
         steps = []
 
-        def build(pages, settings):
+        def build(settings, pages):
             def forward(chunks):
                 assert all(len(chunk.tokens) <= 4096 for chunk in chunks)
                 steps.append(sum(len(chunk.tokens) for chunk in chunks))
@@ -39,7 +39,9 @@ def fit(monkeypatch):
         }
         for name, answer in answers.items():
             monkeypatch.setattr(torch.cuda, name, answer)
-        runner = fitted_runner(build, PAGE, torch.device("cuda", 0), EngineSettings(**settings))
+        device = torch.device("cuda", 0)
+        fitted = fit_steps(build, PAGE, device, EngineSettings(**settings))
+        runner = build(fitted, divide_memory(PAGE, 0, 4096, fitted, device)[0])
         assert steps[-1] == runner.step_tokens
         return runner
 

@@ -14,10 +14,9 @@ from blockq.worker.kernels.cuda import quantized
 from blockq.worker.kernels.grouped import GroupedWeight, GroupFormat, Groups
 from blockq.worker.model import probe
 from blockq.worker.model.cuda import checks, weights
-from blockq.worker.model.cuda.paths import build_cuda_runner
 from blockq.worker.model.cuda.weights import FP8, QuantizedMatrix, in_fp8, in_torch, in_triton
 from blockq.worker.model.load import load_model
-from blockq.worker.model.paths import build_runner
+from blockq.worker.model.paths import build_cuda_runner, build_runner
 from tests.model.test_quantized_checkpoints import AWQ, awq, compressed, quantize
 from tests.support.tiny_models import tiny_model
 

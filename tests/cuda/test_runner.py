@@ -15,9 +15,9 @@ from blockq.worker.model.cuda import branches, checks, graphs
 from blockq.worker.model.cuda.graphs import Graphs, bucket_sizes
 from blockq.worker.model.cuda.kv import TritonKV
 from blockq.worker.model.cuda.layout import StepColumns, StepSize
-from blockq.worker.model.cuda.paths import build_cuda_runner
 from blockq.worker.model.kv import LayerShape
 from blockq.worker.model.load import load_model
+from blockq.worker.model.paths import build_cuda_runner
 from blockq.worker.scheduling.chunk import Chunk
 from tests.engine import driving
 from tests.support.tiny_models import tiny_model

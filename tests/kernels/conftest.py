@@ -7,6 +7,7 @@ import torch
 from blockq.worker.kernels import cpu, memory
 from blockq.worker.kernels.cpu import Kernels, load_level
 from blockq.worker.kernels.levels import LEVELS, supported_levels
+from blockq.worker.model import runner
 from blockq.worker.model.cpu import fused, kv
 from tests.support.programs import require
 
@@ -35,7 +36,7 @@ def guarded_memory(monkeypatch):
     """The sanitizer guards the heap, but not the mappings that the kernels usually work in."""
     if os.environ.get(SANITIZED):
         monkeypatch.setattr(memory, "_SLAB", 0)
-        for module in (memory, cpu, kv, fused):
+        for module in (memory, cpu, kv, fused, runner):
             monkeypatch.setattr(module, "allocate", partial(torch.zeros, dtype=torch.uint8))
 
 

@@ -1,10 +1,12 @@
 import os
 
 import pytest
+import torch
 
 from blockq.settings.engine import EngineSettings
 from blockq.worker.model import machine
-from blockq.worker.model.kv import MIB, PAGE_SIZE, count_pages
+from blockq.worker.model.kv import PAGE_SIZE
+from blockq.worker.model.memory import MIB, divide_memory
 
 VERSION_1 = {
     "membership": "4:memory:/pod/box\n1:cpu,cpuacct:/pod/box",
@@ -40,14 +42,18 @@ def system(tmp_path, monkeypatch):
     return write
 
 
+def default_pages(context):
+    return divide_memory(MIB, 0, context, EngineSettings(), torch.device("cpu"))[0]
+
+
 @pytest.mark.parametrize("files", [VERSION_1, VERSION_2])
 def test_a_container_limits_threads_and_the_default_kv_memory(files, system):
     system(files)
     assert machine.allowed_threads() == 3
-    assert count_pages(MIB, 8192, EngineSettings()) == 300
+    assert default_pages(8192) == 300
 
 
 def test_a_large_machine_gives_kv_for_the_whole_context_and_no_more(system):
     system({})
     assert machine.allowed_threads() == 8
-    assert 131072 <= count_pages(MIB, 131072, EngineSettings()) * PAGE_SIZE < 132000
+    assert 131072 <= default_pages(131072) * PAGE_SIZE < 132000

@@ -8,19 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from blockq.protocol.errors import SetupError
-from blockq.settings.engine import EngineSettings
-from blockq.worker.kernels import reference
+from blockq.worker.kernels import abi, reference
 from blockq.worker.kernels.reference import AttentionOptions
-from blockq.worker.model import machine
 from blockq.worker.scheduling.chunk import Chunk
 from blockq.worker.scheduling.windows import WindowTiling
 
-PAGE_SIZE = 16
-MIB = 1 << 20
-# A CPU is saturated by far fewer sequences than these tokens hold: more would only keep prefixes.
-DEFAULT_TOKENS = 32768
-_DEFAULT_SHARE = 0.5
+PAGE_SIZE = abi.PAGE
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,32 +25,18 @@ class LayerShape:
     window: int | None = field(default=None, compare=False)
 
 
-def count_pages(page_bytes: int, context: int, settings: EngineSettings) -> int:
-    """How many pages of host memory the limit allows."""
-    if settings.kv_memory_mb is None:
-        fitting = int(machine.available_memory() * _DEFAULT_SHARE) // page_bytes
-        count = min(fitting, max(DEFAULT_TOKENS, context) // PAGE_SIZE + 1)
-        cause = "the free memory"
-    else:
-        count = int(settings.kv_memory_mb * MIB) // page_bytes
-        cause = f"--kv-memory-mb {settings.kv_memory_mb:g}"
-    if count < 1:
-        raise SetupError(f"{cause} is too little: one page of KV takes {page_bytes / MIB:.3g} MiB")
-    return count
-
-
 class PagedKV(ABC):
     """A back end. Its `stores` are tensors, or views, with one page per index of dimension 0."""
 
     window_tiling: WindowTiling | None = None  # if window layers can free their part of a page
 
-    def __init__(self, stores: Sequence[Tensor], layout: str, page_size: int = PAGE_SIZE) -> None:
+    def __init__(self, stores: Sequence[Tensor], layout: str) -> None:
         self.stores = stores
-        self.page_size = page_size
+        self.device = stores[0].device
         self.page_count = len(stores[0])
         self._widths = [store[0].numel() for store in stores]
         dtype = str(stores[0].dtype).removeprefix("torch.")
-        self.format = f"{layout}-{dtype}-{page_size}x{sum(self._widths)}"
+        self.format = f"{layout}-{dtype}-{PAGE_SIZE}x{sum(self._widths)}"
 
     @abstractmethod
     def plan(self, chunks: Sequence[Chunk]) -> Any:
@@ -83,7 +62,7 @@ class PagedKV(ABC):
         return torch.cat([store[list(pages)].flatten(1) for store in self.stores], 1).cpu()
 
     def write_pages(self, pages: Sequence[int], content: Tensor) -> None:
-        parts = content.to(self.stores[0].device).split(self._widths, 1)
+        parts = content.to(self.device).split(self._widths, 1)
         for store, part in zip(self.stores, parts, strict=True):
             store[list(pages)] = part.unflatten(1, store.shape[1:])
 
@@ -118,11 +97,10 @@ class TorchKV(PagedKV):
         return values * PAGE_SIZE * dtype.itemsize
 
     def plan(self, chunks: Sequence[Chunk]) -> _TorchPlan:
-        device = self.stores[0].device
-        offsets = torch.arange(PAGE_SIZE, device=device)
+        offsets = torch.arange(PAGE_SIZE, device=self.device)
         slots = []
         for chunk in chunks:
-            firsts = torch.tensor(chunk.pages, device=device)[:, None] * PAGE_SIZE
+            firsts = torch.tensor(chunk.pages, device=self.device)[:, None] * PAGE_SIZE
             slots.append((firsts + offsets).flatten()[: chunk.start + len(chunk.tokens)])
         written = torch.cat([own[chunk.start :] for own, chunk in zip(slots, chunks, strict=True)])
         return _TorchPlan(written, [len(chunk.tokens) for chunk in chunks], slots)

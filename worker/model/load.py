@@ -96,6 +96,12 @@ class LoadedModel:
                     self.stored.to(self.device)
         return self.stored
 
+    @property
+    def packed_context(self) -> int:
+        """Past its threshold, LongRoPE depends on the longest sequence of a step."""
+        ropes = (own for own in rope_settings(self.config) if own.get("rope_type") == "longrope")
+        return min([self.context, *(int(own["original_max_position_embeddings"]) for own in ropes)])
+
     def attach_adapters(self) -> None:
         dtype = torch.float32 if self.device.type == "cpu" else self.dtype
         attach_adapters(self.stored, list(self.adapters.values()), dtype)

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
@@ -21,7 +21,7 @@ from blockq.worker.model.cpu.linear import pack_linears
 from blockq.worker.model.cpu.tiled_kv import TiledKV, tiles_pay
 from blockq.worker.model.cpu.weights import FusedWeights
 from blockq.worker.model.cuda.encoder import PackedEncoder, attend_each
-from blockq.worker.model.cuda.paths import build_cuda_runner
+from blockq.worker.model.cuda.memory import fit_steps
 from blockq.worker.model.describe.decoder import ExpertMlps
 from blockq.worker.model.describe.encoder import Encoder
 from blockq.worker.model.describe.read_decoder import describe
@@ -29,14 +29,17 @@ from blockq.worker.model.describe.read_encoder import describe_encoder
 from blockq.worker.model.fallback import CannotPack, attempt, no_fallback
 from blockq.worker.model.kv import LayerShape, PagedKV, TorchKV
 from blockq.worker.model.load import LoadedModel, must_fit
+from blockq.worker.model.memory import divide_memory
 from blockq.worker.model.pooling import PoolingModel
 from blockq.worker.model.runner import PoolingRunner, Runner, TokenizedText
-from blockq.worker.model.states import divide_memory
 from blockq.worker.model.stock.adapters import adapted_layers
 from blockq.worker.model.stock.general import GeneralEncoder, GeneralRunner
-from blockq.worker.model.stock.packing import packed_context, trace_layers
-from blockq.worker.model.stock.recurrent import RecurrentLayers, RecurrentRunner, is_recurrent
+from blockq.worker.model.stock.packing import trace_layers
+from blockq.worker.model.stock.recurrent import RecurrentLayers, is_recurrent
 from blockq.worker.model.stock.widened import in_float32
+
+if TYPE_CHECKING:
+    from blockq.worker.model.cuda.paths import TritonPath
 
 logger = logging.getLogger(__name__)
 
@@ -48,7 +51,7 @@ def build_runner(loaded: LoadedModel, settings: EngineSettings) -> Runner | None
     """None if the model cannot run packed. Otherwise the runner owns the weights from now on."""
     try:
         if loaded.device.type == "cuda":
-            return build_cuda_runner(loaded, settings) or _general_runner(loaded, settings)
+            return build_cuda_runner(loaded, settings)
         return _cpu_runner(loaded, settings)
     except CannotPack as reason:
         logger.warning("%s runs in padded batches: %s", settings.model, reason)
@@ -63,12 +66,11 @@ def prepare_padded(loaded: LoadedModel, settings: EngineSettings) -> None:
     if not _rounds(loaded, settings):
         _pack(module, None if wants_onednn() else kernels, "none")
         return
-    tokens = probe.text_tokens(loaded.tokenizer)
-    expected = probe.plain_logits(module, tokens)
+    reference = probe.Reference(loaded, module, settings.quantize)
     _pack(module, kernels, settings.cpu_quantize)
     cure = "use its 16-bit checkpoint" if loaded.quantized else "leave out --quantize"
     with no_fallback(f"{settings.model} cannot run quantized", cure):
-        probe.check_rounding(probe.plain_logits(module, tokens), expected, settings.quantize)
+        reference.check_logits(probe.plain_logits(module, reference.tokens))
 
 
 def _pack(module: Any, kernels: Kernels | None, quantize: Quantize) -> None:
@@ -111,10 +113,10 @@ def _cpu_runner(loaded: LoadedModel, settings: EngineSettings) -> Runner:
 def _fused_runner(loaded: LoadedModel, settings: EngineSettings, kernels: Kernels) -> Runner | None:
     if loaded.stored is None or not (decoder := describe(loaded.stored)):
         return None
-    context = packed_context(loaded.config, loaded.context)
-    text = probe.text_tokens(loaded.tokenizer) if _rounds(loaded, settings) else None
+    context = loaded.packed_context
+    rounding = settings.quantize if _rounds(loaded, settings) else None
     with in_float32(loaded.stored):
-        expected = probe.plain_logits(loaded.stored, text)
+        reference = probe.Reference(loaded, loaded.stored, rounding)
 
     def free(mlps: ExpertMlps) -> None:
         loaded.stored = None  # any other path must read it again
@@ -122,11 +124,7 @@ def _fused_runner(loaded: LoadedModel, settings: EngineSettings, kernels: Kernel
 
     adapters = adapted_layers(loaded.stored), len(loaded.adapters)
     weights = FusedWeights(decoder, kernels, loaded.dtype, settings.cpu_quantize, free, *adapters)
-    trial = FusedRunner(weights, probe.PAGES, context, settings, probe.STATES)
-    if text is None:
-        probe.check(trial, loaded.config, expected, loaded.dtype)
-    else:
-        probe.check_rounding(probe.packed_logits(trial, text), expected, settings.quantize)
+    reference.check(FusedRunner(weights, probe.PAGES, context, settings, probe.STATES))
     loaded.stored = None
     size, floats = CpuKV.page_bytes(kernels, weights.shapes), weights.model.state_floats
     pages, states = divide_memory(size, floats, context, settings, loaded.device)
@@ -137,15 +135,15 @@ def _fused_runner(loaded: LoadedModel, settings: EngineSettings, kernels: Kernel
 def trace_general(module: Any) -> tuple[RecurrentLayers | None, list[LayerShape]]:
     """What the general path keeps for a sequence. Raises CannotPack."""
     recurrent = RecurrentLayers(module) if is_recurrent(module.config) else None
-    return recurrent, trace_layers(module, recurrent=bool(recurrent)) or [_NO_ATTENTION]
+    shapes, _ = trace_layers(module, recurrent=bool(recurrent))
+    return recurrent, shapes or [_NO_ATTENTION]
 
 
 def _general_runner(
     loaded: LoadedModel, settings: EngineSettings, kernels: Kernels | None = None
 ) -> Runner:
-    module = loaded.module
+    module, context = loaded.module, loaded.packed_context
     recurrent, shapes = trace_general(module)
-    context = packed_context(loaded.config, loaded.context)
 
     def runner(page_count: int, state_count: int) -> Runner:
         if kernels:
@@ -156,18 +154,54 @@ def _general_runner(
         path = f"general, {kernels.level} kernels" if kernels else "general, torch attention"
         if wants_onednn() and not _rounds(loaded, settings):
             path += ", oneDNN products"
-        if recurrent:
-            return RecurrentRunner(module, recurrent, kv, state_count, context, settings, path)
-        return GeneralRunner(module, kv, context, settings, path)
+        return GeneralRunner(module, kv, context, settings, path, recurrent, state_count)
 
-    expected = probe.plain_logits(module)
-    probe.check(runner(probe.PAGES, probe.STATES), loaded.config, expected, loaded.dtype)
+    probe.Reference(loaded, module, None).check(runner(probe.PAGES, probe.STATES))
     prepare_padded(loaded, settings)
     size = (
         CpuKV.page_bytes(kernels, shapes) if kernels else TorchKV.page_bytes(shapes, loaded.dtype)
     )
     floats = recurrent.floats if recurrent else 0
     return runner(*divide_memory(size, floats, context, settings, loaded.device))
+
+
+def build_cuda_runner(loaded: LoadedModel, settings: EngineSettings) -> Runner:
+    """Raises CannotPack. On a CPU it runs too, under TRITON_INTERPRET=1, for tests."""
+    module, device, context = loaded.module, loaded.device, loaded.packed_context
+    recurrent = is_recurrent(loaded.config)
+    shapes, options = trace_layers(module, recurrent=recurrent)
+    exact = probe.Reference(loaded, module, None)
+
+    def check(runner: Runner, fp8_pages: bool) -> None:
+        rounds = fp8_pages or _rounds(loaded, settings)
+        (probe.Reference(loaded, module, "none") if rounds else exact).check(runner)
+
+    def with_triton() -> "TritonPath | None":
+        from blockq.worker.model.cuda.paths import choose_triton_path  # late, as it may be missing
+
+        return choose_triton_path(loaded, settings, shapes, options, check)
+
+    def with_torch(settings: EngineSettings, pages: int, _states: int = 0) -> Runner:
+        kv = TorchKV(shapes, pages, loaded.dtype, device)
+        return GeneralRunner(module, kv, context, settings, "general, torch attention")
+
+    triton = attempt("Triton kernels", with_triton) if settings.cuda_path != "torch" else None
+    if not triton:
+        if settings.kv_dtype == "fp8":
+            logger.warning("--kv-dtype fp8 is not used, since it needs the Triton kernels")
+        if recurrent:
+            return _general_runner(loaded, settings)
+        check(with_torch(settings, probe.PAGES), fp8_pages=False)
+    build: Callable[..., Any] = triton.runner if triton else with_torch
+    page_bytes = sum(store[0].nbytes for store in build(settings, 1).kv.stores)
+    if device.type == "cuda":
+        settings = fit_steps(build, page_bytes, device, settings)
+    floats = triton.model.state_floats if triton else 0
+    runner = build(settings, *divide_memory(page_bytes, floats, context, settings, device))
+    if triton and settings.cuda_path == "graphs":
+        attempt("CUDA graphs", partial(triton.add_graphs, runner, exact.logits.shape[-1]))
+    logger.info("the KV cache holds %d tokens", runner.page_count * runner.page_size)
+    return cast(Runner, runner)
 
 
 def build_pooling_runner(

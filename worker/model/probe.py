@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from blockq.worker.model.fallback import CannotPack, require_close
+from blockq.worker.model.load import LoadedModel
 from blockq.worker.model.runner import Runner, TokenizedText
 from blockq.worker.model.source.sentence_transformers.modules import Setup
 from blockq.worker.model.stock.adapters import choosing
@@ -55,7 +56,7 @@ def probe_tokens(config: Any) -> Tensor:
     return torch.randint(size // 8, size // 2, (2, _LENGTH), generator=generator)
 
 
-def text_tokens(tokenizer: Any) -> Tensor:
+def _text_tokens(tokenizer: Any) -> Tensor:
     """Two sequences of equal length."""
     sequences = [tokenizer.encode(text)[:_TEXT_LENGTH] for text in _TEXTS]
     length = min(map(len, sequences))
@@ -96,24 +97,42 @@ def packed_logits(runner: Runner, tokens: Tensor) -> Tensor:
     return torch.stack([torch.cat(pieces) for pieces in zip(*steps, strict=True)])
 
 
-def check(runner: Runner, config: Any, expected: Tensor, dtype: torch.dtype) -> None:
-    """Raises CannotPack unless the runner gives these logits for `probe_tokens`."""
-    actual = packed_logits(runner, probe_tokens(config))
+class Reference:
+    """The logits of a plain model, to which its paths are held. The checks raise CannotPack.
+
+    `rounding` is the --quantize of a path that rounds to 8 bits or fewer, and None for any other.
+    """
+
+    def __init__(self, loaded: LoadedModel, module: Any, rounding: str | None) -> None:
+        self._dtype, self._rounding = loaded.dtype, rounding
+        self.tokens = _text_tokens(loaded.tokenizer) if rounding else probe_tokens(loaded.config)
+        self.logits = plain_logits(module, self.tokens)
+
+    def check(self, runner: Runner) -> None:
+        self.check_logits(packed_logits(runner, self.tokens))
+
+    def check_logits(self, actual: Tensor) -> None:
+        if self._rounding:
+            _check_divergence(actual, self.logits, _MOST_DIVERGENCE[self._rounding])
+        else:
+            _check_distance(actual, self.logits, _TOLERANCE[self._dtype])
+
+
+def _check_distance(actual: Tensor, expected: Tensor, tolerance: float) -> None:
     if actual.shape != expected.shape:
         raise CannotPack("its packed logits have another shape than the plain ones")
     # A shift of a whole row changes no probability, and would hide or inflate the error.
     actual, expected = (rows - rows.mean(-1, keepdim=True) for rows in (actual, expected))
     difference = float((actual - expected).norm() / expected.norm())
-    require_close("its packed logits differ from the plain ones", difference, _TOLERANCE[dtype])
+    require_close("its packed logits differ from the plain ones", difference, tolerance)
 
 
-def check_rounding(actual: Tensor, expected: Tensor, quantize: str) -> None:
-    """Compares logits for `text_tokens` by their KL divergence. Raises CannotPack."""
+def _check_divergence(actual: Tensor, expected: Tensor, most: float) -> None:
     actual, expected = actual.log_softmax(-1), expected.log_softmax(-1)
     divergence = float((expected.exp() * (expected - actual)).sum(-1).mean())
     finding = f"rounding changes its predictions on a sample text by {divergence:.4f} nats a token"
-    if not divergence <= _MOST_DIVERGENCE[quantize]:
-        raise CannotPack(f"{finding}, and at most {_MOST_DIVERGENCE[quantize]} is accepted")
+    if not divergence <= most:
+        raise CannotPack(f"{finding}, and at most {most} is accepted")
     logger.info("the model is quantized: %s", finding)
 
 

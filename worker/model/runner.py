@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from ctypes import c_int
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from blockq.settings.engine import EngineSettings
-from blockq.worker.model.kv import PagedKV
+from blockq.worker.kernels.memory import allocate
+from blockq.worker.model.kv import PAGE_SIZE, PagedKV
 from blockq.worker.scheduling.chunk import Chunk
 
 # On a CPU, larger steps gain no throughput and make streams wait longer.
@@ -19,15 +21,16 @@ MAX_SEQUENCES = 128
 class Runner(ABC):
     """Owns the weights and the pages of KV memory. The scheduler says who uses which page."""
 
+    page_size = PAGE_SIZE
     rewinds = True  # a chunk may start before the end of the last one, and replace those tokens
     takes_embeddings = False  # it heeds a chunk's `image_inputs`
     adapted = False  # its model has adapters
 
     def __init__(self, kv: PagedKV, context: int, settings: EngineSettings, path: str) -> None:
         self.kv = kv
-        self.page_size, self.page_count = kv.page_size, kv.page_count
+        self.page_count = kv.page_count
         # Pages move only between equal formats.
-        self.kv_format = self._page_format = f"{kv.format}-{settings.quantize}"
+        self.kv_format = f"{kv.format}-{settings.quantize}"
         self.step_tokens = settings.step_tokens or STEP_TOKENS  # the most tokens in a step,
         self.max_sequences = settings.max_sequences or MAX_SEQUENCES  # and the most chunks
         self.states: Tensor | None = None
@@ -35,10 +38,15 @@ class Runner(ABC):
         self.path = path  # in words, for the log
         self.interrupt = c_int()  # while it is set, `forward` may end early with InterruptedError
 
-    def hold_states(self, states: Tensor, layout: str) -> None:
+    def allocate_states(self, count: int, floats: int, layout: str) -> Tensor:
         """For a model with recurrent layers. Each chunk of a step names a row of its own."""
-        self.states, self.rewinds = states, False
-        self.kv_format = f"{self._page_format}-{layout}x{states.shape[1]}"
+        if self.kv.device.type == "cpu":
+            self.states = allocate(count, floats, dtype=torch.float32)
+        else:
+            self.states = torch.zeros(count, floats, dtype=torch.float32, device=self.kv.device)
+        self.rewinds = False
+        self.kv_format += f"-{layout}x{floats}"
+        return self.states
 
     def copy_state(self, source: int, target: int) -> None:
         assert self.states is not None

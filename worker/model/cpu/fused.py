@@ -43,9 +43,8 @@ class FusedRunner(Runner):
         self._logits = torch.empty(0, model.head.outputs, dtype=torch.float32)
         # A row holds all recurrent layers of one sequence, in an order that depends on the level.
         if model.state_floats and state_count:
-            states = allocate(state_count, model.state_floats, dtype=torch.float32)
+            states = self.allocate_states(state_count, model.state_floats, f"{kernels.level}1")
             model.states, model.state_count = states.data_ptr(), state_count
-            self.hold_states(states, f"{kernels.level}1")
 
     def forward(self, chunks: Sequence[Chunk]) -> Tensor:
         step = StepArrays(chunks)

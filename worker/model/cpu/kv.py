@@ -32,7 +32,7 @@ class CpuKV(PagedKV):
         widths = [layer_values(shape) for shape in shapes]
         pages = allocate(page_count, self._page_bytes).view(kernels.operand)[:, : sum(widths)]
         self._layers = pages.split(widths, 1)
-        super().__init__([pages], "cpu1", abi.PAGE)
+        super().__init__([pages], "cpu1")
 
     @staticmethod
     def page_bytes(kernels: Kernels, shapes: Sequence[LayerShape]) -> int:

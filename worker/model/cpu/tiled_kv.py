@@ -66,7 +66,7 @@ class TiledKV(CpuKV):
         count = max(count, layout.tiles)
         self._tiles = allocate(count, self._page_bytes).view(kernels.operand)
         self._layers = tuple(self._tiles[:, layout.spots[at][1] :] for at in range(len(shapes)))
-        PagedKV.__init__(self, [self._tiles], "tiles1", abi.PAGE)
+        PagedKV.__init__(self, [self._tiles], "tiles1")
         self.page_count = int(count / max(layout.lasting, layout.tiles / _MOST_GAIN))
         self._places = [array("i", [0]) * self.page_count for _ in range(layout.tiles)]
         window = max(shape.window or 0 for shape in shapes)

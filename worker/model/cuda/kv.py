@@ -98,7 +98,7 @@ class TritonKV(PagedKV):
     ) -> None:
         if not all(own.key_size == own.value_size <= LARGEST_HEAD for own in shapes):
             raise CannotPack(f"its keys and values differ in size, or are past {LARGEST_HEAD}")
-        self.dtype, self.device = dtype, device
+        self.dtype = dtype
         processors = 1  # under the interpreter
         if device.type == "cuda":
             processors = torch.cuda.get_device_properties(device).multi_processor_count

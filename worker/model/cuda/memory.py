@@ -9,13 +9,14 @@ import torch
 
 from blockq.protocol.errors import SetupError
 from blockq.settings.engine import EngineSettings
-from blockq.worker.model.kv import MIB, PAGE_SIZE, count_pages
+from blockq.worker.model.kv import PAGE_SIZE
+from blockq.worker.model.memory import MIB
 from blockq.worker.model.runner import Runner
 from blockq.worker.scheduling.chunk import Chunk
 
 logger = logging.getLogger(__name__)
 
-Build = Callable[[int, EngineSettings], Runner]  # from a count of pages
+Build = Callable[[EngineSettings, int], Runner]  # with a count of pages
 
 _GIB = 1 << 30
 # The tokens and sequences of a step, by the least memory that a worker must have for them.
@@ -27,39 +28,33 @@ _OUTSIDE_TORCH = 600 * MIB  # about what CUDA itself takes for a process
 _MOST_PAGES = 1 << 18  # each costs the scheduler memory, and a small model could have millions
 
 
-def fitted_runner(
-    build: Build,
-    page_bytes: int,
-    device: torch.device,
-    settings: EngineSettings,
-    final: Build | None = None,
-) -> Runner:
-    """`final` builds the runner that stays, from the count of pages that would fill the memory."""
-    final = final or build
+def fit_steps(
+    build: Build, page_bytes: int, device: torch.device, settings: EngineSettings
+) -> EngineSettings:
+    """The settings with the size of a step, and with the memory for KV that it leaves."""
     share = torch.cuda.mem_get_info(device)[1] * settings.gpu_share
     tokens, sequences = next(step for least, *step in _STEPS if share >= least)
     tokens, sequences = settings.step_tokens or tokens, settings.max_sequences or sequences
     while True:
         settings = replace(settings, step_tokens=tokens, max_sequences=sequences)
-        pages = _pages_beside_a_step(build(1, settings), page_bytes, device, share)
+        pages = _pages_beside_a_step(build(settings, 1), page_bytes, device, share)
         if pages * PAGE_SIZE >= tokens or tokens <= PAGE_SIZE:
             break
         tokens, sequences = tokens // 2, max(sequences // 2, 1)
         logger.warning("%s is short of memory; steps shrink to %d tokens", device, tokens)
-    if settings.kv_memory_mb is not None:
-        wanted = count_pages(page_bytes, 0, settings)
-        if wanted > pages:
+    if (wanted := settings.kv_memory_mb) is not None:
+        if int(wanted * MIB) // page_bytes > pages:
             raise SetupError(
-                f"--kv-memory-mb {settings.kv_memory_mb:g} is more than the "
+                f"--kv-memory-mb {wanted:g} is more than the "
                 f"{pages * page_bytes // MIB} MiB that {device} has left beside the model"
             )
-        return final(wanted, settings)
+        return settings
     if not pages:
         raise SetupError(
             f"the model leaves no memory for KV on {device}; choose a smaller one, or if other "
             "workers use this GPU, give each its part with --gpu-share"
         )
-    return final(min(pages, _MOST_PAGES), settings)
+    return replace(settings, kv_memory_mb=min(pages, _MOST_PAGES) * page_bytes / MIB)
 
 
 def largest_step(runner: Runner) -> list[Chunk]:

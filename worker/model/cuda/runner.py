@@ -11,7 +11,6 @@ from blockq.worker.model.cuda.kv import TritonKV
 from blockq.worker.model.cuda.layout import StepColumns
 from blockq.worker.model.cuda.models import CudaModel
 from blockq.worker.model.runner import Runner
-from blockq.worker.model.states import allocate_states
 from blockq.worker.scheduling.chunk import Chunk
 
 
@@ -19,17 +18,21 @@ class CudaRunner(Runner):
     kv: TritonKV
 
     def __init__(
-        self, model: CudaModel, kv: TritonKV, context: int, settings: EngineSettings, path: str
+        self,
+        model: CudaModel,
+        kv: TritonKV,
+        context: int,
+        settings: EngineSettings,
+        path: str,
+        state_count: int = 0,
     ) -> None:
         super().__init__(kv, context, settings, path)
         self.model = model
         self.graphs: Graphs | None = None
         self._sampled: Tensor | None = None
         self.steps = self.overlapped_replays = 0  # for the benchmark
-
-    def keep_states(self, count: int) -> None:
-        self.kv.states = allocate_states(count, self.model.state_floats, self.kv.device)
-        self.hold_states(self.kv.states, "triton1")
+        if state_count and model.state_floats:
+            kv.states = self.allocate_states(state_count, model.state_floats, "triton1")
 
     def feed(self, sampled: Tensor) -> None:
         """In the next `forward`, a negative token `~i` stands for `sampled[i]`."""

@@ -17,6 +17,7 @@ from blockq.worker.model.runner import Runner, TokenizedText
 from blockq.worker.model.source.sentence_transformers.modules import Setup
 from blockq.worker.model.stock.adapters import adapted_layers
 from blockq.worker.model.stock.packing import run_packed
+from blockq.worker.model.stock.recurrent import RecurrentLayers
 from blockq.worker.scheduling.chunk import Chunk
 
 _MOST_PADDING = 0.25  # of a batch
@@ -26,10 +27,20 @@ class GeneralRunner(Runner):
     takes_embeddings = True
 
     def __init__(
-        self, module: Any, kv: PagedKV, context: int, settings: EngineSettings, path: str
+        self,
+        module: Any,
+        kv: PagedKV,
+        context: int,
+        settings: EngineSettings,
+        path: str,
+        recurrent: RecurrentLayers | None = None,
+        state_count: int = 0,
     ) -> None:
         super().__init__(kv, context, settings, path)
         self.module, self.adapted = module, bool(adapted_layers(module))
+        self._recurrent = recurrent
+        if recurrent:
+            self.allocate_states(state_count, recurrent.floats, "stock1")
 
     def forward(self, chunks: Sequence[Chunk]) -> Tensor:
         tokens: list[int] = []
@@ -39,7 +50,7 @@ class GeneralRunner(Runner):
             tokens += chunk.tokens
             positions += range(chunk.start, chunk.start + len(chunk.tokens))
             rows += range(len(tokens) - chunk.logits, len(tokens))
-        index = partial(torch.tensor, dtype=torch.long, device=self.kv.stores[0].device)
+        index = partial(torch.tensor, dtype=torch.long, device=self.kv.device)
         attend = partial(self._attend, self.kv.plan(chunks))
         places = index(positions)
         if grid := step_grid(chunks):
@@ -47,11 +58,16 @@ class GeneralRunner(Runner):
         adapters = None
         if any(chunk.adapter for chunk in chunks):
             adapters = index([chunk.adapter for chunk in chunks for _ in chunk.tokens])
-        with self._replacing(step_embeddings(chunks)):
+        with self._with_states(chunks), self._replacing(step_embeddings(chunks)):
             logits: Tensor = run_packed(
                 self.module, index(tokens), places, index(rows), attend, adapters
             )
         return logits.float()
+
+    def _with_states(self, chunks: Sequence[Chunk]) -> AbstractContextManager[None]:
+        if self._recurrent is None or self.states is None:
+            return nullcontext()
+        return self._recurrent.packed(chunks, self.states)
 
     def _replacing(self, embeddings: Embeddings | None) -> AbstractContextManager[Any]:
         if embeddings is None:

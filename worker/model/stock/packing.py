@@ -91,17 +91,20 @@ def run_packed(
     return output.logits[0]
 
 
-def trace_layers(module: Any, *, recurrent: bool = False) -> list[LayerShape]:
-    """The shape of each call of attention, in order. Raises CannotPack.
+def trace_layers(
+    module: Any, *, recurrent: bool
+) -> tuple[list[LayerShape], list[AttentionOptions]]:
+    """The shape and the options of each call of attention, in order. Raises CannotPack.
 
     With `recurrent`, the caller sees to the layers that keep a state, and there may be no others.
     """
     _check_config(module, _ATTENTION_KINDS | _RECURRENT_KINDS if recurrent else _ATTENTION_KINDS)
-    shapes = []
+    shapes, options = [], []
 
     def record(_: int, query: Tensor, key: Tensor, value: Tensor, own: AttentionOptions) -> Tensor:
         sizes = query.shape[1], key.shape[1], key.shape[2], value.shape[2]
         shapes.append(LayerShape(*sizes, own.window))
+        options.append(own)
         return query.new_zeros(*query.shape[:2], value.shape[2])
 
     index = torch.arange(2, device=module.device)
@@ -113,7 +116,7 @@ def trace_layers(module: Any, *, recurrent: bool = False) -> list[LayerShape]:
         raise CannotPack(f"a packed step raised {type(error).__name__}: {error}") from error
     if not shapes and not recurrent:
         raise CannotPack("it does not use transformers' attention interface")
-    return shapes
+    return shapes, options
 
 
 def _check_config(module: Any, known_kinds: set[str]) -> None:
@@ -135,11 +138,3 @@ def rope_settings(config: Any) -> list[dict[str, Any]]:
     """A model has one set of them, or one for each kind of layer."""
     rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
     return [rope, *(value for value in rope.values() if isinstance(value, dict))]
-
-
-def packed_context(config: Any, context: int) -> int:
-    """Past its threshold, LongRoPE depends on the longest sequence of a step."""
-    for parameters in rope_settings(config):
-        if parameters.get("rope_type") == "longrope":
-            context = min(context, parameters["original_max_position_embeddings"])
-    return context

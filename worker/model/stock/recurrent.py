@@ -15,13 +15,9 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache, DynamicCache
 
-from blockq.settings.engine import EngineSettings
 from blockq.worker.model.fallback import CannotPack
-from blockq.worker.model.kv import PagedKV
-from blockq.worker.model.states import allocate_states
 from blockq.worker.model.stock import private
 from blockq.worker.model.stock.adapters import choosing_among
-from blockq.worker.model.stock.general import GeneralRunner
 from blockq.worker.scheduling.chunk import Chunk
 
 PartName = tuple[str, int, int]  # its kind, its layer, and which of that kind in the layer
@@ -238,25 +234,3 @@ def _grouped(chunks: Sequence[Chunk], device: torch.device) -> list[_Group]:
         states, firsts = torch.tensor(own, device=device).unbind(1)
         groups.append(_Group(states, firsts[:, None] + torch.arange(length, device=device), fresh))
     return groups
-
-
-class RecurrentRunner(GeneralRunner):
-    states: Tensor
-
-    def __init__(
-        self,
-        module: Any,
-        layers: RecurrentLayers,
-        kv: PagedKV,
-        state_count: int,
-        context: int,
-        settings: EngineSettings,
-        path: str,
-    ) -> None:
-        super().__init__(module, kv, context, settings, path)
-        self._layers = layers
-        self.hold_states(allocate_states(state_count, layers.floats, kv.stores[0].device), "stock1")
-
-    def forward(self, chunks: Sequence[Chunk]) -> Tensor:
-        with self._layers.packed(chunks, self.states):
-            return super().forward(chunks)
