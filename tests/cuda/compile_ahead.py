@@ -11,6 +11,7 @@ from triton.runtime import JITFunction
 
 from blockq.worker.kernels.cuda import delta, encoder, experts, layers, quantized, sampling
 from blockq.worker.kernels.cuda.attention import AttentionWork, PagedAttention
+from blockq.worker.kernels.cuda.matrix import QuantizedMatrix
 from blockq.worker.kernels.reference import AttentionOptions
 
 SHARED_MEMORY = 99 * 1024  # of sm_86 and sm_89, the least among the GPUs with bfloat16
@@ -70,8 +71,8 @@ def launch_experts_and_states():
     rows, product = torch.zeros(2, 128, 2048, dtype=torch.bfloat16)
     by_expert, scales = experts.sort_choices(torch.zeros(128), 4), torch.zeros(1, 16)
     experts.multiply(rows[:16], experts.Matrices(rows[None], rows), by_expert, product)
-    codes = quantized.Codes(torch.zeros(1, 1024, dtype=torch.uint8), scales, scales)
-    experts.multiply(rows, experts.Matrices(codes, None, 128, by_expert.bounds), by_expert, product)
+    codes = QuantizedMatrix(2048, 128, torch.zeros(1, 1024, dtype=torch.uint8), scales, scales)
+    experts.multiply(rows, experts.Matrices(codes, None, by_expert.bounds), by_expert, product)
     runs, states = torch.zeros(4, dtype=torch.int32), torch.zeros(1, 4, 128, 128)
     qkv = delta.convolve(rows, torch.zeros(1024, 4), states, runs)
     delta.delta_rule(qkv, rows, scales, scales, states, runs)
@@ -82,8 +83,8 @@ def launch_the_rest(has_fp8):
     sampling.draw(torch.zeros(1, 151936), torch.zeros(1, 5, dtype=torch.int64), 256)
     rows, scales = torch.zeros(65, 4096, dtype=torch.bfloat16), torch.zeros(32, 32)
     codes = torch.zeros(32, 4096, dtype=torch.uint8)
-    quantized.multiply(rows[:1], quantized.Codes(codes[:, :2048], scales, scales), 128)
-    quantized.multiply(rows, quantized.Codes(codes, scales, None), 128)
+    quantized.in_triton(rows[:1], QuantizedMatrix(4096, 128, codes[:, :2048], scales, scales))
+    quantized.in_triton(rows, QuantizedMatrix(4096, 128, codes, scales))
     heads, bounds = torch.zeros(1, 2, 128, dtype=torch.bfloat16), torch.zeros(2, dtype=torch.int32)
     encoder.attend_packed(heads, heads, heads, bounds, 1, True, 64, torch.zeros(2, 3))
     if has_fp8:

@@ -8,10 +8,10 @@ import torch
 from blockq.settings.engine import EngineSettings
 from blockq.worker.engine.local.startup import continuous_engine
 from blockq.worker.kernels.cuda import experts
+from blockq.worker.kernels.cuda.matrix import QuantizedMatrix, in_torch
 from blockq.worker.model import probe
 from blockq.worker.model.cuda import checks, weights
 from blockq.worker.model.cuda.experts import GroupedExperts, group_experts
-from blockq.worker.model.cuda.weights import QuantizedMatrix, in_torch
 from blockq.worker.model.load import load_model
 from blockq.worker.model.paths import build_cuda_runner
 from tests.engine import driving
@@ -111,11 +111,10 @@ def test_experts_with_many_rows_none_and_an_order_of_their_own(device):
     torch.manual_seed(0)
     matrix = QuantizedMatrix.rounded_to_fp8(torch.randn(3 * 70, 80, device=device))
     order = torch.rand(3, 80, device=device).argsort().int()
-    codes = experts.Codes(matrix.codes, matrix.scales, None)
     chosen = torch.tensor([2, 2, 0, 3] * 40, device=device)  # 3 is none of them
     rows, product = torch.randn(160, 80, device=device), torch.zeros(160, 70, device=device)
     by_expert = experts.sort_choices(chosen, 3)
-    experts.multiply(rows, experts.Matrices(codes, None, 80, order), by_expert, product)
+    experts.multiply(rows, experts.Matrices(matrix, None, order), by_expert, product)
     for expert in (0, 2):
         own = in_torch(rows[chosen == expert][:, order[expert]], matrix).chunk(3, 1)[expert]
         torch.testing.assert_close(product[chosen == expert], own, atol=1e-4, rtol=1e-4)

@@ -11,10 +11,11 @@ from transformers import AutoModelForCausalLM
 from blockq.protocol.errors import SetupError
 from blockq.settings.engine import EngineSettings
 from blockq.worker.kernels.cuda import quantized
+from blockq.worker.kernels.cuda.matrix import FP8, QuantizedMatrix, in_torch
+from blockq.worker.kernels.cuda.quantized import in_fp8, in_triton
 from blockq.worker.kernels.grouped import GroupedWeight, GroupFormat, Groups
 from blockq.worker.model import probe
 from blockq.worker.model.cuda import checks, weights
-from blockq.worker.model.cuda.weights import FP8, QuantizedMatrix, in_fp8, in_torch, in_triton
 from blockq.worker.model.load import load_model
 from blockq.worker.model.paths import build_cuda_runner, build_runner
 from tests.model.test_quantized_checkpoints import AWQ, awq, compressed, quantize
@@ -128,7 +129,7 @@ def test_rounding_to_fp8_spares_the_vocabulary_and_survives_a_wrong_kernel(
     plain, device, monkeypatch, caplog
 ):
     monkeypatch.setattr(
-        quantized, "multiply", lambda rows, own, _: rows[:, :1].expand(-1, len(own.codes))
+        quantized, "in_triton", lambda rows, own: rows[:, :1].expand(-1, len(own.codes))
     )
     monkeypatch.setattr(weights, "has_fp8", lambda _: False)
     module = AutoModelForCausalLM.from_pretrained(plain).requires_grad_(False)

@@ -104,16 +104,19 @@ def test_columns_may_be_in_another_order_than_the_inputs(kernels):
 def test_weights_of_different_layouts_can_be_joined(kernels, layouts, dtype):
     weights, values = zip(*(random_weight(21, 200, layout) for layout in layouts), strict=True)
     matrix = Packer(kernels, torch.float32).pack(weights)
-    assert matrix.dtype == (dtype or kernels.operand)
+    assert matrix.tensors["data"].dtype == (dtype or kernels.operand)
     rows = matrix.look_up(torch.arange(21 * len(layouts)).view(-1, 21))
     for actual, expected in zip(rows, values, strict=True):
-        assert relative_error(actual, expected) < (4e-3 if matrix.dtype == torch.bfloat16 else 1e-3)
+        assert relative_error(actual, expected) < (
+            4e-3 if matrix.tensors["data"].dtype == torch.bfloat16 else 1e-3
+        )
 
 
 @pytest.mark.parametrize(("layout", "bits"), [(LAYOUTS[2], 4.5), (LAYOUTS[6], 6), (LAYOUTS[7], 7)])
 def test_weights_are_not_widened(kernels, layout, bits):
     matrix = Packer(kernels, torch.float32).pack([random_weight(64, 1024, layout)[0]])
-    assert matrix.nbytes * 8 / (64 * 1024) == pytest.approx(bits, abs=0.04)
+    size = sum(tensor.nbytes for tensor in matrix.tensors.values())
+    assert size * 8 / (64 * 1024) == pytest.approx(bits, abs=0.04)
 
 
 @pytest.mark.parametrize(("quantize", "tolerance"), [("int4", 0.1), ("grouped8", 0.015)])

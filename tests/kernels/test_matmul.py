@@ -82,10 +82,10 @@ def test_weights_take_16_bits_only_where_nothing_is_lost(kernels):
     if kernels.operand != torch.float32:
         pytest.skip("this level always rounds")
     pack, weight = Packer(kernels, torch.float32).pack, torch.randn(9, 9)
-    assert pack([weight]).dtype == torch.float32
-    assert pack([weight.bfloat16().float()]).dtype == torch.bfloat16
-    assert pack([weight.half().float()]).dtype == torch.float16
-    assert pack([weight.bfloat16(), weight]).dtype == torch.float32
+    assert pack([weight]).tensors["data"].dtype == torch.float32
+    assert pack([weight.bfloat16().float()]).tensors["data"].dtype == torch.bfloat16
+    assert pack([weight.half().float()]).tensors["data"].dtype == torch.float16
+    assert pack([weight.bfloat16(), weight]).tensors["data"].dtype == torch.float32
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])

@@ -85,12 +85,12 @@ def same_format(first: Weight, second: Weight) -> bool:
     """Whether they fit into one matrix without either growing."""
     if isinstance(first, Tensor) or isinstance(second, Tensor):
         return isinstance(first, Tensor) and isinstance(second, Tensor)
-    return first.layout == second.layout and _same_order(first, second)
+    return first.layout == second.layout and same_order(first.order, second.order)
 
 
 def common_layout(weights: Sequence[GroupedWeight]) -> GroupFormat | None:
     """One that holds all these weights exactly. None if their inputs are in different orders."""
-    if not all(_same_order(weights[0], other) for other in weights[1:]):
+    if not all(same_order(weights[0].order, other.order) for other in weights[1:]):
         return None
     layouts, inputs = [weight.layout for weight in weights], weights[0].shape[1]
     bits = max(own.bits for own in layouts)
@@ -99,7 +99,5 @@ def common_layout(weights: Sequence[GroupedWeight]) -> GroupFormat | None:
     return GroupFormat(bits, size or layouts[0].group_size, symmetric)
 
 
-def _same_order(first: GroupedWeight, second: GroupedWeight) -> bool:
-    if first.order is None or second.order is None:
-        return first.order is second.order
-    return torch.equal(first.order, second.order)
+def same_order(first: Tensor | None, second: Tensor | None) -> bool:
+    return first is second if first is None or second is None else torch.equal(first, second)

@@ -1,5 +1,7 @@
 """A matrix of weights as the C kernels take it. packer.py makes them."""
 
+from abc import ABC, abstractmethod
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -7,7 +9,9 @@ from torch.nn import functional
 from blockq.worker.kernels import abi
 from blockq.worker.kernels.abi import ALIGN, MatrixFormat
 from blockq.worker.kernels.cpu import Kernels, check
-from blockq.worker.kernels.memory import round_up
+from blockq.worker.kernels.memory import Slabs, round_up
+
+Piece = tuple[Tensor, ...]  # some rows of a matrix: their weights, then any scales and offsets
 
 _PIECE = 1 << 20  # weights handled at a time, which bounds the memory that packing takes
 
@@ -27,26 +31,30 @@ def piece_rows(inputs: int) -> int:
     return round_up(_PIECE // inputs + 1, ALIGN)
 
 
-class PackedMatrix:
-    def __init__(
-        self,
-        kernels: Kernels,
-        shape: tuple[int, int],
-        tensors: dict[str, Tensor],
-        numbers: dict[str, int],
-    ) -> None:
-        """`tensors` and `numbers` are fields of `abi.MatrixStruct`."""
-        self.kernels = kernels
+class PackedMatrix(ABC):
+    """It starts empty. Each format of panels.py says how rows are written into it."""
+
+    def __init__(self, kernels: Kernels, slabs: Slabs, shape: tuple[int, int]) -> None:
+        self.kernels, self._slabs = kernels, slabs
         self.outputs, self.inputs = shape
-        self.dtype = tensors["data"].dtype
-        self.nbytes = sum(tensor.nbytes for tensor in tensors.values())
-        self._tensors = tensors
-        self.struct = abi.MatrixStruct(
-            outputs=self.outputs,
-            inputs=round_up(self.inputs, ALIGN),
-            **{name: tensor.data_ptr() for name, tensor in tensors.items()},
-            **numbers,
-        )
+        self.padded_outputs = round_up(self.outputs, kernels.panel)
+        self.padded_inputs = round_up(self.inputs, ALIGN)
+        self.struct = abi.MatrixStruct(outputs=self.outputs, inputs=self.padded_inputs)
+        self.tensors: dict[str, Tensor] = {}  # by the field of `struct` that points into each
+
+    @abstractmethod
+    def write(self, rows: slice, piece: Piece) -> None:
+        """`rows` are whole panels."""
+
+    def keep(self, name: str, tensor: Tensor) -> None:
+        self.tensors[name] = tensor
+        setattr(self.struct, name, tensor.data_ptr())
+
+    def _take(self, name: str, width: int, dtype: torch.dtype) -> None:
+        self.keep(name, self._slabs.take(self.padded_outputs * width, dtype).view(-1, width))
+
+    def _put(self, name: str, rows: slice, arranged: Tensor) -> None:
+        self.tensors[name][rows].view(arranged.shape).copy_(arranged)
 
     def multiply(self, rows: Tensor) -> Tensor:
         """`rows @ weight.T + bias`, in float32."""
@@ -63,7 +71,7 @@ class PackedMatrix:
         if self.struct.format == MatrixFormat.INT8 or self.struct.order:
             raise TypeError("a matrix of this format cannot serve as an embedding")
         ids = ids.int().contiguous()
-        out = torch.empty(*ids.shape, self.struct.inputs, dtype=torch.float32)
+        out = torch.empty(*ids.shape, self.padded_inputs, dtype=torch.float32)
         check(
             self.kernels.library.look_up(self.struct, ids.data_ptr(), ids.numel(), out.data_ptr())
         )

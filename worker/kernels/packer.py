@@ -16,9 +16,9 @@ from blockq.worker.kernels import rounding
 from blockq.worker.kernels.abi import ALIGN
 from blockq.worker.kernels.cpu import Kernels
 from blockq.worker.kernels.grouped import GroupedWeight, GroupFormat, Weight, common_layout
-from blockq.worker.kernels.matrix import PackedMatrix, pad, piece_rows
+from blockq.worker.kernels.matrix import PackedMatrix, Piece, pad, piece_rows
 from blockq.worker.kernels.memory import Slabs, round_up
-from blockq.worker.kernels.panels import FloatPanels, GroupedPanels, Int8Panels, Panels, Piece
+from blockq.worker.kernels.panels import FloatMatrix, GroupedMatrix, Int8Matrix
 
 # `grouped8` is slower than `int8` and more precise, and its rows can be looked up.
 Quantize = Literal["none", "int8", "int4", "grouped8"]
@@ -58,8 +58,8 @@ class Packer:
         self, weights: Sequence[Weight], bias: Tensor | None = None, *, quantize: Quantize = "none"
     ) -> PackedMatrix:
         """One matrix with the outputs of all `weights` in turn."""
-        panels, sources = self._prepare(weights, sum(map(len, weights)), quantize)
-        return self._fill(panels, (piece for source in sources for piece in source), bias)
+        matrix, sources = self._prepare(weights, sum(map(len, weights)), quantize)
+        return self._fill(matrix, (piece for source in sources for piece in source), bias)
 
     def pack_gated(
         self,
@@ -71,23 +71,23 @@ class Packer:
     ) -> PackedMatrix:
         """One matrix in which a vector of `gate`'s outputs and one of `up`'s take turns."""
         interleave = partial(in_turns, self.kernels.lanes)
-        panels, sources = self._prepare([gate, up], 2 * round_up(len(gate), ALIGN), quantize)
+        matrix, sources = self._prepare([gate, up], 2 * round_up(len(gate), ALIGN), quantize)
         pieces = (tuple(map(interleave, *pair)) for pair in zip(*sources, strict=True))
-        return self._fill(panels, pieces, interleave(*biases) if biases else None)
+        return self._fill(matrix, pieces, interleave(*biases) if biases else None)
 
     def _prepare(
         self, weights: Sequence[Weight], outputs: int, quantize: Quantize
-    ) -> tuple[Panels, list[Iterator[Piece]]]:
-        """Empty panels, and each weight in the pieces that they take."""
+    ) -> tuple[PackedMatrix, list[Iterator[Piece]]]:
+        """An empty matrix, and each weight in the pieces that it takes."""
         frame = (self.kernels, self._slabs, (outputs, weights[0].shape[1]))
         grouped = [own for own in weights if isinstance(own, GroupedWeight)]
         if len(grouped) == len(weights) and (layout := _packable(grouped)):
-            panels = GroupedPanels(*frame, layout, order=grouped[0].order)
-            return panels, [_read_groups(own, layout) for own in grouped]
+            matrix = GroupedMatrix(*frame, layout, order=grouped[0].order)
+            return matrix, [_read_groups(own, layout) for own in grouped]
         floats = [own if isinstance(own, Tensor) else own.floats() for own in weights]
         if quantize == "none":
             sources = [((rows,) for rows in self._read(own)) for own in floats]
-            return FloatPanels(*frame, self._storage(floats)), list(sources)
+            return FloatMatrix(*frame, self._storage(floats)), list(sources)
         inputs = round_up(floats[0].shape[1], ALIGN)
         balance = pad(rounding.balance_of(floats), inputs, value=1)
 
@@ -100,9 +100,9 @@ class Packer:
                     yield rounding.round_groups(rows, _GROUPED_BITS[quantize]).tensors()
 
         if quantize == "int8":
-            return Int8Panels(*frame, balance), list(map(rounded, floats))
+            return Int8Matrix(*frame, balance), list(map(rounded, floats))
         layout = GroupFormat(_GROUPED_BITS[quantize], rounding.GROUP_SIZE, symmetric=True)
-        return GroupedPanels(*frame, layout, balance=balance), list(map(rounded, floats))
+        return GroupedMatrix(*frame, layout, balance=balance), list(map(rounded, floats))
 
     def _read(self, weight: Tensor) -> Iterator[Tensor]:
         for piece in weight.split(piece_rows(weight.shape[1])):
@@ -124,11 +124,15 @@ class Packer:
                 return dtype
         return self._dtype
 
-    def _fill(self, panels: Panels, pieces: Iterable[Piece], bias: Tensor | None) -> PackedMatrix:
+    def _fill(
+        self, matrix: PackedMatrix, pieces: Iterable[Piece], bias: Tensor | None
+    ) -> PackedMatrix:
         start = 0
         for piece in _whole_panels(pieces, self.kernels.panel):
-            panels.write(slice(start, start := start + len(piece[0])), piece)
-        return panels.matrix(bias)
+            matrix.write(slice(start, start := start + len(piece[0])), piece)
+        if bias is not None:
+            matrix.keep("bias", pad(bias.float(), matrix.padded_outputs).clone())
+        return matrix
 
 
 def _packable(weights: Sequence[GroupedWeight]) -> GroupFormat | None:

@@ -1,18 +1,14 @@
 """How each format of weights lies in its panels: the order in which the C kernels read them."""
 
-from abc import ABC, abstractmethod
-
 import torch
 from torch import Tensor
 
 from blockq.worker.kernels import abi
-from blockq.worker.kernels.abi import ALIGN, MatrixFormat
+from blockq.worker.kernels.abi import MatrixFormat
 from blockq.worker.kernels.cpu import Kernels
 from blockq.worker.kernels.grouped import GroupFormat
-from blockq.worker.kernels.matrix import PackedMatrix, pad
-from blockq.worker.kernels.memory import Slabs, round_up
-
-Piece = tuple[Tensor, ...]  # some rows of a matrix: their weights, then any scales and offsets
+from blockq.worker.kernels.matrix import PackedMatrix, Piece, pad
+from blockq.worker.kernels.memory import Slabs
 
 FLOAT_FORMATS = {
     torch.float32: MatrixFormat.F32,
@@ -23,44 +19,19 @@ _UNIT_STEPS = 8  # of four inputs each
 _HALF_EXPONENT = 14  # an output's largest factor is brought near 2**14, high in a half's range
 
 
-class Panels(ABC):
-    """A matrix while it is filled. `tensors` and `numbers` are fields of `abi.MatrixStruct`."""
-
-    def __init__(self, kernels: Kernels, shape: tuple[int, int]) -> None:
-        self.kernels, self.shape = kernels, shape
-        self.outputs, self.inputs = round_up(shape[0], kernels.panel), round_up(shape[1], ALIGN)
-        self.tensors: dict[str, Tensor] = {}
-        self.numbers: dict[str, int] = {}
-
-    @abstractmethod
-    def write(self, rows: slice, piece: Piece) -> None:
-        """`rows` are whole panels."""
-
-    def matrix(self, bias: Tensor | None) -> PackedMatrix:
-        if bias is not None:
-            self.tensors["bias"] = pad(bias.float(), self.outputs).clone()
-        return PackedMatrix(self.kernels, self.shape, self.tensors, self.numbers)
-
-    def _take(self, slabs: Slabs, name: str, width: int, dtype: torch.dtype) -> None:
-        self.tensors[name] = slabs.take(self.outputs * width, dtype).view(self.outputs, width)
-
-    def _put(self, name: str, rows: slice, arranged: Tensor) -> None:
-        self.tensors[name][rows].view(arranged.shape).copy_(arranged)
-
-
-class FloatPanels(Panels):
+class FloatMatrix(PackedMatrix):
     """For `load_weights` of c/tile.h."""
 
     def __init__(
         self, kernels: Kernels, slabs: Slabs, shape: tuple[int, int], dtype: torch.dtype
     ) -> None:
-        super().__init__(kernels, shape)
-        self._take(slabs, "data", self.inputs, dtype)
-        self.numbers["format"] = FLOAT_FORMATS[dtype]
+        super().__init__(kernels, slabs, shape)
+        self._take("data", self.padded_inputs, dtype)
+        self.struct.format = FLOAT_FORMATS[dtype]
 
     def write(self, rows: slice, piece: Piece) -> None:
         kernels = self.kernels
-        weights = pad(piece[0], len(piece[0]), self.inputs).to(self.tensors["data"].dtype)
+        weights = pad(piece[0], len(piece[0]), self.padded_inputs).to(self.tensors["data"].dtype)
         panels = torch.unflatten(weights, 0, (-1, kernels.panel))
         if weights.dtype == torch.bfloat16 and kernels.pair == 1:
             # The halves of a lane belong to two vectors: a shift and a mask widen both.
@@ -70,18 +41,18 @@ class FloatPanels(Panels):
         self._put("data", rows, arranged)
 
 
-class Int8Panels(Panels):
+class Int8Matrix(PackedMatrix):
     """Signed bytes, four inputs to a lane, with a scale for each output."""
 
     def __init__(
         self, kernels: Kernels, slabs: Slabs, shape: tuple[int, int], balance: Tensor
     ) -> None:
-        super().__init__(kernels, shape)
-        self._take(slabs, "data", self.inputs // 4, torch.int32)
-        self._take(slabs, "scale", 1, torch.float32)
-        self._take(slabs, "offset", 1, torch.int32)
-        self.tensors["balance"] = balance
-        self.numbers["format"] = MatrixFormat.INT8
+        super().__init__(kernels, slabs, shape)
+        self._take("data", self.padded_inputs // 4, torch.int32)
+        self._take("scale", 1, torch.float32)
+        self._take("offset", 1, torch.int32)
+        self.keep("balance", balance)
+        self.struct.format = MatrixFormat.INT8
 
     def write(self, rows: slice, piece: Piece) -> None:
         weights, scale = piece
@@ -90,7 +61,7 @@ class Int8Panels(Panels):
         self._put("offset", rows, weights.sum(1, dtype=torch.int32) * abi.ZERO_QUANTUM)
 
 
-class GroupedPanels(Panels):
+class GroupedMatrix(PackedMatrix):
     """For c/grouped.h, whose panels are cut into strips of two vectors."""
 
     def __init__(
@@ -103,30 +74,29 @@ class GroupedPanels(Panels):
         balance: Tensor | None = None,
         order: Tensor | None = None,
     ) -> None:
-        super().__init__(kernels, shape)
+        super().__init__(kernels, slabs, shape)
         bits, symmetric = layout.bits, layout.symmetric
         whole_row = layout.group_size >= shape[1] and balance is None
-        group = self.inputs if whole_row else layout.group_size
-        self._groups = -(-self.inputs // group)
-        self._take(slabs, "data", self.inputs * bits // 32, torch.int32)
-        self._take(slabs, "factors", self._groups * (1 if symmetric else 2), torch.float16)
-        self._take(slabs, "scale", 1, torch.float32)
+        group = self.padded_inputs if whole_row else layout.group_size
+        self._groups = -(-self.padded_inputs // group)
+        self._take("data", self.padded_inputs * bits // 32, torch.int32)
+        self._take("factors", self._groups * (1 if symmetric else 2), torch.float16)
+        self._take("scale", 1, torch.float32)
         if balance is not None:
-            self.tensors["balance"] = balance
+            self.keep("balance", balance)
         if order is not None:
-            self.tensors["order"] = torch.cat([order, torch.arange(shape[1], self.inputs)]).int()
-        self.numbers.update(
-            format=MatrixFormat.GROUPED, bits=bits, group=group, symmetric=symmetric
-        )
+            self.keep("order", torch.cat([order, torch.arange(shape[1], self.padded_inputs)]).int())
+        self.struct.format, self.struct.bits = MatrixFormat.GROUPED, bits
+        self.struct.group, self.struct.symmetric = group, symmetric
 
     def write(self, rows: slice, piece: Piece) -> None:
         codes, *others = piece[0], *(own.float() for own in piece[1:])
         if len(others) == 2:  # the middle code's value is smaller than the offset, so rounds better
-            others[1] = others[1] + others[0] * 2 ** (self.numbers["bits"] - 1)
+            others[1] = others[1] + others[0] * 2 ** (self.struct.bits - 1)
         strip = 2 * self.kernels.lanes
-        lanes = pad(codes, len(codes), self.inputs).contiguous().view(torch.int32)
+        lanes = pad(codes, len(codes), self.padded_inputs).contiguous().view(torch.int32)
         steps = torch.unflatten(_by_input(lanes, strip).contiguous(), 1, (-1, _UNIT_STEPS))
-        self._put("data", rows, _planes(steps, self.numbers["bits"]))
+        self._put("data", rows, _planes(steps, self.struct.bits))
         factors = torch.stack([pad(own, len(own), self._groups) for own in others], 2)
         factors = factors.flatten(1)
         exponent = torch.frexp(factors.abs().amax(1).clamp(min=1e-30)).exponent

@@ -13,7 +13,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from blockq.worker.kernels.cuda.quantized import Codes, code_constants, decoded
+from blockq.worker.kernels.cuda.matrix import QuantizedMatrix
+from blockq.worker.kernels.cuda.quantized import code_constants, code_tensors, decoded
 
 _OUTPUTS, _INPUTS = 64, 64  # of a tile
 
@@ -77,19 +78,18 @@ def sort_choices(experts: Tensor, count: int) -> Sorted:
 class Matrices(NamedTuple):
     """One for each expert."""
 
-    weights: Tensor | Codes  # [experts, outputs, inputs]; or the codes of all, end to end
+    weights: Tensor | QuantizedMatrix  # [experts, outputs, inputs]; or all, end to end
     bias: Tensor | None = None  # [experts, outputs]
-    group_size: int = 1
     order: Tensor | None = None  # [experts, inputs]: the input of each column of the codes
 
 
 def multiply(rows: Tensor, matrices: Matrices, by_expert: Sorted, product: Tensor) -> None:
     """`product` has a row for each choice. `rows` has one too, or one for each token."""
-    weights, bias, group_size, order = matrices
+    weights, bias, order = matrices
     experts, (choices, count), size = len(by_expert.bounds) - 1, product.shape, rows.shape[1]
-    if isinstance(weights, Codes):
-        given, strides = weights.tensors(), (0, 0, 0)
-        constants = code_constants(weights, size, group_size, _INPUTS)
+    if isinstance(weights, QuantizedMatrix):
+        given, strides = code_tensors(weights), (0, 0, 0)
+        constants = code_constants(weights, _INPUTS)
     else:
         given, strides = (weights,) * 3, weights.stride()  # type: ignore[assignment]
         constants = {"SIZE": size, "GROUP": 1, "NIBBLES": False, "FP8": False, "RUN": 1}
@@ -98,7 +98,7 @@ def multiply(rows: Tensor, matrices: Matrices, by_expert: Sorted, product: Tenso
         *given, rows if order is None else order, rows if bias is None else bias,
         rows, product, *by_expert, *strides, product.stride(0),
         EXPERTS=experts, COUNT=count, SHARERS=choices // len(rows),
-        CODED=isinstance(weights, Codes), ORDERED=order is not None, BIAS=bias is not None,
+        CODED=not isinstance(weights, Tensor), ORDERED=order is not None, BIAS=bias is not None,
         OUTPUTS=_OUTPUTS, INPUTS=_INPUTS, ROWS=height, WIDTH=triton.next_power_of_2(experts),
         **constants, num_stages=3,
     )  # fmt: skip

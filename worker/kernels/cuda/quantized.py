@@ -3,7 +3,7 @@
 """Products with weights of 4 or 8 bits, in Triton."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton
@@ -11,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn.functional import linear
 
+from blockq.worker.kernels.cuda.matrix import QuantizedMatrix
 from blockq.worker.kernels.reference import FP8_LARGEST
 
 _FP8_LARGEST = tl.constexpr(FP8_LARGEST)
@@ -107,32 +108,33 @@ def _widen(
     tl.store(wide + outputs * SIZE + inputs, weights.to(wide.dtype.element_ty), wanted)
 
 
-class Codes(NamedTuple):
-    """A weight is `code * scale + offset`. Without offsets, the codes are the bits of FP8."""
-
-    codes: Tensor  # uint8, [outputs, inputs]; or half as wide, with the even input in the low bits
-    scales: Tensor  # [outputs, groups]
-    offsets: Tensor | None
-
-    def tensors(self) -> tuple[Tensor, Tensor, Tensor]:
-        return self.codes, self.scales, self.scales if self.offsets is None else self.offsets
+def code_tensors(matrix: QuantizedMatrix) -> tuple[Tensor, Tensor, Tensor]:
+    return matrix.codes, matrix.scales, matrix.scales if matrix.offsets is None else matrix.offsets
 
 
-def code_constants(weights: Codes, size: int, group_size: int, inputs: int) -> dict[str, Any]:
-    """For a kernel that widens `inputs` of a row's `size` weights at a time."""
+def code_constants(matrix: QuantizedMatrix, inputs: int) -> dict[str, Any]:
+    """For a kernel that widens `inputs` of a row's weights at a time."""
+    size, group_size = matrix.inputs, matrix.group_size
     return {
         "SIZE": size,
         "GROUP": group_size,
-        "NIBBLES": weights.codes.shape[1] < size,
-        "FP8": weights.offsets is None,
+        "NIBBLES": matrix.codes.shape[1] < size,
+        "FP8": matrix.offsets is None,
         "RUN": inputs if group_size >= size else math.gcd(group_size, inputs),
     }
 
 
-def multiply(rows: Tensor, weights: Codes, group_size: int) -> Tensor:
+def in_fp8(rows: Tensor, matrix: QuantizedMatrix) -> Tensor:
+    """Rounds the rows too, for twice the arithmetic. The matrix has one scale for each output."""
+    codes, scales = round_rows(rows)
+    weights = matrix.codes.view(codes.dtype).T
+    return torch._scaled_mm(codes, weights, scales, matrix.scales.view(1, -1), out_dtype=rows.dtype)
+
+
+def in_triton(rows: Tensor, matrix: QuantizedMatrix) -> Tensor:
     """`rows` is contiguous, and keeps its precision."""
-    given, count, size = weights.tensors(), len(weights.codes), rows.shape[1]
-    constants = code_constants(weights, size, group_size, _INPUTS)
+    given, count, size = code_tensors(matrix), len(matrix.codes), matrix.inputs
+    constants = code_constants(matrix, _INPUTS)
     constants |= {"OUTPUTS": _OUTPUTS, "INPUTS": _INPUTS}
     programs = -(-count // _OUTPUTS)
     if len(rows) > _FEW_ROWS:

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from blockq.worker.kernels.cuda import experts as kernels
 from blockq.worker.kernels.cuda.layers import gate
-from blockq.worker.kernels.cuda.quantized import Codes
 from blockq.worker.model.cuda.weights import join, join_codes
 from blockq.worker.model.describe.decoder import ExpertMlps, Stack
 from blockq.worker.model.describe.read_decoder import describe_experts
@@ -56,8 +55,7 @@ def _matrices(stack: Stack, bias: Tensor | None) -> kernels.Matrices:
     if any(own.order is not None for own in matrices):
         plain = torch.arange(joined.inputs, device=joined.codes.device)
         order = torch.stack([plain if own.order is None else own.order for own in matrices]).int()
-    codes = Codes(joined.codes, joined.scales, joined.offsets)
-    return kernels.Matrices(codes, bias, joined.group_size, order)
+    return kernels.Matrices(joined, bias, order)
 
 
 def group_experts(module: Any) -> None:
