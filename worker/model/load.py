@@ -49,14 +49,12 @@ logger = logging.getLogger(__name__)
 _CONTEXT_FIELDS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 _UNSTATED_CONTEXT = 2048
 
-Reader = Callable[[torch.dtype | None], Any]  # gives a transformers model, as `assemble` does
-
 
 class _Opened(NamedTuple):
     stored: Any
     tokenizer: Any
     folder: Path
-    reader: Reader | None = None
+    reader: Callable[[torch.dtype], Any] | None = None
 
 
 @dataclass
@@ -71,7 +69,7 @@ class LoadedModel:
     identity: str  # the same for the same weights, wherever they lie and however they run
     folder: Path  # or a GGUF file
     quantized: bool = False  # in its files
-    reader: Reader | None = None  # unless transformers reads the files
+    reader: Callable[[torch.dtype], Any] | None = None  # unless transformers reads the files
     to_fp8: bool = False  # as it moves to a GPU
     triton: bool = True  # may multiply its quantized weights there
     # By the `model` of a request, and counted from 1. None is there if the model is an adapter.

@@ -11,7 +11,6 @@ from blockq.protocol.errors import SetupError
 from blockq.settings.engine import EngineSettings
 from blockq.worker.kernels.cpu import LEVEL_VARIABLE, ONEDNN, Kernels, best_kernels, wants_onednn
 from blockq.worker.kernels.levels import cpu_flags
-from blockq.worker.kernels.packer import Quantize
 from blockq.worker.model import probe
 from blockq.worker.model.cpu.encoder import FusedEncoder
 from blockq.worker.model.cpu.experts import discard_experts, pack_experts
@@ -62,36 +61,27 @@ def prepare_padded(loaded: LoadedModel, settings: EngineSettings) -> None:
     """Makes `loaded.module` faster in place, for padded batches."""
     if loaded.device.type != "cpu":
         return
-    module, kernels = loaded.module, _kernels(loaded, settings)
-    if not _rounds(loaded, settings):
-        _pack(module, None if wants_onednn() else kernels, "none")
-        return
-    reference = probe.Reference(loaded, module, settings.quantize)
-    _pack(module, kernels, settings.cpu_quantize)
-    cure = "use its 16-bit checkpoint" if loaded.quantized else "leave out --quantize"
-    with no_fallback(f"{settings.model} cannot run quantized", cure):
-        reference.check_logits(probe.plain_logits(module, reference.tokens))
-
-
-def _pack(module: Any, kernels: Kernels | None, quantize: Quantize) -> None:
-    if kernels:  # first, since quantized experts consist of linear layers
-        pack_experts(module, kernels, quantize)
-    pack_linears(module, kernels, quantize)
-
-
-def _rounds(loaded: LoadedModel, settings: EngineSettings) -> bool:
-    return loaded.quantized or settings.quantize != "none"
-
-
-def _kernels(loaded: LoadedModel, settings: EngineSettings) -> Kernels | None:
-    kernels = best_kernels(loaded.dtype)
+    module, kernels, rounds = loaded.module, best_kernels(loaded.dtype), _rounds(loaded, settings)
     if kernels is None:
         cause = "the C kernels are not built or are turned off"
         cure = "install a C compiler with OpenMP, then install blockq again"
         if settings.quantize != "none":
             raise SetupError(f"--quantize {settings.quantize} cannot run: {cause}; {cure}")
         logger.warning("on the slower path: %s; %s", cause, cure)
-    return kernels
+    if wants_onednn() and not rounds:
+        kernels = None
+    reference = probe.Reference(loaded, module, settings.quantize) if rounds else None
+    if kernels:  # first, since quantized experts consist of linear layers
+        pack_experts(module, kernels, settings.cpu_quantize)
+    pack_linears(module, kernels, settings.cpu_quantize)
+    if reference:
+        cure = "use its 16-bit checkpoint" if loaded.quantized else "leave out --quantize"
+        with no_fallback(f"{settings.model} cannot run quantized", cure):
+            reference.check_logits(probe.plain_logits(module, reference.tokens))
+
+
+def _rounds(loaded: LoadedModel, settings: EngineSettings) -> bool:
+    return loaded.quantized or settings.quantize != "none"
 
 
 def _kv_type(shapes: Sequence[LayerShape], context: int, settings: EngineSettings) -> type[CpuKV]:
@@ -218,19 +208,24 @@ def build_pooling_runner(
         raise SetupError(f"--quantize {quantize} needs --device cpu and the C kernels")
     expected = probe.plain_outputs(module, setup, samples)
 
-    def proven(make: Callable[..., PoolingRunner], *arguments: Any) -> PoolingRunner:
+    def proven(make: Callable[..., PoolingRunner], *given: Any, **named: Any) -> PoolingRunner:
         with must_fit(device):
-            runner = make(*arguments)
+            runner = make(*given, **named)
             probe.check_outputs(runner.run(samples), expected, setup, dtype, quantize)
         model.module = None
         return runner
+
+    def with_triton(encoder: Encoder) -> PoolingRunner:
+        from blockq.worker.kernels.cuda.encoder import attend_packed  # late, as it may be missing
+
+        return proven(PackedEncoder, encoder, device, dtype, attend_packed, "packed, triton")
 
     def packed() -> PoolingRunner:
         encoder, tuned = describe_encoder(module, setup, model.longest), None
         if kernels:
             return proven(FusedEncoder, encoder, kernels, dtype, quantize)
         if device.type == "cuda" and settings.cuda_path != "torch":
-            tuned = attempt("Triton kernels", partial(proven, _with_triton, encoder, device, dtype))
+            tuned = attempt("Triton kernels", partial(with_triton, encoder))
         return tuned or proven(PackedEncoder, encoder, device, dtype, attend_each, "packed, torch")
 
     if runner := attempt("packed layers", packed):
@@ -241,14 +236,8 @@ def build_pooling_runner(
             parameter.data = parameter.data.to(dtype)
     if kernels:
         pack_linears(module, kernels, quantize)
-    general = partial(GeneralEncoder, module, setup)
-    padded = attempt("padded batches", partial(proven, partial(general, pads=True)))
+    general = partial(proven, GeneralEncoder, module, setup)
+    padded = attempt("padded batches", partial(general, pads=True))
     cure = "leave out --quantize" if quantize != "none" else "try --dtype float32"
     with no_fallback(f"{settings.model} cannot run", cure):
-        return padded or proven(partial(general, pads=False))
-
-
-def _with_triton(encoder: Encoder, device: torch.device, dtype: torch.dtype) -> PoolingRunner:
-    from blockq.worker.kernels.cuda.encoder import attend_packed  # late, as Triton may be missing
-
-    return PackedEncoder(encoder, device, dtype, attend_packed, "packed, triton")
+        return padded or general(pads=False)

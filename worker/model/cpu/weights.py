@@ -1,6 +1,7 @@
 """Packs a decoder into the structures that the C kernels take."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -111,7 +112,9 @@ class FusedWeights:
         controls: Sequence[Linear] = ()
         if isinstance(mixer, Attention):
             out.heads = self._heads(mixer)
-            self.attentions[index] = mixer.cache, self._options(mixer.options)
+            sinks = mixer.options.sinks
+            sinks = None if sinks is None else sinks.detach().float().clone()
+            self.attentions[index] = mixer.cache, replace(mixer.options, sinks=sinks)
         else:
             out.delta, controls = self._delta(mixer), mixer.controls
         # An error in a control stays in the state, and they are too small to be worth rounding.
@@ -152,10 +155,6 @@ class FusedWeights:
             if 2 * heads.pairs > attention.shape.key_size:
                 raise CannotPack("its rotary embedding is wider than its heads")
         return heads
-
-    def _options(self, options: AttentionOptions) -> AttentionOptions:
-        sinks = None if options.sinks is None else options.sinks.detach().float().clone()
-        return AttentionOptions(options.scale, options.window, options.softcap, sinks)
 
     def _delta(self, rule: DeltaRule) -> abi.DeltaStruct:
         if rule.taps.shape[1] > abi.TAPS:

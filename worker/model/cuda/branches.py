@@ -99,10 +99,8 @@ class MlpBranch:
         inner, activation = self._up(rows), self._own.activation
         if self._own.gated:
             inner = gate(inner, activation.kind, activation.slope, activation.limit)
-        elif activation.kind == "silu":
-            inner = functional.silu(inner)
         else:
-            inner = functional.gelu(inner, approximate="tanh")
+            inner = activation(inner)
         result = self._down(inner if factors is None else inner.mul_(factors))
         return result.mul_(self._weigher(rows).sigmoid_()) if self._weigher else result
 

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import fields, replace
+from functools import cache
 from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
@@ -67,46 +68,32 @@ class PackedEncoder:
     ) -> None:
         self.path, self.step_tokens = path, 2048 if device.type == "cpu" else 16_384
         self._device, self._dtype, self._attend = device, dtype, attend
-        moved: dict[int, Tensor] = {}
 
-        def floats(tensor: Any) -> Any:
-            if tensor is not None and id(tensor) not in moved:
-                moved[id(tensor)] = tensor.to(device, torch.float32)
-            return moved.get(id(tensor))
+        @cache  # layers share their tables of RoPE
+        def in_float32(tensor: Tensor) -> Tensor:
+            return tensor.to(device, torch.float32)
 
-        def norm(own: Norm | None) -> Any:
-            return own and replace(own, weight=floats(own.weight), bias=floats(own.bias))
+        def moved(part: Any, **given: Any) -> Any:
+            """With all its other tensors and norms on the device."""
+            for name in {field.name for field in fields(part)} - given.keys():
+                if isinstance(value := getattr(part, name), Norm):
+                    given[name] = moved(value)
+                elif isinstance(value, Tensor):
+                    given[name] = in_float32(value)
+            return replace(part, **given)
 
         def joined(*linears: Linear) -> _Joined:
             biases = [own.bias for own in linears if own.bias is not None]
             weight = torch.cat([own.weight for own in linears]).to(device, dtype)
             return _Joined(weight, torch.cat(biases).to(device, dtype) if biases else None)
 
-        layers = [
-            EncoderLayer(
-                projections=(joined(*own.projections),),
-                output=joined(own.output),
-                mlp=replace(own.mlp, up=(joined(*own.mlp.up),), down=joined(own.mlp.down)),
-                attention_norm=norm(own.attention_norm),
-                mlp_norm=norm(own.mlp_norm),
-                query_norm=norm(own.query_norm),
-                key_norm=norm(own.key_norm),
-                turns=floats(own.turns),
-                reach=own.reach,
-            )
-            for own in encoder.layers
-        ]
-        self._encoder = replace(
-            encoder,
-            words=encoder.words.to(device),
-            positions=floats(encoder.positions),
-            types=floats(encoder.types),
-            relative=floats(encoder.relative),
-            first_norm=norm(encoder.first_norm),
-            last_norm=norm(encoder.last_norm),
-            layers=layers,
-            classifier=encoder.classifier.to(device),
-        )
+        layers = []
+        for own in encoder.layers:
+            mlp = replace(own.mlp, up=(joined(*own.mlp.up),), down=joined(own.mlp.down))
+            projections = (joined(*own.projections),)
+            layers.append(moved(own, projections=projections, output=joined(own.output), mlp=mlp))
+        words, classifier = encoder.words.to(device), encoder.classifier.to(device)
+        self._encoder: Encoder = moved(encoder, words=words, layers=layers, classifier=classifier)
 
     @torch.no_grad()
     def run(self, texts: Sequence[TokenizedText]) -> Tensor:
@@ -172,11 +159,7 @@ class PackedEncoder:
 
     def _mlp(self, mlp: Mlp, x: Tensor) -> Tensor:
         x = functional.linear(x.to(self._dtype), *mlp.up[0])
-        activate = functional.gelu if mlp.activation.kind == "gelu" else functional.silu
-        if not mlp.gated:
-            return functional.linear(activate(x), *mlp.down)
-        gate, up = x.chunk(2, 1)
-        return functional.linear(activate(gate) * up, *mlp.down)
+        return functional.linear(mlp.activation(*x.chunk(2 if mlp.gated else 1, 1)), *mlp.down)
 
 
 def _normed(x: Tensor, norm: Norm | None) -> Tensor:

@@ -27,13 +27,8 @@ from blockq.worker.model.stock.packing import run_packed
 
 
 class CudaModel(Protocol):
-    @property
-    def shapes(self) -> Sequence[LayerShape]:
-        """What a page of its KV holds."""
-
-    @property
-    def state_floats(self) -> int:
-        """Of one sequence, in its recurrent layers."""
+    shapes: Sequence[LayerShape]  # what a page of its KV holds
+    state_floats: int  # of one sequence, in its recurrent layers
 
     def body(self, kv: TritonKV, plan: Plan) -> Tensor:
         """A row for each of `plan.rows`. This is what a graph holds, so it runs on padding too."""
@@ -112,7 +107,8 @@ class FusedModel:
         if low_ranks_of(decoder.head):  # it runs outside the graph, where no plan is at hand
             raise CannotPack("an adapter changes its output layer")
         self._decoder, self._head = decoder, product_of(decoder.head)
-        self.shapes, self.state_floats = decoder.caches, 0
+        self.shapes: Sequence[LayerShape] = decoder.caches
+        self.state_floats = 0
         self._layers = []
         for layer in decoder.layers:
             self._layers.append(_FusedLayer(layer, decoder.branch_scale, self.state_floats))

@@ -7,7 +7,9 @@ target by identity. Where several stand in a tuple, their outputs lie end to end
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import torch
 from torch import Tensor, nn
+from torch.nn.functional import gelu, silu
 
 Linear = Any  # a module with a `weight` of [outputs, inputs], and perhaps a `bias`
 
@@ -24,11 +26,19 @@ class Norm:
 
 @dataclass(frozen=True, slots=True)
 class Activation:
-    """`clamped` is `g * sigmoid(slope * g) * (u + 1)`, with g below `limit` and u within it."""
-
     kind: Literal["silu", "gelu", "gelu_tanh", "clamped"]  # only encoders have the exact GELU
     slope: float = 0.0
     limit: float = 0.0
+
+    def __call__(self, gate: Tensor, up: Tensor | None = None) -> Tensor:
+        """In plain torch. `up` is the gate's partner, if it has one."""
+        if self.kind == "clamped":
+            assert up is not None
+            gate, up = gate.clamp(max=self.limit), up.clamp(-self.limit, self.limit)
+            return gate * torch.sigmoid(gate * self.slope) * (up + 1)
+        approximate = "tanh" if self.kind == "gelu_tanh" else "none"
+        result = silu(gate) if self.kind == "silu" else gelu(gate, approximate=approximate)
+        return result if up is None else result * up
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -5,11 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from blockq.worker.kernels.grouped import Weight
 from blockq.worker.model.describe.decoder import ExpertMlps, Stack
-from blockq.worker.model.describe.parts import Activation
 from blockq.worker.model.stock.stand_in import StandIn, StoredMatrix, stored_weight
 
 
@@ -35,7 +33,7 @@ class SeparateExperts(nn.Module):
         for expert in top_k_index.unique().tolist():
             rows, choices = torch.where(top_k_index == expert)
             own = hidden_states[rows]
-            inner = _activate(self._activation, self.gate[expert](own), self.up[expert](own))
+            inner = self._activation(self.gate[expert](own), self.up[expert](own))
             result = self.down[expert](inner) * top_k_weights[rows, choices, None]
             total.index_add_(0, rows, result.to(total.dtype))
         return total
@@ -52,12 +50,3 @@ def _linears(stack: Stack, biases: Tensor | None, dtype: torch.dtype) -> nn.Modu
             linear.bias = nn.Parameter(biases[index].contiguous(), requires_grad=False)
         linears.append(linear)
     return linears
-
-
-def _activate(activation: Activation, gate: Tensor, up: Tensor) -> Tensor:
-    if activation.kind == "silu":
-        return functional.silu(gate) * up
-    if activation.kind == "gelu_tanh":
-        return functional.gelu(gate, approximate="tanh") * up
-    gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
-    return gate * torch.sigmoid(gate * activation.slope) * (up + 1)

@@ -22,7 +22,7 @@ _HARMLESS = (
 )
 
 
-class _Facts:
+class _ArchitectureKeys:
     """A file's metadata about its own architecture."""
 
     def __init__(self, file: GgufFile) -> None:
@@ -56,111 +56,111 @@ class _Facts:
 
 
 def build_config(file: GgufFile) -> Any:
-    facts = _Facts(file)
-    if facts.architecture not in _ARCHITECTURES:
+    keys = _ArchitectureKeys(file)
+    if keys.architecture not in _ARCHITECTURES:
         raise ValueError(
-            f"GGUF files of the architecture {facts.architecture!r} are not supported; "
+            f"GGUF files of the architecture {keys.architecture!r} are not supported; "
             f"these are: {', '.join(_ARCHITECTURES)}"
         )
-    if facts.get("expert_count"):
+    if keys.get("expert_count"):
         raise ValueError("GGUF files of models with experts are not supported")
     if (kind := file.metadata.get("general.type", "model")) != "model":
         raise ValueError(f"the file holds no model, but something of the type {kind!r}")
-    if not facts.get("attention.causal", True) or facts.get("pooling_type"):
+    if not keys.get("attention.causal", True) or keys.get("pooling_type"):
         raise ValueError("GGUF files of embedders and rerankers are not supported")
-    heads, hidden = facts["attention.head_count"], facts["embedding_length"]
-    head_size = facts.get("attention.key_length", hidden // heads)
+    heads, hidden = keys["attention.head_count"], keys["embedding_length"]
+    head_size = keys.get("attention.key_length", hidden // heads)
     embedding = file.tensors.get("token_embd.weight")
     common = {
-        "vocab_size": embedding.shape[0] if embedding else facts["vocab_size"],
-        "max_position_embeddings": facts["context_length"],
+        "vocab_size": embedding.shape[0] if embedding else keys["vocab_size"],
+        "max_position_embeddings": keys["context_length"],
         "hidden_size": hidden,
-        "intermediate_size": facts["feed_forward_length"],
-        "num_hidden_layers": facts["block_count"],
+        "intermediate_size": keys["feed_forward_length"],
+        "num_hidden_layers": keys["block_count"],
         "num_attention_heads": heads,
-        "num_key_value_heads": facts.get("attention.head_count_kv", heads),
+        "num_key_value_heads": keys.get("attention.head_count_kv", heads),
         "head_dim": head_size,
-        "rms_norm_eps": facts["attention.layer_norm_rms_epsilon"],
-        "rope_parameters": _rope(facts, head_size),
-        "tie_word_embeddings": not facts.has("output.weight"),
+        "rms_norm_eps": keys["attention.layer_norm_rms_epsilon"],
+        "rope_parameters": _rope(keys, head_size),
+        "tie_word_embeddings": not keys.has("output.weight"),
         "bos_token_id": file.metadata.get("tokenizer.ggml.bos_token_id"),
         "eos_token_id": end_tokens(file.metadata) or None,
         "pad_token_id": None,
     }
-    fields = common | _ARCHITECTURES[facts.architecture](facts, common)
-    if unread := facts.unread():
+    fields = common | _ARCHITECTURES[keys.architecture](keys, common)
+    if unread := keys.unread():
         raise ValueError(f"its metadata have {unread[0][:100]}, which is not supported")
     return AutoConfig.for_model(**fields)
 
 
-def _rope(facts: _Facts, head_size: int) -> Fields:
-    rope = {"rope_type": "default", "rope_theta": facts.get("rope.freq_base", 10000.0)}
-    if (turned := facts.get("rope.dimension_count", head_size)) != head_size:
+def _rope(keys: _ArchitectureKeys, head_size: int) -> Fields:
+    rope = {"rope_type": "default", "rope_theta": keys.get("rope.freq_base", 10000.0)}
+    if (turned := keys.get("rope.dimension_count", head_size)) != head_size:
         rope["partial_rotary_factor"] = turned / head_size
-    kind = facts.get("rope.scaling.type", "linear")
-    factor = facts.get("rope.scaling.factor", facts.get("rope.scale_linear"))  # its earlier name
+    kind = keys.get("rope.scaling.type", "linear")
+    factor = keys.get("rope.scaling.factor", keys.get("rope.scale_linear"))  # its earlier name
     if kind == "none" or factor in (None, 0, 1):
         return rope
-    if kind not in ("linear", "yarn") or facts.get("rope.scaling.yarn_ext_factor", 1) != 1:
+    if kind not in ("linear", "yarn") or keys.get("rope.scaling.yarn_ext_factor", 1) != 1:
         raise ValueError(f"its kind of {kind} RoPE scaling is not supported")
     if kind == "yarn":
-        rope["original_max_position_embeddings"] = facts["rope.scaling.original_context_length"]
+        rope["original_max_position_embeddings"] = keys["rope.scaling.original_context_length"]
         for key, usual in (("beta_fast", 32.0), ("beta_slow", 1.0), ("truncate", True)):
-            rope[key] = facts.get(f"rope.scaling.yarn_{key}", usual)
+            rope[key] = keys.get(f"rope.scaling.yarn_{key}", usual)
     return rope | {"rope_type": kind, "factor": factor}
 
 
-def _llama(facts: _Facts, common: Fields) -> Fields:
+def _llama(keys: _ArchitectureKeys, common: Fields) -> Fields:
     return {
         "model_type": "llama",
-        "attention_bias": facts.has("blk.0.attn_q.bias"),
-        "mlp_bias": facts.has("blk.0.ffn_up.bias"),
+        "attention_bias": keys.has("blk.0.attn_q.bias"),
+        "mlp_bias": keys.has("blk.0.ffn_up.bias"),
     }
 
 
-def _phi3(facts: _Facts, common: Fields) -> Fields:
+def _phi3(keys: _ArchitectureKeys, common: Fields) -> Fields:
     rope = common["rope_parameters"]
-    trained = facts.get("rope.scaling.original_context_length", facts["context_length"])
-    if facts.has("rope_factors_long.weight"):
+    trained = keys.get("rope.scaling.original_context_length", keys["context_length"])
+    if keys.has("rope_factors_long.weight"):
         rope = rope | {
             "rope_type": "longrope",
-            "long_factor": facts.numbers("rope_factors_long.weight"),
-            "short_factor": facts.numbers("rope_factors_short.weight"),
+            "long_factor": keys.numbers("rope_factors_long.weight"),
+            "short_factor": keys.numbers("rope_factors_short.weight"),
             "original_max_position_embeddings": trained,
-            "attention_factor": facts.get("rope.scaling.attn_factor"),
+            "attention_factor": keys.get("rope.scaling.attn_factor"),
         }
     return {
         "model_type": "phi3",
         "rope_parameters": rope,
         "original_max_position_embeddings": trained,
-        "sliding_window": facts.get("attention.sliding_window") or None,
+        "sliding_window": keys.get("attention.sliding_window") or None,
     }
 
 
-def _gemma(facts: _Facts, common: Fields, layers_of_27b: int) -> Fields:
+def _gemma(keys: _ArchitectureKeys, common: Fields, layers_of_27b: int) -> Fields:
     # No key gives the scale of attention. Only the 27B models depart from the head's size.
     by_width = common["hidden_size"] // common["num_attention_heads"]
     is_27b = common["num_hidden_layers"] == layers_of_27b
     return {
         "query_pre_attn_scalar": by_width if is_27b else common["head_dim"],
-        "sliding_window": facts["attention.sliding_window"],
-        "attn_logit_softcapping": facts.get("attn_logit_softcapping"),
-        "final_logit_softcapping": facts.get("final_logit_softcapping"),
+        "sliding_window": keys["attention.sliding_window"],
+        "attn_logit_softcapping": keys.get("attn_logit_softcapping"),
+        "final_logit_softcapping": keys.get("final_logit_softcapping"),
     }
 
 
-def _gemma3(facts: _Facts, common: Fields) -> Fields:
-    local = {"rope_type": "default", "rope_theta": facts.get("rope.freq_base_swa", 10000.0)}
+def _gemma3(keys: _ArchitectureKeys, common: Fields) -> Fields:
+    local = {"rope_type": "default", "rope_theta": keys.get("rope.freq_base_swa", 10000.0)}
     ropes = {"full_attention": common["rope_parameters"], "sliding_attention": local}
-    return _gemma(facts, common, 62) | {"model_type": "gemma3_text", "rope_parameters": ropes}
+    return _gemma(keys, common, 62) | {"model_type": "gemma3_text", "rope_parameters": ropes}
 
 
 # What each changes in the common fields. Mistral's and SmolLM2's files say `llama`.
-_ARCHITECTURES: dict[str, Callable[[_Facts, Fields], Fields]] = {
+_ARCHITECTURES: dict[str, Callable[[_ArchitectureKeys, Fields], Fields]] = {
     "llama": _llama,
-    "qwen2": lambda facts, common: {"model_type": "qwen2"},
-    "qwen3": lambda facts, common: {"model_type": "qwen3"},
-    "gemma2": lambda facts, common: _gemma(facts, common, 46) | {"model_type": "gemma2"},
+    "qwen2": lambda keys, common: {"model_type": "qwen2"},
+    "qwen3": lambda keys, common: {"model_type": "qwen3"},
+    "gemma2": lambda keys, common: _gemma(keys, common, 46) | {"model_type": "gemma2"},
     "gemma3": _gemma3,
     "phi3": _phi3,
 }

@@ -91,7 +91,7 @@ class GgufFile:
                 raise ValueError(f"the header of {path.name} is cut short or damaged") from None
 
     def _read(self, mapping: mmap.mmap) -> None:
-        header = _Header(mapping)
+        header = _HeaderReader(mapping)
         _, version, tensor_count, key_count = header.numbers("IIQQ")
         if version not in _VERSIONS:
             kind = "big-endian GGUF" if version >> 24 in _VERSIONS else f"GGUF version {version}"
@@ -110,7 +110,7 @@ class GgufFile:
             self.tensors[name] = StoredTensor(name, kind, shape, data[start + offset :])
 
 
-class _Header:
+class _HeaderReader:
     def __init__(self, data: mmap.mmap) -> None:
         self._data, self.position = data, 0
 
