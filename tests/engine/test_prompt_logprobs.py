@@ -6,7 +6,7 @@ from blockq.protocol.errors import InvalidRequest
 from blockq.protocol.result import token_bytes
 from blockq.worker.engine.local.prompt_scores import PromptScores
 from blockq.worker.engine.text.detokenizer import Vocabulary
-from tests.engine.driving import SMOL, build, build_tight, one, run, task
+from tests.engine.driving import DEVICE, SMOL, build, build_tight, one, run, task
 from tests.engine.test_equality import STORY, load
 from tests.engine.tokenizing import sentencepiece_model
 from tests.support.tiny_models import tiny_model
@@ -74,9 +74,10 @@ def test_scores_of_a_real_model_hold_where_its_context_is_remembered(smol):
     assert_scores_are_those_of_transformers(SMOL, STORY + ending, outcome, 1)
 
 
+@pytest.mark.parametrize("device", [DEVICE, "like-cuda"])
 @pytest.mark.parametrize("together", [True, False])
-def test_choices_compute_their_context_once_unless_their_salts_differ(llama, together):
-    engine = build(llama)
+def test_choices_compute_their_context_once_unless_their_salts_differ(llama, together, device):
+    engine = build(llama, device)
     rows = [{"prompt": CONTEXT + each, "prompt_logprobs": 1, "max_tokens": 1} for each in "ABCD"]
     outcomes = run(engine, *rows) if together else [one(engine, **row) for row in rows]
     assert engine.load().computed_tokens <= len(CONTEXT) + 4 * 6

@@ -220,6 +220,7 @@ class ContinuousEngine(LocalEngine):
                     consumers.add(own, sequence)
             elif not sequence.done:
                 if sequence.scores.record(sequence.wanted, logits[row : row + count]):
+                    self._remember(sequence, count)  # before a step is launched ahead
                     scored_prompts.append((sequence, count))
                 else:
                     self._fail_not_finite(sequence.task)
@@ -229,19 +230,19 @@ class ContinuousEngine(LocalEngine):
         done = self._take(logits, consumers, launch)
         for scored, rows in scored_prompts:
             if not scored.done:  # else a variant has failed the task
-                done += self._advance_reading(scored, rows)
+                scored.advance(rows)
+                done += [scored] if scored.done else []
         for leader in leaders:
             followers, leader.followers = leader.followers, []
             if going_on := [follower for follower in followers if not follower.done]:
                 self._scheduler.fork(leader, going_on, leader.head_length)
         return done
 
-    def _advance_reading(self, scored: ScoredPrompt, rows: int) -> list[ScoredPrompt]:
-        scored.advance(rows)
+    def _remember(self, scored: ScoredPrompt, new_rows: int) -> None:
         if self._memory:
             keys = scored.namespace.keys(scored.task.prompt.tokens)
-            self._memory.remember(scored.scores, keys, min(scored.wanted, scored.scores.rows))
-        return [scored] if scored.done else []
+            known = min(scored.wanted + new_rows, scored.scores.rows)
+            self._memory.remember(scored.scores, keys, known)
 
     def _prompt_is_computed(self, sequence: TaskSequence, chunk: Chunk, now: float) -> None:
         task = sequence.task
