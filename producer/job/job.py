@@ -6,8 +6,8 @@ from contextlib import suppress
 from typing import Generic
 
 from blockq.producer.job.flight import Flight
-from blockq.producer.job.plan import Arrivals, Item, Note, Plan
-from blockq.producer.job.schedule import TURN_BYTES, WINDOW, Output, Schedule
+from blockq.producer.job.plan import Item, NoteT, PlannedRows, StreamedRows
+from blockq.producer.job.schedule import TURN_BYTES, WINDOW, OutputT, Schedule
 from blockq.producer.sdk.core import Core
 from blockq.producer.sdk.sender import BATCH_REQUESTS, Outgoing
 from blockq.protocol.errors import BlockqError, QueueFull
@@ -16,7 +16,7 @@ from blockq.protocol.result import Result
 _READ_SECONDS = 0.05  # rows that come slowly are not held back for a full turn
 
 
-class Job(Generic[Note, Output]):
+class Job(Generic[NoteT, OutputT]):
     """Call `read`, `advance` and `ready` in turn, with a `pause`, until it is `done`.
 
     A job's user gives it three things:
@@ -32,7 +32,7 @@ class Job(Generic[Note, Output]):
     def __init__(
         self,
         connect: Callable[[], Core],
-        finish: Callable[[Note, Result], Output],
+        finish: Callable[[NoteT, Result], OutputT],
         *,
         planned: bool = True,
         total: int | None = None,
@@ -43,7 +43,7 @@ class Job(Generic[Note, Output]):
         Only rows that end can be `planned`. With their `total`, the queue's status counts those
         that are yet to be sent. `on_send` is told of all in flight, before new ones are sent.
         """
-        waiting = Plan[Note](time.monotonic()) if planned else Arrivals[Note]()
+        waiting = PlannedRows[NoteT](time.monotonic()) if planned else StreamedRows[NoteT]()
         self.schedule = Schedule(waiting, finish)
         self._connect, self._total, self._on_send = connect, total, on_send
         self._flight: Flight | None = None
@@ -71,12 +71,12 @@ class Job(Generic[Note, Output]):
         stuck = not (self.any_in_queue or schedule.just_landed or schedule.waiting.is_open)
         return self._flight.full if self._flight and stuck else None
 
-    def read(self, rows: Iterator[Item[Note] | Output]) -> None:
+    def read(self, rows: Iterator[Item[NoteT] | OutputT]) -> None:
         """Take in some more rows, if it is time to."""
         if self.schedule.wants_rows and all(map(self._add, rows)):
             self.schedule.end_input()
 
-    async def read_async(self, rows: AsyncIterator[Item[Note] | Output]) -> None:
+    async def read_async(self, rows: AsyncIterator[Item[NoteT] | OutputT]) -> None:
         if self.schedule.wants_rows:
             async for row in rows:
                 if not self._add(row):
@@ -103,7 +103,7 @@ class Job(Generic[Note, Output]):
             flight.announce(max(self._total - schedule.rows, 0) + len(schedule.waiting))
         schedule.land(landed)
 
-    def ready(self, most: int = WINDOW) -> list[Output]:
+    def ready(self, most: int = WINDOW) -> list[OutputT]:
         return self.schedule.ready(most)
 
     def pause(self) -> float:
@@ -125,7 +125,7 @@ class Job(Generic[Note, Output]):
             self._flight.leave()
         self.schedule.close()
 
-    def _add(self, row: Item[Note] | Output) -> bool:
+    def _add(self, row: Item[NoteT] | OutputT) -> bool:
         """Returns whether to read another in this turn."""
         if not self._turn_rows:
             self._read_until = time.monotonic() + _READ_SECONDS

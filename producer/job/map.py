@@ -26,7 +26,7 @@ from blockq.protocol.request import parse_request
 from blockq.protocol.result import Result, refusal_result
 
 TextOrFields = str | Mapping[str, Any]
-_Row = Item[None] | Result
+_Checked = Item[None] | Result
 
 
 def map_rows(
@@ -56,7 +56,7 @@ def _job(core: Core, rows: object) -> Job[None, Result]:
     return Job(lambda: core, lambda _, result: result, planned=total is not None, total=total)
 
 
-def _results(job: Job[None, Result], rows: Iterator[_Row]) -> Generator[Result]:
+def _results(job: Job[None, Result], rows: Iterator[_Checked]) -> Generator[Result]:
     try:
         while not job.done:
             yield from _turn(job, rows)
@@ -66,7 +66,7 @@ def _results(job: Job[None, Result], rows: Iterator[_Row]) -> Generator[Result]:
 
 
 async def _results_async(
-    job: Job[None, Result], rows: Iterator[_Row] | AsyncIterator[_Row]
+    job: Job[None, Result], rows: Iterator[_Checked] | AsyncIterator[_Checked]
 ) -> AsyncGenerator[Result]:
     turn, unread = None, rows if isinstance(rows, Iterator) else None
     try:
@@ -83,7 +83,7 @@ async def _results_async(
         await asyncio.to_thread(_end, job)
 
 
-def _turn(job: Job[None, Result], rows: Iterator[_Row] | None) -> list[Result]:
+def _turn(job: Job[None, Result], rows: Iterator[_Checked] | None) -> list[Result]:
     if rows:
         job.read(rows)
     try:
@@ -121,7 +121,7 @@ def _check_defaults(defaults: Mapping[str, Any]) -> None:
             parse_request(inputs | {k: v for k, v in defaults.items() if applies(k, kind)})
 
 
-def _checked(row: TextOrFields, defaults: Mapping[str, Any], field: str) -> _Row:
+def _checked(row: TextOrFields, defaults: Mapping[str, Any], field: str) -> _Checked:
     fields = dict(defaults)
     try:
         if isinstance(row, str):

@@ -13,7 +13,7 @@ from blockq.producer.job.scratch import Scratch
 from blockq.producer.sdk.sender import Outgoing
 from blockq.protocol.request import Request
 
-Note = TypeVar("Note")
+NoteT = TypeVar("NoteT")
 
 # A row that runs before the rest of its group costs the group's start a second time. So nothing
 # runs early unless the reading is long, and then only a small share.
@@ -23,10 +23,10 @@ _MOST = 16_384
 _CANDIDATES = 128
 
 
-class Item(NamedTuple, Generic[Note]):
+class Item(NamedTuple, Generic[NoteT]):
     """A row that needs a model."""
 
-    note: Note  # whatever the caller wants back with the result; it must pickle
+    note: NoteT  # whatever the caller wants back with the result; it must pickle
     outgoing: Outgoing
     named: bool = False  # whether somebody may ask the queue for it by its id, so it is no copy
 
@@ -39,19 +39,19 @@ class Departure(NamedTuple):
     named: bool
 
 
-class Arrivals(Generic[Note]):
+class StreamedRows(Generic[NoteT]):
     """Rows that may never end go out as they came. Nothing is known of their copies."""
 
     planned = is_open = has_copies = False
 
     def __init__(self) -> None:
         self._waiting: deque[Departure] = deque()
-        self._notes: dict[int, Note] = {}
+        self._notes: dict[int, NoteT] = {}
 
     def __len__(self) -> int:
         return len(self._waiting)
 
-    def add(self, number: int, item: Item[Note]) -> None:
+    def add(self, number: int, item: Item[NoteT]) -> None:
         self._waiting.append(Departure(number, item.outgoing, item.named))
         self._notes[number] = item.note
 
@@ -61,7 +61,7 @@ class Arrivals(Generic[Note]):
     def take(self, most: int, most_bytes: int, now: float) -> list[Departure]:
         return [self._waiting.popleft() for _ in range(min(most, len(self._waiting)))]
 
-    def note(self, number: int) -> tuple[Note, int]:
+    def note(self, number: int) -> tuple[NoteT, int]:
         return self._notes.pop(number), 0
 
     def copies(self, original: int) -> Iterator[tuple[int, Request]]:
@@ -71,7 +71,7 @@ class Arrivals(Generic[Note]):
         """It holds nothing but memory."""
 
 
-class Plan(Generic[Note]):
+class PlannedRows(Generic[NoteT]):
     """All rows wait on disk, and go out in their `Order`. Its length counts those that wait."""
 
     planned = True
@@ -94,7 +94,7 @@ class Plan(Generic[Note]):
     def has_copies(self) -> bool:
         return self.is_open or self._order.copy_count > 0
 
-    def add(self, number: int, item: Item[Note]) -> None:
+    def add(self, number: int, item: Item[NoteT]) -> None:
         assert self._head_start
         outgoing = item.outgoing
         entry = Entry.of(number, outgoing.request)
@@ -120,7 +120,7 @@ class Plan(Generic[Note]):
         self._waiting -= len(rows)
         return [_departure(number, content) for number, content in rows]
 
-    def note(self, number: int) -> tuple[Note, int]:
+    def note(self, number: int) -> tuple[NoteT, int]:
         """With its size in bytes."""
         pickled = self._order.note(number)
         return pickle.loads(pickled), len(pickled)

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator
 from typing import Generic, TypeVar
 
 from blockq.producer.job.likeness import copy_of
-from blockq.producer.job.plan import Arrivals, Departure, Item, Note, Plan
+from blockq.producer.job.plan import Departure, Item, NoteT, PlannedRows, StreamedRows
 from blockq.producer.job.scratch import Scratch
 from blockq.producer.sdk.sender import BATCH_REQUESTS
 from blockq.protocol.result import Result
 
-Output = TypeVar("Output")
+OutputT = TypeVar("OutputT")
 
 # Several of the aggregator's buffers, so that it has plenty to sort and workers never run dry.
 WINDOW, _WINDOW_BYTES = 4 * BATCH_REQUESTS, 64 << 20
@@ -21,14 +21,16 @@ TURN_BYTES = 16 << 20  # of the rows that one turn reads, finishes or gives back
 _PAUSE_FOR_EACH, _USUAL_PAUSE, _LONGEST_PAUSE = 100e-6, 0.03, 0.25
 
 
-class Schedule(Generic[Note, Output]):
+class Schedule(Generic[NoteT, OutputT]):
     """A row is added, taken to be sent, landed with its result, finished, and given back.
 
     `finish` makes a row's output of its note and its result, once, and in no certain order.
     """
 
     def __init__(
-        self, waiting: Plan[Note] | Arrivals[Note], finish: Callable[[Note, Result], Output]
+        self,
+        waiting: PlannedRows[NoteT] | StreamedRows[NoteT],
+        finish: Callable[[NoteT, Result], OutputT],
     ) -> None:
         self.waiting = waiting
         self.window = WINDOW  # the most requests in flight
@@ -44,7 +46,7 @@ class Schedule(Generic[Note, Output]):
         self._originals: deque[tuple[int, Result]] = deque()  # their copies have yet to finish
         self._copies: Iterator[tuple[int, Result]] = iter(())
         self._more_to_finish = False
-        self._outputs = _ReorderBuffer[Output]()
+        self._outputs = _ReorderBuffer[OutputT]()
 
     @property
     def done(self) -> bool:
@@ -63,7 +65,7 @@ class Schedule(Generic[Note, Output]):
         coming = len(self.waiting) > 0 or self.wants_rows
         return coming and not self.waiting.is_open and self._room() > 0
 
-    def add(self, row: Item[Note] | Output) -> None:
+    def add(self, row: Item[NoteT] | OutputT) -> None:
         """A row that needs no model is its output already."""
         if isinstance(row, Item):
             self.waiting.add(self.rows, row)
@@ -102,7 +104,7 @@ class Schedule(Generic[Note, Output]):
         self.unfinished -= count
         self._more_to_finish = count >= self.window or size >= TURN_BYTES
 
-    def ready(self, most: int = WINDOW) -> list[Output]:
+    def ready(self, most: int = WINDOW) -> list[OutputT]:
         """The outputs that are next in input order. Call it in each turn, if only with 0."""
         ready = self._outputs.pop(most)
         if self.waiting.planned:  # or else at most a window of them waits
@@ -147,23 +149,23 @@ class Schedule(Generic[Note, Output]):
             yield number, copy_of(result, request)
 
 
-class _ReorderBuffer(Generic[Output]):
+class _ReorderBuffer(Generic[OutputT]):
     """Takes outputs in any order, and gives them back by their numbers, from 0 on."""
 
     def __init__(self) -> None:
         self.next_number = 0
         self.more = False  # whether the last `pop` stopped only at its limit
-        self._in_memory: dict[int, Output] = {}
+        self._in_memory: dict[int, OutputT] = {}
         self._disk: Scratch | None = None
 
-    def put(self, number: int, output: Output) -> None:
+    def put(self, number: int, output: OutputT) -> None:
         self._in_memory[number] = output
 
-    def pop(self, most: int) -> list[Output]:
+    def pop(self, most: int) -> list[OutputT]:
         query = "SELECT number, output FROM outputs ORDER BY number"
         on_disk = self._disk.select(query) if self._disk else iter(())
         first_on_disk = next(on_disk, None)
-        ready: list[Output] = []
+        ready: list[OutputT] = []
         size = 0
         while len(ready) < most and size < TURN_BYTES:
             if self.next_number in self._in_memory:

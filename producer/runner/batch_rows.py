@@ -34,26 +34,26 @@ _REASON_LENGTH = 300
 _LOOKED_UP = 16  # rows at a time, among the lines that are held back
 
 
-class _Row(NamedTuple):
+class _ParsedLine(NamedTuple):
     line: int
     custom_id: str
     call: Call | None = None  # none for a bad row
     first: Request | None = None
 
 
-class Note(NamedTuple):
+class RowPart(NamedTuple):
     """A row is one request, unless it embeds several texts."""
 
     number: int
     place: int  # among the row's requests
-    row: _Row | None  # only the first request has it
+    row: _ParsedLine | None  # only the first request has it
 
 
 class Answer(NamedTuple):
     """A row that has finished, with all that its batch's record must learn of it."""
 
     line: OutputLine
-    row: _Row
+    row: _ParsedLine
     results: list[Result]
     model: str
 
@@ -84,7 +84,7 @@ class BatchRows:
         self.unsaved: dict[int, Answer] = {}  # by row
         self._link, self._batch = link, batch
         self._partial: dict[int, dict[int, Result]] = {}  # by row, and by place in it
-        self._rows: dict[int, _Row] = {}  # of those, the ones whose first request has finished
+        self._rows: dict[int, _ParsedLine] = {}  # of those, once their first request has finished
         self.begin_round(batch, None)
 
     def begin_round(self, batch: Batch, ending: str | None) -> None:
@@ -92,7 +92,7 @@ class BatchRows:
         self._batch, self._ending = batch, ending
         self._catalog: Catalog | None = None
 
-    def items(self) -> Iterator[Item[Note] | OutputLine | None]:
+    def items(self) -> Iterator[Item[RowPart] | OutputLine | None]:
         batch = self._batch
         lines = islice(read_lines(Files(self._link), batch), batch.rows_in_files, None)
         held_count = batch.finished - batch.rows_in_files
@@ -106,23 +106,23 @@ class BatchRows:
         for line in lines:
             yield from self._items_of(line)
 
-    def finish(self, note: Note, result: Result) -> OutputLine | None:
+    def finish(self, part: RowPart, result: Result) -> OutputLine | None:
         """The row's line, once its last result has come."""
         if self._ending and result.error_code == Code.CANCELLED:
             result = error_result(result.id, self._ending, _ENDINGS[self._ending])
-        results = self._partial.setdefault(note.number, {})
-        results[note.place] = result
-        if note.row:
-            self._rows[note.number] = note.row
-        row = self._rows.get(note.number)
+        results = self._partial.setdefault(part.number, {})
+        results[part.place] = result
+        if part.row:
+            self._rows[part.number] = part.row
+        row = self._rows.get(part.number)
         if not (row and row.call and len(results) == len(row.call.requests)):
             return None
-        del self._partial[note.number], self._rows[note.number]
-        return self._answer(note.number, row, [results[place] for place in sorted(results)])
+        del self._partial[part.number], self._rows[part.number]
+        return self._answer(part.number, row, [results[place] for place in sorted(results)])
 
-    def _items_of(self, line: InputLine) -> list[Item[Note] | OutputLine]:
+    def _items_of(self, line: InputLine) -> list[Item[RowPart] | OutputLine]:
         given = line.parse()
-        row = _Row(line.number, given["custom_id"])
+        row = _ParsedLine(line.number, given["custom_id"])
         try:
             call = parse_batch_row(given)
             requests = [self._outgoing(call, line.row, at) for at in range(len(call.requests))]
@@ -132,7 +132,9 @@ class BatchRows:
         row = row._replace(call=call, first=requests[0].request)
         # The texts of one row are no copies, so that they finish close together.
         return [
-            Item(Note(line.row, place, None if place else row), outgoing, named=len(requests) > 1)
+            Item(
+                RowPart(line.row, place, None if place else row), outgoing, named=len(requests) > 1
+            )
             for place, outgoing in enumerate(requests)
         ]
 
@@ -145,7 +147,7 @@ class BatchRows:
             check_expansion(call, outgoing.request, limits.REQUEST_BYTES)
         return outgoing
 
-    def _answer(self, number: int, row: _Row, results: list[Result]) -> OutputLine:
+    def _answer(self, number: int, row: _ParsedLine, results: list[Result]) -> OutputLine:
         # Read after the result has come, so that its worker is in it.
         self._catalog = self._catalog or read_catalog(self._link)
         failed = verdict(results).status != "done"

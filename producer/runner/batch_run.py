@@ -11,7 +11,7 @@ import msgspec
 
 from blockq.producer.job.job import Job
 from blockq.producer.job.schedule import WINDOW
-from blockq.producer.runner.batch_rows import CANCELLED, EXPIRED, BatchRows, Note
+from blockq.producer.runner.batch_rows import CANCELLED, EXPIRED, BatchRows, RowPart
 from blockq.producer.runner.input_file import problem, validate
 from blockq.producer.sdk.core import Core
 from blockq.store.batch_api.batches import Batch, Batches, OutputLine, Written
@@ -90,7 +90,7 @@ class _Work:
         self._sender, self._rows = core.sender, BatchRows(core.link, batch)
         self._items = self._rows.items()
         self._ready = deque[OutputLine]()
-        self.job = Job[Note, OutputLine | None](
+        self.job = Job[RowPart, OutputLine | None](
             lambda: core, self._rows.finish, planned=not _ending(batch)
         )
         self.job.schedule.window = AHEAD

@@ -6,14 +6,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from blockq.producer.job.plan import Arrivals, Item, Plan
+from blockq.producer.job.plan import Item, PlannedRows, StreamedRows
 from blockq.producer.job.schedule import WINDOW, Schedule
 from blockq.producer.sdk.sender import Outgoing
 from blockq.protocol.result import Result
 
 
 def schedule(planned=True):
-    waiting = Plan(now=0) if planned else Arrivals()
+    waiting = PlannedRows(now=0) if planned else StreamedRows()
     return Schedule(waiting, lambda note, result: (note, result.text))
 
 

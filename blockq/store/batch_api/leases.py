@@ -14,13 +14,15 @@ LEASE_MS = 5000  # how long a batch stands still after its runner is killed
 _ACTIVE = "batches:active"  # the unfinished ones, scored by when they were last held
 
 
-class _Lease(NamedTuple):
+class _LeaseKey(NamedTuple):
     batch_id: str
     key: Key
 
 
 @script
-def _hold_leases(link: Link, active: Key, leases: list[_Lease], holder: str, ms: int) -> list[str]:
+def _hold_leases(
+    link: Link, active: Key, leases: list[_LeaseKey], holder: str, ms: int
+) -> list[str]:
     """It works on a full server, where a batch must be able to end: only that frees its input."""
 
 
@@ -50,5 +52,5 @@ def _hold_for(link: Link, batch_ids: Sequence[str], holder: str, ms: int) -> lis
     return _hold_leases(link, link.keys[_ACTIVE], leases, holder, ms) if leases else []
 
 
-def _lease(link: Link, batch_id: str) -> _Lease:
-    return _Lease(batch_id, link.keys[f"batch:lease:{batch_id}"])
+def _lease(link: Link, batch_id: str) -> _LeaseKey:
+    return _LeaseKey(batch_id, link.keys[f"batch:lease:{batch_id}"])

@@ -14,7 +14,7 @@ DELIVERY = with_role("delivery")
 _PLAIN_DELIVERY = {name: FIELDS[name].default for name in DELIVERY}
 
 
-class Content(NamedTuple):
+class RowContent(NamedTuple):
     sent: Request
     name: str  # the row's own id, if it has one
     prefix_digest: str  # of its named prompt's text

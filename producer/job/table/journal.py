@@ -11,7 +11,7 @@ from typing import NamedTuple
 import msgspec
 
 from blockq.producer.job.table import migrations
-from blockq.producer.job.table.content import Content
+from blockq.producer.job.table.content import RowContent
 from blockq.protocol import vectors
 from blockq.protocol.errors import SetupError
 from blockq.protocol.result import Result, present_fields
@@ -118,7 +118,7 @@ class Journal:
     def is_empty(self) -> bool:
         return not self._db.execute("SELECT 1 FROM results").fetchone()
 
-    def resume(self, model: str, identities: Sequence[str], rows: Iterable[Content]) -> None:
+    def resume(self, model: str, identities: Sequence[str], rows: Iterable[RowContent]) -> None:
         """Make the results ready for `earlier`, given what is known of the models that answer now.
 
         One that has no identity is known only by its model's name, and an empty name fits any.

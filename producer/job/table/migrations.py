@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from blockq.producer.job.table.content import Content
+from blockq.producer.job.table.content import RowContent
 from blockq.producer.tables.unusable import is_cut_off
 from blockq.protocol import codec
 from blockq.protocol.fields import PROMPT_MAX_TOKENS
@@ -42,7 +42,7 @@ def table_changes(version: int) -> str:
     return "".join(step for old, step in _STEPS.items() if old >= version)
 
 
-def rekey_results(db: sqlite3.Connection, rows: Iterable[Content]) -> None:
+def rekey_results(db: sqlite3.Connection, rows: Iterable[RowContent]) -> None:
     """Give the results of format 1 their current keys, and the `max_tokens` that they lack.
 
     A key is a digest, so this takes the rows that they answer. A result whose row is not among

@@ -25,7 +25,7 @@ _KEEP_SECONDS = 30 * 86_400  # the journal of a run to standard output that nobo
 _LINE_BYTES = 8 * RECORD_CHARACTERS
 
 
-class Output:
+class StreamOutput:
     """A stream, which gets every line on every run."""
 
     def __init__(self, file: IO[bytes], journal: Journal) -> None:
@@ -39,7 +39,7 @@ class Output:
         self._file.flush()
 
 
-class FileOutput(Output):
+class FileOutput(StreamOutput):
     """Leaves in place what an earlier run wrote, up to the first difference."""
 
     _matching = True
@@ -59,7 +59,7 @@ class FileOutput(Output):
 @contextmanager
 def open_output(
     settings: OutputSettings, source: Input, whole: bool, runs_dir: Path
-) -> Iterator[Output]:
+) -> Iterator[StreamOutput]:
     """Raises SetupError rather than touch a file that is not this input's own output.
 
     A `whole` file gets its name only once it is complete.
@@ -88,7 +88,7 @@ def _sidecar(path: Path) -> Path:
 
 
 @contextmanager
-def _to_file(name: Path, source: Input, whole: bool, overwrite: bool) -> Iterator[Output]:
+def _to_file(name: Path, source: Input, whole: bool, overwrite: bool) -> Iterator[StreamOutput]:
     path = name.resolve()
     existed = path.exists()
     if existed and source.includes(path):
@@ -124,7 +124,7 @@ def _to_file(name: Path, source: Input, whole: bool, overwrite: bool) -> Iterato
 
 
 @contextmanager
-def _by_lines(path: Path, journal: Journal) -> Iterator[Output]:
+def _by_lines(path: Path, journal: Journal) -> Iterator[StreamOutput]:
     with open(os.open(path, os.O_RDWR | os.O_CREAT, 0o666), "r+b") as file:
         yield FileOutput(file, journal)
         file.truncate()
@@ -132,14 +132,14 @@ def _by_lines(path: Path, journal: Journal) -> Iterator[Output]:
 
 
 @contextmanager
-def _whole(path: Path, journal: Journal) -> Iterator[Output]:
+def _whole(path: Path, journal: Journal) -> Iterator[StreamOutput]:
     draft = path.with_name(f".{path.name}.blockq-part")
     try:
         draft.unlink(missing_ok=True)
         with draft.open("xb") as file:
             if path.exists():
                 shutil.copymode(path, draft)
-            yield Output(file, journal)
+            yield StreamOutput(file, journal)
             os.fsync(file.fileno())
         journal.add_lines(_as_one_line(draft), at_start=False)
         draft.replace(path)
@@ -165,7 +165,7 @@ def _refusal(name: Path, cause: str) -> SetupError:
 
 
 @contextmanager
-def _to_stream(file: IO[bytes], source: Input, runs_dir: Path) -> Iterator[Output]:
+def _to_stream(file: IO[bytes], source: Input, runs_dir: Path) -> Iterator[StreamOutput]:
     """Its journal goes once the run is complete, so that the same command runs anew."""
     origin = source.identity()
     try:
@@ -181,7 +181,7 @@ def _to_stream(file: IO[bytes], source: Input, runs_dir: Path) -> Iterator[Outpu
     complete = False
     try:
         with journal.explained():
-            yield Output(file, journal)
+            yield StreamOutput(file, journal)
         complete = True
     except BrokenPipeError:  # the reader has all that it wants
         complete = True

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from blockq.producer.job.table.content import DELIVERY, Content
+from blockq.producer.job.table.content import DELIVERY, RowContent
 from blockq.producer.job.table.journal import Journal, Stored
 from blockq.producer.tables.unusable import is_cut_off, judged
 from blockq.protocol import codec
@@ -17,7 +17,7 @@ class Lookup(NamedTuple):
     earlier: Result | None
 
 
-def look_up(journal: Journal, content: Content, identity: str) -> Lookup:
+def look_up(journal: Journal, content: RowContent, identity: str) -> Lookup:
     """Call once for each row, in the file's order.
 
     `identity` is that of the weights that would answer the row, if they are known.

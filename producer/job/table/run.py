@@ -11,7 +11,7 @@ import msgspec
 from blockq.producer.job.job import Job
 from blockq.producer.job.plan import Item
 from blockq.producer.job.table.backend import Backend, route_of
-from blockq.producer.job.table.content import Content
+from blockq.producer.job.table.content import RowContent
 from blockq.producer.job.table.in_flight import InFlight
 from blockq.producer.job.table.journal import Journal, Stored
 from blockq.producer.job.table.resume import look_up
@@ -42,12 +42,12 @@ class Tally:
     first_failure: str = ""
 
 
-class _Note(NamedTuple):
+class _KeyedRow(NamedTuple):
     row: Row
     key: str  # in the journal
 
 
-_Output = tuple[Row, Result]
+_Answered = tuple[Row, Result]
 
 
 class TableRun:
@@ -69,8 +69,8 @@ class TableRun:
         self.tally = Tally()
         self._rows, self._deliver, self._journal, self._backend = rows, deliver, journal, backend
         self._refusal = refusal
-        self._job: Job[_Note, _Output] | None = None
-        self._unstored: list[tuple[_Note, Result]] = []
+        self._job: Job[_KeyedRow, _Answered] | None = None
+        self._unstored: list[tuple[_KeyedRow, Result]] = []
         self._in_flight: InFlight | None = None
         self._answering: dict[str, str] = {}  # the identity behind each model's name
 
@@ -130,7 +130,7 @@ class TableRun:
         self.tally.started_at = time.monotonic()
         return core
 
-    def _item(self, row: Row) -> Item[_Note] | _Output:
+    def _item(self, row: Row) -> Item[_KeyedRow] | _Answered:
         key, work = self._work(row, row.request) if row.request else ("", row.result)
         assert work
         if isinstance(work, Result):
@@ -138,15 +138,15 @@ class TableRun:
             return row, work
         if self._in_flight:
             self._in_flight.want(work.id)
-        return Item(_Note(row, key), work)
+        return Item(_KeyedRow(row, key), work)
 
-    def _content(self, row: Row, request: Request) -> tuple[Content, Route]:
+    def _content(self, row: Row, request: Request) -> tuple[RowContent, Route]:
         prefix = self._backend.prefix_digest(request.prefix) if request.prefix else ""
         route = route_of(self._backend, request)
         if route.partition:  # stored keys name a model only if it is not the default one
             request = msgspec.structs.replace(request, model=route.name)
         overruled = None if route.partition else row.overruled_model
-        return Content(request, row.id if row.named else "", prefix, overruled), route
+        return RowContent(request, row.id if row.named else "", prefix, overruled), route
 
     def _work(self, row: Row, request: Request) -> tuple[str, Outgoing | Result]:
         """The row's key, and what to send for it, unless it has a result without that."""
@@ -163,7 +163,7 @@ class TableRun:
         except InvalidRequest as error:
             return key, refusal_result(request_id, error)
 
-    def _finish(self, note: _Note, made: Result) -> _Output:
+    def _finish(self, note: _KeyedRow, made: Result) -> _Answered:
         self._unstored.append((note, result := judged(note.row.request, made)))
         return note.row, result
 
@@ -203,7 +203,7 @@ class TableRun:
     def _with_precision(self, identity: str) -> str:
         return identity and identity + self._backend.precision
 
-    def _give(self, ready: list[_Output]) -> None:
+    def _give(self, ready: list[_Answered]) -> None:
         if ready:
             catalog = self._backend.catalog()
             for row, _ in ready:
