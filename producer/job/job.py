@@ -43,7 +43,7 @@ class Job(Generic[NoteT, OutputT]):
         Only rows that end can be `planned`. With their `total`, the queue's status counts those
         that are yet to be sent. `on_send` is told of all in flight, before new ones are sent.
         """
-        waiting = PlannedRows[NoteT](time.monotonic()) if planned else StreamedRows[NoteT]()
+        waiting = PlannedRows[NoteT]() if planned else StreamedRows[NoteT]()
         self.schedule = Schedule(waiting, finish)
         self._connect, self._total, self._on_send = connect, total, on_send
         self._flight: Flight | None = None

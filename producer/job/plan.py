@@ -1,5 +1,6 @@
 """The rows of a job that wait to be sent: in a planned order, or else as they came."""
 
+import math
 import pickle
 from bisect import insort
 from collections import deque
@@ -76,9 +77,9 @@ class PlannedRows(Generic[NoteT]):
 
     planned = True
 
-    def __init__(self, now: float) -> None:
+    def __init__(self) -> None:
         self._order = Order()
-        self._head_start: HeadStart | None = HeadStart(now)
+        self._head_start: HeadStart | None = HeadStart()
         self._ids = Scratch("CREATE TABLE ids (id TEXT PRIMARY KEY) WITHOUT ROWID;")
         self._waiting = 0
 
@@ -150,8 +151,8 @@ class HeadStart:
     It picks the alphabetically first of the rows so far, since those belong to few groups.
     """
 
-    def __init__(self, now: float) -> None:
-        self._opens_at = now + _AFTER_SECONDS
+    def __init__(self) -> None:
+        self._opens_at = math.inf
         self._read = self._picked = 0
         self._candidates: list[Entry] = []
         self._answers: set[str] = set()
@@ -163,7 +164,8 @@ class HeadStart:
             del self._candidates[_CANDIDATES:]
 
     def pick(self, most: int, now: float) -> list[int]:
-        """The numbers of the rows to send now."""
+        """The numbers of the rows to send now. Time counts from the first call."""
+        self._opens_at = min(self._opens_at, now + _AFTER_SECONDS)
         allowed = min(self._read // _ROWS_READ_FOR_EACH, _MOST) if now >= self._opens_at else 0
         numbers: list[int] = []
         while self._candidates and len(numbers) < min(most, allowed - self._picked):

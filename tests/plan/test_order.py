@@ -103,7 +103,7 @@ def test_row_that_may_sample_or_has_a_webhook_always_runs(fields):
 
 
 def test_head_start_is_a_small_share_of_a_long_reading_from_few_groups():
-    head_start, documents = HeadStart(now=0), list(range(400)) * 8
+    head_start, documents = HeadStart(), list(range(400)) * 8
     random.Random(0).shuffle(documents)
     for number, d in enumerate(documents):
         head_start.offer(Entry.of(number, parse_request({"prompt": f"{document(d)}{number}"})))

@@ -13,7 +13,7 @@ from blockq.protocol.result import Result
 
 
 def schedule(planned=True):
-    waiting = PlannedRows(now=0) if planned else StreamedRows()
+    waiting = PlannedRows() if planned else StreamedRows()
     return Schedule(waiting, lambda note, result: (note, result.text))
 
 
@@ -75,3 +75,11 @@ def test_full_queue_gets_no_more_and_is_asked_again_after_a_pause():
     each.add(item(1, "b"))
     each.queue_is_full = True
     assert each.take(now=1) == [] and each.pause(now=1) > 0
+
+
+def test_wait_for_a_model_to_load_does_not_count_as_reading():
+    with closing(schedule()) as each:
+        for number in range(256):
+            each.add(item(number, f"row {number}"))
+        assert each.take(now=60) == []
+        assert len(each.take(now=63)) == 2
