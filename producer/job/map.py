@@ -30,24 +30,22 @@ _Checked = Item[None] | Result
 
 
 def map_rows(
-    core: Core, rows: Iterable[TextOrFields], defaults: Mapping[str, Any], field: str = "prompt"
+    core: Core, rows: Iterable[TextOrFields], defaults: Mapping[str, Any]
 ) -> Generator[Result]:
-    """A row that is plain text fills `field`."""
     _check_defaults(defaults)
-    return _results(_job(core, rows), (_checked(row, defaults, field) for row in rows))
+    return _results(_job(core, rows), (_checked(row, defaults) for row in rows))
 
 
 def map_rows_async(
     core: Core,
     rows: Iterable[TextOrFields] | AsyncIterable[TextOrFields],
     defaults: Mapping[str, Any],
-    field: str = "prompt",
 ) -> AsyncGenerator[Result]:
     _check_defaults(defaults)
     if isinstance(rows, Sized) and not isinstance(rows, AsyncIterable):
-        return _results_async(_job(core, rows), (_checked(row, defaults, field) for row in rows))
+        return _results_async(_job(core, rows), (_checked(row, defaults) for row in rows))
     # A generator may belong to the event loop's thread, as a database's cursor does.
-    stream = (_checked(row, defaults, field) async for row in _each(rows))
+    stream = (_checked(row, defaults) async for row in _each(rows))
     return _results_async(_job(core, stream), stream)
 
 
@@ -121,11 +119,11 @@ def _check_defaults(defaults: Mapping[str, Any]) -> None:
             parse_request(inputs | {k: v for k, v in defaults.items() if applies(k, kind)})
 
 
-def _checked(row: TextOrFields, defaults: Mapping[str, Any], field: str) -> _Checked:
+def _checked(row: TextOrFields, defaults: Mapping[str, Any]) -> _Checked:
     fields = dict(defaults)
     try:
         if isinstance(row, str):
-            fields = over_defaults({field: row}, defaults)
+            fields = over_defaults({"prompt": row}, defaults)
         elif isinstance(row, Mapping):
             fields = over_defaults({k: v for k, v in row.items() if v is not None}, defaults)
         else:

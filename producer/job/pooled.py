@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import aclosing, closing
 from copy import copy
 from typing import Any
@@ -24,7 +24,7 @@ def pooled_values(
 ) -> list[Any]:
     """`field` is `embed`, for a list of vectors, or `document`, for a list of scores."""
     values = _Values(core, field, texts, fields)
-    with closing(map_rows(core, values.texts, fields, field)) as results:
+    with closing(map_rows(core, values.rows(), fields)) as results:
         for result in results:
             if values.take(result):
                 values.forget()
@@ -35,7 +35,7 @@ async def pooled_values_async(
     core: Core, field: str, texts: Iterable[str], fields: Mapping[str, Any]
 ) -> list[Any]:
     values = _Values(core, field, texts, fields)
-    async with aclosing(map_rows_async(core, values.texts, fields, field)) as results:
+    async with aclosing(map_rows_async(core, values.rows(), fields)) as results:
         async for result in results:
             if values.take(result):
                 await asyncio.to_thread(values.forget)
@@ -43,7 +43,7 @@ async def pooled_values_async(
 
 
 class _Values:
-    """Nobody else knows the ids, so results leave Redis once they are read."""
+    """Equal texts run once. Nobody else knows the ids, so results leave Redis once they are read."""
 
     def __init__(
         self, core: Core, field: str, texts: Iterable[str], fields: Mapping[str, Any]
@@ -53,27 +53,32 @@ class _Values:
         for name in {field, "id", "webhook"}.intersection(fields):
             raise bad_field(name, "is for one request; use `submit` or `map`")
         parse_request({field: "-", **fields})
-        self.texts = list(texts)
-        for index, text in enumerate(self.texts):
+        self._texts = list(texts)
+        for index, text in enumerate(self._texts):
             if not isinstance(text, str):
                 raise bad_field(field, f"must be text, and text {index} is {shown(text)}")
             if not text and field != "document":
                 raise bad_field(field, f"is empty in text {index}", Code.EMPTY_PROMPT)
         self._core, self._field = core, field
-        self._values: list[Any] = []
+        self._distinct = list(dict.fromkeys(self._texts))
+        self._values: list[Any] = []  # of the distinct texts
         self._spent: list[str] = []
         self._cut = 0
+
+    def rows(self) -> Iterator[dict[str, str]]:
+        """A stream: these texts share no KV, so a plan would only delay them."""
+        return ({self._field: text} for text in self._distinct)
 
     def take(self, result: Result) -> bool:
         """Returns whether it is time to `forget`."""
         if result.status != "done":
-            error = f"text {len(self._values)}: {result.error}"
+            index = self._texts.index(self._distinct[len(self._values)])
+            error = f"text {index}: {result.error}"
             raise RequestFailed(msgspec.structs.replace(result, error=error))
-        # Equal texts share one result, but the caller may change each vector.
-        self._values.append(copy(result.embedding) if self._field == "embed" else relevance(result))
+        self._values.append(result.embedding if self._field == "embed" else relevance(result))
         self._cut += bool(result.truncated)
         self._spent.append(result.id)
-        return len(self._spent) == BATCH_REQUESTS or len(self._values) == len(self.texts)
+        return len(self._spent) == BATCH_REQUESTS or len(self._values) == len(self._distinct)
 
     def forget(self) -> None:
         self._core.sender.forget(self._spent)
@@ -81,5 +86,8 @@ class _Values:
 
     def whole(self) -> list[Any]:
         if self._cut:
-            log.warning("%d of %d texts were cut to fit the model", self._cut, len(self.texts))
-        return self._values
+            log.warning("%d of %d texts were cut to fit the model", self._cut, len(self._distinct))
+        if len(self._distinct) == len(self._texts):
+            return self._values
+        by_text = dict(zip(self._distinct, self._values, strict=True))
+        return [copy(by_text[text]) for text in self._texts]  # the caller may change each vector

@@ -89,3 +89,15 @@ def test_map_raises_when_only_others_could_make_room(client, roles):
     client.submit("fits")
     with pytest.raises(QueueFull):
         list(client.map(["does not"]))
+
+
+def test_embed_makes_one_request_of_equal_texts_and_needs_no_plan(
+    client, echo_pipeline, monkeypatch
+):
+    """A plan would hold up the workers, and keep early vectors in Redis, for no better order."""
+    made, of = [], Outgoing.of
+    monkeypatch.setattr(Outgoing, "of", lambda fields: made.append(fields["embed"]) or of(fields))
+    monkeypatch.delattr(plan, "Order")
+    first, other, copy = client.embed(["a", "b", "a"])
+    assert made == ["a", "b"]
+    assert first == copy != other and first is not copy
