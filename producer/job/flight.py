@@ -26,8 +26,8 @@ class Flight:
     After an error, a call can be made again.
     """
 
-    def __init__(self, core: Core) -> None:
-        self.core = core
+    def __init__(self, core: Core, resumed: bool) -> None:
+        self.core, self._resumed = core, resumed
         self.full: QueueFull | None = None  # why the queue has refused requests, which now wait
         self._sender = core.sender
         self._open: dict[int, Ticket] = {}  # in the order in which they were added
@@ -47,6 +47,8 @@ class Flight:
 
     def advance(self, more_to_come: bool) -> list[tuple[int, Result]]:
         """Send what is new. Returns the results that have come."""
+        if self._resumed:
+            self._adopt()
         self._send()
         if not self._flushed and (self.full or not more_to_come):
             self._sender.flush()  # a static worker must not wait for a full batch
@@ -87,6 +89,15 @@ class Flight:
         with suppress(Unavailable, QueueFull):
             unsent.announce(self._sender.link, self._name, rows)
 
+    def _adopt(self) -> None:
+        """Those that the queue has from an earlier process count as sent.
+
+        It would refuse them if it is full, or if another release made other requests of their rows.
+        """
+        missing = {number: self._unsent[number] for number in self._missing(list(self._unsent))}
+        if len(missing) < len(self._unsent):
+            self._unsent, self._flushed = missing, False
+
     def _send(self) -> None:
         while self._unsent:
             batch = dict(islice(self._unsent.items(), _PROBING if self.full else None))
@@ -115,14 +126,14 @@ class Flight:
 
     def _missing(self, numbers: list[int]) -> list[int]:
         ids = [self._open[number].id for number in numbers]
-        missing = set(self._sender.locate(ids).missing if ids else ())
+        missing = set[str]()
+        for start in range(0, len(ids), BATCH_REQUESTS):
+            missing.update(self._sender.locate(ids[start : start + BATCH_REQUESTS]).missing)
         return [number for number in numbers if self._open[number].id in missing]
 
     def _recover(self) -> None:
         """Look for every request, and have those sent again that Redis lacks."""
-        sent, missing = self._sent(), []
-        for start in range(0, len(sent), BATCH_REQUESTS):
-            missing += self._missing(sent[start : start + BATCH_REQUESTS])
+        missing = self._missing(self._sent())
         for number in missing:
             if not (ticket := self._open[number]).lost():
                 self._land(number, ticket.wait())

@@ -35,6 +35,7 @@ class Job(Generic[NoteT, OutputT]):
         finish: Callable[[NoteT, Result], OutputT],
         *,
         planned: bool = True,
+        resumed: bool = False,
         total: int | None = None,
         on_send: Callable[[Iterable[Outgoing]], None] | None = None,
     ) -> None:
@@ -42,10 +43,12 @@ class Job(Generic[NoteT, OutputT]):
 
         Only rows that end can be `planned`. With their `total`, the queue's status counts those
         that are yet to be sent. `on_send` is told of all in flight, before new ones are sent.
+        In a `resumed` job, a request whose id the queue has is taken to be that request.
         """
         waiting = PlannedRows[NoteT]() if planned else StreamedRows[NoteT]()
         self.schedule = Schedule(waiting, finish)
         self._connect, self._total, self._on_send = connect, total, on_send
+        self._resumed = resumed
         self._flight: Flight | None = None
         self._cancelled = False
         self._turn_rows = self._turn_bytes = 0
@@ -130,7 +133,7 @@ class Job(Generic[NoteT, OutputT]):
         if not self._turn_rows:
             self._read_until = time.monotonic() + _READ_SECONDS
         if isinstance(row, Item):
-            self._flight = self._flight or Flight(self._connect())
+            self._flight = self._flight or Flight(self._connect(), self._resumed)
             self._turn_bytes += len(row.outgoing.packed)
         self.schedule.add(row)
         self._turn_rows += 1

@@ -1,7 +1,7 @@
 """Runs a batch as a Job whose journal is in Redis: each round saves its lines with the record.
 
-A row's id comes from its number. So after a crash, another runner simply sends the rows that have
-no line, and the queue runs none of them twice.
+A row's id comes from its number. So after a crash, another runner takes up the rows that have no
+line, and sends only those that the queue lacks.
 """
 
 import time
@@ -69,6 +69,7 @@ class BatchRun:
             else:
                 batch.enter("completed" if batch.status == "finalizing" else "expired")
         except ContentLost as error:
+            self.close()  # its rows have ended early, which would pass for their real end
             batch.errors = [problem("file_lost", str(error))]
             batch.enter("failed")
         return True
@@ -91,7 +92,10 @@ class _Work:
         self._items = self._rows.items()
         self._ready = deque[OutputLine]()
         self.job = Job[RowPart, OutputLine | None](
-            lambda: core, self._rows.finish, planned=not _ending(batch)
+            lambda: core,
+            self._rows.finish,
+            planned=not _ending(batch),
+            resumed=batch.finished + batch.in_flight > 0,
         )
         self.job.schedule.window = AHEAD
 

@@ -13,7 +13,8 @@ from blockq.protocol.request import parse_request
 from blockq.protocol.result import Result
 from tests.cli.shell import json_lines
 from tests.files.counting import engine as engine
-from tests.support.servers import eventually
+from tests.support.roles import Roles
+from tests.support.servers import RedisServer, eventually
 
 OUT, RESUME_FILE = Path("out.jsonl"), Path(".out.jsonl.blockq")
 RUN = ("run", "a.csv", "-o", OUT)
@@ -48,6 +49,21 @@ def test_stopped_run_repeats_no_row_even_one_finished_out_of_order(
     assert (texts() if to_file else [row["text"] for row in again.rows]) == prompts
     assert sorted(engine.prompts) == sorted(prompts)
     assert "41 kept from an earlier run" in again.err
+
+
+def test_next_run_frees_a_redis_that_is_full_of_its_results(start, tmp_path):
+    write("a", "b", "c")
+    with RedisServer(tmp_path / "redis") as server, closing(Roles(server.url, "default")) as roles:
+        run = start(*RUN, "--redis", server.url)
+        eventually(lambda: "still waiting" in run.err)
+        run.kill()
+        run.wait()
+        roles.aggregator()
+        roles.worker()
+        eventually(lambda: len(server.admin.keys("*:out:*")) == 3)
+        server.admin.config_set("maxmemory", 1)
+        assert start(*RUN, "--redis", server.url).wait(60) == 0
+        assert (texts(), server.admin.keys("*:out:*")) == (["a", "b", "c"], [])
 
 
 def test_killed_private_run_keeps_what_it_had_written(command, start):

@@ -3,20 +3,24 @@
 import codecs
 import json
 import time
+from contextlib import closing
 from itertools import groupby
 from pathlib import Path
 
 import pytest
 
 from blockq.producer.openai.calls import EMBEDDINGS
+from blockq.producer.runner import batch_rows
 from blockq.producer.runner.batch_run import BatchRun
 from blockq.producer.sdk.core import Core
+from blockq.producer.sdk.sender import Sender
 from blockq.store.batch_api.batches import Batch, Batches
 from blockq.store.batch_api.files import CHUNK_BYTES, File, Files
 from tests.http.services import CHAT, GatedEngine, jsonl, row
 from tests.http.test_samples import load
 from tests.plan.test_order import document
-from tests.support.servers import eventually
+from tests.support.roles import Roles
+from tests.support.servers import RedisServer, eventually
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 
@@ -140,3 +144,42 @@ def test_stored_batch_goes_on(core, link, roles, version, runs):
     assert [line["custom_id"] for line in written(link, batch.error_output)] == ["bad"]
     assert (batch.completed, batch.failed, len(engine.seen)) == (5, 1, runs)
     assert link.call("KEYS", link.keys["batch:*"]) == [link.keys["batch:record:batch_1"].encode()]
+
+
+def test_batch_whose_input_is_lost_ends_although_a_cancel_came_first(core, link):
+    create(link, jsonl([row("0", "a")]))
+    run, batches = BatchRun(core), Batches(link)
+    before_cancel = advance(core, lambda batch: batch.total)
+    link.call("DEL", Files(link).keys("file-1").content)
+    batches.cancel("batch_1")
+    run.advance(before_cancel)
+    run.advance(batches.get("batch_1"))
+    assert batches.get("batch_1").errors[0]["code"] == "file_lost"
+
+
+def test_rows_that_an_earlier_runner_sent_are_not_sent_again(core, link, roles, monkeypatch):
+    """Another release may make other requests of the same lines."""
+    roles.aggregator()
+    create(link, jsonl([row(str(n), f"row {n}") for n in range(3)]))
+    with monkeypatch.context() as earlier:
+        earlier.setattr(batch_rows, "DEFAULT_TTL", 1234)
+        earlier.setattr(Sender, "flush", lambda _: None)  # it was killed before that
+        advance(core, lambda batch: batch.in_flight)
+    roles.worker(batching="static", alias="any")
+    batch = advance(core)
+    assert [text(line) for line in written(link, batch.output)] == ["row 0", "row 1", "row 2"]
+
+
+def test_next_runner_collects_finished_rows_from_a_full_redis(tmp_path):
+    with (
+        RedisServer(tmp_path) as own_redis,
+        closing(Core(own_redis.url, "default")) as core,
+        closing(Roles(own_redis.url, "default")) as roles,
+    ):
+        create(core.link, jsonl([row(str(n), "a") for n in range(3)]))
+        advance(core, lambda batch: batch.in_flight)
+        roles.aggregator()
+        roles.worker(GatedEngine())
+        eventually(lambda: all(core.sender.results([f"batch_1-{n}" for n in (1, 2, 3)])))
+        own_redis.admin.config_set("maxmemory", 1)
+        assert advance(core).completed == 3

@@ -92,11 +92,18 @@ class TableRun:
     def _attempt(self, report: Callable[[Tally], None]) -> bool:
         """False if the catalog turns out to have been wrong. Its rows then stay in the queue."""
         assumed, confirmed = self._backend.catalog(), False
-        resuming = not self._journal.is_empty() or bool(self._journal.in_flight())
+        left_in_queue = bool(self._journal.in_flight())
+        resuming = left_in_queue or not self._journal.is_empty()
         self._resume(assumed)
         on_send = self._in_flight.note if self._in_flight else None
         rows, self._unstored = map(self._item, self._rows), []
-        self._job = job = Job(self._connect, self._finish, total=self._rows.count, on_send=on_send)
+        self._job = job = Job(
+            self._connect,
+            self._finish,
+            resumed=left_in_queue,
+            total=self._rows.count,
+            on_send=on_send,
+        )
         with closing(job):
             while not job.done:
                 job.read(rows)
