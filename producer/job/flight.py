@@ -10,8 +10,7 @@ from blockq.producer.sdk.sender import BATCH_REQUESTS, Outgoing
 from blockq.producer.sdk.ticket import Ticket
 from blockq.protocol.errors import Code, InvalidRequest, QueueFull, Unavailable
 from blockq.protocol.result import Result
-from blockq.store.queue import unsent
-from blockq.store.queue.roster import process_name
+from blockq.store.queue import roster
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +33,7 @@ class Flight:
         self._unsent: dict[int, Outgoing] = {}
         self._landed: list[tuple[int, Result]] = []
         self._flushed = True
-        self._name, self._announce_at = process_name(), 0.0
+        self._name, self._announce_at = roster.process_name(), 0.0
         self._check_at = time.monotonic() + _CHECK_SECONDS
 
     @property
@@ -87,7 +86,7 @@ class Flight:
     def _tell(self, rows: int) -> None:
         self._announce_at = time.monotonic() + _ANNOUNCE_SECONDS if rows else 0.0
         with suppress(Unavailable, QueueFull):
-            unsent.announce(self._sender.link, self._name, rows)
+            roster.announce(self._sender.link, self._name, rows)
 
     def _adopt(self) -> None:
         """Those that the queue has from an earlier process count as sent.

@@ -8,7 +8,7 @@ from blockq.producer.job.job import Job
 from blockq.producer.job.plan import Item
 from blockq.producer.sdk.core import Core
 from blockq.producer.sdk.sender import Outgoing
-from blockq.store.queue.unsent import announced
+from blockq.store.queue.roster import announced
 from tests.plan.test_order import document
 from tests.queue.test_order import Recorder
 from tests.support.servers import eventually

@@ -15,7 +15,6 @@ from blockq.producer.job.table.journal import Journal
 from blockq.producer.job.table.run import TableRun, Tally
 from blockq.producer.sdk.core import Core
 from blockq.producer.tables.frames import Added, Frame, as_frame
-from blockq.producer.tables.prompts.columns import Wording
 from blockq.producer.tables.prompts.fields import PROMPT_COLUMNS, plain_name
 from blockq.producer.tables.prompts.rows import Finished, Recipe, Rows
 from blockq.producer.tables.read.records import Record
@@ -117,8 +116,7 @@ def _rows(frame: Frame, options: TableOptions, backend: Backend, models: Collect
         data=[options.data] if isinstance(options.data, str) else list(options.data),
         fields=[options.fields] if isinstance(options.fields, str) else list(options.fields),
         limit=options.limit,
-        wording=Wording(flags=False),
-        keep_columns=False,
+        in_memory=True,
         models=models,
         can_chat=partial(can_chat, backend),
     )
