@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from blockq.producer.job import job
 from blockq.producer.openai.calls import EMBEDDINGS
 from blockq.producer.runner import batch_rows
 from blockq.producer.runner.batch_run import BatchRun
@@ -68,7 +69,8 @@ def text(line):
 
 
 @pytest.mark.parametrize("anew", [False, True])
-def test_batch_runs_by_document_and_is_written_in_input_order(core, link, roles, anew):
+def test_batch_runs_by_document_and_is_written_in_input_order(core, link, roles, anew, monkeypatch):
+    monkeypatch.setattr(job, "_READ_SECONDS", 60)  # one round plans it, however slow the machine
     roles.aggregator()
     roles.worker(engine := GatedEngine())
     texts = [f"{document(n % 60) * 12} é{n}" for n in range(300)]  # some lie across two chunks
