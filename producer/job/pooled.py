@@ -43,7 +43,7 @@ async def pooled_values_async(
 
 
 class _Values:
-    """Equal texts run once. Nobody else knows the ids, so results leave Redis once they are read."""
+    """Equal texts run once. Nobody else knows the ids, so results leave Redis once read."""
 
     def __init__(
         self, core: Core, field: str, texts: Iterable[str], fields: Mapping[str, Any]
