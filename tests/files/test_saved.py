@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from blockq.producer.tables.read.inputs import Input
+from blockq.producer.tables.read.source import Source
 from blockq.protocol.errors import SetupError
 from blockq.settings.commands import InputSettings
 
@@ -44,6 +45,14 @@ def test_file_that_is_overwritten_stops_the_run_before_any_new_row(tmp_path, nam
         with pytest.raises(SetupError, match="has changed during the run"):
             seen.update(rows)
     assert seen == {"old"}
+
+
+def test_file_that_is_overwritten_is_not_read_at_one_go_as_a_workbook_is(tmp_path):
+    (path := tmp_path / "a.xlsx").write_bytes(b"old")
+    with Source(str(path)) as source, source.binary() as file:
+        path.write_bytes(b"newer")
+        with pytest.raises(SetupError, match="has changed during the run"):
+            file.read()
 
 
 def test_file_that_is_replaced_is_read_to_its_old_end_and_not_again(tmp_path):

@@ -37,13 +37,6 @@ _WILD_TEMPERATURE = 5  # above this a model writes noise, so it is the weather's
 _COUNTING = 5  # an `n` that counts up for this many rows is the row's number
 
 
-@dataclass(frozen=True, slots=True)
-class Wording:
-    """How the user gives an option: as a flag, or as an argument in Python."""
-
-    flags: bool = True
-
-
 @dataclass(slots=True)
 class _Evidence:
     """What the values of a column that is named like a field say about it."""

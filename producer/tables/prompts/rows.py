@@ -12,7 +12,7 @@ from blockq.producer.openai.calls import EMBEDDINGS, Call
 from blockq.producer.sdk.image_files import with_image_data
 from blockq.producer.tables.cells import cell_text, to_json
 from blockq.producer.tables.prompts import chats
-from blockq.producer.tables.prompts.columns import COLUMNS, Columns, Wording
+from blockq.producer.tables.prompts.columns import COLUMNS, Columns
 from blockq.producer.tables.prompts.fields import (
     PROMPT_COLUMNS,
     check_fields,
@@ -74,8 +74,6 @@ class Recipe:
     data: Collection[str] = ()
     fields: Collection[str] = ()
     limit: int | None = None
-    wording: Wording = field(default_factory=Wording)
-    keep_columns: bool = True
     in_memory: bool = False  # a caller in Python holds the table, and has no need of its columns
     embeds_prompts: bool = False  # for an output that can hold no text
     models: Collection[str] = ()  # the names that are served
@@ -88,7 +86,7 @@ class Recipe:
 
     def option(self, name: str, value: str | None = None) -> str:
         """As the user gives it: as a flag, or as an argument in Python."""
-        if self.in_memory or not self.keep_columns:
+        if self.in_memory:
             return f"{name}=" if value is None else f"{name}=[{value!r}]"
         if value is None:
             return flag(name)
@@ -240,7 +238,7 @@ class Rows:
         problem, kind = record.problem, self.columns.kind(record)
         for column, value in record.values.items():
             try:
-                if self._recipe.keep_columns and not self._recipe.in_memory:
+                if not self._recipe.in_memory:
                     _keep(row, column, value)
                 if (name := self.columns.field(column)) and applies(name, kind):
                     if name in fields:
