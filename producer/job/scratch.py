@@ -7,7 +7,8 @@ from typing import Any
 
 from blockq.protocol.errors import SetupError
 
-_SETTINGS = "PRAGMA journal_mode = OFF; PRAGMA temp_store = FILE; PRAGMA cache_size = -16384;"
+# A small cache, in KiB: a runner has a few of these open for each of its batches.
+_SETTINGS = "PRAGMA journal_mode = OFF; PRAGMA temp_store = FILE; PRAGMA cache_size = -2048;"
 
 
 class Scratch:

@@ -19,7 +19,7 @@ from blockq.store.batch_api.batches import Batches
 log = logging.getLogger(__name__)
 
 _THREADS = 4
-_MOST_HELD = 64  # each keeps rows in memory, and a file open
+_MOST_HELD = 64  # each keeps its rows in flight in memory, and the others in temporary files
 _LOOK_SECONDS = 0.2
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5  # between the rounds of a batch that waits for workers
 # Where more batches wait than can be held, one gives up its lease after so many seconds. Its next

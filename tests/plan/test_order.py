@@ -1,6 +1,9 @@
 import random
-from contextlib import closing
+import resource
+import sys
+from contextlib import ExitStack, closing
 from itertools import groupby
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -128,3 +131,18 @@ def test_work_of_planning_grows_in_step_with_the_rows(copies):
         return len(hundreds)
 
     assert instructions(1600) < 5 * instructions(400)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_plans_of_many_batches_take_little_memory():
+    def resident_bytes():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+
+    with ExitStack() as stack:
+        before = resident_bytes()
+        for _ in range(16):
+            order = stack.enter_context(closing(Order()))
+            for number in range(1500):
+                order.add(Entry("1", b"", "", number), bytes(8 << 10))
+            order.sort()
+        assert resident_bytes() - before < 16 * (6 << 20)
