@@ -131,10 +131,9 @@ class BatchRows:
             return [self._answer(line.row, row, [refusal])]
         row = row._replace(call=call, first=requests[0].request)
         # The texts of one row are no copies, so that they finish close together.
+        named = len(requests) > 1
         return [
-            Item(
-                RowPart(line.row, place, None if place else row), outgoing, named=len(requests) > 1
-            )
+            Item(RowPart(line.row, place, None if place else row), outgoing, named)
             for place, outgoing in enumerate(requests)
         ]
 
@@ -156,7 +155,6 @@ class BatchRows:
         fields = batch_line(row.custom_id, results, row.call, model)
         # An id that was cut from a text may end in half a surrogate pair, which only `json` writes.
         content = json_line(fields | {"custom_id": msgspec.Raw(json.dumps(row.custom_id))})
-        self.unsaved[number] = Answer(
-            line := OutputLine(number, failed, content), row, results, model
-        )
+        line = OutputLine(number, failed, content)
+        self.unsaved[number] = Answer(line, row, results, model)
         return line

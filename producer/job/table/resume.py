@@ -1,7 +1,5 @@
 """Which rows an earlier run has answered, and under which id the others go into the queue."""
 
-from typing import NamedTuple
-
 import msgspec
 
 from blockq.producer.job.table.content import DELIVERY, RowContent
@@ -11,16 +9,11 @@ from blockq.protocol import codec
 from blockq.protocol.result import Result
 
 
-class Lookup(NamedTuple):
-    key: str  # in the journal
-    request_id: str
-    earlier: Result | None
+def look_up(journal: Journal, content: RowContent, identity: str) -> tuple[str, str, Result | None]:
+    """The row's key in the journal, its id in the queue, and any earlier answer that holds.
 
-
-def look_up(journal: Journal, content: RowContent, identity: str) -> Lookup:
-    """Call once for each row, in the file's order.
-
-    `identity` is that of the weights that would answer the row, if they are known.
+    Call once for each row, in the file's order. `identity` is that of the weights that would
+    answer the row, if they are known.
     """
 
     def same_weights(stored: Stored) -> bool:
@@ -41,7 +34,7 @@ def look_up(journal: Journal, content: RowContent, identity: str) -> Lookup:
         delivery.append(spent)
     request_id = f"row-{codec.digest(msgspec.json.encode(delivery))}"
     results = (judged(request, each.result) for each in reversed(usable) if same_weights(each))
-    return Lookup(key, request_id, next((r for r in results if r.status == "done"), None))
+    return key, request_id, next((r for r in results if r.status == "done"), None)
 
 
 def _holds(result: Result, limit: int, new_limit: int) -> bool:
