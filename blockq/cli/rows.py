@@ -8,7 +8,7 @@ from typing import Any
 from blockq.cli.backends import Private
 from blockq.cli.commands.requests import chat_settings
 from blockq.cli.parser import Arguments
-from blockq.producer.job.table.backend import Backend, can_chat
+from blockq.producer.job.table.backend import RunBackend, can_chat
 from blockq.producer.tables.prompts.rows import Recipe, Rows
 from blockq.producer.tables.read.headers import split_names
 from blockq.producer.tables.read.inputs import Input, Origin
@@ -23,7 +23,7 @@ def open_rows(
     origin: Origin,
     arguments: Arguments,
     defaults: Mapping[str, Any],
-    backend: Backend | None = None,
+    backend: RunBackend | None = None,
 ) -> Iterator[Rows]:
     """`origin` is as for `Input`."""
     with Input(origin, arguments.read(InputSettings)) as table:
@@ -34,7 +34,7 @@ def read_rows(
     table: Input,
     arguments: Arguments,
     defaults: Mapping[str, Any],
-    backend: Backend | None,
+    backend: RunBackend | None,
     template: str | None = None,
     limit: int | None = None,
 ) -> Rows:

@@ -93,6 +93,8 @@ class Job(Generic[NoteT, OutputT]):
         if flight is None:
             return
         flight.core.watcher.guard()
+        if not schedule.waiting.planned:  # its rows may never end, so `close` must end it
+            flight.core.watcher.check_open()
         rows = schedule.take(time.monotonic())
         for row in rows:
             flight.add(row.number, row.outgoing)

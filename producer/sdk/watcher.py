@@ -88,6 +88,10 @@ class Watcher:
             self._rouse()
         return watch
 
+    def check_open(self) -> None:
+        if self._closed.is_set():
+            raise BlockqError("the client is closed")
+
     def close(self) -> None:
         self._closed.set()
 
@@ -128,8 +132,7 @@ class Watcher:
 
     def _serve(self, watches: list[Watch], block_ms: int) -> None:
         def attempt() -> None:
-            if self._closed.is_set():
-                raise BlockqError("the client is closed")
+            self.check_open()
             self.guard()
             _tell(self._read([watch for watch in watches if not watch.over], block_ms))
             _tell(self._check([watch for watch in watches if not watch.over]))

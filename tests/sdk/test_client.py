@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from blockq import AsyncClient, Client, InvalidRequest, QueueFull, RequestFailed, Unavailable
-from blockq.protocol.errors import SetupError
+from blockq.protocol.errors import BlockqError, SetupError
 from tests.support.servers import eventually, free_port
 
 
@@ -62,6 +62,15 @@ def test_map_reads_only_so_far_ahead_and_cancels_what_is_abandoned(client, link,
     results.close()
     assert next(numbers) <= 6000 + 4096
     assert link.call("HLEN", link.keys["records"]) == link.call("XLEN", link.keys["in"]) == 0
+
+
+def test_closing_the_client_ends_a_map_that_waits(client, link):
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(list, client.map(iter(["never answered"])))
+        eventually(lambda: link.call("XLEN", link.keys["in"]))
+        client.close()
+        with pytest.raises(BlockqError, match="closed"):
+            waiting.result(timeout=60)
 
 
 def test_map_waits_for_room_in_a_full_queue(client, roles):

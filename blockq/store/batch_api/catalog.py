@@ -26,7 +26,7 @@ class FileKeys(NamedTuple):
     readers: Key  # the batches that still need the content
 
 
-class _Command(NamedTuple):
+class _RedisCall(NamedTuple):
     name: str
     key: Key
     arguments: list[Any]
@@ -35,9 +35,9 @@ class _Command(NamedTuple):
 @script
 def _transact(
     link: Link,
-    check: _Command,
+    check: _RedisCall,
     expected: int,
-    commands: list[_Command],
+    commands: list[_RedisCall],
     files: Sequence[FileKeys],
     even_when_full: bool,
 ) -> bool:
@@ -105,7 +105,7 @@ def transact(
     even_when_full: bool = False,
 ) -> bool:
     """Run commands of one key each, all or none, and then settle the lifetime of some files."""
-    first, *rest = (_Command(name, key, more) for name, key, *more in (check, *commands))
+    first, *rest = (_RedisCall(name, key, more) for name, key, *more in (check, *commands))
     return _transact(link, first, expected, rest, file_keys, even_when_full)
 
 

@@ -12,7 +12,7 @@ from blockq.protocol.request import Request
 from blockq.store.queue.models import read_catalog
 
 
-class Backend(Protocol):
+class RunBackend(Protocol):
     outlives_run: bool  # whether rows go on when the run has gone
     precision: str  # the settings that change the answers of the same weights
 
@@ -70,7 +70,7 @@ class QueueBackend:
         return {name: codec.digest(text.encode()) for name, text in texts.items()}
 
 
-def route_of(backend: Backend, request: Request) -> Route:
+def route_of(backend: RunBackend, request: Request) -> Route:
     """Where there is none, it says nothing, and the queue gives the row its error."""
     try:
         return backend.catalog().route(request)
@@ -78,6 +78,6 @@ def route_of(backend: Backend, request: Request) -> Route:
         return Route(DEFAULT_PARTITION, "", None)
 
 
-def can_chat(backend: Backend, model: str | None) -> bool:
+def can_chat(backend: RunBackend, model: str | None) -> bool:
     """Most models can, so that is the guess until a worker has said."""
     return route_of(backend, Request(prompt="", model=model)).chat is not False

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from blockq.producer.job.table.backend import Backend, QueueBackend, can_chat
+from blockq.producer.job.table.backend import QueueBackend, RunBackend, can_chat
 from blockq.producer.job.table.journal import Journal
 from blockq.producer.job.table.run import TableRun, Tally
 from blockq.producer.sdk.core import Core
@@ -107,7 +107,9 @@ def _check(frame: Frame, options: TableOptions) -> None:
         raise SetupError(f"limit= must be at least 0, not {options.limit}")
 
 
-def _rows(frame: Frame, options: TableOptions, backend: Backend, models: Collection[str]) -> Rows:
+def _rows(
+    frame: Frame, options: TableOptions, backend: RunBackend, models: Collection[str]
+) -> Rows:
     recipe = Recipe(
         template=text_or_file("template=", options.template),
         image=options.image,

@@ -10,7 +10,7 @@ import msgspec
 
 from blockq.producer.job.job import Job
 from blockq.producer.job.plan import Item
-from blockq.producer.job.table.backend import Backend, route_of
+from blockq.producer.job.table.backend import RunBackend, route_of
 from blockq.producer.job.table.content import RowContent
 from blockq.producer.job.table.in_flight import InFlight
 from blockq.producer.job.table.journal import Journal, Stored
@@ -63,7 +63,7 @@ class TableRun:
         rows: Rows,
         deliver: Callable[[Finished, str], None],
         journal: Journal,
-        backend: Backend,
+        backend: RunBackend,
         refusal: SetupError | None = None,
     ) -> None:
         self.tally = Tally()
