@@ -33,11 +33,10 @@ from blockq.worker.scheduling.line import Line
 
 _DIMENSIONS = 384
 _WORD = re.compile(r"\s*\S+|\s+")
-# An echo has no tokens to choose from. Of the fields that ask for more than a text, it takes three.
+# An echo has no tokens to choose from. Of the fields that ask for more than a text, it takes these.
+_TAKEN = ("n", "metadata", "reasoning_effort", "tool_choice")
 _NEED_A_MODEL = [
-    name
-    for name, field in FIELDS.items()
-    if (field.adds or field.prolongs) and name not in ("n", "metadata", "reasoning_effort")
+    name for name, field in FIELDS.items() if (field.adds or field.prolongs) and name not in _TAKEN
 ] + ["logit_bias", "continue_final_message"]
 _PROMPT_NAMES = (None, "", "query", "document")  # which every model takes
 
