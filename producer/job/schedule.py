@@ -1,5 +1,6 @@
 """A job's decisions: when to read, what to send, and what to give back. It knows no Redis."""
 
+import logging
 import pickle
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -10,6 +11,8 @@ from blockq.producer.job.plan import Departure, Item, NoteT, PlannedRows, Stream
 from blockq.producer.job.scratch import Scratch
 from blockq.producer.sdk.sender import BATCH_REQUESTS
 from blockq.protocol.result import Result
+
+log = logging.getLogger(__name__)
 
 OutputT = TypeVar("OutputT")
 
@@ -77,6 +80,8 @@ class Schedule(Generic[NoteT, OutputT]):
     def end_input(self) -> None:
         self.waiting.end_input()
         self.all_read = True
+        if self._originals:
+            log.info("the plan is made; %d rows have finished meanwhile", len(self._originals))
 
     def take(self, now: float) -> list[Departure]:
         """The rows to send now."""

@@ -55,8 +55,9 @@ def test_results_of_a_shuffled_job_come_in_input_order(client, echo_pipeline):
 
 
 def test_workers_start_while_rows_are_still_added(
-    redis_url, queue, link, echo_pipeline, monkeypatch
+    redis_url, queue, link, echo_pipeline, monkeypatch, caplog
 ):
+    caplog.set_level("INFO", "blockq")
     monkeypatch.setattr(plan, "_AFTER_SECONDS", 0)
     core, results = Core(redis_url, queue), []
     job = Job(lambda: core, lambda *finished: results.append(finished), total=600)
@@ -65,6 +66,7 @@ def test_workers_start_while_rows_are_still_added(
     eventually(lambda: job.advance() or results)
     assert 590 < announced(link) < 600
     job.read(iter(()))
+    assert f"the plan is made; {len(results)} rows have finished" in caplog.text
     eventually(lambda: job.advance() or job.all_finished)
     job.close()
     assert sorted((n, r.text) for n, r in results) == [(n, f"row {n % 100}") for n in range(512)]
