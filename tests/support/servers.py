@@ -1,9 +1,13 @@
 """Real Redis servers for tests, on loopback."""
 
+import os
+import random
 import signal
 import socket
 import subprocess
 import time
+from contextlib import suppress
+from itertools import cycle, islice
 
 import redis
 from redis.backoff import NoBackoff
@@ -11,11 +15,19 @@ from redis.retry import Retry
 
 from tests.support.programs import require
 
+# Below the ports that the system hands out, which another process could get before our server binds
+# it. Each of pytest's processes has its own range, in its own order.
+_RANGE = 1000
+_FIRST = 12_000 + _RANGE * (int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 20)
+_PORTS = cycle(random.Random().sample(range(_FIRST, _FIRST + _RANGE), _RANGE))
+
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    for port in islice(_PORTS, _RANGE):
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise OSError(f"the {_RANGE} ports from {_FIRST} on are all in use")
 
 
 def eventually(condition, seconds=60):
