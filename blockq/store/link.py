@@ -92,6 +92,11 @@ class Link:
         """Raises unless the server that holds the queue answers."""
         self.call("EXISTS", self.keys["meta"])
 
+    def now_ms(self) -> int:
+        """By the server's clock, which is the one that scripts put into leases and schedules."""
+        seconds, microseconds = self.call("TIME")
+        return int(seconds) * 1000 + int(microseconds) // 1000
+
     def retry_until_back(
         self,
         action: Callable[[], T],

@@ -60,11 +60,12 @@ def add(link: Link, webhook: Webhook, delay: float = 0, entry: str = "") -> None
 
 def due_counts(link: Link) -> dict[str, int]:
     """For each host, how many webhooks could be taken now."""
-    members, (seconds, microseconds) = link.pipeline([("SMEMBERS", link.keys[_HOSTS]), ("TIME",)])
-    hosts = [host.decode() for host in members]
-    now_ms = int(seconds) * 1000 + int(microseconds) // 1000
+    hosts = [host.decode() for host in link.call("SMEMBERS", link.keys[_HOSTS])]
+    if not hosts:
+        return {}
+    now_ms = link.now_ms()
     counting = [("ZCOUNT", _of(link, host).due, "-inf", now_ms) for host in hosts]
-    return dict(zip(hosts, link.pipeline(counting), strict=True)) if hosts else {}
+    return dict(zip(hosts, link.pipeline(counting), strict=True))
 
 
 def take(link: Link, host: str) -> Webhook | None:

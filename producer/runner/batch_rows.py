@@ -82,7 +82,7 @@ class BatchRows:
 
     def __init__(self, link: Link, batch: Batch) -> None:
         self.unsaved: dict[int, Answer] = {}  # by row
-        self._link, self._batch = link, batch
+        self._link = link
         self._partial: dict[int, dict[int, Result]] = {}  # by row, and by place in it
         self._rows: dict[int, _ParsedLine] = {}  # of those, once their first request has finished
         self.begin_round(batch, None)
@@ -92,7 +92,7 @@ class BatchRows:
         self._batch, self._ending = batch, ending
         self._catalog: Catalog | None = None
 
-    def items(self) -> Iterator[Item[RowPart] | OutputLine | None]:
+    def items(self) -> Iterator[Item[RowPart] | OutputLine]:
         batch = self._batch
         lines = islice(read_lines(Files(self._link), batch), batch.rows_in_files, None)
         held_count = batch.finished - batch.rows_in_files

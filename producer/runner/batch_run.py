@@ -38,8 +38,8 @@ class BatchRun:
         before, status, written = msgspec.json.encode(batch), batch.status, Written()
         try:
             busy = self._round(batch, written)
-            saved = msgspec.json.encode(batch) == before and not written.lines
-            saved = saved or self._batches.save(batch, written)
+            unchanged = msgspec.json.encode(batch) == before and not written.lines
+            saved = unchanged or self._batches.save(batch, written)
         except BaseException:
             self.close()
             raise

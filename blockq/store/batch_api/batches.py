@@ -24,6 +24,7 @@ BatchStatus = Literal[
 ]
 
 BATCH_PREFIX = "batch_"
+ACTIVE = "batches:active"  # the key of the unfinished ones, scored by when they were last held
 
 
 class Output(msgspec.Struct):
@@ -116,7 +117,7 @@ class Batches:
         self._link = link
         self._files = Files(link)
         self._all = link.keys["batches:all"]
-        self._active = link.keys["batches:active"]  # scored by their last turn
+        self._active = link.keys[ACTIVE]
 
     def create(self, batch: Batch) -> bool:
         """False if the input file has just been deleted."""

@@ -22,7 +22,7 @@ def migrated_batch(link: Link, key: str, record: bytes) -> bytes:
     batch |= {"format": BATCH_FORMAT, "in_flight": sent - with_line}
     batch |= {"completed": with_line - failed, "failed": failed}
     record = msgspec.json.encode(batch)
-    plan = link.keys[f"batch:order:{batch['id']}"]  # of format 2; a runner now makes its own
+    plan = link.keys[f"batch:order:{batch['id']}"]  # of format 2; a runner makes its own
     commands = [("UNLINK", plan), ("HSET", key, "record", record)]
     catalog.transact(link, ("HGET", key, "revision"), batch["revision"], commands, (), True)
     return record

@@ -73,9 +73,8 @@ def tokenizer_is_loaded(link: Link, partition: str) -> bool:
 
 def _since(link: Link, register: str, ago_ms: int = 0) -> list[str]:
     """The names whose time there is no further back than that, by Redis's clock."""
-    seconds, microseconds = link.call("TIME")
-    now_ms = int(seconds) * 1000 + int(microseconds) // 1000
-    return sorted(map(bytes.decode, link.call("ZRANGEBYSCORE", register, now_ms - ago_ms, "+inf")))
+    since_ms = link.now_ms() - ago_ms
+    return sorted(map(bytes.decode, link.call("ZRANGEBYSCORE", register, since_ms, "+inf")))
 
 
 @script
