@@ -5,7 +5,8 @@ import re
 import signal
 import subprocess
 import sys
-from contextlib import closing
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
 from types import SimpleNamespace
 
 import pytest
@@ -18,6 +19,7 @@ from tests.monitor.states import await_sealed, bury, frozen, full_disk, survive_
 from tests.support.programs import require
 from tests.support.roles import Roles
 from tests.support.servers import RedisServer, eventually
+from tests.upstream.mock_server import MockServer
 
 MARKUP = "<img src=x onerror=alert(1)><i>`&amp;"
 LAPTOP = {"width": 1024, "height": 768}
@@ -107,6 +109,22 @@ def test_prompt_box_streams_fails_in_words_and_stops(visit, services, roles, lin
     expect(page.locator("#timing")).to_contain_text("max_tokens")
 
 
+def test_prompt_box_says_why_it_waits_for_a_failing_upstream(visit, services, roles):
+    roles.aggregator()
+    with ExitStack() as cleanup:
+        (server := MockServer()).start()
+        cleanup.callback(server.stop)
+        with ThreadPoolExecutor() as pool:  # the browser's event loop has this thread
+            pool.submit(roles.worker, upstream=server.url, model="m").result()
+        server.script = lambda exchange: exchange.reply(500, {})
+        page = visit(services.gateway())
+        page.fill("#prompt", "hello")
+        page.click("#send")
+        expect(page.locator("#timing")).to_contain_text(re.compile("Waiting for.*paused.*500"))
+        server.script = lambda exchange: False
+        expect(page.locator("#timing")).to_contain_text("tokens in")
+
+
 def test_double_click_sends_or_stops_once_and_the_answer_is_followed(visit, services, roles):
     roles.aggregator()
     roles.worker(engine := GatedEngine())
@@ -155,7 +173,10 @@ def test_long_names_can_be_read_and_retry_is_in_view_and_keeps_the_focus(
     expect(page.locator("#tenants")).to_contain_text(tenant)
     expect(page.locator("#batches")).to_contain_text(tenant)
     cut = "all => all.filter(e => e.scrollWidth > e.clientWidth).map(e => e.outerHTML)"
-    assert page.locator("html, .scrolls, .wrapped").evaluate_all(cut) == []
+    for width in (1400, 1100, 920, 1024):
+        page.set_viewport_size({"width": width, "height": 768})
+        parts = page.locator("html, .scrolls, .wrapped")
+        eventually(lambda parts=parts: parts.evaluate_all(cut) == [])
 
     _, second, third = (button.get_attribute("value") for button in buttons.all())
     buttons.first.dblclick(delay=50)
@@ -169,6 +190,7 @@ def test_long_names_can_be_read_and_retry_is_in_view_and_keeps_the_focus(
     link.call("HDEL", link.keys["dead"], second)
     expect(buttons).to_have_count(1)
     expect(buttons).to_be_focused()
+    expect(page.locator("#retried")).to_be_empty()
 
 
 def test_large_batch_stays_in_sight_and_misses_its_job_runner(visit, services, roles):
@@ -295,11 +317,13 @@ def test_page_says_when_up_or_its_gateway_is_frozen(visit, tmp_path):
             os.kill(gateway := child(up.pid, "blockq serve"), signal.SIGSTOP)
             # Sooner than the 20 seconds after which the page gives up a call.
             expect(problems).to_contain_text("resume or restart blockq up", timeout=15_000)
+            expect(health).to_have_text("Waiting")  # it may only be busy
             os.kill(gateway, signal.SIGCONT)
             expect(health).to_have_text("Healthy")
         finally:
             up.terminate()
         expect(problems).to_contain_text("cannot be reached: start blockq up")
+        expect(health).to_have_text("Unreachable")
 
 
 def test_page_shows_each_model_and_asks_the_chosen_one(visit, services, roles, echo_pipeline):

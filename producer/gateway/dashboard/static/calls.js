@@ -13,12 +13,15 @@ export async function call(path, body, signal = AbortSignal.timeout(20_000)) {
 
 export const json = async (path, body) => (await call(path, body)).json();
 
-export const SILENT = "The gateway or its Redis does not answer, so it is frozen, overloaded or cut off: resume or restart `blockq up`, or `blockq serve` and Redis.";
+export const SILENT = "The gateway or its Redis is slow to answer, so it is busy, frozen or cut off. If this lasts, resume or restart `blockq up`, or `blockq serve` and Redis.";
 const GONE = "The gateway cannot be reached: start `blockq up` or `blockq serve`.";
 
+export const isLate = (error) => error.name === "TimeoutError";
+export const isGone = (error) => error instanceof TypeError; // how fetch says that no connection was made
+
 export function reason(error) {
-  if (error.name === "TimeoutError") return SILENT;
-  return error instanceof TypeError ? GONE : error.message;
+  if (isLate(error)) return SILENT;
+  return isGone(error) ? GONE : error.message;
 }
 
 export async function* events(response) {

@@ -1,7 +1,7 @@
 // Dead letters, each with a button that sends it again.
 
 import { json, reason } from "./calls.js";
-import { byId, el, isSecondClick, show, table, wrapped } from "./dom.js";
+import { byId, el, isSecondClick, notify, prose, show, table, wrapped } from "./dom.js";
 import { duration, whole } from "./words.js";
 
 const REREAD_SECONDS = 10; // they hold whole prompts, so they are not read at every refresh
@@ -22,7 +22,7 @@ export async function showDeadLetters({ dead_letters: count, time }) {
     clicked.clear();
     show("dead", ...list(letters, count, time));
   } catch (error) {
-    show("dead", el("p", "empty", `They cannot be read. ${reason(error)}`));
+    show("dead", el("p", "empty", ...prose(`They cannot be read. ${reason(error)}`)));
     read.count = -1;
   } finally {
     reading = false;
@@ -37,7 +37,7 @@ function list(letters, count, time) {
     wrapped(prompt),
     Object.assign(el("button", "", "Retry"), { value: id }),
   ]);
-  const parts = [table(["Request", "Tenant", "Accepted", "Prompt", ""], rows, count ? "None of this tenant." : "None.")];
+  const parts = [table(["Request", "Tenant", "Accepted", "Prompt", ""], rows, "None.")];
   if (count > rows.length) {
     parts.push(el("p", "muted", `${whole(count - rows.length)} more: see `, el("code", "", "blockq dead list")));
   }
@@ -52,9 +52,9 @@ byId("dead").onclick = async (event) => {
   button.ariaDisabled = "true"; // with `disabled`, it would lose the focus
   try {
     const { retried } = await json("dashboard/retry", { id });
-    show("retried", retried ? "Sent again." : "Not sent: it is gone, or its id is in use again.");
+    notify("retried", retried ? "Sent again." : "Not sent: it is gone, or its id is in use again.");
   } catch (error) {
-    show("retried", `Not sent. ${reason(error)}`);
+    notify("retried", `Not sent. ${reason(error)}`);
   }
   stillUntil = performance.now() + STILL_MS;
 };

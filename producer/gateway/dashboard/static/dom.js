@@ -1,5 +1,8 @@
 // Builds the page. Strings only ever become text nodes, so users' text is never read as markup.
 
+const NOTICE_MS = 8000;
+const notices = {}; // the timer of each
+
 export const byId = (id) => document.getElementById(id);
 
 export function el(tag, className, ...children) {
@@ -45,6 +48,18 @@ function patch(old, fresh) {
 // Text of any length and direction. It wraps within its own cell, so all of it can be read.
 export const wrapped = (text, tag = "bdi") => el(tag, "wrapped", text);
 
+// A message, with what it has in backticks as code. A value that it quotes stays as it is.
+export const prose = (text) =>
+  text.split(/((?<!\w)'[^']*'(?!\w)|`[^`]+`)/).map((part, index) =>
+    index % 2 && part.startsWith("`") ? el("code", "", part.slice(1, -1)) : part);
+
+// Says what came of a click. It soon goes, since it would not stay true.
+export function notify(id, text) {
+  show(id, ...prose(text));
+  clearTimeout(notices[id]);
+  notices[id] = setTimeout(show, NOTICE_MS, id);
+}
+
 export function meter(...parts) {
   const bars = parts.map(([share, tone]) => {
     const bar = el("span", tone);
@@ -57,7 +72,7 @@ export function meter(...parts) {
 // A row with more cells than there are headings gets a line of its own for the last one.
 export function table(headings, rows, whenEmpty) {
   if (!rows.length) return el("p", "empty", whenEmpty);
-  // A narrow window has no row of headings, and shows each cell's own.
+  // A narrow table has no row of headings, and shows each cell's own.
   const cell = (cells) => (heading, column) => el("td", "", el("small", "label", heading), cells[column]);
   const note = (content) => el("tr", "note", Object.assign(el("td", "", content), { colSpan: headings.length }));
   const lines = rows.flatMap((cells) => [el("tr", "", ...headings.map(cell(cells))), ...cells.slice(headings.length).map(note)]);

@@ -1,17 +1,16 @@
 // Every panel that only shows the state.
 
-import { byId, el, meter, show, svg, table, wrapped } from "./dom.js";
+import { byId, el, meter, prose, show, svg, table, wrapped } from "./dom.js";
 import { counted, duration, figure, milliseconds, percent, whole } from "./words.js";
 
 const HEALTH = { ok: "Healthy", warning: "Needs attention", critical: "Not healthy" };
 const SHOWN_TENANTS = 4; // of each priority
 
 export function showVerdict(tone, word, summary, problems = []) {
-  const withCode = (text) => text.split("`").map((part, index) => (index % 2 ? el("code", "", part) : part));
   byId("verdict").className = tone;
   show("health", word);
-  show("summary", summary);
-  show("problems", ...problems.map((problem) => el("li", problem.severity, ...withCode(problem.message))));
+  show("summary", ...prose(summary));
+  show("problems", ...problems.map((problem) => el("li", problem.severity, ...prose(problem.message))));
 }
 
 export function showPanels({ status, blocks }) {

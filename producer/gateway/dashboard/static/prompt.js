@@ -1,14 +1,30 @@
 // The box to try a prompt. It calls the API as any client does.
 
-import { call, events, reason } from "./calls.js";
-import { byId, isSecondClick, show } from "./dom.js";
+import { call, events, isGone, reason } from "./calls.js";
+import { byId, isSecondClick, prose, show } from "./dom.js";
 import { counted, milliseconds } from "./words.js";
 
+const SILENCE_MS = 2000;
+
 let running = null;
+let heardAt = 0; // of the running prompt
 
 function note(text, tone = "") {
   byId("timing").className = tone;
-  show("timing", text);
+  show("timing", ...prose(text));
+}
+
+// A request outlasts an outage, so its call gets no error. Only the status can say why it waits.
+export function followProblems(problems) {
+  const silence = performance.now() - heardAt;
+  if (!running || silence < SILENCE_MS) return;
+  const causes = problems.filter((problem) => problem.severity === "critical").map((problem) => problem.message);
+  note([`Waiting for ${milliseconds(silence)}.`, ...causes].join(" "), causes.length ? "critical" : "");
+}
+
+function hear() {
+  heardAt = performance.now();
+  note("Running…");
 }
 
 // One button is both Send and Stop, so it keeps the focus.
@@ -36,6 +52,7 @@ async function ask(prompt, chat, signal) {
   let first, usage;
   for await (const event of events(await call(path, { ...body, ...input }, signal))) {
     if (event.error) throw new Error(event.error.message);
+    hear();
     first ??= performance.now() - started;
     usage = event.usage;
     for (const choice of event.choices) append(choice.delta?.content ?? choice.text ?? "");
@@ -50,12 +67,12 @@ byId("try").onsubmit = async (event) => {
   if (running) return;
   setRunning(new AbortController());
   show("answer");
-  note("Running…");
+  hear();
   try {
     await ask(byId("prompt").value, byId("chat").checked, running.signal);
   } catch (error) {
     if (running.signal.aborted) note("Stopped.");
-    else note(`Failed: ${reason(error)}`, "critical");
+    else note(`Failed: ${isGone(error) ? "the gateway could not be reached" : reason(error)}`, "critical");
   }
   setRunning(null);
 };
