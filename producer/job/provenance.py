@@ -1,0 +1,155 @@
+"""What was run: the record that each job and each output keeps."""
+
+import hashlib
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import UTC, datetime
+from typing import Any, Self
+
+import msgspec
+
+from blockq.producer.tables.cells import json_value, to_json
+from blockq.producer.tables.read.records import Record
+from blockq.producer.tables.read.source import Source
+from blockq.protocol.catalog import Catalog
+from blockq.protocol.errors import SetupError
+from blockq.protocol.fields import with_role
+from blockq.protocol.result import Result
+
+FORMAT = 1
+PARQUET_KEY = b"blockq"
+
+# They change no answer, and a webhook's URL or a salt may be a secret.
+_LEFT_OUT = frozenset({*with_role("delivery"), *with_role("address"), *with_role("storage")})
+
+
+class InputUsed(msgspec.Struct, frozen=True, omit_defaults=True):
+    """`sha256` is that of the files' bytes. Where rows stand in for them, it is `rows_sha256`."""
+
+    name: str
+    rows: int
+    sha256: str = ""
+    rows_sha256: str = ""
+
+    @classmethod
+    def of_files(cls, name: str, rows: int, files: Sequence[Source]) -> Self:
+        """Several files have the hash of their hashes, a line each."""
+        each = [file.content_digest().hex() for file in files]
+        lines = "".join(f"{one}\n" for one in each).encode()
+        return cls(_text(name), rows, hashlib.sha256(lines).hexdigest() if each[1:] else each[0])
+
+    @classmethod
+    def of_records(cls, name: str, rows: int, records: Iterable[Record]) -> Self:
+        content = hashlib.sha256()
+        for record in records:
+            try:
+                content.update(_encode_cells(record.values))
+            except (UnicodeError, TypeError, RecursionError):  # such a row fails
+                content.update(record.place.encode(errors="replace"))
+        return cls(_text(name), rows, rows_sha256=content.hexdigest())
+
+
+class ModelUsed(msgspec.Struct, frozen=True, omit_defaults=True):
+    name: str
+    identity: str  # a hash of its files, and of the adapter's
+    revision: str = ""
+    adapter: str = ""
+    precision: str = ""
+
+
+class Provenance(msgspec.Struct, kw_only=True):
+    """Tokens are those of all answers, also of the ones that an earlier run has made."""
+
+    format: int = FORMAT
+    blockq: str
+    input: InputUsed
+    steps: list[dict[str, Any]]
+    models: list[ModelUsed] = []
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+    started_at: str = ""
+    finished_at: str = ""  # empty until every row has its result
+
+    @classmethod
+    def of(cls, source: InputUsed, steps: Iterable[Mapping[str, Any]]) -> Self:
+        """Each step is its options and its request fields, by name."""
+        from importlib.metadata import version  # which is slow to import
+
+        described = [_described(step) for step in steps]
+        return cls(blockq=version("blockq"), input=source, steps=described, started_at=_now())
+
+    @classmethod
+    def read(cls, stored: bytes | Mapping[str, Any]) -> Self:
+        """From `to_json` or `to_dict`."""
+        try:
+            plain = msgspec.json.decode(stored) if isinstance(stored, bytes) else stored
+            if (version := plain["format"]) > FORMAT:
+                raise SetupError(
+                    f"the record of what was run has format {version}, newer than {FORMAT}: "
+                    "upgrade blockq"
+                )
+            return msgspec.convert(plain, cls)
+        except (msgspec.DecodeError, LookupError, TypeError) as error:
+            raise SetupError(f"the record of what was run is damaged: {error}") from None
+
+    def to_json(self) -> bytes:
+        return msgspec.json.encode(self)
+
+    def to_dict(self) -> dict[str, Any]:
+        return msgspec.json.decode(self.to_json(), type=dict[str, Any])
+
+    def count(self, results: Iterable[Result], catalog: Catalog) -> None:
+        """Add these results' tokens, and the models that made them."""
+        identities = set()
+        for result in results:
+            self.prompt_tokens += result.prompt_tokens
+            self.cached_tokens += result.cached_tokens
+            self.completion_tokens += result.completion_tokens
+            identities.add(result.identity)
+        for identity in sorted(filter(None, identities - {m.identity for m in self.models})):
+            self.models += _served(catalog, identity)[:1]
+
+    def finish(self) -> None:
+        self.finished_at = _now()
+
+    def asks_the_same(self, other: Self) -> bool:
+        return self.steps == other.steps
+
+
+def _served(catalog: Catalog, identity: str) -> list[ModelUsed]:
+    return [
+        ModelUsed(model.name, identity, "", "" if name == model.name else name, "")
+        for model in catalog.models.values()
+        for name in model.names
+        if model.identities.get(name) == identity
+    ]
+
+
+def _described(step: Mapping[str, Any]) -> dict[str, Any]:
+    kept = {name: value for name, value in step.items() if value is not None}
+    return {name: _plain(value) for name, value in kept.items() if name not in _LEFT_OUT}
+
+
+def _plain(value: Any) -> Any:
+    """As it comes back from JSON. A class or a function is known by its name."""
+    if callable(value):
+        return getattr(value, "__qualname__", type(value).__name__)
+    return _text(value) if isinstance(value, str) else msgspec.json.decode(to_json(value))
+
+
+def _text(text: str) -> str:
+    return text.encode(errors="replace").decode()
+
+
+def _cell(value: Any) -> Any:
+    """A picture's text would hold its address in memory."""
+    if hasattr(value, "tobytes"):
+        return hashlib.sha256(value.tobytes()).hexdigest()
+    return json_value(value)
+
+
+_encode_cells = msgspec.json.Encoder(enc_hook=_cell).encode
+
+
+def _now() -> str:
+    return datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
