@@ -1,7 +1,9 @@
 """Settings of the queue itself: where it is, and how its roles use it."""
 
 from typing import Literal
+from urllib.parse import urlsplit
 
+from blockq.protocol.errors import SetupError
 from blockq.settings.declare import Settings, setting
 
 DEFAULT_REDIS = "redis://localhost:6379"
@@ -11,10 +13,31 @@ class QueueSettings(Settings):
     redis: str | None = setting(
         None,
         "Redis URL. Without it, `run` and `up` start a server; the rest use that of a running "
-        f"`blockq up` with no `--data-dir`, or else {DEFAULT_REDIS}",
+        f"`blockq up`, or else {DEFAULT_REDIS}",
         secret=True,
     )
     queue: str = setting("default", "name of the queue")
+
+
+class OpenRedisSettings(Settings):
+    open_redis: str | None = setting(
+        None,
+        "`ADDRESS[:PORT]` on which other machines reach its Redis, with a password; "
+        "`0.0.0.0` is every address, and the usual port is 6379",
+    )
+
+    @property
+    def host_and_port(self) -> tuple[str, int] | None:
+        if (given := self.open_redis) is None:
+            return None
+        try:
+            parts = urlsplit(f"//[{given}]" if "::" in given and "[" not in given else f"//{given}")
+            host, port = parts.hostname, parts.port
+        except ValueError:
+            host = None
+        if not host or given.isdigit() or not {"/", "@"}.isdisjoint(given):
+            raise SetupError("--open-redis takes an address, as in 0.0.0.0 or 10.0.0.5:6380")
+        return host, 6379 if port is None else port
 
 
 class AggregatorSettings(Settings):

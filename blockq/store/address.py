@@ -7,15 +7,31 @@ from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
 import redis
 from redis.backoff import NoBackoff
 from redis.connection import parse_url
+from redis.credentials import CredentialProvider
 from redis.retry import Retry
 
 from blockq.protocol.errors import SetupError
+from blockq.settings.folders import open_url
 
 Node = tuple[str, int]
 
 _DEFAULTS = {"socket_timeout": 10.0, "socket_connect_timeout": 3.0, "max_connections": 10_000}
 _LOGIN = ("username", "password")
 _FORMS = "redis://, rediss://, unix:// or redis+sentinel://HOST:PORT,HOST:PORT/NAME"
+
+
+class _PasswordOfUp(CredentialProvider):
+    """A Redis that `up` has opened to other machines asks for its password on its socket too.
+
+    It is looked up for each connection, so a client outlasts a restart that opens or closes it.
+    """
+
+    def __init__(self, socket_file: str) -> None:
+        self._socket_file = socket_file
+
+    def get_credentials(self) -> Any:
+        password = urlsplit(open_url(self._socket_file) or "").password
+        return (unquote(password),) if password else ()
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -30,7 +46,7 @@ class Address:
     def parse(cls, url: str) -> "Address":
         try:
             return cls._parse(url)
-        except (ValueError, TypeError):
+        except (ValueError, TypeError, KeyError):
             # Neither the URL nor the cause is repeated: both may hold a password.
             raise SetupError(
                 f"the Redis URL is not valid: use {_FORMS}, and percent-encode a password"
@@ -55,6 +71,8 @@ class Address:
             if scheme != "unix"
         )
         options = parse_url(f"{scheme}://{login}{at}{path}?{urlencode(query)}")
+        if scheme == "unix" and options.keys().isdisjoint(_LOGIN):
+            options["credential_provider"] = _PasswordOfUp(options["path"])
         # One reply shape, bytes, and no hidden retries, which would repeat a write.
         fixed = {"protocol": 2, "decode_responses": False, "retry": Retry(NoBackoff(), 0)}
         address = cls(

@@ -32,7 +32,7 @@ _PASSING = (
     exceptions.TryAgainError,
     exceptions.AskError,  # the slot is on the move; it ends in MOVED
 )
-_PASSING_REPLIES = ("BUSY ", "UNBLOCKED", "MISCONF", "NOREPLICAS", "READONLY", "LOADING")
+_PASSING_REPLIES = ("BUSY ", "UNBLOCKED", "NOREPLICAS", "READONLY", "LOADING")
 _REFUSALS = ("NOPERM", "can't run this command", "can't access", "unauthenticated")
 _LAYOUT_SECONDS = 10.0  # between looks at a Cluster's nodes
 _REPLICA_MILLISECONDS = 2000
@@ -246,6 +246,8 @@ class Link:
             return SetupError(f"cannot trust Redis at {where}; add ?ssl_ca_certs=FILE: {text}")
         if isinstance(error, exceptions.OutOfMemoryError) or "'maxmemory'" in text:
             return QueueFull(f"Redis at {where} is at its maxmemory; send this again later")
+        if "MISCONF" in text:  # it takes writes again by itself, once it can save them
+            return Unavailable(f"Redis at {where} cannot write its files; is its disk full? {text}")
         if isinstance(error, _PASSING) or any(word in text for word in _PASSING_REPLIES):
             self._move_past(node)
             if isinstance(error, exceptions.BusyLoadingError):

@@ -8,8 +8,6 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Self
 
 from redis import RedisError
@@ -17,6 +15,7 @@ from redis import RedisError
 from blockq.protocol.errors import BlockqError, QueueFull, SetupError, Unavailable
 from blockq.settings.folders import socket_url
 from blockq.settings.http import GatewaySettings
+from blockq.settings.temporary import TemporaryFolder
 from blockq.settings.variables import as_variables
 from blockq.store import webhook_hosts
 from blockq.store.durability import risks
@@ -31,6 +30,7 @@ from blockq.store.queue.roster import (
 )
 from blockq.supervisor.child import Child
 from blockq.supervisor.plan import Plan
+from blockq.supervisor.ports import free_port, from_here, host_and_port, listens
 from blockq.supervisor.redis_server import RedisServer
 from blockq.supervisor.supervisor import Supervisor
 
@@ -50,7 +50,7 @@ class Pipeline:
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        self.socket: Path | None = None  # of its own Redis
+        self.server: RedisServer | None = None  # its own
         self.http: str | None = None
         self._cleanup = ExitStack()
         self._redis: list[Child] = []
@@ -85,11 +85,16 @@ class Pipeline:
     def _start(self, cleanup: ExitStack) -> None:
         plan = self.plan
         check_queue_name(plan.queue.queue)  # before anything is started
-        gateway = plan.gateway and _with_free_port(plan.gateway)
-        server = None if plan.queue.redis else RedisServer(plan.data_dir)
+        if gateway := plan.gateway:
+            port = free_port(gateway.host, gateway.port, "--port or --host")
+            gateway = replace(gateway, port=port)
+        self.server = server = (
+            None if plan.queue.redis else RedisServer(plan.data_dir, plan.open_redis)
+        )
         if server:
             cleanup.callback(server.close)
-            self.socket = server.socket
+            if plan.gateway:  # a script's private pipeline is for nobody else
+                server.announce()
         self.url = socket_url(server.socket) if server else str(plan.queue.redis)
         self.link = Link(self.url, plan.queue.queue)
         cleanup.callback(self.link.close)
@@ -124,14 +129,14 @@ class Pipeline:
         self._await("the model to download or load", self._roles_are_registered)
         self._await("the aggregator", self._tokenizers_are_loaded)
         if gateway:
-            self._await("the gateway", lambda: _listens(gateway))
+            self._await("the gateway", lambda: listens(gateway.host, gateway.port))
             self.http = gateway_url(gateway)
         self.supervisor.settled = True
 
     def _cores_file(self, server: RedisServer | None, cleanup: ExitStack) -> str | None:
         if not self.plan.extra_models:
             return None
-        folder = server.folder if server else cleanup.enter_context(TemporaryDirectory("-blockq"))
+        folder = server.folder if server else cleanup.enter_context(TemporaryFolder())
         return os.path.join(folder, "cores")
 
     def _retire_other_models(self) -> None:
@@ -165,7 +170,7 @@ class Pipeline:
         }
         # With -P, a stray `redis.py` in the user's folder is not imported.
         child = Child(name, [sys.executable, "-P", "-m", "blockq", command], environment)
-        if self.socket:  # a Redis with no folder is meant not to persist
+        if self.server:  # a Redis with no folder is meant not to persist
             child.muted = risks({"aof_enabled": "0"})
         self._roles.append(child)
         self.supervisor.add(child)
@@ -198,30 +203,4 @@ class Pipeline:
 
 def gateway_url(gateway: GatewaySettings) -> str:
     """As seen from its own machine."""
-    host = _reachable_host(gateway)
-    return f"http://[{host}]:{gateway.port}" if ":" in host else f"http://{host}:{gateway.port}"
-
-
-def _reachable_host(gateway: GatewaySettings) -> str:
-    return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(gateway.host, gateway.host)
-
-
-def _with_free_port(gateway: GatewaySettings) -> GatewaySettings:
-    """Fail before a model is loaded, and keep one port when the gateway restarts."""
-    family = socket.AF_INET6 if ":" in gateway.host else socket.AF_INET
-    try:
-        with socket.create_server((gateway.host, gateway.port), family=family) as probe:
-            return replace(gateway, port=probe.getsockname()[1])
-    except OSError as error:
-        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such address"
-        raise SetupError(
-            f"cannot listen on {gateway.host}:{gateway.port} ({cause}): change --port or --host"
-        ) from None
-
-
-def _listens(gateway: GatewaySettings) -> bool:
-    try:
-        socket.create_connection((_reachable_host(gateway), gateway.port), timeout=1).close()
-    except OSError:
-        return False
-    return True
+    return f"http://{host_and_port(from_here(gateway.host), gateway.port)}"

@@ -43,6 +43,7 @@ class Plan:
     gateway: GatewaySettings | None = None
     jobs: JobsSettings | None = None
     data_dir: str | None = None
+    open_redis: tuple[str, int] | None = None  # the address and port for other machines
     extra_models: tuple[str, ...] = ()  # served beside `engine.model`
 
     @classmethod

@@ -1,11 +1,13 @@
 """A temporary database, for what is too large to keep in memory."""
 
+import os
 import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from blockq.protocol.errors import SetupError
+from blockq.settings.temporary import full_disk
 
 # A small cache, in KiB: a runner has a few of these open for each of its batches.
 _SETTINGS = "PRAGMA journal_mode = OFF; PRAGMA temp_store = FILE; PRAGMA cache_size = -2048;"
@@ -47,7 +49,16 @@ def _explained() -> Iterator[None]:
     try:
         yield
     except sqlite3.OperationalError as error:
+        if error.sqlite_errorcode == sqlite3.SQLITE_FULL:
+            what = "the job's plan, which takes up to three times the input"
+            raise full_disk(what, _folder()) from None
         raise SetupError(
-            f"cannot keep the job's plan in a temporary file: {error}; "
+            f"cannot keep the job's plan in a temporary file in {_folder()}: {error}; "
             "set TMPDIR to a folder with room for three times the input"
         ) from None
+
+
+def _folder() -> str:
+    """The one that SQLite chooses, which is not Python's."""
+    named = (os.environ.get(name, "") for name in ("SQLITE_TMPDIR", "TMPDIR"))
+    return next((each for each in (*named, "/var/tmp", "/tmp") if os.access(each, os.W_OK)), ".")

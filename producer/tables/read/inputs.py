@@ -2,7 +2,6 @@
 
 import logging
 import os
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from importlib import import_module
@@ -17,6 +16,7 @@ from blockq.protocol.errors import SetupError
 from blockq.settings.commands import InputSettings
 from blockq.settings.extras import require_extra
 from blockq.settings.formats import INPUT_FORMATS
+from blockq.settings.temporary import TemporaryFolder, clear_abandoned_folders
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +30,7 @@ class Input:
     """
 
     def __init__(self, origin: Origin, settings: InputSettings, output: Path | None = None) -> None:
+        clear_abandoned_folders()
         self.files: list[Source] = []
         self._settings, self._output = settings, output
         origins: list[str | bytes] = [origin] if isinstance(origin, str | bytes) else list(origin)
@@ -105,7 +106,7 @@ class Input:
             return
         folder = None
         if shards.is_url(origin):
-            folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="blockq-"))
+            folder = str(cleanup.enter_context(TemporaryFolder()))
             origin = shards.fetch(origin, folder)
         for file in shards.find_files(origin, self._output):
             name = os.path.relpath(file, folder) if folder else file

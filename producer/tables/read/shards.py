@@ -15,6 +15,7 @@ import msgspec
 from blockq.producer.tables.read.source import format_by_suffix, suffix_of
 from blockq.protocol.errors import SetupError, listed
 from blockq.settings.extras import require_extra
+from blockq.settings.temporary import naming_full_disk
 
 log = logging.getLogger(__name__)
 
@@ -104,8 +105,11 @@ def fetch(url: str, folder: str) -> str:
         for name in files:
             target = Path(folder, posixpath.relpath(name.partition("?")[0], root or ".")).resolve()
             if target.is_relative_to(Path(folder).resolve()):
-                target.parent.mkdir(parents=True, exist_ok=True)
-                store.get_file(name, str(target))
+                with naming_full_disk(f"a copy of {shown_url(url)}"):
+                    target.parent.mkdir(parents=True, exist_ok=True)
+                    store.get_file(name, str(target))
+    except SetupError:
+        raise
     except Exception as error:  # each kind of store has errors of its own
         cause = str(error).replace(url, shown_url(url)).partition("?")[0] or type(error).__name__
         raise SetupError(f"cannot read {shown_url(url)}: {cause}") from None

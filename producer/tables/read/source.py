@@ -22,6 +22,7 @@ import chardet
 from blockq.protocol import limits
 from blockq.protocol.errors import SetupError, shown
 from blockq.settings.formats import INPUT_FORMATS
+from blockq.settings.temporary import naming_full_disk
 
 log = logging.getLogger(__name__)
 
@@ -135,9 +136,7 @@ class Source:
             if origin != "-" and stat.S_ISREG(os.fstat(file.fileno()).st_mode):
                 self.path = Path(origin).resolve()
                 return None
-            copy = tempfile.TemporaryFile()  # noqa: SIM115
-            shutil.copyfileobj(file, copy)
-            return copy
+            return _temporary_copy(file, self.name)
 
     def _open_unchanged(self) -> IO[bytes]:
         assert self._saved
@@ -170,6 +169,15 @@ class _Unchanged(io.FileIO):
         # A copy can keep those two, but not ctime. A file that has lost its name is as it was.
         if not same or (now.st_nlink and now.st_ctime_ns != saved.st_ctime_ns):
             raise _changed(self._name)
+
+
+def _temporary_copy(file: IO[bytes], name: str) -> IO[bytes]:
+    with naming_full_disk(f"a copy of {name}"), ExitStack() as cleanup:
+        copy = cleanup.enter_context(tempfile.TemporaryFile())
+        shutil.copyfileobj(file, copy)
+        copy.flush()
+        cleanup.pop_all()
+        return copy
 
 
 def _choose_encoding(file: IO[bytes], name: str, given: str | None) -> Encoding:
