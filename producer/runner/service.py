@@ -8,18 +8,20 @@ from functools import partial
 
 from redis import RedisError
 
-from blockq.producer.runner.batch_pool import BatchPool
+from blockq.producer.runner.batch_host import BatchHost, offer_earlier_batches
 from blockq.producer.runner.deliveries import Deliveries
 from blockq.producer.runner.loops import Loops
+from blockq.producer.runner.pool import Pool
 from blockq.producer.runner.rq_migration import migrate_webhooks
 from blockq.producer.runner.rq_view import RqView
 from blockq.producer.runner.webhooks import Webhooks
 from blockq.producer.sdk.core import Core
 from blockq.protocol.errors import BlockqError, Unavailable
 from blockq.settings.folders import default_url
-from blockq.settings.http import JobsSettings
 from blockq.settings.queue import QueueSettings
+from blockq.settings.runner import JobsSettings
 from blockq.store import webhook_hosts
+from blockq.store.batch_api.batches import BATCH
 from blockq.store.durability import server_info
 from blockq.store.link import Link
 from blockq.store.queue.roster import process_name, runner_has_left, runner_is_here
@@ -41,8 +43,10 @@ def run_jobs(queue: QueueSettings, settings: JobsSettings, stop: threading.Event
         _open_view(core.link, settings, stop) as view,
     ):
         log.info("running the batches and webhooks of queue %r", queue.queue)
-        link, batches = core.link, BatchPool(core, name, loops, view)
-        batches.start()
+        link = core.link
+        pool = Pool(link, name, loops, {BATCH: BatchHost(core, view)})
+        pool.start()
+        loops.start(partial(offer_earlier_batches, link), _MIGRATION_SECONDS)
         Deliveries(core, webhooks, loops, view).start()
         if view:
             loops.start(view.write_progress, _VIEW_SECONDS)
@@ -55,7 +59,7 @@ def run_jobs(queue: QueueSettings, settings: JobsSettings, stop: threading.Event
             stop.wait(1)
         loops.join(_EXIT_SECONDS)
         with suppress(BlockqError, RedisError):
-            batches.close()
+            pool.close()
             runner_has_left(link, name)
 
 

@@ -8,7 +8,7 @@ import time
 import httpx
 
 from blockq.protocol.errors import BlockqError, SetupError
-from blockq.settings.http import JobsSettings
+from blockq.settings.runner import JobsSettings
 from blockq.store.webhook_hosts import AllowedHosts
 
 _SECONDS = 10.0

@@ -18,8 +18,9 @@ from blockq.producer.runner.service import run_jobs
 from blockq.protocol.chat import tool_call
 from blockq.protocol.result import Piece
 from blockq.settings.engine import ECHO_MODEL, EngineSettings
-from blockq.settings.http import GatewaySettings, JobsSettings
+from blockq.settings.http import GatewaySettings
 from blockq.settings.queue import QueueSettings
+from blockq.settings.runner import JobsSettings
 from blockq.worker.engine.contract import Finished, Streamed
 from blockq.worker.engine.echo import EchoEngine
 from tests.support.servers import eventually, free_port

@@ -1,28 +1,30 @@
 import threading
 
-from blockq.producer.runner import batch_pool
+from blockq.producer.runner import places
 from blockq.producer.runner.batch_run import BatchRun
-from blockq.store.batch_api import leases
+from blockq.store import leases
 from tests.http.services import await_batch, row, start_batch
 from tests.support.servers import eventually
 
 
 def test_only_its_holder_renews_or_releases_a_lease(api, link):
     ids = [start_batch(api, [row("1", "a")]).id for _ in range(2)]
-    assert leases.hold(link, ids[:1], "a") == ids[:1]
-    assert leases.unheld(link, 10) == ids[1:]
-    assert leases.hold(link, ids, "b") == ids[1:]
-    leases.release(link, ids, "a")
-    assert leases.unheld(link, 10) == ids[:1]
+    offers = leases.unheld(link)
+    assert [offer.id for offer in offers] == ids
+    assert leases.hold(link, offers[:1], "a") == offers[:1]
+    assert leases.unheld(link) == offers[1:]
+    assert leases.hold(link, offers, "b") == offers[1:]
+    leases.release(link, offers, "a")
+    assert leases.unheld(link) == offers[:1]
 
 
 def test_runner_that_stops_hands_its_batch_over(api, services, gate, link):
     stop = services.jobs()
     batch = start_batch(api, [row("1", "hold")])
     eventually(gate.holding)
-    assert leases.unheld(link, 10) == []
+    assert leases.unheld(link) == []
     stop()
-    assert leases.unheld(link, 10) == [batch.id]
+    assert [offer.id for offer in leases.unheld(link)] == [batch.id]
 
 
 def test_lease_is_renewed_during_a_long_round(api, services, link, monkeypatch):
@@ -36,7 +38,7 @@ def test_lease_is_renewed_during_a_long_round(api, services, link, monkeypatch):
     services.jobs()
     try:
         eventually(begun.is_set)
-        lease = link.keys[f"batch:lease:{batch.id}"]
+        lease = leases.lease_key(link, batch.id)
         link.call("PERSIST", lease)
         eventually(lambda: link.call("PTTL", lease) > 0)
     finally:
@@ -44,8 +46,8 @@ def test_lease_is_renewed_during_a_long_round(api, services, link, monkeypatch):
 
 
 def test_more_batches_than_a_runner_can_hold_take_turns(api, services, gate, monkeypatch):
-    monkeypatch.setattr(batch_pool, "_MOST_HELD", 2)
-    monkeypatch.setattr(batch_pool, "_SHORTEST_STAY", 0.2)
+    monkeypatch.setattr(places, "TENANT_MB", 20)
+    monkeypatch.setattr(places, "SHORTEST_STAY", 0.2)
     services.jobs()
     long = [start_batch(api, [row("1", "hold")]) for _ in range(4)]
     eventually(lambda: gate.holding() == len(long))
@@ -63,8 +65,8 @@ def test_batch_that_is_still_starting_does_not_give_way(api, services, monkeypat
     rounds, looks, unheld = [], [], leases.unheld
     monkeypatch.setattr(BatchRun, "advance", busy_round)
     monkeypatch.setattr(leases, "unheld", lambda *given: looks.append(1) or unheld(*given))
-    monkeypatch.setattr(batch_pool, "_MOST_HELD", 1)
-    monkeypatch.setattr(batch_pool, "_SHORTEST_STAY", 0)
+    monkeypatch.setattr(places, "TENANT_MB", 10)
+    monkeypatch.setattr(places, "SHORTEST_STAY", 0)
     first, _ = (start_batch(api, [row("1", "a")]) for _ in range(2))
     services.jobs()
     eventually(lambda: rounds and len(looks) > 5)

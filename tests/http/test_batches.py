@@ -206,7 +206,7 @@ def test_batch_can_be_cancelled_to_free_a_full_redis(own_redis):
 
 
 def test_batch_goes_on_after_redis_restarts(own_redis, monkeypatch):
-    monkeypatch.setattr("blockq.store.batch_api.leases.LEASE_MS", 1000)
+    monkeypatch.setattr("blockq.store.leases.LEASE_MS", 1000)
     rows, gate = numbered(2 * AHEAD, held=range(100, 2 * AHEAD)), GatedEngine()
     roles = Roles(own_redis.url, "default")
     with Services(own_redis.url, "default") as services:

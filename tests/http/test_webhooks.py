@@ -17,7 +17,7 @@ from blockq.producer.runner.rq_migration import migrate_webhooks
 from blockq.producer.runner.rq_view import DELIVER_WEBHOOK, RqView
 from blockq.producer.runner.webhooks import NotDelivered, Webhooks
 from blockq.protocol.errors import InvalidRequest, SetupError
-from blockq.settings.http import JobsSettings
+from blockq.settings.runner import JobsSettings
 from blockq.store import webhook_schedule
 from blockq.store.link import Link
 from blockq.store.queue.results import read_results

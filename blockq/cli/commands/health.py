@@ -8,7 +8,8 @@ from blockq.cli.output import print_text
 from blockq.cli.parser import Arguments, Only, Positional, command
 from blockq.monitor.outages import operator_words
 from blockq.protocol.errors import Unavailable
-from blockq.settings.http import GatewaySettings, JobsSettings
+from blockq.settings.http import GatewaySettings
+from blockq.settings.runner import JobsSettings
 from blockq.store.link import Link
 from blockq.store.queue.roster import live_aggregators, live_runners, live_workers
 from blockq.supervisor.pipeline import gateway_url

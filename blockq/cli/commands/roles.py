@@ -4,8 +4,9 @@ from blockq.cli.connect import open_link, queue_settings
 from blockq.cli.parser import Arguments, command
 from blockq.cli.signals import stop_on_signals
 from blockq.settings.engine import EngineSettings
-from blockq.settings.http import GatewaySettings, JobsSettings
+from blockq.settings.http import GatewaySettings
 from blockq.settings.queue import AggregatorSettings, SharingSettings, WorkerSettings
+from blockq.settings.runner import JobsSettings
 
 
 @command(AggregatorSettings)

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 
+from blockq.store import leases
 from blockq.store.batch_api import catalog
 from blockq.store.batch_api.files import CHUNK_BYTES, ID_PREFIX, File, Files
 from blockq.store.batch_api.migrations import BATCH_FORMAT, migrated_batch
@@ -23,8 +24,8 @@ BatchStatus = Literal[
     "cancelled",
 ]
 
-BATCH_PREFIX = "batch_"
-ACTIVE = "batches:active"  # the key of the unfinished ones, scored by when they were last held
+BATCH, BATCH_PREFIX = "batch", "batch_"  # its kind of job, and the start of its id
+ACTIVE = "batches:active"  # the key of the unfinished ones
 
 
 class Output(msgspec.Struct):
@@ -86,6 +87,10 @@ class Batch(msgspec.Struct, kw_only=True):
         unsent = self.total - self.finished - self.in_flight
         return max(unsent, 0) if self.status == "in_progress" else 0
 
+    @property
+    def offer(self) -> leases.Offer:
+        return leases.Offer(BATCH, self.id, self.tenant, self.input.size)
+
     def enter(self, status: BatchStatus) -> None:
         self.status = status
         self.times[status] = int(time.time())
@@ -127,6 +132,7 @@ class Batches:
             ("HSETNX", key, "revision", batch.revision),
             ("SADD", source.readers, batch.id),
             ("ZADD", self._active, 0, batch.id),
+            *leases.offering(self._link, batch.offer),
             *catalog.listing(self._all, BATCH_PREFIX, batch.id),
             *catalog.listing(self._index(batch.tenant), BATCH_PREFIX, batch.id),
         ]

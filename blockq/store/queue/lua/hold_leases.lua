@@ -1,11 +1,13 @@
 write_even_when_full()
-local held, now = {}, whole(now_ms())
+local held, until_ms = {}, whole(now_ms() + ms)
 for _, lease in ipairs(leases) do
-  if (call('GET', lease.key) or holder) == holder then
-    call('SET', lease.key, holder)
-    call('PEXPIRE', lease.key, whole(ms))  -- unlike SET, it takes 0, which ends the lease
-    call('ZADD', active, 'XX', now, lease.batch_id)
-    held[#held + 1] = lease.batch_id
+  local offer = call('HGET', offers, lease.id)
+  if offer and (call('GET', lease.holder) or holder) == holder then
+    call('SET', lease.holder, holder)
+    call('PEXPIRE', lease.holder, whole(ms))  -- unlike SET, it takes 0, which ends the lease
+    call('ZADD', lease.ends, until_ms, lease.id)
+    call('ZADD', tenants, call('ZRANGE', lease.ends, 0, 0, 'WITHSCORES')[2], lease.tenant)
+    held[#held + 1] = offer
   end
 end
 return held

@@ -1,0 +1,54 @@
+"""A batch as the pool hosts it."""
+
+import logging
+
+from blockq.producer.runner.batch_run import BatchRun
+from blockq.producer.runner.rq_view import RqView
+from blockq.producer.sdk.core import Core
+from blockq.store import leases
+from blockq.store.batch_api.batches import Batches
+from blockq.store.link import Link
+
+log = logging.getLogger(__name__)
+
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5  # between the rounds of a batch that waits for workers
+
+
+class BatchHost:
+    def __init__(self, core: Core, view: RqView | None) -> None:
+        self._core, self._view = core, view
+
+    def accepts(self, offer: leases.Offer) -> bool:
+        return True
+
+    def open(self, offer: leases.Offer) -> "HostedBatch":
+        return HostedBatch(self._core, self._view, offer)
+
+
+class HostedBatch:
+    def __init__(self, core: Core, view: RqView | None, offer: leases.Offer) -> None:
+        self._id, self._view = offer.id, view
+        self._batches, self._run = Batches(core.link), BatchRun(core)
+        self._pause = 0.0
+
+    def take_turn(self) -> float | None:
+        batch = self._batches.get(self._id)
+        if batch is None or batch.ended:
+            return None
+        busy = self._run.advance(batch)
+        if self._view:
+            self._view.note_progress(batch)
+        if batch.ended:
+            done = (batch.id, batch.status, batch.completed, batch.failed)
+            log.info("batch %s is %s: %d rows done, %d failed", *done)
+            return None
+        self._pause = 0 if busy else min(2 * max(self._pause, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+        return self._pause
+
+    def close(self) -> None:
+        self._run.close()
+
+
+def offer_earlier_batches(link: Link) -> None:
+    for batch in Batches(link).unfinished():
+        link.pipeline(leases.offering(link, batch.offer))
