@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from blockq.protocol.fields import FIELDS, KINDS, Field
+from blockq.protocol.limits import NAME_BYTES
 
 TABLE = re.compile(r"(<!-- make docs: (\w+) -->\n)(?:\|.*\n)*")
 TYPES = {str: "text", bool: "true, false", list: "list", dict: "object"}
@@ -35,7 +36,7 @@ def table(name: str) -> str:
     columns = {"values": values, "default": default, "meaning": meaning}
     columns |= {"sampling": {"upstream": servers}, "pooling": {"for": kinds}}.get(name, {})
     if name == "input":
-        columns = {"kind": kinds, "meaning": meaning}
+        columns = {"kind": kinds, "at most": sizes, "meaning": meaning}
     rows = [["field", *columns], ["---"] * (1 + len(columns))]
     for field in FIELDS.values():
         if section(field) == name:
@@ -49,11 +50,23 @@ def values(field: Field) -> str:
     if field.type in (int, float):
         return span(field)
     if field.type is str and field.json_if:
-        return "text or JSON"
-    name, unit = TYPES.get(field.type, "any"), UNITS.get(field.type)
-    if field.is_name or field.most_bytes:
-        unit = "bytes"
-    return f"{name}, up to {field.limit:,} {unit}" if field.limit else name
+        return f"text or JSON, up to {sizes(field)}"
+    return f"{TYPES.get(field.type, 'any')}, up to {sizes(field)}"
+
+
+def sizes(field: Field) -> str:
+    most = {
+        UNITS.get(field.type): field.bounds.max_length,
+        "bytes": NAME_BYTES if field.is_name else field.most_bytes,
+    }
+    said = [amount(count, unit) for unit, count in most.items() if count]
+    if field.most_items:
+        return " or ".join([*said, amount(field.most_items, "items")])
+    return " and ".join(said)
+
+
+def amount(count: int, unit: str) -> str:
+    return f"{count >> 20} MiB" if unit == "bytes" and count >> 20 else f"{count:,} {unit}"
 
 
 def span(field: Field) -> str:

@@ -31,6 +31,8 @@ class ServedModel(msgspec.Struct, frozen=True):
     aliases: tuple[str, ...] = ()
     identities: dict[str, str] = {}  # of the model and each adapter, by name
     chat: bool | None = None  # whether it has a chat template
+    revision: str = ""  # the hub's commit, for a model that came from there
+    precision: str = ""  # as it runs, such as "bfloat16, int8"; empty until a worker has loaded it
     format: int = 1
 
     @property

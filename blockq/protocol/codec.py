@@ -1,8 +1,7 @@
 """The stored forms of requests, pieces and results. docs/clients.md describes them."""
 
 import hashlib
-import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from contextlib import suppress
 from typing import Any
 
@@ -14,7 +13,7 @@ from blockq.protocol.errors import Code, InvalidRequest, SetupError, bad_field, 
 from blockq.protocol.fields import FIELDS, PROMPT_MAX_TOKENS, with_role, with_trait
 from blockq.protocol.request import Request, parse_request, typed_fields
 from blockq.protocol.result import Piece, Result, present_fields
-from blockq.protocol.values import too_deep, too_many_containers
+from blockq.protocol.values import too_deep, too_many_values
 
 FORMAT = 1
 PACKED_FIELD = b"msgpack"
@@ -185,23 +184,32 @@ def _address_in(packed: bytes) -> Iterator[tuple[str, Any]]:
 
 
 def _unpack(packed: bytes) -> dict[Any, Any]:
-    containers = itertools.count(1)
+    containers = values = 0
 
-    def counted(container: object) -> object:
-        if next(containers) > limits.CONTAINERS:
-            raise too_many_containers("msgpack")
+    def counted(container: Sized) -> object:
+        nonlocal containers, values
+        containers, values = containers + 1, values + len(container)
+        if containers > limits.VALUES or values > limits.VALUES + limits.TOKEN_IDS:
+            raise too_many_values("msgpack")
         return container
 
     try:
         # Broken UTF-8 becomes surrogates, which `parse_request` reports with the field's name.
         fields = msgpack.unpackb(
-            packed, unicode_errors="surrogateescape", list_hook=counted, object_hook=counted
+            packed,
+            unicode_errors="surrogateescape",
+            list_hook=counted,
+            object_hook=counted,
+            max_array_len=min(len(packed), limits.TOKEN_IDS),
+            max_map_len=min(len(packed), limits.VALUES),
         )
     except InvalidRequest:
         raise
     except msgpack.StackError:
         raise too_deep("msgpack") from None
     except (ValueError, TypeError, msgpack.UnpackException) as error:
+        if "exceeds max_" in str(error) and len(packed) > limits.VALUES:
+            raise too_many_values("msgpack") from None
         message = f"is not valid msgpack: {str(error)[:80] or 'bad format'}"
         raise bad_field("msgpack", message, Code.MALFORMED) from None
     if not isinstance(fields, dict):

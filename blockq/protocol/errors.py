@@ -31,6 +31,7 @@ class Code(StrEnum):
     CUT_OFF = "cut_off"
     EMPTY_ANSWER = "empty_answer"
     REPETITION = "repetition"
+    CHECK_FAILED = "check_failed"
     CANCELLED = "cancelled"
     EXPIRED = "expired"
 

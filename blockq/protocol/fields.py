@@ -2,6 +2,9 @@
 
 A field's checks, flag, column, place in digests, way to an upstream server and row in
 docs/requests.md all follow from its declaration. After a change, run `make docs`.
+
+Each has a bound: its choices, a range or a length in `Meta`, or `most_items` or `most_bytes`.
+`Meta` also judges the requests that a queue holds already, so tighten a bound with the other two.
 """
 
 from collections.abc import Collection, Mapping
@@ -52,7 +55,8 @@ class Field(msgspec.Struct, frozen=True, eq=False):
     not_with: str = ""  # a field that must not
     within_max_tokens: bool = False
     is_name: bool = False  # it ends up in keys and logs; see `check_name`
-    most_bytes: int | None = None  # as JSON
+    most_items: int | None = None  # of a list
+    most_bytes: int | None = None  # of a text, and of anything else as JSON
 
     # How people write it.
     spelling: str = ""  # OpenAI's name, which is taken everywhere; see `respelled`
@@ -79,9 +83,14 @@ class Field(msgspec.Struct, frozen=True, eq=False):
 
     @property
     def limit(self) -> float | None:
-        """Its largest value, length or size in bytes. None if only the request's size bounds it."""
+        """Its largest value, or else length, or else size in bytes."""
         size = limits.NAME_BYTES if self.is_name else self.most_bytes
-        return self.bounds.le or self.bounds.max_length or size
+        return self.bounds.le or self.bounds.max_length or self.most_items or size
+
+
+def _input(help: str, kind: Kind, most_items: int | None = None) -> Field:
+    """A text may fill its request: a worker reads only as much of it as the model has room for."""
+    return Field("input", help, (kind,), most_items=most_items, most_bytes=limits.REQUEST_BYTES)
 
 
 def _at(*servers: str, **renamed: str) -> dict[str, str]:
@@ -108,28 +117,35 @@ class RequestFields(
     """Stored digests depend on the order of the `ordered` fields, and of those of "delivery"."""
 
     prompt: Annotated[
-        str | None, Field("input", "text to continue, as it is, with no chat template")
+        str | None, _input("text to continue, as it is, with no chat template", "generate")
     ] = None
     messages: Annotated[
         list[dict[str, Any]] | None,
-        Field("input", "a conversation: a JSON list of `role` and `content`", in_responses="input"),
+        Field(
+            "input",
+            "a conversation: a JSON list of `role` and `content`",
+            most_items=limits.MESSAGES,
+            in_responses="input",
+        ),
     ] = None
     prompt_token_ids: Annotated[
-        list[int] | None, Field("input", "token ids to continue, as a JSON list")
+        list[int] | None,
+        Field("input", "token ids to continue, as a JSON list", most_items=limits.TOKEN_IDS),
     ] = None
     embed: Annotated[
         str | list[int] | None,
-        Field("input", "text to embed; with a file, a template such as `{text}`", ("embed",)),
+        _input(
+            "text to embed; with a file, a template such as `{text}`", "embed", limits.TOKEN_IDS
+        ),
     ] = None
     query: Annotated[
-        str | None,
-        Field("input", "what a reranker scores for; with a file, also a template", ("rerank",)),
+        str | None, _input("what a reranker scores for; with a file, also a template", "rerank")
     ] = None
     document: Annotated[
-        str | None, Field("input", "what a reranker scores; with a file, a template", ("rerank",))
+        str | None, _input("what a reranker scores; with a file, a template", "rerank")
     ] = None
     classify: Annotated[
-        str | None, Field("input", "text for a classifier; with a file, a template", ("classify",))
+        str | None, _input("text for a classifier; with a file, a template", "classify")
     ] = None
 
     model: Annotated[
@@ -183,6 +199,7 @@ class RequestFields(
             "a JSON schema that the answer follows",
             not_with="labels",
             spelling="response_format",
+            most_bytes=limits.SCHEMA_BYTES,
             in_responses="text.format.schema",
             flag="file",
             prolongs=True,
@@ -204,6 +221,7 @@ class RequestFields(
         Field(
             "answer",
             "answers to score in place of generating; in a flag or a cell also as `yes,no`",
+            most_bytes=limits.LABELS_BYTES,
             adds="scores",
             prolongs=True,
         ),
@@ -329,6 +347,7 @@ class RequestFields(
             "chat",
             "the functions that the model may call, as a JSON list",
             idle=[],
+            most_bytes=limits.TOOLS_BYTES,
             flag="file",
             adds="tool_calls",
             ordered=True,
@@ -343,6 +362,7 @@ class RequestFields(
             unset="auto",
             idle="auto",
             needs="tools",
+            most_bytes=limits.CHOICE_BYTES,
             json_if=("{",),
             prolongs=True,
         ),
@@ -377,6 +397,7 @@ class RequestFields(
             "chat",
             "the chat template's variables, as a JSON object",
             idle={},
+            most_bytes=limits.VARIABLES_BYTES,
             adds="reasoning",
             ordered=True,
             upstream=_at("vllm", "sglang", "llamacpp"),

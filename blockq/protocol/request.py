@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from blockq.protocol import chat, limits
+from blockq.protocol.cost import GUESSED_TOKENS, check_cost
 from blockq.protocol.errors import (
     Code,
     InvalidRequest,
@@ -30,10 +31,21 @@ from blockq.protocol.fields import (
     check_kind,
 )
 from blockq.protocol.images import check_images, has_images
-from blockq.protocol.values import PlainValues, plain_text, too_deep, too_many_containers
+from blockq.protocol.values import (
+    PlainValues,
+    check_count,
+    json_size,
+    plain_text,
+    too_deep,
+    too_many_values,
+)
 
 _IDLE = {name: field.idle for name, field in FIELDS.items() if field.idle is not msgspec.UNSET}
-_GUESSED_OUTPUT = 256  # a huge limit usually means "until the end", and is not reached
+_COUNTED = {
+    name: field
+    for name, field in FIELDS.items()
+    if field.most_items or (field.bounds.max_length and field.type is not str)
+}
 _BOOLEANS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 _LOCATION = re.compile(r" - at `(?:key` in `)?\$\.?(.*)`$")
@@ -92,7 +104,7 @@ class Request(RequestFields, frozen=True):
     @property
     def charged_output(self) -> int:
         """The tokens that a tenant's share is charged for output, until the result is known."""
-        return self.n * min(self.output_limit, _GUESSED_OUTPUT) if self.kind == "generate" else 0
+        return self.n * min(self.output_limit, GUESSED_TOKENS) if self.kind == "generate" else 0
 
     @property
     def callable_tools(self) -> list[chat.Tool]:
@@ -124,6 +136,8 @@ def parse_request(given: Mapping[Any, Any]) -> Request:
         if name not in KNOWN_NAMES:
             raise unknown_field(name)
     plain, spelled = PlainValues(), respelled(given)
+    for name in _COUNTED.keys() & spelled.keys():
+        check_length(name, spelled[name])
     if isinstance(biases := spelled.get("logit_bias"), dict):
         spelled["logit_bias"] = {_token_key(token): bias for token, bias in biases.items()}
     fields = {
@@ -142,7 +156,20 @@ def parse_request(given: Mapping[Any, Any]) -> Request:
         _check_declared(request, FIELDS[name])
     _check_chat(request)
     _check_combination(request)
+    if request.logprobs is not None or request.prompt_logprobs is not None:
+        check_cost(request)
     return request
+
+
+def check_length(name: str, given: object) -> None:
+    """Of a field that is a list or an object, before any work is done for each of its items."""
+    if not isinstance(given, list | tuple | dict):
+        return
+    field = _COUNTED[name]
+    if field.most_items:
+        check_count(name, given, field.most_items)
+    elif field.limit and len(given) > field.limit:  # past a range, as a number may be
+        raise bad_field(name, f"holds {len(given)} items; the limit is {field.limit}")
 
 
 def respelled(given: Mapping[Any, Any]) -> dict[str, Any]:
@@ -234,8 +261,8 @@ def _typed(name: str, text: str) -> Any:
         return _BOOLEANS.get(text.strip().lower(), text)
     if field.json_if and not text.lstrip().startswith(field.json_if):
         return text
-    if len(text) > limits.CONTAINERS and text.count("[") + text.count("{") > limits.CONTAINERS:
-        raise too_many_containers(name)
+    if len(text) > limits.VALUES and json_size(text.encode(errors="replace")).is_too_large:
+        raise too_many_values(name)
     try:
         return msgspec.json.decode(text)
     except RecursionError:
@@ -339,8 +366,14 @@ def _check_declared(request: Request, field: Field) -> None:
         raise bad_field(name, f"is {value}, more than 'max_tokens' of {request.output_limit}")
     if field.is_name:
         check_name(name, value)
-    if field.most_bytes and len(msgspec.json.encode(value)) > field.most_bytes:
+    if field.most_bytes and _is_larger(value, field.most_bytes):
         raise bad_field(name, f"is over the limit of {field.most_bytes} bytes", Code.TOO_LARGE)
+
+
+def _is_larger(value: object, most_bytes: int) -> bool:
+    if isinstance(value, str):
+        return 4 * len(value) > most_bytes and len(value.encode()) > most_bytes
+    return len(msgspec.json.encode(value)) > most_bytes
 
 
 def _check_chat(request: Request) -> None:

@@ -2,7 +2,8 @@
 
 import math
 import re
-from typing import Any
+from collections.abc import Sized
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -12,13 +13,15 @@ from blockq.protocol.errors import Code, InvalidRequest, bad_field
 _MISSING = ("NAType", "NaTType")  # pandas' own None
 # Valid in JSON as they are, but `str.splitlines` breaks at some and a terminal obeys others.
 _UNSAFE = re.compile(rb"\xe2\x80[\xa8\xa9]|\xc2[\x80-\x9f]")
+_MAY_HOLD_IDS = ("prompt", "prompt_token_ids", "embed")
+_SLICE = 1 << 18
 
 
 class PlainValues:
     """Checks the values of one request, and turns those of NumPy and pandas into Python's."""
 
     def __init__(self) -> None:
-        self._containers = 1
+        self._values = 0
 
     def of(self, field: str, value: Any, depth: int = 0) -> Any:
         if isinstance(value, str):
@@ -45,14 +48,16 @@ class PlainValues:
         raise bad_field(field, f"cannot hold a value of type {type(value).__name__}")
 
     def _container(self, field: str, value: Any, depth: int) -> Any:
-        self._containers += 1
-        if self._containers > limits.CONTAINERS:
-            raise too_many_containers(field)
         if depth >= limits.NESTING:
             raise too_deep(field)
-        if not isinstance(value, dict):
-            if field in ("prompt_token_ids", "embed") and set(map(type, value)) == {int}:
+        if not isinstance(value, dict) and field in _MAY_HOLD_IDS and not depth:
+            check_count(field, value, limits.TOKEN_IDS)
+            if set(map(type, value)) == {int}:
                 return value  # there may be millions, and their range is checked in bulk later
+        self._values += len(value)
+        if self._values > limits.VALUES:
+            raise too_many_values(field)
+        if not isinstance(value, dict):
             return [self.of(field, item, depth + 1) for item in value]
         if not all(isinstance(key, str) for key in value):
             raise bad_field(field, "has a key that is not text")
@@ -71,9 +76,52 @@ def plain_text(field: str, text: str) -> str:
     return str.__str__(text)  # of a subclass, too
 
 
-def too_many_containers(field: str) -> InvalidRequest:
-    problem = f"takes the request past {limits.CONTAINERS} lists and objects"
-    return bad_field(field, problem, Code.TOO_LARGE)
+def check_count(field: str, items: Sized, most: int) -> None:
+    if len(items) > most:
+        raise bad_field(field, f"holds {len(items)} items; the limit is {most}", Code.TOO_LARGE)
+
+
+class JsonSize(NamedTuple):
+    containers: int
+    texts: int  # keys too
+    values: int
+
+    @property
+    def is_too_large(self) -> bool:
+        """Whether no request could hold it. `PlainValues` decides about the rest."""
+        most = limits.VALUES
+        return (
+            self.containers > most or self.texts > 2 * most or self.values > most + limits.TOKEN_IDS
+        )
+
+
+def json_size(content: bytes) -> JsonSize:
+    """What decoding would make of it, in little time and memory. It stops once that is too much."""
+    size, in_text, start = JsonSize(0, 0, 0), False, 0
+    while start < len(content) and not size.is_too_large:
+        part = content[start : start + _SLICE]
+        start += len(part)
+        if b"\\" in part:
+            part = part.replace(b"\\\\", b"").replace(b'\\"', b"")
+            start += part.endswith(b"\\")  # past the character that it escapes
+        pieces = part.split(b'"')
+        outside = b"".join(pieces[in_text::2])
+        texts = (len(pieces) - in_text) // 2
+        in_text ^= len(pieces) % 2 == 0
+        opened = outside.count(b"[") + outside.count(b"{")
+        values = opened + outside.count(b",")
+        size = JsonSize(size.containers + opened, size.texts + texts, size.values + values)
+    return size
+
+
+def too_many_values(field: str) -> InvalidRequest:
+    return bad_field(field, f"takes the request past {most_values()}", Code.TOO_LARGE)
+
+
+def most_values() -> str:
+    return (
+        f"the limit of {limits.VALUES} values in lists and objects, or {limits.TOKEN_IDS} token ids"
+    )
 
 
 def too_deep(field: str) -> InvalidRequest:

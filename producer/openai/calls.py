@@ -5,10 +5,12 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from blockq.protocol import limits
 from blockq.protocol.chat import plain_message
 from blockq.protocol.errors import Code, InvalidRequest, an_object, bad_field, shown, unsupported
 from blockq.protocol.fields import FIELDS, PROMPT_FIELDS
-from blockq.protocol.request import Request, respelled, unknown_field
+from blockq.protocol.request import Request, check_length, respelled, unknown_field
+from blockq.protocol.values import json_size, most_values
 
 COMPLETIONS, CHAT, RESPONSES = "/v1/completions", "/v1/chat/completions", "/v1/responses"
 EMBEDDINGS, RERANK = "/v1/embeddings", "/v1/rerank"
@@ -40,6 +42,8 @@ class Call(msgspec.Struct, frozen=True):
 
 def parse_json(content: bytes, what: str = "body", code: str = Code.MALFORMED) -> Any:
     """Unlike msgspec, `json` lets half a surrogate pair through, to be refused with its field."""
+    if len(content) > limits.VALUES and json_size(content).is_too_large:
+        raise InvalidRequest(f"the {what} is past {most_values()}", Code.TOO_LARGE)
     try:
         return json.loads(content.decode("utf-8-sig"))
     except RecursionError:
@@ -147,6 +151,7 @@ def _prompts(prompt: object) -> list[Json]:
 
 
 def _messages(messages: object) -> list[Json]:
+    check_length("messages", messages)
     turns = []
     for index, message in enumerate(of_type(list, "messages", messages)):
         path = f"messages[{index}]"

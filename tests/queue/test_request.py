@@ -62,9 +62,9 @@ def test_pydantic_class_is_its_schema(name):
 def test_too_many_lists_are_refused_at_once_or_under_the_requests_own_id(
     client, link, roles, monkeypatch
 ):
-    monkeypatch.setattr(limits, "CONTAINERS", 50)
+    monkeypatch.setattr(limits, "VALUES", 50)
     fields = {"json_schema": {"enum": [[]] * 50}, "id": "r", "prompt": "p", "metadata": [1]}
-    with pytest.raises(InvalidRequest, match="50 lists") as refusal:
+    with pytest.raises(InvalidRequest, match="50 values") as refusal:
         client.submit(**fields)
     assert refusal.value.field == "json_schema"
     inbox.submit(link, [inbox.Submission("r", "print", "normal", "", msgpack.packb(fields))])
