@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from blockq.producer.sdk.image_files import with_image_data
+from blockq.producer.sdk.portable_url import PortableUrl
 from blockq.producer.sdk.sender import Outgoing, Sender
 from blockq.producer.sdk.ticket import Ticket
 from blockq.producer.sdk.watcher import Watcher
@@ -22,6 +23,11 @@ class Core:
         self.sender = Sender(self.link, replicas)
         self.watcher = Watcher(self.sender)
         self._named = NamedPrompts(self.link)
+        self._made_from = (PortableUrl(self.link, given=bool(url)), queue, replicas)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickled client holds only its address, and connects anew."""
+        return Core, self._made_from
 
     def submit(self, fields: Mapping[str, Any]) -> Ticket:
         outgoing = Outgoing.of(with_image_data(fields))
