@@ -12,6 +12,7 @@ import msgspec
 
 from blockq.producer.job.table import migrations
 from blockq.producer.job.table.content import RowContent
+from blockq.producer.tables.unusable import UNUSABLE
 from blockq.protocol import vectors
 from blockq.protocol.errors import SetupError
 from blockq.protocol.result import Result, present_fields
@@ -51,6 +52,7 @@ class Stored(NamedTuple):
     # Of the weights that made it. One from before format 3 has none, until it takes those of all
     # the models that it first resumes under, a line each: its key tells which of them it is for.
     identity: str | None
+    final: bool = False  # if its step ends with this failure, it is not tried afresh
 
 
 class Journal:
@@ -162,11 +164,17 @@ class Journal:
             "JOIN results ON results.rowid = place WHERE finished.key = ? ORDER BY place"
         )
         found = self._db.execute(query, (key,))
-        return [Stored(_decode_result(result), *rest) for result, *rest in found]
+        return [self._stored(_decode_result(result), *rest) for result, *rest in found]
+
+    def _stored(self, result: Result, max_tokens: int, identity: str | None) -> Stored:
+        final = not self.was_complete and result.error_code in UNUSABLE
+        return Stored(result, max_tokens, identity, final)
 
     def add_results(self, results: Sequence[tuple[str, Stored]], model: str) -> None:
         """Each with its key."""
-        values = ((key, model, _encode_result(result), *rest) for key, (result, *rest) in results)
+        values = (
+            (k, model, _encode_result(s.result), s.max_tokens, s.identity) for k, s in results
+        )
         self._db.executemany("INSERT INTO results VALUES (?, ?, ?, ?, ?)", values)
         self._db.commit()
 
