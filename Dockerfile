@@ -11,7 +11,7 @@ RUN apt-get update \
     && apt-get install -y --no-install-recommends libgomp1 \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --uid 10001 --create-home blockq \
-    && install -d -o blockq -g blockq /models
+    && install -d -o blockq -g blockq /models /jobs
 ENV HF_HOME=/models PIP_NO_CACHE_DIR=1 PIP_ROOT_USER_ACTION=ignore PYTHONUNBUFFERED=1
 WORKDIR /home/blockq
 ENTRYPOINT ["blockq"]
@@ -24,11 +24,11 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/*
 RUN pip install torch==2.13.0
 COPY --from=wheel /wheel /wheel
-RUN pip install "$(echo /wheel/*.whl)[worker,tables]"
+RUN pip install "$(echo /wheel/*.whl)[worker,tables,s3]"
 USER 10001
 
 FROM base AS cpu
 RUN pip install torch==2.13.0 --index-url https://download.pytorch.org/whl/cpu
 COPY --from=wheel /wheel /wheel
-RUN pip install "$(echo /wheel/*.whl)[worker,tables]"
+RUN pip install "$(echo /wheel/*.whl)[worker,tables,s3]"
 USER 10001

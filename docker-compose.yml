@@ -94,6 +94,10 @@ services:
   jobs:
     <<: *role
     command: [jobs]
+    environment:
+      <<: *environment
+      BLOCKQ_JOB_STORE: ${BLOCKQ_JOB_STORE:-/jobs} # the volume below, or a URL such as s3://bucket/jobs
+    volumes: ["jobs:/jobs"]
     healthcheck:
       <<: *health
       test: [CMD, blockq, health, jobs]
@@ -163,6 +167,7 @@ services:
 
 volumes:
   queue:
+  jobs:
   models:
   vllm-models:
   metrics:

@@ -15,8 +15,9 @@ from blockq.protocol.errors import SetupError
 from blockq.settings.commands import LogSettings, PipelineSettings
 from blockq.settings.declare import Settings
 from blockq.settings.engine import EngineSettings, is_echo
-from blockq.settings.http import GatewaySettings, JobsSettings
+from blockq.settings.http import GatewaySettings
 from blockq.settings.queue import AggregatorSettings, QueueSettings, SharingSettings, WorkerSettings
+from blockq.settings.runner import JobsSettings
 from blockq.settings.variables import as_variables, from_text
 from blockq.store.keys import extra_partition
 

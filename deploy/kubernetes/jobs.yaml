@@ -16,7 +16,18 @@ spec:
         runAsNonRoot: true
         runAsUser: 10001
         fsGroup: 10001
+        fsGroupChangePolicy: OnRootMismatch
         seccompProfile: {type: RuntimeDefault}
+      affinity:
+        podAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            # All runners go to one node, since most disks can be shared only there.
+            - topologyKey: kubernetes.io/hostname
+              labelSelector:
+                matchLabels: {app.kubernetes.io/name: blockq, app.kubernetes.io/component: jobs}
+      volumes:
+        - name: job-store
+          persistentVolumeClaim: {claimName: job-store}
       containers:
         - name: jobs
           image: blockq
@@ -28,6 +39,9 @@ spec:
             - configMapRef: {name: blockq}
             - secretRef: {name: blockq-redis}
             - secretRef: {name: blockq-webhooks, optional: true}
+            - secretRef: {name: blockq-job-store, optional: true}
+          volumeMounts:
+            - {name: job-store, mountPath: /jobs}
           readinessProbe:
             exec:
               command: [blockq, health, jobs]
@@ -36,3 +50,12 @@ spec:
           resources:
             requests: {cpu: 100m, memory: 256Mi}
             limits: {memory: 1Gi}
+---
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: job-store
+spec:
+  accessModes: [ReadWriteOnce] # with ReadWriteMany, the runners need no `affinity`
+  resources:
+    requests: {storage: 100Gi}

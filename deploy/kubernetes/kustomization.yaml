@@ -19,4 +19,5 @@ configMapGenerator:
     literals:
       - BLOCKQ_QUEUE=default # autoscaling.yaml names it too
       - BLOCKQ_MODEL=HuggingFaceTB/SmolLM2-135M-Instruct
+      - BLOCKQ_JOB_STORE=/jobs/store # on the volume of jobs.yaml, or a URL such as s3://bucket/jobs
       - BLOCKQ_LOG_FORMAT=json

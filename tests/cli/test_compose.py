@@ -58,6 +58,16 @@ def test_services_of_every_profile_call_real_commands_in_real_stages(services):
         assert stage.split()[-2:] == ["USER", "10001"]
 
 
+def test_job_store_is_a_volume_that_the_images_user_owns(services):
+    (volume,), store = (
+        services["jobs"]["volumes"],
+        services["jobs"]["environment"]["BLOCKQ_JOB_STORE"],
+    )
+    assert (volume["type"], volume["source"], volume["target"]) == ("volume", "jobs", store)
+    lines = (ROOT / "Dockerfile").read_text().splitlines()
+    assert any(store in line.split() for line in lines if "install -d -o blockq" in line)
+
+
 def test_vllm_can_split_the_default_models_nine_heads(services):
     command = services["vllm"]["command"]
     assert 9 % int(command[command.index("--tensor-parallel-size") + 1]) == 0
@@ -72,6 +82,7 @@ def test_services_answer_a_request_and_their_health_checks_can_fail(
         # In place of the container network.
         here = {"BLOCKQ_REDIS": server.url, "BLOCKQ_HOST": "127.0.0.1", "BLOCKQ_PORT": str(port)}
         here["BLOCKQ_CORES_FILE"] = str(tmp_path / "cores")
+        here["BLOCKQ_JOB_STORE"] = str(tmp_path / "jobs")
 
         def healthy(service):
             with monkeypatch.context() as patch:

@@ -59,7 +59,9 @@ def test_command_line_accepts_the_arguments_variables_and_probe(role, monkeypatc
     own = {each["name"]: each["value"] for each in container.get("env", ())}
     for name, text in (CONFIG | own).items():
         monkeypatch.setenv(name, text)
-    assert set(own) | (set(CONFIG) if role == "worker" else set()) <= parse(container["args"])
+    taken = parse(container["args"])
+    assert set(own) <= taken
+    assert set(CONFIG) <= parse(["worker"]) | parse(["jobs"])
     if probe := container["readinessProbe"].get("exec"):
         assert probe["command"] == ["blockq", "health", container["args"][0]]
         parse(probe["command"][1:])
@@ -76,6 +78,16 @@ def test_gateway_starts_with_the_keys_of_its_secret_and_not_without(monkeypatch)
         arguments.read(GatewaySettings).check_exposure()
     monkeypatch.setenv("BLOCKQ_API_KEYS", "key")
     arguments.read(GatewaySettings).check_exposure()
+
+
+def test_runners_share_one_volume_that_holds_the_job_store():
+    template = OBJECTS["Deployment", "jobs"]["spec"]["template"]
+    (mount,), (volume,) = ROLES["jobs"]["volumeMounts"], template["spec"]["volumes"]
+    assert Path(CONFIG["BLOCKQ_JOB_STORE"]).is_relative_to(mount["mountPath"])
+    assert mount["name"] == volume["name"]
+    assert ("PersistentVolumeClaim", volume["persistentVolumeClaim"]["claimName"]) in OBJECTS
+    ((together,),) = template["spec"]["affinity"]["podAffinity"].values()
+    assert together["labelSelector"]["matchLabels"] == template["metadata"]["labels"]
 
 
 def test_services_and_the_scaler_point_at_what_there_is():

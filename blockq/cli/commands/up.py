@@ -11,9 +11,10 @@ from blockq.cli.signals import interrupt_on_sigterm
 from blockq.protocol.errors import SetupError
 from blockq.settings.commands import LogSettings, StorageSettings
 from blockq.settings.engine import DEFAULT_MODEL, EngineSettings
-from blockq.settings.folders import default_data_dir, open_url_file
-from blockq.settings.http import GatewaySettings, JobsSettings
+from blockq.settings.folders import default_data_dir, job_store_dir, make_private, open_url_file
+from blockq.settings.http import GatewaySettings
 from blockq.settings.queue import OpenRedisSettings
+from blockq.settings.runner import JobsSettings
 from blockq.supervisor.open_redis import join_commands
 from blockq.supervisor.pipeline import Pipeline
 from blockq.supervisor.plan import GROUPS, Plan
@@ -36,11 +37,13 @@ def up_command(arguments: Arguments) -> int:
     interrupt_on_sigterm()
     gateway = arguments.read(GatewaySettings)
     gateway.check_exposure()  # the gateway would too, but only once the workers have started
+    data_dir = arguments.read(StorageSettings).data_dir or str(default_data_dir())
+    jobs = arguments.read(JobsSettings)
     plan = replace(
         read_plan(arguments),
         gateway=gateway,
-        jobs=arguments.read(JobsSettings),
-        data_dir=arguments.read(StorageSettings).data_dir or str(default_data_dir()),
+        jobs=replace(jobs, job_store=jobs.job_store or str(make_private(job_store_dir(data_dir)))),
+        data_dir=data_dir,
         open_redis=arguments.read(OpenRedisSettings).host_and_port,
     )
     if plan.open_redis and plan.queue.redis:
