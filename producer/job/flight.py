@@ -2,13 +2,16 @@
 
 import logging
 import time
+from collections import Counter
 from contextlib import suppress
 from itertools import islice
+from typing import NamedTuple
 
 from blockq.producer.sdk.core import Core
 from blockq.producer.sdk.sender import BATCH_REQUESTS, Outgoing
 from blockq.producer.sdk.ticket import Ticket
 from blockq.protocol.errors import Code, InvalidRequest, QueueFull, Unavailable
+from blockq.protocol.fields import PRIORITIES, Priority
 from blockq.protocol.result import Result
 from blockq.store.queue import roster
 
@@ -17,6 +20,18 @@ log = logging.getLogger(__name__)
 _CHECK_SECONDS, _ANNOUNCE_SECONDS = 2.0, 0.25
 _CHECKED = 256  # the oldest requests: a Redis that has lost any has most likely lost one of them
 _PROBING = 64  # a full queue is asked with these few, until it takes them
+
+
+class Steering(NamedTuple):
+    """What holds for all of a job's requests, also for those that wait in the queue already."""
+
+    paused: bool = False  # none is sent, and those that wait come back. Those that run finish
+    stopped: bool = False  # the same, but those that run come back too
+    priority: Priority | None = None  # in place of their own
+
+    @property
+    def holds_back(self) -> bool:
+        return self.paused or self.stopped
 
 
 class Flight:
@@ -28,11 +43,14 @@ class Flight:
     def __init__(self, core: Core, resumed: bool) -> None:
         self.core, self._resumed = core, resumed
         self.full: QueueFull | None = None  # why the queue has refused requests, which now wait
+        self.steering = self._obeyed = Steering()
+        self.expected = Counter[str | None]()  # requests that may yet be added, by their `model`
         self._sender = core.sender
         self._open: dict[int, Ticket] = {}  # in the order in which they were added
         self._unsent: dict[int, Outgoing] = {}
+        self._looked_for = set[int]()  # of those, the ones that no earlier process has left
         self._landed: list[tuple[int, Result]] = []
-        self._flushed = True
+        self._flushed, self._recall_is_due, self._send_is_in_doubt = True, False, False
         self._name, self._announce_at = roster.process_name(), 0.0
         self._check_at = time.monotonic() + _CHECK_SECONDS
 
@@ -43,12 +61,26 @@ class Flight:
     def add(self, number: int, outgoing: Outgoing) -> None:
         self._open[number] = Ticket(self._sender, self.core.watcher, outgoing.id, outgoing)
         self._unsent[number] = outgoing
+        self.expected[outgoing.request.model] -= 1
+
+    def unsent(self, to_come: int) -> dict[str, int]:
+        """By the model that they name. Those `to_come` are shared out as the `expected` are."""
+        unsent = Counter(each.request.model or "" for each in self._unsent.values())
+        weights = +self.expected or Counter(dict.fromkeys(self.expected, 1))
+        for model, weight in weights.items():
+            unsent[model or ""] += round(to_come * weight / weights.total())
+        return dict(+unsent)
 
     def advance(self, more_to_come: bool) -> list[tuple[int, Result]]:
         """Send what is new. Returns the results that have come."""
         if self._resumed:
             self._adopt()
-        self._send()
+        if self._send_is_in_doubt:  # only a repeat of the same requests tells what became of them
+            self._send()
+        if self._recall_is_due or self.steering != self._obeyed:
+            self._recall()
+        if not self.steering.holds_back:
+            self._send()
         if not self._flushed and (self.full or not more_to_come):
             self._sender.flush()  # a static worker must not wait for a full batch
             self._flushed = True
@@ -57,6 +89,7 @@ class Flight:
             self._check_at = time.monotonic() + _CHECK_SECONDS
             if self._missing(self._sent(_CHECKED)):
                 self._recover()
+            self._recall_is_due = self.steering != Steering()  # a dead worker's rows wait again
         return self._hand_over()
 
     def cancel(self) -> list[tuple[int, Result]]:
@@ -93,14 +126,37 @@ class Flight:
 
         It would refuse them if it is full, or if another release made other requests of their rows.
         """
-        missing = {number: self._unsent[number] for number in self._missing(list(self._unsent))}
-        if len(missing) < len(self._unsent):
-            self._unsent, self._flushed = missing, False
+        new = [number for number in self._unsent if number not in self._looked_for]
+        for number in set(new).difference(self._missing(new)):
+            del self._unsent[number]
+            self._flushed, self._recall_is_due = False, self.steering != Steering()
+        self._looked_for = set(self._unsent)
+
+    def _recall(self) -> None:
+        """Have the requests in the queue obey. Those that come back count as unsent."""
+        steering = self.steering
+        others = [each for each in PRIORITIES if steering.priority not in (None, each)]
+        ids = [self._open[number].id for number in self._sent()]
+        gone = self._sender.recall(
+            ids, PRIORITIES if steering.holds_back else others, steering.stopped
+        )
+        self._unsend([number for number, ticket in self._open.items() if ticket.id in gone])
+        self._obeyed, self._recall_is_due, self.full = steering, False, None
+
+    def _unsend(self, numbers: list[int]) -> None:
+        again = {*numbers, *self._unsent}
+        tickets = self._open.items()
+        self._unsent = {
+            n: ticket.outgoing for n, ticket in tickets if n in again and ticket.outgoing
+        }
 
     def _send(self) -> None:
         while self._unsent:
             batch = dict(islice(self._unsent.items(), _PROBING if self.full else None))
-            refusals, self.full = self._sender.send(list(batch.values())), None
+            steered = [each.with_priority(self._obeyed.priority) for each in batch.values()]
+            self._send_is_in_doubt = True
+            refusals = self._sender.send(steered)
+            self._send_is_in_doubt, self.full = False, None
             for number, refusal in zip(batch, refusals, strict=True):
                 if isinstance(refusal, QueueFull):
                     self.full = refusal
@@ -136,11 +192,7 @@ class Flight:
         for number in missing:
             if not (ticket := self._open[number]).lost():
                 self._land(number, ticket.wait())
-        again = {*missing, *self._unsent}
-        tickets = self._open.items()
-        self._unsent = {
-            n: ticket.outgoing for n, ticket in tickets if n in again and ticket.outgoing
-        }
+        self._unsend(missing)
         if missing:
             log.warning("Redis has lost requests; sending them again")
 

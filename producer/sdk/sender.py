@@ -12,6 +12,7 @@ import msgspec
 from blockq.monitor.words import start_command
 from blockq.protocol import codec
 from blockq.protocol.errors import BlockqError, Code, InvalidRequest, QueueFull, id_conflict
+from blockq.protocol.fields import Priority
 from blockq.protocol.request import Request, parse_request
 from blockq.protocol.result import Result
 from blockq.store import webhook_hosts
@@ -50,6 +51,12 @@ class Outgoing(msgspec.Struct, frozen=True):
         request_id = request.id or os.urandom(16).hex()
         request = msgspec.structs.replace(request, id=request_id)
         return cls(request_id, request, codec.encode_entry(request), caller)
+
+    def with_priority(self, priority: Priority | None) -> "Outgoing":
+        if priority in (None, self.request.priority):
+            return self
+        request = msgspec.structs.replace(self.request, priority=priority)
+        return Outgoing(self.id, request, codec.encode_entry(request), self.caller)
 
 
 class Sender:
@@ -92,6 +99,16 @@ class Sender:
             endings = [_cancellation(outgoing.request) for outgoing in batch]
             callers = [outgoing.caller for outgoing in batch]
             self.link.retry(partial(results.withdraw, self.link, endings, callers=callers), seconds)
+
+    def recall(self, ids: list[str], priorities: Sequence[Priority], running_too: bool) -> set[str]:
+        """Take back those of these priorities. Returns all that would have to be sent again."""
+        gone = set[str]()
+        for start in range(0, len(ids), BATCH_REQUESTS):
+            some = ids[start : start + BATCH_REQUESTS]
+            gone |= self.link.retry(
+                partial(results.recall, self.link, some, priorities, running_too)
+            )
+        return gone
 
     def forget(self, ids: list[str]) -> None:
         """Delete the results of these ids. Unfinished requests are left alone."""

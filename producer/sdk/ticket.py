@@ -3,8 +3,9 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import suppress
+from functools import partial
 
 from blockq.producer.sdk.sender import Outgoing, Sender, absence
 from blockq.producer.sdk.watcher import Missing, Watch, Watcher
@@ -62,9 +63,16 @@ class Ticket:
             try:
                 with self.watch(cursor.after) as watch:
                     while not cursor.done:
-                        yield cursor.absorb(await watch.next_async(timeout))
+                        entries = await watch.next_async(timeout)
+                        yield await self.decoded(partial(cursor.absorb, entries), entries)
             except (Missing, TimeoutError) as cause:
                 yield await asyncio.to_thread(cursor.recover, cause, timeout)
+
+    async def decoded(
+        self, decode: Callable[[], list[Piece]], entries: results.Entries
+    ) -> list[Piece]:
+        """A server overrides this, to keep large entries off its event loop."""
+        return decode()
 
     def watch(self, after: EntryId = BEFORE_RESULT) -> Watch:
         return self._watcher.watch(self.id, after, self.outgoing is not None)

@@ -191,6 +191,26 @@ def withdraw(
     return ended
 
 
+@script
+def _recall(
+    link: Link, partition: str, ids: list[Id], priorities: Sequence[Priority], running_too: bool
+) -> _Withdrawn:
+    """Those in the inboxes, and in the blocks of one partition."""
+
+
+def recall(
+    link: Link, ids: list[str], priorities: Sequence[Priority], running_too: bool
+) -> set[str]:
+    """Take requests of these priorities back with no result, as if they had never been sent.
+
+    Returns those of `ids` that the queue does not have afterwards.
+    """
+    gone, elsewhere = _recall(link, DEFAULT_PARTITION, ids, priorities, running_too)
+    for partition in set(elsewhere):
+        gone += _recall(link, partition, ids, priorities, running_too).ended
+    return set(gone)
+
+
 class DueWebhook(NamedTuple):
     entry: str
     request_id: str

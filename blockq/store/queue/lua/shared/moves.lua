@@ -82,13 +82,17 @@ local function write_result(id, fingerprint, ending)
   count(stats, ending.status, 1)
 end
 
-local function finish(record, ending)
-  write_result(ending.id, record.fingerprint, ending)
-  call('HDEL', K.records, ending.id)
-  call('HDEL', K.requests, ending.id)
-  call('ZREM', K.deadlines, ending.id)
+local function unseal(id, record)
+  call('HDEL', K.records, id)
+  call('HDEL', K.requests, id)
+  call('ZREM', K.deadlines, id)
   if record.prefix ~= '' then release_prompt(record.prefix) end
   count(backlog, record.lane, -1)
+end
+
+local function finish(record, ending)
+  write_result(ending.id, record.fingerprint, ending)
+  unseal(ending.id, record)
 end
 
 local function unsealed()

@@ -1,0 +1,173 @@
+"""The list of jobs that `blockq job`, the SDK, a status and the dashboard all show."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+
+from blockq.protocol.errors import SetupError, listed, shown
+from blockq.protocol.fields import Priority
+from blockq.store.jobs.record import (
+    DEFAULT_TENANT,
+    SILENT_SECONDS,
+    JobRecord,
+    Kind,
+    RowFailure,
+    State,
+    StepCount,
+)
+from blockq.store.jobs.records import Jobs
+from blockq.store.link import Link
+from blockq.store.queue import roster
+
+
+class NoSuchJob(SetupError, LookupError):
+    """No job has that name, or only another tenant's does."""
+
+
+class JobStatus(msgspec.Struct, frozen=True, kw_only=True):
+    """docs/monitoring.md lists the fields. Times are in seconds since 1970."""
+
+    name: str
+    id: str
+    kind: Kind
+    tenant: str
+    state: State
+    why: str | None
+    priority: Priority
+    rows: int
+    done: int
+    failed: int
+    rows_per_second: float
+    seconds_left: float | None
+    deadline: float | None
+    meets_deadline: bool | None
+    created_at: float
+    ended_at: float | None
+    prompt_tokens: int
+    completion_tokens: int
+    steps: list[StepCount]
+    failures: list[RowFailure]
+    process: str | None
+    provenance: dict[str, Any] | None = None  # only where one job is asked for
+
+    def to_dict(self) -> dict[str, Any]:
+        return dict(msgspec.to_builtins(self))
+
+
+class Staff(msgspec.Struct, frozen=True, kw_only=True):
+    """Which of the roles that a job needs are running."""
+
+    runner: bool
+    aggregator: bool
+    worker: bool
+
+    @classmethod
+    def read(cls, link: Link) -> "Staff":
+        return cls(
+            runner=bool(roster.live_runners(link)),
+            aggregator=bool(roster.live_aggregators(link)),
+            worker=bool(roster.live_workers(link)),
+        )
+
+    def lack(self, record: JobRecord) -> str:
+        """Why a job cannot go on, or else nothing."""
+        if not (self.runner or record.is_attached):
+            return "no job runner is running: start `blockq jobs`"
+        if not self.worker:
+            return "no worker is running: start `blockq worker`"
+        return "" if self.aggregator else "no aggregator is running: start `blockq aggregator`"
+
+
+def list_jobs(link: Link, tenant: str | None = None, most: int = -1) -> list[JobStatus]:
+    """Of a tenant, or of all: every unfinished job, and of each kind the newest `most`."""
+    store = Jobs(link)
+    records = [*(store.unfinished() if most >= 0 else ()), *store.newest(tenant, most)]
+    return job_statuses(records, Staff.read(link), tenant)
+
+
+def job_statuses(records: Iterable[JobRecord], staff: Staff, tenant: str | None) -> list[JobStatus]:
+    """The unfinished come first. In each half, the newest is first."""
+    own = {each.id: each for each in records if tenant in (None, each.heading.tenant)}
+    ordered = sorted(own.values(), key=lambda each: (each.ended, -each.created_at, each.id))
+    return [job_status(record, staff) for record in ordered]
+
+
+def find_job(link: Link, name: str, tenant: str | None = None) -> JobRecord:
+    """By its name or its id. With no `tenant`, the default one's job comes before any other's."""
+    found = Jobs(link).named(name.encode(errors="replace").decode(), tenant)
+    found = [each for each in found if each.heading.tenant == DEFAULT_TENANT] or found
+    if not found:
+        owner = "" if tenant is None else f" of tenant {shown(tenant)}"
+        raise NoSuchJob(f"queue {link.keys.queue!r} has no job {shown(name)}{owner}")
+    if found[1:]:
+        tenants = listed(sorted(each.heading.tenant for each in found))
+        raise SetupError(f"the tenants {tenants} each have a job {shown(name)}: name the tenant")
+    return found[0]
+
+
+def show_job(link: Link, record: JobRecord) -> JobStatus:
+    """With what was run."""
+    status = job_status(record, Staff.read(link))
+    return msgspec.structs.replace(status, provenance=Jobs(link).provenance(record.id))
+
+
+def job_status(record: JobRecord, staff: Staff) -> JobStatus:
+    heading, progress, deadline = record.heading, record.progress, record.controls.deadline
+    moving = _is_moving(record, staff)
+    left = None
+    if record.ended or record.state == "cancelled":
+        left = 0.0
+    elif moving and progress.rate and progress.rows:
+        left = round(max(progress.rows - progress.done - progress.failed, 0) / progress.rate, 3)
+    return JobStatus(
+        name=heading.name,
+        id=heading.id,
+        kind=heading.kind,
+        tenant=heading.tenant,
+        state=record.state,
+        why=_why(record, staff) or None,
+        priority=record.priority,
+        rows=progress.rows,
+        done=progress.done,
+        failed=progress.failed,
+        rows_per_second=round(progress.rate, 3) if moving else 0.0,
+        seconds_left=left,
+        deadline=deadline,
+        meets_deadline=None if deadline is None else _meets(record, deadline, left),
+        created_at=record.created_at,
+        ended_at=record.seen_at if record.ended else None,
+        prompt_tokens=progress.prompt_tokens,
+        completion_tokens=progress.completion_tokens,
+        steps=progress.steps,
+        failures=progress.failures,
+        process=heading.process or None,
+    )
+
+
+def _is_moving(record: JobRecord, staff: Staff) -> bool:
+    is_driven = record.read_at - record.seen_at <= SILENT_SECONDS and not record.progress.stuck
+    return record.state == "running" and is_driven and not staff.lack(record)
+
+
+def _why(record: JobRecord, staff: Staff) -> str:
+    progress = record.progress
+    if record.outcome:
+        all_failed = record.outcome == "failed" and 0 < progress.rows == progress.failed
+        return progress.note or "every row failed" * all_failed
+    if record.state == "cancelled":
+        return ""
+    if record.is_orphaned:
+        return f"its process, {record.heading.process}, has gone or is frozen"
+    if record.controls.paused:
+        return record.controls.why_paused
+    return progress.note if progress.stuck else staff.lack(record) or progress.note
+
+
+def _meets(record: JobRecord, deadline: float, seconds_left: float | None) -> bool | None:
+    """None while that cannot be told."""
+    if record.ended or record.state == "cancelled":
+        return record.state == "done" and record.seen_at <= deadline
+    if record.read_at > deadline:
+        return False
+    return None if seconds_left is None else record.read_at + seconds_left <= deadline

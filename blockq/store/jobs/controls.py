@@ -1,0 +1,52 @@
+"""What people ask of a job, from a shell, a program or the dashboard, and when that is refused."""
+
+from collections.abc import Callable
+
+from blockq.protocol.errors import SetupError, shown
+from blockq.protocol.fields import PRIORITIES, Priority
+from blockq.store.jobs.record import JobRecord
+from blockq.store.jobs.records import Jobs
+from blockq.store.link import Link
+
+
+class JobHasEnded(SetupError):
+    """It takes no controls."""
+
+
+def pause(link: Link, job: JobRecord) -> None:
+    _ask(link, job, "be paused", lambda jobs: job.controls.paused or jobs.pause(job.id))
+
+
+def resume(link: Link, job: JobRecord) -> None:
+    _ask(link, job, "be resumed", lambda jobs: jobs.resume(job.id))
+
+
+def cancel(link: Link, job: JobRecord) -> None:
+    """An orphan takes it too: its process may be asleep, and must stop when it wakes."""
+    if job.state != "cancelled" and not Jobs(link).cancel(job.id):
+        raise _refusal(link, job, "be cancelled")
+
+
+def set_priority(link: Link, job: JobRecord, priority: Priority) -> None:
+    if priority not in PRIORITIES:
+        raise SetupError(
+            f"the priority must be one of {', '.join(PRIORITIES)}, not {shown(priority)}"
+        )
+    _ask(link, job, "get a priority", lambda jobs: jobs.set_priority(job.id, priority))
+
+
+def set_deadline(link: Link, job: JobRecord, deadline: float | None) -> None:
+    _ask(link, job, "get a deadline", lambda jobs: jobs.set_deadline(job.id, deadline))
+
+
+def _ask(link: Link, job: JobRecord, wish: str, write: Callable[[Jobs], bool]) -> None:
+    if job.state not in ("running", "paused") or not write(Jobs(link)):
+        raise _refusal(link, job, wish)
+
+
+def _refusal(link: Link, job: JobRecord, wish: str) -> JobHasEnded:
+    now = Jobs(link).get(job.id)
+    state = (
+        "has failed" if now and now.state == "failed" else f"is {now.state if now else 'removed'}"
+    )
+    return JobHasEnded(f"job {shown(job.heading.name)} {state}, and cannot {wish}")

@@ -1,0 +1,264 @@
+"""A job's place in the queue's list: it reports the progress, and has the job obey its controls."""
+
+import logging
+import math
+import os
+import re
+import socket
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any, Protocol
+
+from msgspec.structs import replace
+
+from blockq.producer.job.flight import Steering
+from blockq.protocol.errors import BlockqError, SetupError, Unavailable, shown
+from blockq.protocol.fields import Priority
+from blockq.store.jobs.record import (
+    DEFAULT_TENANT,
+    SILENT_SECONDS,
+    Controls,
+    Heading,
+    JobRecord,
+    Kind,
+    Outcome,
+    Progress,
+    clipped,
+)
+from blockq.store.jobs.records import Fence, Jobs, new_id
+from blockq.store.link import Link
+
+log = logging.getLogger(__name__)
+
+_REPORT_SECONDS = 0.25
+_RATE_SECONDS, _RATE_ROWS = 60, 16  # a rate is taken over at least so much of both, if there is
+
+
+class JobCancelled(BlockqError):
+    """Somebody has cancelled an attached job."""
+
+
+class Steerable(Protocol):
+    """What a listing needs of a `Job`."""
+
+    steering: Steering
+
+    @property
+    def any_in_queue(self) -> bool: ...
+
+    def unsent(self) -> dict[str, int]: ...
+
+
+class Listing:
+    """Call `turn` before each `advance` of the job, and `end` at its end.
+
+    `progress` gives the job's counts, and `provenance` says what was run. They are asked only
+    when a report is due, which is a few times a second.
+    """
+
+    def __init__(
+        self,
+        link: Link,
+        heading: Heading,
+        progress: Callable[[], Progress],
+        provenance: Callable[[], Mapping[str, Any]] = dict,
+        fence: Fence | None = None,
+    ) -> None:
+        self.heading, self.controls = heading, Controls()
+        self.lost = False  # whether the job has been removed or ended, or has another runner
+        self._jobs, self._fence = Jobs(link), fence
+        self._progress, self._provenance = progress, provenance
+        self._told: Mapping[str, Any] = {}
+        self._earlier = Progress()  # what the last driver had reported
+        self._rate = _Rate()
+        self._report_at = 0.0
+
+    @classmethod
+    def of(
+        cls,
+        link: Link,
+        record: JobRecord,
+        progress: Callable[[], Progress],
+        provenance: Callable[[], Mapping[str, Any]] = dict,
+        fence: Fence | None = None,
+    ) -> "Listing":
+        """For a runner that takes up a job. Its counts do not fall while it finds what is done."""
+        listing = cls(link, record.heading, progress, provenance, fence)
+        listing.controls, listing._earlier = record.controls, record.progress
+        return listing
+
+    def turn(self, job: Steerable | None = None, waits_for: str = "") -> bool:
+        """Returns True once the job is cancelled, and none of its rows is left in the queue.
+
+        While it `waits_for` something, it is held as if it were paused. A job that is `lost` is
+        left as it is, since its rows may be another runner's.
+        """
+        was_stopped = job is None or job.steering.stopped
+        if time.monotonic() >= self._report_at:
+            self._report_at = time.monotonic() + _REPORT_SECONDS
+            with suppress(Unavailable):
+                self._report(job, waits_for)
+        controls = self.controls
+        if job:
+            held = controls.paused or bool(waits_for)
+            job.steering = Steering(held, controls.cancelled, controls.priority)
+        return controls.cancelled and was_stopped and not (job and job.any_in_queue)
+
+    def end(self, outcome: Outcome | None = None, why: str = "") -> None:
+        """With no `outcome`, the counts decide. After an error of Redis, it can be called again."""
+        progress = self._counts()
+        progress = replace(progress, note=clipped(why), stuck=False, rate=self._rate.value)
+        self._write(progress, outcome or progress.outcome)
+
+    def _report(self, job: Steerable | None, waits_for: str) -> None:
+        progress = self._counts()
+        if self.controls.paused or waits_for:
+            self._rate = _Rate()
+        self._rate.add(time.monotonic(), progress.done + progress.failed - progress.resumed)
+        left = progress.rows - progress.done - progress.failed
+        unsent = job.unsent() if job else {"": left} if left > 0 else {}
+        note = clipped(progress.note or waits_for)
+        self._write(replace(progress, note=note, unsent=unsent, rate=self._rate.value))
+
+    def _counts(self) -> Progress:
+        now, earlier = self._progress(), self._earlier
+        finished = earlier.done + earlier.failed
+        if now.done + now.failed >= finished:
+            return now
+        return replace(earlier, resumed=finished, note=now.note, stuck=now.stuck, unsent={})
+
+    def _write(self, progress: Progress, outcome: Outcome | None = None) -> None:
+        provenance = self._provenance()
+        news = provenance if outcome or provenance != self._told else None
+        controls = self._jobs.report(self.heading, progress, news, outcome, self._fence)
+        self._told, self.lost = provenance, controls is None
+        self.controls = controls or self.controls
+
+
+class AttachedListing(Listing):
+    """Of a job that its caller drives. One that is over within a moment is written only once."""
+
+    def __init__(
+        self,
+        link: Link,
+        heading: Heading,
+        progress: Callable[[], Progress],
+        provenance: Callable[[], Mapping[str, Any]] = dict,
+    ) -> None:
+        super().__init__(link, heading, progress, provenance)
+        self._report_at = time.monotonic() + _REPORT_SECONDS
+        self._over: threading.Event | None = None  # once it is listed
+
+    def claim_name(self) -> None:
+        """List the job at once, in place of any earlier run of that name."""
+        if self._jobs.add(self.heading, self._progress(), self._provenance()) != self.heading.id:
+            raise SetupError(
+                f"a kept job is named {shown(self.heading.name)}: choose another name, or remove "
+                "it with `blockq job rm`"
+            )
+        self._stay_alive()
+
+    def obey(self, job: Steerable | None) -> None:
+        """A `turn` that logs what it is asked to do, and raises JobCancelled."""
+        before, name = self.controls, self.heading.name
+        if self.turn(job):
+            progress = self._progress()
+            finished = f"{progress.done + progress.failed:,} of {progress.rows:,} rows"
+            raise JobCancelled(f"job {shown(name)} was cancelled at {finished}")
+        if self.controls.paused and not before.paused:
+            log.warning("job %s is paused; `blockq job resume` lets it go on", shown(name))
+        elif before.paused and not self.controls.paused:
+            log.warning("job %s goes on", shown(name))
+        if self.controls.priority != before.priority:
+            log.info("job %s has the priority %s", shown(name), self.controls.priority)
+
+    @contextmanager
+    def lasting(self) -> Iterator[None]:
+        """The job ends as the block does."""
+        try:
+            yield
+        except JobCancelled:
+            self.close("cancelled")
+            raise
+        except (KeyboardInterrupt, GeneratorExit, BrokenPipeError):
+            self.close("cancelled", "its caller stopped it")
+            raise
+        except BaseException as error:
+            self.close("failed", str(error) or type(error).__name__)
+            raise
+        self.close()
+
+    def close(self, outcome: Outcome | None = None, why: str = "") -> None:
+        """An `end` that never fails. A `map` that was never listed leaves no record."""
+        if self._over:
+            self._over.set()
+        if self._over or self.heading.kind != "map":
+            with suppress(BlockqError):
+                self.end(outcome, why)
+
+    def _report(self, job: Steerable | None, waits_for: str) -> None:
+        super()._report(job, waits_for)
+        self._stay_alive()
+
+    def _stay_alive(self) -> None:
+        """A turn may last long, as when a plan is sorted, or the caller is busy with a result."""
+
+        def give_signs_of_life(over: threading.Event) -> None:
+            while not over.wait(SILENT_SECONDS / 5):
+                with suppress(BlockqError):
+                    self._jobs.report(self.heading)
+
+        if self._over is None:
+            self._over = threading.Event()
+            threading.Thread(target=give_signs_of_life, args=[self._over], daemon=True).start()
+
+
+def attached_heading(
+    kind: Kind, name: str | None, fields: Mapping[str, Any], priority: Priority = "bulk"
+) -> Heading:
+    """`fields` are those that all rows have. With no `name`, it is the kind and a few digits."""
+    job_id = new_id()
+    return Heading(
+        id=job_id,
+        kind=kind,
+        tenant=fields.get("tenant") or DEFAULT_TENANT,
+        name=name or f"{kind}-{job_id[-8:]}",
+        priority=fields.get("priority") or priority,
+        process=f"{socket.gethostname()}:{os.getpid()}",
+    )
+
+
+def name_after(source: str, suffix: str) -> str:
+    """A job's name that tells of its file, and needs no quotes in a shell."""
+    stem = re.sub(r"\W+", "-", os.path.basename(source.rstrip("/")).partition(".")[0], flags=re.A)
+    return f"{stem[:40].strip('-') or 'run'}-{suffix}"
+
+
+class _Rate:
+    """Rows a second, lately. The wait for a first worker does not count."""
+
+    def __init__(self) -> None:
+        self._samples = deque[tuple[float, int]]()
+
+    @property
+    def value(self) -> float:
+        if len(self._samples) < 2:
+            return 0.0
+        (began, first), (now, last) = self._samples[0], self._samples[-1]
+        return max(last - first, 0) / (now - began or math.inf)
+
+    def add(self, now: float, finished: int) -> None:
+        samples = self._samples
+        if samples and samples[0][1] == finished:
+            samples.clear()
+        elif len(samples) > 1 and samples[-2][1] == samples[-1][1] == finished:
+            samples.pop()
+        samples.append((now, finished))
+        while len(samples) > 2:
+            at, count = samples[1]
+            if now - at < _RATE_SECONDS or finished - count < _RATE_ROWS:
+                break
+            samples.popleft()
