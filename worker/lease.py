@@ -112,6 +112,7 @@ class Lease:
                 running=load.running,
                 waiting=load.waiting,
                 kv_used=load.kv_used,
+                kv_tokens=load.kv_tokens,
                 generated_tokens=load.generated_tokens,
                 paused=load.paused,
             )

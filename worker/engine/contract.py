@@ -110,7 +110,9 @@ class EngineInfo:
     # The names of its adapters. A task's `request.model` is one of these, or None for `model`.
     adapters: tuple[str, ...] = ()
     chat: bool | None = True  # whether it takes `messages`; None if the engine cannot tell
-    # `build_engine` fills in these two, and `chat` for a model that has files.
+    # `build_engine` fills in the rest, and `chat` for a model that has files.
+    revision: str = ""
+    precision: str = ""
     aliases: tuple[str, ...] = ()
     # What results are stamped with, by name. `identity` only samples the weights, and these do not.
     identities: Mapping[str, str] = field(default_factory=dict)
@@ -123,9 +125,8 @@ class EngineInfo:
     @property
     def offer(self) -> ServedModel:
         identities = {name or self.model: self.identity_of(name) for name in (None, *self.adapters)}
-        return ServedModel(
-            self.model, self.kinds, self.adapters, self.aliases, identities, self.chat
-        )
+        names = self.model, self.kinds, self.adapters, self.aliases
+        return ServedModel(*names, identities, self.chat, self.revision, self.precision)
 
 
 @dataclass(frozen=True, slots=True)
@@ -133,6 +134,7 @@ class EngineLoad:
     running: int = 0
     waiting: int = 0
     kv_used: float = 0.0  # share of the pages that sequences hold
+    kv_tokens: int = 0  # of finished requests, that its cache keeps; 0 if unknown
     computed_tokens: int = 0  # this and the rest count from the engine's start
     generated_tokens: int = 0
     preemptions: int = 0

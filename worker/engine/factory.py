@@ -22,7 +22,14 @@ def build_engine(settings: EngineSettings) -> Engine[Any]:
         if before and _has_changed(before, model):
             engine.close()
             raise SetupError(f"the files of {model.name!r} changed as it loaded: start again")
-        engine.info = replace(engine.info, identities=model.identities, chat=model.chat)
+        named = (each for each in (engine.info.dtype, settings.quantize) if each != "none")
+        engine.info = replace(
+            engine.info,
+            identities=model.identities,
+            chat=model.chat,
+            revision=model.revision,
+            precision=", ".join(named),
+        )
     return engine
 
 

@@ -30,7 +30,9 @@ class WorkerReport(msgspec.Struct, frozen=True, kw_only=True):
     path: str
     running: int = 0
     waiting: int = 0
+    preparing: int = 0  # requests on their way to the engine, also cancelled ones until that stops
     kv_used: float = 0.0
+    kv_tokens: int = 0  # of finished requests, that its cache keeps; 0 if unknown
     generated_tokens: int = 0  # since it started
     paused: str = ""  # why it takes no work, if it does not
 

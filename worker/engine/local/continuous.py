@@ -100,6 +100,7 @@ class ContinuousEngine(LocalEngine):
             running=running,
             waiting=len(scheduler.line),
             kv_used=pool.used_share,
+            kv_tokens=pool.kept_tokens,
             computed_tokens=self._computed_tokens,
             generated_tokens=self._generated_tokens,
             preemptions=scheduler.preemptions,

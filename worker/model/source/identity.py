@@ -47,9 +47,14 @@ def read_model(settings: EngineSettings) -> ServedModel | None:
             identities[name] = f"{own}+{_identity(_adapter_files(local_folder(place)))}"
     except (OSError, ValueError, LookupError, TypeError, AttributeError):  # loading will say why
         return None
-    return ServedModel(
-        settings.model, (), tuple(settings.adapters), settings.aliases, identities, chat
-    )
+    names = settings.model, (), tuple(settings.adapters), settings.aliases
+    return ServedModel(*names, identities, chat, _revision(files[0]))
+
+
+def _revision(file: Path) -> str:
+    """The commit, of a file in the hub's cache."""
+    snapshots = (folder for folder in file.parents if folder.parent.name == "snapshots")
+    return next((each.name for each in snapshots if re.fullmatch("[0-9a-f]{40}", each.name)), "")
 
 
 def _model_files(name: str) -> tuple[list[Path], bool]:

@@ -39,6 +39,11 @@ class PagePool:
         return max(self.held - self.pinned, 0) / self.page_count
 
     @property
+    def kept_tokens(self) -> int:
+        """The most that finished sequences leave for later ones."""
+        return min(self.page_count, self._idle_limit) * self.page_size
+
+    @property
     def longest(self) -> int:
         """The tokens of one sequence. A page is kept back for the copy of a borrowed one."""
         return (self.page_count - 1) * self.page_size
