@@ -87,9 +87,9 @@ def list_jobs(link: Link, tenant: str | None = None, most: int = -1) -> list[Job
 
 
 def job_statuses(records: Iterable[JobRecord], staff: Staff, tenant: str | None) -> list[JobStatus]:
-    """The unfinished come first. In each half, the newest is first."""
+    """The unfinished come first, the newest on top, and then those that ended last."""
     own = {each.id: each for each in records if tenant in (None, each.heading.tenant)}
-    ordered = sorted(own.values(), key=lambda each: (each.ended, -each.created_at, each.id))
+    ordered = sorted(own.values(), key=_place_in_list)
     return [job_status(record, staff) for record in ordered]
 
 
@@ -119,7 +119,7 @@ def job_status(record: JobRecord, staff: Staff) -> JobStatus:
     if record.ended or record.state == "cancelled":
         left = 0.0
     elif moving and progress.rate and progress.rows:
-        left = round(max(progress.rows - progress.done - progress.failed, 0) / progress.rate, 3)
+        left = round(progress.rows_left / progress.rate, 3)
     return JobStatus(
         name=heading.name,
         id=heading.id,
@@ -143,6 +143,10 @@ def job_status(record: JobRecord, staff: Staff) -> JobStatus:
         failures=progress.failures,
         process=heading.process or None,
     )
+
+
+def _place_in_list(record: JobRecord) -> tuple[bool, float, str]:
+    return record.ended, -(record.seen_at if record.ended else record.created_at), record.id
 
 
 def _is_moving(record: JobRecord, staff: Staff) -> bool:

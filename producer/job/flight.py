@@ -10,16 +10,22 @@ from typing import NamedTuple
 from blockq.producer.sdk.core import Core
 from blockq.producer.sdk.sender import BATCH_REQUESTS, Outgoing
 from blockq.producer.sdk.ticket import Ticket
+from blockq.protocol.catalog import DEFAULT_PARTITION
 from blockq.protocol.errors import Code, InvalidRequest, QueueFull, Unavailable
 from blockq.protocol.fields import PRIORITIES, Priority
+from blockq.protocol.request import Request
 from blockq.protocol.result import Result
 from blockq.store.queue import roster
+from blockq.store.queue.models import read_catalog
 
 log = logging.getLogger(__name__)
 
 _CHECK_SECONDS, _ANNOUNCE_SECONDS = 2.0, 0.25
 _CHECKED = 256  # the oldest requests: a Redis that has lost any has most likely lost one of them
+_MOST_DESTINATIONS = 32
 _PROBING = 64  # a full queue is asked with these few, until it takes them
+
+_Destination = tuple[str | None, str]  # a request's model and kind, which choose its partition
 
 
 class Steering(NamedTuple):
@@ -44,7 +50,8 @@ class Flight:
         self.core, self._resumed = core, resumed
         self.full: QueueFull | None = None  # why the queue has refused requests, which now wait
         self.steering = self._obeyed = Steering()
-        self.expected = Counter[str | None]()  # requests that may yet be added, by their `model`
+        self._expected = Counter[_Destination]()  # requests that may yet be added
+        self._examples: dict[_Destination, Request] = {}
         self._sender = core.sender
         self._open: dict[int, Ticket] = {}  # in the order in which they were added
         self._unsent: dict[int, Outgoing] = {}
@@ -61,14 +68,27 @@ class Flight:
     def add(self, number: int, outgoing: Outgoing) -> None:
         self._open[number] = Ticket(self._sender, self.core.watcher, outgoing.id, outgoing)
         self._unsent[number] = outgoing
-        self.expected[outgoing.request.model] -= 1
+        self._expected[_destination(outgoing.request)] -= 1
+
+    def expect(self, request: Request) -> None:
+        """It may be added later."""
+        destination = _destination(request)
+        self._expected[destination] += 1
+        if len(self._examples) < _MOST_DESTINATIONS:
+            self._examples.setdefault(destination, request)
 
     def unsent(self, to_come: int) -> dict[str, int]:
-        """By the model that they name. Those `to_come` are shared out as the `expected` are."""
-        unsent = Counter(each.request.model or "" for each in self._unsent.values())
-        weights = +self.expected or Counter(dict.fromkeys(self.expected, 1))
-        for model, weight in weights.items():
-            unsent[model or ""] += round(to_come * weight / weights.total())
+        """By partition. Those `to_come` are shared out as the expected ones are."""
+        counts = Counter(_destination(each.request) for each in self._unsent.values())
+        weights = +self._expected or Counter(dict.fromkeys(self._expected, 1))
+        total = weights.total()
+        counts.update({each: round(to_come * weight / total) for each, weight in weights.items()})
+        catalog, unsent = read_catalog(self._sender.link), Counter[str]()
+        for destination, count in counts.items():
+            partition = DEFAULT_PARTITION
+            with suppress(InvalidRequest, KeyError):
+                partition = catalog.partition_for(self._examples[destination])
+            unsent[partition] += count
         return dict(+unsent)
 
     def advance(self, more_to_come: bool) -> list[tuple[int, Result]]:
@@ -209,3 +229,7 @@ class Flight:
     def _hand_over(self) -> list[tuple[int, Result]]:
         landed, self._landed = self._landed, []
         return landed
+
+
+def _destination(request: Request) -> _Destination:
+    return request.model, request.kind

@@ -118,8 +118,7 @@ class Listing:
         if self.controls.paused or waits_for:
             self._rate = _Rate()
         self._rate.add(time.monotonic(), progress.done + progress.failed - progress.resumed)
-        left = progress.rows - progress.done - progress.failed
-        unsent = job.unsent() if job else {"": left} if left > 0 else {}
+        unsent = job.unsent() if job else None
         note = clipped(progress.note or waits_for)
         self._write(replace(progress, note=note, unsent=unsent, rate=self._rate.value))
 
@@ -128,7 +127,7 @@ class Listing:
         finished = earlier.done + earlier.failed
         if now.done + now.failed >= finished:
             return now
-        return replace(earlier, resumed=finished, note=now.note, stuck=now.stuck, unsent={})
+        return replace(earlier, resumed=finished, note=now.note, stuck=now.stuck)
 
     def _write(self, progress: Progress, outcome: Outcome | None = None) -> None:
         provenance = self._provenance()

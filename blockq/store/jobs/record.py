@@ -4,6 +4,7 @@ from typing import Literal
 
 import msgspec
 
+from blockq.protocol.catalog import DEFAULT_PARTITION
 from blockq.protocol.fields import FIELDS, Priority
 
 FORMAT = 1
@@ -74,8 +75,12 @@ class Progress(msgspec.Struct, kw_only=True):
     stuck: bool = False  # whether somebody must mend what the note names
 
     # A `Listing` fills these in.
-    unsent: dict[str, int] = {}  # requests, by the model that they name; "" if they name none
+    unsent: dict[str, int] | None = None  # requests by partition; None if no row is on its way
     rate: float = 0.0  # rows a second, lately
+
+    @property
+    def rows_left(self) -> int:
+        return max(self.rows - self.done - self.failed, 0)
 
     @property
     def outcome(self) -> Outcome:
@@ -116,6 +121,14 @@ class JobRecord(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def priority(self) -> Priority:
         return self.controls.priority or self.heading.priority
+
+    @property
+    def unsent(self) -> dict[str, int]:
+        """The requests that it is going to send, by partition."""
+        if self.state != "running":
+            return {}
+        unsent = self.progress.unsent
+        return {DEFAULT_PARTITION: self.progress.rows_left} if unsent is None else unsent
 
     @property
     def state(self) -> State:

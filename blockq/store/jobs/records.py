@@ -46,7 +46,7 @@ _RETENTION: dict[Kind, _Retention] = {
 }
 _CONTROLS = ("paused", "cancelled", "priority", "deadline")
 _READ = ("heading", "progress", "outcome", "created", "seen", *_CONTROLS)
-_PARTS = (*_READ, "provenance", "place")
+_PARTS = (*_READ, "provenance", "place", "rank")
 _PAGE = 256
 
 
@@ -194,11 +194,10 @@ class Jobs:
     def newest(
         self, tenant: str | None = None, most: int = -1, kinds: Sequence[Kind] = KINDS
     ) -> list[JobRecord]:
-        """Of a tenant, or of all: `most` of each kind, ended or not. The newest is first."""
+        """Of a tenant, or of all: of each kind, the `most` that were made or ended last."""
         groups = [f"{tenant or ''}\t{kind}\t" for kind in kinds]
         found = self._link.pipeline([_starting(self._keys.groups, each, most) for each in groups])
-        records = self.load([_id_in(member) for members in found for member in members])
-        return sorted(records, key=lambda record: (record.created_at, record.id), reverse=True)
+        return self.load([_id_in(member) for members in found for member in members])
 
     def load(self, ids: Sequence[str]) -> list[JobRecord]:
         """Those that exist."""

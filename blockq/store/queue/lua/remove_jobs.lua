@@ -1,7 +1,8 @@
 for _, id in ipairs(ids) do
   local kind, name, tenant = string.match(call('HGET', keys.records, id .. ':place') or '', '^.(%a+)\t(.*)\t(.*)$')
   if kind then
-    call('ZREM', keys.groups, tenant .. '\t' .. kind .. '\t' .. id, '\t' .. kind .. '\t' .. id)
+    local member = '\t' .. kind .. '\t' .. call('HGET', keys.records, id .. ':rank') .. '\t' .. id
+    call('ZREM', keys.groups, tenant .. member, member)
     call('ZREM', keys.names, name .. '\t' .. tenant .. '\t' .. id)
   end
   call('ZREM', keys.open, id)

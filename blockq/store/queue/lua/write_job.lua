@@ -1,6 +1,6 @@
 local SWEPT = 16  -- jobs at a time, which is more than a call adds
 write_even_when_full()
-local now, stale = now_ms(), {}
+local now, stale, group = now_ms(), {}, job.tenant .. '\t' .. job.kind
 
 local function part(name, id) return call('HGET', keys.records, (id or job.id) .. ':' .. name) end
 local function save(name, value)
@@ -11,8 +11,18 @@ local function starting(key, start, most)
 end
 local function id_in(member) return string.match(member, '[^\t]*$') end
 
+-- A job is the last of its groups when it is made, and again when it ends.
+local function rank_last()
+  local earlier, rank = part('rank'), string.format('%017.0f', now_us())
+  for _, each in ipairs({group, '\t' .. job.kind}) do
+    if earlier then call('ZREM', keys.groups, each .. '\t' .. earlier .. '\t' .. job.id) end
+    call('ZADD', keys.groups, '0', each .. '\t' .. rank .. '\t' .. job.id)
+  end
+  save('rank', rank)
+end
+
 -- Expired jobs, and the oldest of this one's tenant and kind if there are too many that have ended.
-local function find_stale(group)
+local function find_stale()
   stale = call('ZRANGEBYSCORE', keys.expiries, '-inf', whole(now), 'LIMIT', '0', whole(SWEPT))
   local extra = call('ZLEXCOUNT', keys.groups, '(' .. group .. '\t', '(' .. group .. '\n') - job.retention.most
   for _, member in ipairs(job.retention.most > 0 and extra > 0 and starting(keys.groups, group, math.min(extra, 1024)) or {}) do
@@ -30,7 +40,7 @@ end
 local exists = part('heading')
 if not exists then
   if not (is_new or job.attached) then return {verdict = 'refused'} end
-  local name, group = job.name .. '\t' .. job.tenant, job.tenant .. '\t' .. job.kind
+  local name = job.name .. '\t' .. job.tenant
   local rival = starting(keys.names, name, 1)[1]
   local replaces = rival and is_new and string.sub(part('place', id_in(rival)), 1, 1) == '+'
   if rival and is_new and not replaces then return {verdict = 'taken', rival = id_in(rival)} end
@@ -39,11 +49,11 @@ if not exists then
   save('seen', whole(now))
   -- All that remove_jobs.lua needs, after a sign that tells whether the job is attached.
   save('place', (job.attached and '+' or '-') .. job.kind .. '\t' .. name)
-  call('ZADD', keys.groups, '0', group .. '\t' .. job.id, '0', '\t' .. job.kind .. '\t' .. job.id)
+  rank_last()
   call('ZADD', keys.open, '+inf', job.id)
   if replaces then call('ZREM', keys.names, rival) end
   if replaces or not rival then call('ZADD', keys.names, '0', name .. '\t' .. job.id) end
-  find_stale(group)
+  find_stale()
   if replaces then stale[#stale + 1] = id_in(rival) end
 elseif part('outcome') then
   return {verdict = 'refused'}
@@ -58,6 +68,7 @@ if not (exists and is_new) then
 end
 if outcome ~= '' then
   call('ZREM', keys.open, job.id)
+  if exists then rank_last() end
 elseif job.attached then
   call('ZADD', keys.open, whole(now + job.silent_ms), job.id)
 end
