@@ -35,16 +35,16 @@ class Input:
         self._settings, self._output = settings, output
         origins: list[str | bytes] = [origin] if isinstance(origin, str | bytes) else list(origin)
         if len(origins) > 1:  # the shell has expanded a glob
-            origins = [o for o in origins if Path(os.fsdecode(o)).resolve() != output] or origins
+            origins = [o for o in origins if not shards.lies_in(os.fsdecode(o), output)] or origins
         with ExitStack() as cleanup:
             for each in origins:
                 self._add(each, cleanup)
             self._cleanup = cleanup.pop_all()
         names = [each for each in origins if isinstance(each, str)]
-        self._urls = [name for name in names if shards.is_url(name)]
+        self.urls = [name for name in names if shards.is_url(name)]
         self.name, self.path = self.files[0].name, self.files[0].path
-        if self._urls:
-            self.name, self.path = shards.shown_url(self._urls[0]), None
+        if self.urls:
+            self.name, self.path = shards.shown_url(self.urls[0]), None
         elif self.path:
             # The first name alone, so that a run resumes after a shard has been added.
             self.path = Path(names[0]).resolve()
@@ -64,13 +64,13 @@ class Input:
 
     def seen_from(self, folder: Path) -> bytes:
         """Tells it from other inputs. A path is relative, so that it can move with the output."""
-        if self._urls:
+        if self.urls:
             return self.identity()
         return os.fsencode(os.path.relpath(self.path, folder) if self.path else "-")
 
     def identity(self) -> bytes:
-        if self._urls:
-            return digest(os.fsencode(" ".join(map(shards.shown_url, self._urls)))).encode()
+        if self.urls:
+            return digest(os.fsencode(" ".join(map(shards.shown_url, self.urls)))).encode()
         return os.fsencode(self.path) if self.path else self.files[0].content_digest()
 
     def reader(self, needed: Needed, keep_blank: bool = False) -> Callable[[], Iterator[Record]]:

@@ -52,7 +52,7 @@ def find_files(origin: str, skipped: Path | None) -> list[str]:
     if os.path.exists(origin) or not glob.has_magic(origin):
         return [origin]
     matches = sorted(glob.glob(os.path.expanduser(origin), recursive=True), key=_natural)
-    matches = [name for name in matches if Path(name).resolve() != skipped and not _is_hidden(name)]
+    matches = [name for name in matches if not (lies_in(name, skipped) or _is_hidden(name))]
     entered = {folder for name in matches for folder in Path(name).parents}  # as by `**`
     files = []
     for name in matches:
@@ -63,6 +63,11 @@ def find_files(origin: str, skipped: Path | None) -> list[str]:
     if not files:
         raise SetupError(f"no file matches {origin}")
     return files
+
+
+def lies_in(name: str, output: Path | None) -> bool:
+    """`output` is a file, or a folder of shards."""
+    return output is not None and Path(name).resolve().is_relative_to(output)
 
 
 def partition_of(file: str, root: str) -> dict[str, str | None]:
@@ -138,7 +143,7 @@ def _in_dataset(folder: Path) -> list[str]:
 def _in_folder(folder: str, skipped: Path | None) -> list[str]:
     """Raises SetupError rather than leave out a file that may hold rows."""
     found = sorted(_walk(folder, set()), key=_natural)
-    found = [name for name in found if Path(name).resolve() != skipped]
+    found = [name for name in found if not lies_in(name, skipped)]
     data = [name for name in found if not _is_companion(name)]
     examples = {kind: name for name in data or found if (kind := format_by_suffix(name))}
     if not examples and not data:

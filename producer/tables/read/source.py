@@ -59,6 +59,7 @@ class Source:
         self.partition: dict[str, str | None] = {}  # columns that all of its rows share
         self.suffix = suffix_of(self.name)
         self._origin, self._given_encoding = origin, encoding
+        self._digest: bytes | None = None
         self._copy = self._copy_unless_regular(origin)
         self._saved = None if self._copy else os.stat(origin)
         with self.binary() as file:
@@ -108,10 +109,8 @@ class Source:
 
     @contextmanager
     def binary(self) -> Iterator[IO[bytes]]:
-        """From the start. A regular file is open only meanwhile, since there may be thousands."""
-        with ExitStack() as cleanup:
-            file = self._copy or cleanup.enter_context(self._open_unchanged())
-            file.seek(0)
+        """From the start, and unzipped."""
+        with self._saved_bytes() as file:
             zipped = file.read(2) == b"\x1f\x8b"
             file.seek(0)
             try:
@@ -120,13 +119,19 @@ class Source:
                 raise SetupError(f"{self.name} is a damaged or cut gzip file: {error}") from None
 
     def content_digest(self) -> bytes:
-        """Of a pipe, which has no path to be known by."""
-        assert self._copy
-        self._copy.seek(0)
-        content = hashlib.sha256()
-        while block := self._copy.read(1 << 20):
-            content.update(block)
-        return content.digest()
+        """SHA-256 of the file as it is saved."""
+        if self._digest is None:
+            with self._saved_bytes() as file:
+                self._digest = hashlib.file_digest(file, "sha256").digest()  # type: ignore[call-overload]
+        return self._digest
+
+    @contextmanager
+    def _saved_bytes(self) -> Iterator[IO[bytes]]:
+        """A regular file is open only meanwhile, since there may be thousands."""
+        with ExitStack() as cleanup:
+            file = self._copy or cleanup.enter_context(self._open_unchanged())
+            file.seek(0)
+            yield file
 
     def _copy_unless_regular(self, origin: str | bytes) -> IO[bytes] | None:
         if isinstance(origin, bytes):
