@@ -19,6 +19,8 @@ _RESENDS = 5
 
 
 class Ticket:
+    decode_result = staticmethod(codec.decode_result)  # a server leaves long lists encoded
+
     def __init__(
         self, sender: Sender, watcher: Watcher, request_id: str, outgoing: Outgoing | None = None
     ) -> None:
@@ -113,7 +115,7 @@ class _Cursor:
                 self._seen[piece.index, part] += len(getattr(piece, part))
         if self.after < RESULT_ENTRY:
             return pieces
-        self._ticket.result = codec.decode_result(last)
+        self._ticket.result = self._ticket.decode_result(last)
         return pieces + self._rest()
 
     def recover(self, cause: Exception, timeout: float | None) -> list[Piece]:
