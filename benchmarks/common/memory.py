@@ -9,8 +9,16 @@ from blockq.bench.report import table
 
 def peak_megabytes(pid):
     """Resident, since the process began. Raises OSError or IndexError if it has ended."""
+    return _megabytes(pid, "VmHWM")
+
+
+def resident_megabytes(pid):
+    return _megabytes(pid, "VmRSS")
+
+
+def _megabytes(pid, name):
     status = Path(f"/proc/{pid}/status").read_text()
-    return int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) * 1024 / 1e6
+    return int(re.findall(rf"{name}:\s*(\d+)", status)[0]) * 1024 / 1e6
 
 
 def print_growth(measure, sizes, unit):

@@ -10,7 +10,6 @@ from blockq.protocol.fields import RequestFields
 GUESSED_TOKENS = 256  # of an answer that has no limit
 _LIKELY_TOKENS = 8192  # a higher `max_tokens` means "until the end", and is seldom reached
 _TOKEN_BYTES, _LOGPROB_BYTES = 4, 60
-_PIECE_BYTES = 60  # of a streamed token
 _LIKELY_DIMENSIONS = 1024
 _RESULT_BYTES = 768  # what Redis takes for the smallest one
 
@@ -35,13 +34,13 @@ def prompt_logprobs(request: RequestFields, size: int) -> int:
 
 
 def result_bytes(request: RequestFields, size: int) -> int:
-    """A guess at its result in Redis, pieces included. `size` is that of the packed request."""
+    """A guess at its result in Redis. `size` is that of the packed request."""
     if request.embed is not None:
         made = 4 * min(request.dimensions or _LIKELY_DIMENSIONS, 16 * _LIKELY_DIMENSIONS)
     elif request.query is not None or request.classify is not None:
         made = 0
     else:
-        made = likely_tokens(request) * (_TOKEN_BYTES + _PIECE_BYTES * request.stream)
+        made = likely_tokens(request) * _TOKEN_BYTES
         made += (request.n - 1) * size  # each variant may repeat the prompt, as a translation does
         made += _LOGPROB_BYTES * (answer_logprobs(request) + prompt_logprobs(request, size))
     if request.metadata is not None or request.labels:  # they come back

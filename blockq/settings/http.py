@@ -38,6 +38,11 @@ class GatewaySettings(Settings):
     max_body_mb: float = setting(
         16.0, "size limit in MiB of a JSON body, and of the requests that it makes", minimum=0.001
     )
+    max_held_mb: float = setting(
+        192.0,
+        "memory in MiB for a tenant's large calls, and again for its small ones; others wait",
+        minimum=0.001,
+    )
     max_file_mb: float = setting(512.0, "size limit of an uploaded file in MiB", minimum=0.001)
     max_stored_mb: float = setting(
         2048.0, "size limit of all the files of one tenant in MiB", minimum=0.001

@@ -25,8 +25,9 @@ class StoredResponse(msgspec.Struct, frozen=True, kw_only=True):
     expires_at: int
     model: str
     settings: dict[str, Any]  # what it repeats of its call
-    items: list[dict[str, Any]]  # its input, with all of the conversation before it
+    items: list[msgspec.Raw]  # its input, with all of the conversation before it
     result: Result | None = None  # a background response's stays in the queue
+    result_bytes: int = 0  # a guess at the size of that one
 
     @property
     def background(self) -> bool:
@@ -57,6 +58,11 @@ class Responses:
 
     def delete(self, response: StoredResponse) -> None:
         self._write(response, b"", 0)
+
+    def size(self, response_id: str) -> int:
+        """Of its record in bytes, for a reader who must know that first. 0 if there is none."""
+        reads = [("HSTRLEN", self._pool(kind).records, response_id) for kind in (False, True)]
+        return int(max(self._link.pipeline(reads))) if response_id else 0
 
     def get(self, response_id: str) -> StoredResponse | None:
         reads = [("HGET", self._pool(kind).records, response_id) for kind in (False, True)]

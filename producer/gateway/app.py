@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 from fastapi import APIRouter, FastAPI
 from starlette.middleware.cors import CORSMiddleware
@@ -12,6 +12,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp
 
 from blockq.producer.gateway.backend import Backend
+from blockq.producer.gateway.bounds import Door
 from blockq.producer.gateway.dashboard import routes as dashboard
 from blockq.producer.gateway.guard import Guard
 from blockq.producer.gateway.routes import batches, files, inference, responses
@@ -25,9 +26,11 @@ def build_app(backend: Backend) -> ASGIApp:
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         await backend.look()
-        looking = asyncio.create_task(backend.keep_looking())
+        loops = asyncio.gather(backend.keep_looking(), backend.keep_reporting())
         yield
-        looking.cancel()
+        loops.cancel()
+        with suppress(asyncio.CancelledError):
+            await loops
 
     async def answer(_: Request, error: Exception) -> Response:
         return error_response(error)
@@ -44,7 +47,7 @@ def build_app(backend: Backend) -> ASGIApp:
     for router in routers(backend):
         app.include_router(router)
 
-    guarded = Guard(app, backend.settings)
+    guarded = Guard(Door(app, backend.settings, backend.turns), backend.settings)
     if origins := listed(backend.settings.allowed_origins):
         return CORSMiddleware(guarded, origins, allow_methods=["*"], allow_headers=["*"])
     return guarded

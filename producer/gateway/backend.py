@@ -11,18 +11,22 @@ from typing import Any, TypeVar
 from redis import RedisError
 
 from blockq.monitor.outages import DISK_FULL, cannot_save, public_words
+from blockq.producer.gateway.turns import Turns
+from blockq.producer.gateway.visit import Visit
 from blockq.producer.gateway.wire import Refusal
 from blockq.producer.sdk.core import Core
 from blockq.producer.sdk.sender import Outgoing, absence
+from blockq.producer.sdk.watcher import Watcher
 from blockq.protocol.catalog import DEFAULT_PARTITION, Catalog
 from blockq.protocol.errors import BlockqError, InvalidRequest
 from blockq.protocol.fields import Priority
 from blockq.protocol.request import Request
 from blockq.settings.http import GatewaySettings
 from blockq.store.durability import server_info
+from blockq.store.gateways import report_work
 from blockq.store.queue import results
 from blockq.store.queue.models import read_catalog
-from blockq.store.queue.roster import live_aggregators, workers_of
+from blockq.store.queue.roster import live_aggregators, process_name, workers_of
 
 log = logging.getLogger(__name__)
 
@@ -30,12 +34,15 @@ T = TypeVar("T")
 
 _REDIS_SECONDS = 2.0  # enough for a dropped connection; after that the client's retry takes over
 _LOOK_SECONDS = 1.0
+_REPORT_SECONDS = 0.2
 _CANCEL_SECONDS = 3.0
 
 
 class Backend:
     def __init__(self, core: Core, settings: GatewaySettings) -> None:
         self.core, self.link, self.settings = core, core.link, settings
+        self.turns = Turns(int(settings.max_held_mb * 2**20))
+        self.bulk_watcher = Watcher(core.sender)  # so that no short call is read behind thousands
         self.catalog = Catalog({})
         self.workers = self.aggregators = 0
         self.unserved: dict[str, float] = {}  # the partitions with no worker, and since when
@@ -49,6 +56,8 @@ class Backend:
     def close(self) -> None:
         """Finish the cancels, which need the core open. They share one wait for an absent Redis."""
         self._retry_until = time.monotonic() + _CANCEL_SECONDS
+        self.turns.threads.shutdown(wait=False)
+        self.bulk_watcher.close()
         self._cancelling.shutdown()
 
     def cancel(self, requests: Sequence[Outgoing]) -> None:
@@ -75,7 +84,11 @@ class Backend:
 
     async def call(self, action: Callable[[], T]) -> T:
         """Run calls to Redis that are safe to repeat, off the event loop."""
-        return await asyncio.to_thread(self.retry, action)
+        return await self.work(lambda: self.retry(action))
+
+    async def work(self, action: Callable[[], T], size: int = 0) -> T:
+        """Off the event loop, in the turn of the caller's tenant. See `Visit.run`."""
+        return await Visit.current().run(action, size)
 
     async def look(self) -> None:
         """Find out who is there, so that each call need not."""
@@ -101,6 +114,15 @@ class Backend:
         while True:
             await asyncio.sleep(_LOOK_SECONDS)
             await self.look()
+
+    async def keep_reporting(self) -> None:
+        name, reported = process_name(), False
+        while True:
+            await asyncio.sleep(_REPORT_SECONDS)
+            if (work := self.turns.work()) or reported:
+                with suppress(BlockqError, RedisError):  # `look` tells of an outage
+                    await asyncio.to_thread(report_work, self.link, name, work)
+            reported = bool(work)
 
     def request_defaults(self, priority: Priority) -> dict[str, Any]:
         """For the fields that a call or a batch row leaves out."""

@@ -6,22 +6,28 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
+from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from blockq.producer.gateway.backend import Backend
+from blockq.producer.gateway.call_ticket import CallTicket
 from blockq.producer.gateway.streams import EventStream
-from blockq.producer.gateway.wire import Refusal, error_response, json_response
-from blockq.producer.openai.calls import Call, Json, check_expansion
+from blockq.producer.gateway.visit import Visit
+from blockq.producer.gateway.wire import Refusal, error_response
+from blockq.producer.openai.calls import Call, check_expansion
 from blockq.producer.openai.tenants import within_tenant
 from blockq.producer.sdk.core import succeeded
 from blockq.producer.sdk.sender import Outgoing
-from blockq.producer.sdk.ticket import Ticket
+from blockq.protocol.cost import result_bytes
 from blockq.protocol.errors import BlockqError
 from blockq.protocol.fields import Priority, over_defaults
 from blockq.protocol.result import Result
 
 _PRIVATE_TTL = 600
+_KEPT_BYTES = 256 << 10  # of a private call's results. Larger ones go once they are delivered
+_REQUEST_COST = 16 << 10  # of its ticket, its task and its watch
+_MANY_REQUESTS = 64
 _STOPPING = "the gateway is stopping, and has given up the call; send it again"
 
 
@@ -38,8 +44,9 @@ def requests_of(
     tenant: str | None,
     priority: Priority = "interactive",
 ) -> list[Outgoing]:
-    """Raises InvalidRequest."""
-    settings, several = backend.settings, len(call.requests) > 1
+    """Within `Visit.prepare`. Raises InvalidRequest."""
+    settings, several, visit = backend.settings, len(call.requests) > 1, Visit.current()
+    visit.expect(_REQUEST_COST * len(call.requests))
     defaults = backend.request_defaults(priority)
     if is_private(call):
         defaults["ttl"] = _PRIVATE_TTL
@@ -48,15 +55,17 @@ def requests_of(
     requests: list[Outgoing] = []
     for index, given in enumerate(call.requests):
         fields = over_defaults(given, defaults) | {"id": f"{base}-{index}" if several else base}
-        requests.append(Outgoing.of(within_tenant(fields, tenant), caller))
+        requests.append(outgoing := Outgoing.of(within_tenant(fields, tenant), caller))
         if index == 0 and "model" in fields:
             backend.check_model(requests[0].request)
         if index == 0 and (several or call.echo):
-            check_expansion(call, requests[0].request, int(settings.max_body_mb * 2**20))
+            most_bytes = int(settings.max_body_mb * 2**20)
+            visit.expect_copies(*check_expansion(call, outgoing.request, most_bytes))
+        visit.expect(len(outgoing.packed) + result_bytes(outgoing.request, len(outgoing.packed)))
     return requests
 
 
-def send_all(backend: Backend, requests: Sequence[Outgoing]) -> list[Ticket]:
+def send_all(backend: Backend, requests: Sequence[Outgoing]) -> list[CallTicket]:
     """If the queue refuses one, the others are cancelled."""
     # Unlike the SDK, say soon that Redis is away: the caller holds a connection, and will retry.
     backend.retry(backend.link.touch)
@@ -64,18 +73,24 @@ def send_all(backend: Backend, requests: Sequence[Outgoing]) -> list[Ticket]:
     if refusal := next(filter(None, refusals), None):
         backend.cancel([one for one, no in zip(requests, refusals, strict=True) if not no])
         raise refusal
-    return [backend.core.ticket(outgoing.id, outgoing) for outgoing in requests]
+    watcher = backend.bulk_watcher if len(requests) > _MANY_REQUESTS else backend.core.watcher
+    return [CallTicket(backend.core.sender, watcher, one.id, one) for one in requests]
 
 
-Whole = Callable[[Sequence[Result]], Awaitable[Json]]
+Whole = Callable[[Sequence[Result]], Awaitable[Response]]
 
 
 class Exchange(Response):
     """The answer to a call. However it ends, the requests that its tickets have sent end too."""
 
     def __init__(
-        self, backend: Backend, tickets: list[Ticket], answer: EventStream | Whole
+        self,
+        backend: Backend,
+        tickets: list[CallTicket],
+        answer: EventStream | Whole,
+        private: bool = False,
     ) -> None:
+        self._private = private  # see `is_private`
         self._backend, self._tickets, self._answer = backend, tickets, answer
         self.background = None  # FastAPI looks at this
 
@@ -85,15 +100,16 @@ class Exchange(Response):
             work = answer.start(send, self._tickets)
         else:
             work = [asyncio.ensure_future(_await_result(ticket)) for ticket in self._tickets]
-        gone = asyncio.ensure_future(receive())  # the body is read, so only a disconnect is left
         try:
-            if not await self._finished(work, gone):
+            if not await self._finished(work, Visit.current().gone):
                 return
             results = [ticket.result for ticket in self._tickets if ticket.result]
             if isinstance(answer, EventStream):
                 await answer.write(await answer.ending(results), last=True)
                 return
-            response = json_response(await answer(results))
+            response = await answer(results)
+        except ClientDisconnect:
+            return
         except (BlockqError, asyncio.CancelledError) as cause:
             # Only the server cancels this task, and it does nothing more with it.
             stopped = Refusal(503, "unavailable", _STOPPING)
@@ -103,7 +119,7 @@ class Exchange(Response):
                 return
             response = error_response(error)
         finally:
-            self._give_up([*work, gone])
+            self._give_up(work)
         await response(scope, receive, send)
 
     async def _finished(self, work: list[asyncio.Task[None]], gone: asyncio.Future[Any]) -> bool:
@@ -119,12 +135,17 @@ class Exchange(Response):
         together.result()
         return True
 
-    def _give_up(self, tasks: list[asyncio.Future[Any]]) -> None:
+    def _give_up(self, tasks: list[asyncio.Task[None]]) -> None:
         for task in tasks:
             task.cancel()
         if unfinished := [t.outgoing for t in self._tickets if t.outgoing and not t.result]:
             self._backend.cancel_soon(unfinished)
+        first = self._tickets[0].outgoing
+        # Vectors and scores come by the thousand each second.
+        pooled = first and first.request.kind != "generate"
+        if self._private and (pooled or Visit.current().received > _KEPT_BYTES):
+            self._backend.forget_soon([ticket.id for ticket in self._tickets if ticket.result])
 
 
-async def _await_result(ticket: Ticket) -> None:
+async def _await_result(ticket: CallTicket) -> None:
     succeeded(await ticket.wait_async())

@@ -1,4 +1,4 @@
-"""What every call passes first: who sent it, from which web page, and how large it is."""
+"""What every call passes first: who sent it, and from which web page."""
 
 import base64
 import hashlib
@@ -7,11 +7,11 @@ import re
 from contextlib import suppress
 
 from starlette.requests import Request
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from blockq.producer.gateway.dashboard.routes import refusal_page
 from blockq.producer.gateway.wire import Refusal, error_response
-from blockq.protocol.errors import Code, SetupError, shown
+from blockq.protocol.errors import SetupError, shown
 from blockq.settings.http import GatewaySettings, listed
 
 DEFAULT_TENANT = "default"
@@ -20,7 +20,6 @@ DEFAULT_TENANT = "default"
 _KEY = re.compile(r"(?:([\w.@-]{1,64}):)?([!-9;-~]+)", re.ASCII)
 _PRIVATE_DOMAINS = (".localhost", ".local", ".internal", ".svc")
 _BROWSER_ACCEPTS = b"text/html,application/xhtml"  # when it opens a page
-_FORM_BYTES = 64 << 10  # what an upload holds besides its file
 
 
 def key_tenant(request: Request) -> str | None:
@@ -73,7 +72,6 @@ class Guard:
             # Whose work the dashboard shows. None, without keys or for an operator, is everybody's.
             viewer = None if tenant in self._operators else tenant
             scope.setdefault("state", {}).update(tenant=tenant, viewer=viewer)
-            receive = self._limited(scope["path"], headers, receive)
         except Refusal as refusal:
             response = error_response(refusal)
             if headers.get(b"accept", b"").startswith(_BROWSER_ACCEPTS):
@@ -119,30 +117,6 @@ class Guard:
             return tenant
         problem = "the API key is wrong" if key else "an API key is needed"
         raise Refusal(401, "invalid_api_key", f"{problem}; send `Authorization: Bearer KEY`")
-
-    def _limited(self, path: str, headers: dict[bytes, bytes], receive: Receive) -> Receive:
-        flag, megabytes, extra = "--max-body-mb", self._settings.max_body_mb, 0
-        if path == "/v1/files":
-            flag, megabytes, extra = "--max-file-mb", self._settings.max_file_mb, _FORM_BYTES
-
-        def check(size: int) -> None:
-            if size > megabytes * (1 << 20) + extra:
-                message = f"the body is over the limit of {megabytes:g} MiB ({flag})"
-                raise Refusal(413, Code.TOO_LARGE, message)
-
-        if b"transfer-encoding" not in headers:
-            check(int(headers.get(b"content-length", 0)))
-            return receive
-        received = 0
-
-        async def counting() -> Message:
-            nonlocal received
-            message = await receive()
-            received += len(message.get("body", b""))
-            check(received)
-            return message
-
-        return counting
 
 
 def _digest(key: bytes) -> bytes:

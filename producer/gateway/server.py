@@ -2,6 +2,7 @@
 
 import logging
 import socket
+import sys
 import threading
 from contextlib import AbstractContextManager, closing, nullcontext
 from functools import partial
@@ -37,6 +38,8 @@ def run_gateway(queue: QueueSettings, settings: GatewaySettings, stop: threading
         async def on_tick(self, counter: int) -> bool:
             return stop.is_set() or await super().on_tick(counter)
 
+    # A short call needs the GIL some dozen times, and each time waits this long for heavy work.
+    sys.setswitchinterval(0.001)
     with (
         closing(Core(queue.redis, queue.queue)) as core,
         closing(Backend(core, settings)) as backend,

@@ -4,11 +4,14 @@ import asyncio
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from functools import partial
 
 from starlette.types import Send
 
 from blockq.producer.gateway.backend import Backend
+from blockq.producer.gateway.call_ticket import CallTicket
+from blockq.producer.gateway.visit import Visit
 from blockq.producer.gateway.wire import explain
 from blockq.producer.openai.calls import CHAT, Call, Json
 from blockq.producer.openai.replies import (
@@ -21,7 +24,6 @@ from blockq.producer.openai.replies import (
 )
 from blockq.producer.openai.response_events import ResponseEvents
 from blockq.producer.sdk.core import succeeded
-from blockq.producer.sdk.ticket import Ticket
 from blockq.protocol.errors import BlockqError
 from blockq.protocol.request import Request
 from blockq.protocol.result import Piece, PromptLogprob, Result, TokenLogprob, variants
@@ -40,9 +42,9 @@ class EventStream(ABC):
 
     started = False
 
-    def start(self, send: Send, tickets: Sequence[Ticket]) -> list[asyncio.Task[None]]:
+    def start(self, send: Send, tickets: Sequence[CallTicket]) -> list[asyncio.Task[None]]:
         """A task for each of the call's prompts."""
-        self._send = send
+        self._send, self._visit = send, Visit.current()
         return [asyncio.ensure_future(self._follow(*pair)) for pair in enumerate(tickets)]
 
     async def write(self, events: bytes, last: bool = False) -> None:
@@ -52,7 +54,7 @@ class EventStream(ABC):
         await self._send({"type": "http.response.body", "body": events, "more_body": not last})
 
     @abstractmethod
-    async def _follow(self, position: int, ticket: Ticket) -> None:
+    async def _follow(self, position: int, ticket: CallTicket) -> None:
         """Pass on the pieces of the call's prompt number `position`."""
 
     @abstractmethod
@@ -78,28 +80,34 @@ class ChunkStream(EventStream):
         self._offsets: dict[int, int] = {}  # for each choice that has begun, its tokens' length
         self._tool_calls = Counter[int]()  # how many each choice has made
 
-    async def _follow(self, position: int, ticket: Ticket) -> None:
+    async def _follow(self, position: int, ticket: CallTicket) -> None:
         assert ticket.outgoing
         request = ticket.outgoing.request
         first = position * request.n
         if self._call.echo and request.prompt_logprobs is not None:
             succeeded(await ticket.wait_async())  # what comes first is only in the result
         async for pieces in ticket.pieces_async(None):
-            choices = []
-            for piece in pieces:
-                if piece.text or piece.logprobs or piece.reasoning or piece.tool_calls:
-                    choices += self._opening(position, first + piece.index, ticket.result)
-                    choices.append(self._carrying(first + piece.index, piece))
-            if choices:
-                await self._write_choices(request, choices)
+            if filled := [p for p in pieces if p.text or p.logprobs or p.reasoning or p.tool_calls]:
+                opens = any(first + piece.index not in self._offsets for piece in filled)
+                choices = partial(self._of_pieces, position, first, filled, ticket.result)
+                await self._write_choices(request, choices, ticket.latest_bytes, opens)
         assert ticket.result
-        result, choices = succeeded(ticket.result), []
+        choices = partial(self._of_result, position, first, succeeded(ticket.result))
+        await self._write_choices(request, choices, ticket.latest_bytes, opens=True)
+
+    def _of_pieces(
+        self, position: int, first: int, pieces: list[Piece], result: Result | None
+    ) -> Iterator[Json]:
+        for piece in pieces:
+            yield from self._opening(position, first + piece.index, result)
+            yield self._carrying(first + piece.index, piece)
+
+    def _of_result(self, position: int, first: int, result: Result) -> Iterator[Json]:
         for variant in variants(result):
             index = first + variant["index"]
-            choices += self._opening(position, index, result)
+            yield from self._opening(position, index, result)
             last = self._carrying(index, Piece("")) | extras(self._call, result, variant)
-            choices.append(last | {"finish_reason": finish_reason(variant["finish_reason"])})
-        await self._write_choices(request, choices)
+            yield last | {"finish_reason": finish_reason(variant["finish_reason"])}
 
     async def ending(self, results: Sequence[Result]) -> bytes:
         totals = self._envelope | {"choices": [], "usage": usage(results)}
@@ -143,10 +151,17 @@ class ChunkStream(EventStream):
         self._offsets[index] += sum(map(characters, tokens or ()))
         return {"index": index, **content, "logprobs": scored, "finish_reason": None}
 
-    async def _write_choices(self, request: Request, choices: list[Json]) -> None:
+    async def _write_choices(
+        self, request: Request, choices: Callable[[], Iterator[Json]], size: int, opens: bool
+    ) -> None:
+        def events() -> bytes:
+            return b"".join(_event(self._envelope | {"choices": [one]}) for one in choices())
+
         if not self.started:
             self._envelope["model"] = await self._backend.model_name(request)
-        await self.write(b"".join(_event(self._envelope | {"choices": [c]}) for c in choices))
+        if opens and self._call.echo:
+            size += self._visit.given + self._visit.received
+        await self.write(await self._visit.convert(events, size))
 
 
 class ResponseStream(EventStream):
@@ -163,22 +178,25 @@ class ResponseStream(EventStream):
         self._finish, self._skipped = finish, skipped
         self._events = ResponseEvents(unfinished)
 
-    async def _follow(self, position: int, ticket: Ticket) -> None:
+    async def _follow(self, position: int, ticket: CallTicket) -> None:
         background = self._unfinished["background"]
         if background:  # the caller needs its id now, to come back later
             await self.write(await self._opening())
         async for pieces in ticket.pieces_async(None):
             if pieces:
                 opening = await self._opening()
-                events = [event for piece in pieces for event in self._events.of_piece(piece)]
-                await self.write(opening + self._encoded(events))
+                events = partial(self._of_pieces, pieces)
+                await self.write(opening + await self._visit.convert(events, ticket.latest_bytes))
         assert ticket.result
         if not background:
             succeeded(ticket.result)
 
     async def ending(self, results: Sequence[Result]) -> bytes:
-        opening = await self._opening()
-        return opening + self._encoded(self._events.closing(await self._finish(results[0])))
+        opening, response = await self._opening(), await self._finish(results[0])
+        return await self._visit.convert(
+            lambda: opening + self._encoded(self._events.closing(response)),
+            self._visit.given + self._visit.received,
+        )
 
     def failure(self, error: BlockqError) -> bytes:
         body = explain(error)[1]  # OpenAI's client raises for an event that holds `error`
@@ -186,7 +204,12 @@ class ResponseStream(EventStream):
 
     async def _opening(self) -> bytes:
         self._unfinished["model"] = self._unfinished["model"] or await self._backend.model_name()
-        return self._encoded(self._events.opening())
+        if not (events := self._events.opening()):
+            return b""
+        return await self._visit.convert(partial(self._encoded, events), self._visit.given)
+
+    def _of_pieces(self, pieces: list[Piece]) -> bytes:
+        return self._encoded([event for piece in pieces for event in self._events.of_piece(piece)])
 
     def _encoded(self, events: list[Json]) -> bytes:
         return b"".join(_named_event(e) for e in events if e["sequence_number"] >= self._skipped)

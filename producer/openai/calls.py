@@ -7,6 +7,7 @@ import msgspec
 
 from blockq.protocol import limits
 from blockq.protocol.chat import plain_message
+from blockq.protocol.cost import answer_logprobs
 from blockq.protocol.errors import Code, InvalidRequest, an_object, bad_field, shown, unsupported
 from blockq.protocol.fields import FIELDS, PROMPT_FIELDS
 from blockq.protocol.request import Request, check_length, respelled, unknown_field
@@ -16,6 +17,7 @@ COMPLETIONS, CHAT, RESPONSES = "/v1/completions", "/v1/chat/completions", "/v1/r
 EMBEDDINGS, RERANK = "/v1/embeddings", "/v1/rerank"
 ENDPOINTS = (COMPLETIONS, CHAT, RESPONSES, EMBEDDINGS)
 MOST_PROMPTS, MOST_CHOICES, MOST_LOGPROBS = 1024, 4096, 1_000_000  # in one call
+_MOST_COPIED_VALUES = 1_000_000
 
 Json = dict[str, Any]
 T = TypeVar("T")
@@ -82,15 +84,27 @@ def parse_call(endpoint: str, body: object) -> Call:
     return Call(endpoint, requests, options.get("include_usage") is True, echo)
 
 
-def check_expansion(call: Call, first: Request, most_bytes: int) -> None:
-    """Refuse a small call that stands for a huge one. `first` is its first request, as parsed."""
+def check_expansion(call: Call, first: Request, most_bytes: int) -> tuple[int, int]:
+    """Refuse a small call that stands for a huge one. `first` is its first request, as parsed.
+
+    Returns the bytes and the values of what is copied.
+    """
     count = len(call.requests)
     if count * first.n > MOST_CHOICES:
         message = f"is {first.n} for each of {count} prompts; above {MOST_CHOICES} choices"
         raise bad_field("n", f"{message}, use a batch", Code.TOO_LARGE)
     own = (*PROMPT_FIELDS, "embed", "document")
     shared = {name: value for name, value in first.fields().items() if name not in own}
-    sizes = {name: count * len(msgspec.json.encode(value)) for name, value in shared.items()}
+    texts = {name: msgspec.json.encode(value) for name, value in shared.items()}
+    sizes = {name: count * len(text) for name, text in texts.items()}
+    values = {name: count * json_size(text).values for name, text in texts.items()}
+    if (copied_values := sum(values.values())) > _MOST_COPIED_VALUES:
+        message = f"goes with each prompt, which makes {copied_values} values in lists and objects"
+        problem = f"{message}; the limit is {_MOST_COPIED_VALUES}"
+        raise bad_field(max(values, key=values.__getitem__), problem, Code.TOO_LARGE)
+    if (entries := count * answer_logprobs(first)) > MOST_LOGPROBS:
+        message = f"asks for {entries} log-probabilities; above {MOST_LOGPROBS}, use several calls"
+        raise bad_field("logprobs", message, Code.TOO_LARGE)
     prompts = [one.get("prompt") or one.get("prompt_token_ids") for one in call.requests]
     if first.prompt_logprobs is not None and count * first.n > 1:
         entries = sum(map(_guessed_tokens, prompts)) * (first.prompt_logprobs + 1) * first.n
@@ -105,6 +119,7 @@ def check_expansion(call: Call, first: Request, most_bytes: int) -> None:
         copied = "copies each prompt to its choices" if field == "echo" else "goes with each prompt"
         message = f"{copied}, which makes the call {size} bytes; the limit is {most_bytes}"
         raise bad_field(field, message, Code.TOO_LARGE)
+    return size, copied_values
 
 
 def of_type(kind: type[T], path: str, value: object) -> T:

@@ -12,6 +12,7 @@ from blockq.producer.openai.calls import (
     of_type,
     request_fields,
 )
+from blockq.producer.openai.large_lists import encoded
 from blockq.producer.openai.pooling_options import (
     EMBEDDING_OPTIONS,
     RERANK_OPTIONS,
@@ -24,6 +25,7 @@ from blockq.protocol.values import PlainValues
 
 MOST_INPUTS = 2048  # in one call
 _MOST_RANK_FIELDS = 256
+_FEW = 32  # vectors. More are encoded as they are made
 _FOREIGN_IDS = (
     "holds token ids, which most clients make with OpenAI's tokenizer and which would mean other "
     "words to this model. Send text: LangChain's OpenAIEmbeddings does so with "
@@ -75,21 +77,23 @@ PARSERS = {EMBEDDINGS: parse_embeddings_call, RERANK: parse_rerank_call}
 
 def pooled_reply(call: Call, results: Sequence[Result], model: str, reply_id: str) -> Json:
     """The body for results that are all `done`. Raises InvalidRequest if they hold no scores."""
-    embedded = call.endpoint == EMBEDDINGS
-    items: list[Json] = []
-    for index, result in enumerate(results):
-        item = _embedding(call, result) if embedded else {"relevance_score": relevance(result)}
-        if documents := call.settings.get("documents"):
-            item["document"] = documents[index]
-        items.append({"index": index, **item, **({"truncated": True} if result.truncated else {})})
-    if embedded:
-        body: Json = {"object": "list", "data": items}
+    items = (_item(call, index, result) for index, result in enumerate(results))
+    if call.endpoint == EMBEDDINGS:
+        body: Json = {"object": "list", "data": (encoded if len(results) > _FEW else list)(items)}
     else:
-        items.sort(key=lambda item: -item["relevance_score"])
-        body = {"id": reply_id, "results": items[: call.settings["top_n"] or None]}
+        ranked = sorted(items, key=lambda item: -item["relevance_score"])
+        body = {"id": reply_id, "results": ranked[: call.settings["top_n"] or None]}
     tokens = sum(result.prompt_tokens for result in results)
     body |= {"model": model, "usage": {"prompt_tokens": tokens, "total_tokens": tokens}}
     return body if results[0].metadata is None else body | {"metadata": results[0].metadata}
+
+
+def _item(call: Call, index: int, result: Result) -> Json:
+    embedded = call.endpoint == EMBEDDINGS
+    item = _embedding(call, result) if embedded else {"relevance_score": relevance(result)}
+    if documents := call.settings.get("documents"):
+        item["document"] = documents[index]
+    return {"index": index, **item, **({"truncated": True} if result.truncated else {})}
 
 
 def _embedding(call: Call, result: Result) -> Json:

@@ -1,6 +1,6 @@
 """The items of the Responses API: those of an input as chat messages, and those of an output."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import msgspec
 
@@ -15,8 +15,8 @@ from blockq.protocol.result import Result, TokenLogprob
 _ROLES = ("system", "developer", "user", "assistant")
 _TEXT_PARTS = ("input_text", "output_text", "reasoning_text", "summary_text", "text")
 
-# All the items of the stored response of that id, if there is one.
-StoredItems = Callable[[str], Sequence[Json]]
+# Of the stored response of that id, if there is one, the items that have these ids.
+StoredItems = Callable[[str, Collection[str]], Sequence[Json]]
 
 
 def input_items(given: object, response_id: str, stored: StoredItems | None) -> list[Json]:
@@ -25,19 +25,19 @@ def input_items(given: object, response_id: str, stored: StoredItems | None) -> 
         given = [{"role": "user", "content": given}]
     if not isinstance(given, list):
         raise bad_field("input", f"must be text or a list, not {shown(given)}")
-    items, referenced_bytes = [], 0
-    for at, entry in enumerate(given):
-        item = an_object(path := f"input[{at}]", entry)
-        if _type_of(item) == "item_reference":
-            item = _referenced(path, item, stored)
-            referenced_bytes += len(msgspec.json.encode(item))
-            if referenced_bytes > limits.REQUEST_BYTES:
-                problem = f"refers to more than the limit of {limits.REQUEST_BYTES} bytes"
-                raise bad_field("input", problem, Code.TOO_LARGE)
-        else:
-            item = _input_item(path, item)
-        items.append(item | {"id": _item_id("in", response_id, at)})
-    return items
+    entries = [an_object(f"input[{at}]", entry) for at, entry in enumerate(given)]
+    referenced = _referenced(entries, stored)
+    return [
+        (referenced.get(at) or _input_item(f"input[{at}]", entry))
+        | {"id": _item_id("in", response_id, at)}
+        for at, entry in enumerate(entries)
+    ]
+
+
+def check_conversation(field: str, count: int) -> None:
+    if count > limits.MESSAGES:
+        problem = f"makes a conversation of {count} items; the limit is {limits.MESSAGES}"
+        raise bad_field(field, problem, Code.TOO_LARGE)
 
 
 def messages_of(items: Sequence[Json]) -> list[Json]:
@@ -105,16 +105,32 @@ def _type_of(item: Json) -> object:
     return item.get("type") or ("item_reference" if bare else "message")
 
 
-def _referenced(path: str, reference: Json, stored: StoredItems | None) -> Json:
-    if stored is None:
-        raise unsupported(f"{path}.type", " as 'item_reference' in a batch: give the item itself")
-    item_id = of_type(str, f"{path}.id", reference.get("id"))
-    response_id = "resp_" + item_id.partition("_")[2].rpartition("_")[0]  # see `_item_id`
-    for item in stored(response_id):
-        if item["id"] == item_id:
-            return item
-    problem = f"is {shown(item_id)}, which is in no stored response: give the item itself"
-    raise bad_field(f"{path}.id", problem, "item_not_found")
+def _referenced(entries: list[Json], stored: StoredItems | None) -> dict[int, Json]:
+    """What the references among them stand for, by their places. Each response is read once."""
+    wanted: dict[str, dict[int, str]] = {}
+    for at, entry in enumerate(entries):
+        if _type_of(entry) == "item_reference":
+            if stored is None:
+                detail = " as 'item_reference' in a batch: give the item itself"
+                raise unsupported(f"input[{at}].type", detail)
+            item_id = of_type(str, f"input[{at}].id", entry.get("id"))
+            response_id = "resp_" + item_id.partition("_")[2].rpartition("_")[0]  # see `_item_id`
+            wanted.setdefault(response_id, {})[at] = item_id
+    items, size = {}, 0
+    for response_id, ids in wanted.items():
+        assert stored
+        found = {item["id"]: item for item in stored(response_id, set(ids.values()))}
+        for at, item_id in ids.items():
+            if item_id not in found:
+                problem = f"is {shown(item_id)}, which is in no stored response"
+                raise bad_field(
+                    f"input[{at}].id", f"{problem}: give the item itself", "item_not_found"
+                )
+            items[at] = found[item_id]
+            if (size := size + len(msgspec.json.encode(items[at]))) > limits.REQUEST_BYTES:
+                problem = f"refers to more than the limit of {limits.REQUEST_BYTES} bytes"
+                raise bad_field("input", problem, Code.TOO_LARGE)
+    return items
 
 
 def _input_item(path: str, item: Json) -> Json:

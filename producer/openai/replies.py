@@ -4,6 +4,7 @@ import time
 from collections.abc import Mapping, Sequence
 
 from blockq.producer.openai.calls import CHAT, Call, Json
+from blockq.producer.openai.large_lists import EncodedItems, encoded, joined
 from blockq.protocol.errors import Code
 from blockq.protocol.result import (
     Alternative,
@@ -42,7 +43,7 @@ def reply(call: Call, results: Sequence[Result], model: str, reply_id: str | Non
                 choice["text"] = opening + variant["text"]
             tokens: Sequence[TokenLogprob | PromptLogprob] | None = variant.get("logprobs")
             if prompt_tokens:
-                tokens = [*prompt_tokens, *(tokens or ())]
+                tokens = joined(prompt_tokens, tokens or [])
             choice["logprobs"] = logprobs(call.endpoint, tokens)
             choice["finish_reason"] = finish_reason(variant["finish_reason"])
             choices.append(choice | extras(call, result, variant))
@@ -97,17 +98,18 @@ def logprobs(
 ) -> Json | None:
     if tokens is None:
         return None
+    listed = encoded if isinstance(tokens, EncodedItems) else list
     if endpoint == CHAT:
-        content = [_token(t) | {"top_logprobs": list(map(_token, t["top"]))} for t in tokens]
-        return {"content": content, "refusal": None}
+        content = (_token(t) | {"top_logprobs": list(map(_token, t["top"]))} for t in tokens)
+        return {"content": listed(content), "refusal": None}
     offsets = []
     for token in tokens:
         offsets.append(offset)
         offset += characters(token)
     return {
-        "tokens": [token["token"] for token in tokens],
-        "token_logprobs": [token["logprob"] for token in tokens],
-        "top_logprobs": [_top_by_text(token) for token in tokens],
+        "tokens": listed(token["token"] for token in tokens),
+        "token_logprobs": listed(token["logprob"] for token in tokens),
+        "top_logprobs": listed(map(_top_by_text, tokens)),
         "text_offset": offsets,
     }
 

@@ -11,7 +11,13 @@ from blockq.producer.openai.calls import (
     of_type,
     request_fields,
 )
-from blockq.producer.openai.items import StoredItems, input_items, messages_of, output_items
+from blockq.producer.openai.items import (
+    StoredItems,
+    check_conversation,
+    input_items,
+    messages_of,
+    output_items,
+)
 from blockq.producer.openai.replies import failure, finish_reason
 from blockq.protocol.errors import InvalidRequest, an_object, bad_field, shown, unsupported
 from blockq.protocol.fields import FIELDS
@@ -58,6 +64,8 @@ def parse_response_call(
     body: object, response_id: str, earlier: Sequence[Json] = (), stored: StoredItems | None = None
 ) -> Call:
     """`earlier` holds the items of the conversation so far. Raises InvalidRequest."""
+    if isinstance(listed := given_fields(body).get("input"), list):
+        check_conversation("input", len(earlier) + len(listed))
     plain = PlainValues()  # the settings go back to the caller, so they are checked as they came
     fields = {name: plain.of(name, value) for name, value in given_fields(body).items()}
     for name, kind in _TYPES.items():

@@ -1,23 +1,24 @@
 """The routes of completions, chat, embeddings and reranking."""
 
-import asyncio
 import os
 from collections.abc import Sequence
+from functools import partial
 
 from fastapi import APIRouter
 from starlette.requests import Request
 from starlette.responses import Response
 
 from blockq.producer.gateway.backend import Backend
-from blockq.producer.gateway.exchange import Exchange, is_private, requests_of, send_all
+from blockq.producer.gateway.exchange import Exchange, Whole, is_private, requests_of, send_all
 from blockq.producer.gateway.guard import key_tenant
 from blockq.producer.gateway.streams import ChunkStream
+from blockq.producer.gateway.visit import Visit
+from blockq.producer.gateway.wire import json_response
 from blockq.producer.openai.calls import (
     CHAT,
     COMPLETIONS,
     RERANK,
     Call,
-    Json,
     parse_call,
     parse_json,
 )
@@ -38,7 +39,8 @@ def router(backend: Backend) -> APIRouter:
         async def answer(request: Request, endpoint: str = endpoint) -> Response:
             content, tenant = await request.body(), key_tenant(request)
             submit = _embed_or_rerank if endpoint in PARSERS else _generate
-            return await asyncio.to_thread(submit, backend, endpoint, content, tenant)
+            work = partial(submit, backend, endpoint, content, tenant)
+            return await Visit.current().prepare(work, content)
 
         for path in (endpoint, *_OTHER_PATHS.get(endpoint, ())):
             routes.add_route(path, answer, ["POST"])
@@ -50,11 +52,9 @@ def _generate(backend: Backend, endpoint: str, content: bytes, tenant: str | Non
     reply_id = _reply_id(call, "chatcmpl-" if endpoint == CHAT else "cmpl-")
     requests = requests_of(backend, call, reply_id, tenant)
 
-    async def whole(results: Sequence[Result]) -> Json:
-        return reply(call, results, await backend.model_name(requests[0].request), reply_id)
-
+    whole = _whole(backend, call, requests[0], reply_id)
     answer = ChunkStream(backend, call, reply_id) if requests[0].request.stream else whole
-    return Exchange(backend, send_all(backend, requests), answer)
+    return Exchange(backend, send_all(backend, requests), answer, is_private(call))
 
 
 def _embed_or_rerank(
@@ -64,14 +64,21 @@ def _embed_or_rerank(
     reply_id = _reply_id(call, "pool-")
     priority: Priority = "normal" if len(call.requests) > _INTERACTIVE_TEXTS else "interactive"
     requests = requests_of(backend, call, reply_id, tenant, priority)
+    whole = _whole(backend, call, requests[0], reply_id)
+    return Exchange(backend, send_all(backend, requests), whole, is_private(call))
 
-    async def whole(results: Sequence[Result]) -> Json:
-        if is_private(call):  # vectors are large, and come by the thousand each second
-            backend.forget_soon([outgoing.id for outgoing in requests])
-        model = await backend.model_name(requests[0].request)
-        return await asyncio.to_thread(pooled_reply, call, results, model, reply_id)
 
-    return Exchange(backend, send_all(backend, requests), whole)
+def _whole(backend: Backend, call: Call, first: Outgoing, reply_id: str) -> Whole:
+    make, visit = pooled_reply if call.endpoint in PARSERS else reply, Visit.current()
+    repeated = visit.given if call.echo or "documents" in call.settings else 0
+
+    async def whole(results: Sequence[Result]) -> Response:
+        model = await backend.model_name(first.request)
+        return await visit.convert(
+            lambda: json_response(make(call, results, model, reply_id)), repeated + visit.received
+        )
+
+    return whole
 
 
 def _reply_id(call: Call, prefix: str) -> str:

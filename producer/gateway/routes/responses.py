@@ -1,11 +1,10 @@
 """The routes of the Responses API."""
 
-import asyncio
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cache
-from itertools import dropwhile
+from functools import partial
+from typing import TypeVar
 
 import msgspec
 from fastapi import APIRouter
@@ -13,9 +12,12 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from blockq.producer.gateway.backend import Backend
-from blockq.producer.gateway.exchange import Exchange, requests_of, send_all
+from blockq.producer.gateway.call_ticket import CallTicket
+from blockq.producer.gateway.exchange import Exchange, is_private, requests_of, send_all
 from blockq.producer.gateway.guard import key_tenant, owner
+from blockq.producer.gateway.routes.conversations import Conversations, item_ids
 from blockq.producer.gateway.streams import ResponseStream
+from blockq.producer.gateway.visit import Visit
 from blockq.producer.gateway.wire import (
     Refusal,
     json_response,
@@ -28,19 +30,20 @@ from blockq.producer.openai.calls import RESPONSES, Call, Json, given_fields, pa
 from blockq.producer.openai.responses import (
     finished_response,
     parse_response_call,
-    unfinished_response,
     with_own_name,
 )
 from blockq.producer.sdk.sender import Outgoing
-from blockq.protocol.errors import BlockqError, Code, InvalidRequest, bad_field, shown, unsupported
+from blockq.protocol.cost import result_bytes
+from blockq.protocol.errors import BlockqError, InvalidRequest, bad_field, shown, unsupported
 from blockq.protocol.fields import DEFAULT_TTL, Priority, with_trait
-from blockq.protocol.request import check_text
-from blockq.protocol.result import Result, error_result
+from blockq.protocol.result import Result
 from blockq.store.batch_api.catalog import new_id
-from blockq.store.queue import results
 from blockq.store.responses import Responses, StoredResponse
 
-_GONE = "the result has expired, or Redis has lost the request"
+T = TypeVar("T")
+
+_FOLLOWER_COST = 256 << 10  # the pieces that it reads ahead of its caller
+_ITEM_COST = 1024  # as it is stored, and as a message
 
 
 def router(backend: Backend) -> APIRouter:
@@ -49,9 +52,9 @@ def router(backend: Backend) -> APIRouter:
 
     def route(method: str, path: str, action: Callable[["_ResponseHandler"], Response]) -> None:
         async def handle(request: Request) -> Response:
-            handler = _ResponseHandler(backend, request, await request.body())
+            handler = _ResponseHandler(backend, request, content := await request.body())
             try:
-                return await asyncio.to_thread(action, handler)
+                return await Visit.current().prepare(partial(action, handler), content)
             except InvalidRequest as error:
                 raise with_own_name(error) from None
 
@@ -67,32 +70,34 @@ def router(backend: Backend) -> APIRouter:
 
 
 class _ResponseHandler:
-    """Serves one call, on a thread that may wait for Redis."""
+    """Serves one call within `Visit.prepare`, on a thread that may wait for Redis."""
 
     def __init__(self, backend: Backend, request: Request, content: bytes) -> None:
         self._backend, self._request, self._content = backend, request, content
         self._store = Responses(backend.link, owner(request))
+        self._stored, self._visit = Conversations(backend, self._store), Visit.current()
 
     def create(self) -> Response:
-        stored, outgoing = self._new_response()
+        stored, outgoing, private = self._new_response()
         if stored.background:
             return self._start_in_background(stored, outgoing)
 
         async def finish(result: Result) -> Json:
-            done = msgspec.structs.replace(stored, model=self._model(stored), result=result)
+            done = msgspec.structs.replace(stored, model=self._stored.model(stored), result=result)
             if stored.settings["store"]:
-                await asyncio.to_thread(self._keep, done)
-            return finished_response(self._unfinished(done), result)
+                size = self._visit.given + self._visit.received
+                await self._visit.run(partial(self._keep, done), size)
+            return await self._convert(finished_response, self._stored.unfinished(done), result)
 
-        async def whole(results: Sequence[Result]) -> Json:
+        async def whole(results: Sequence[Result]) -> Response:
             await self._backend.model_name()
-            return await finish(results[0])
+            return await self._convert(json_response, await finish(results[0]))
 
         tickets = send_all(self._backend, [outgoing])
         if not outgoing.request.stream:
-            return Exchange(self._backend, tickets, whole)
-        stream = ResponseStream(self._backend, self._unfinished(stored), finish)
-        return Exchange(self._backend, tickets, stream)
+            return Exchange(self._backend, tickets, whole, private)
+        stream = ResponseStream(self._backend, self._stored.unfinished(stored), finish)
+        return Exchange(self._backend, tickets, stream, private)
 
     def count_input_tokens(self) -> Response:
         """Only a worker knows what its template and its images make of a chat, so it runs it."""
@@ -104,19 +109,21 @@ class _ResponseHandler:
         call.settings["background"] = False
         requests = requests_of(self._backend, call, request_id, key_tenant(self._request))
 
-        async def whole(results: Sequence[Result]) -> Json:
-            return {"object": "response.input_tokens", "input_tokens": results[0].prompt_tokens}
+        async def whole(results: Sequence[Result]) -> Response:
+            count = results[0].prompt_tokens
+            return json_response({"object": "response.input_tokens", "input_tokens": count})
 
         return Exchange(self._backend, send_all(self._backend, requests), whole)
 
     def retrieve(self) -> Response:
         stored, query = self._find(), self._request.query_params
         if query.get("stream", "").lower() != "true":
-            return json_response(self._described(stored))
+            return json_response(self._stored.described(stored))
         if not stored.background:
             raise bad_field("stream", "needs a response that was created with 'background'")
         after = query.get("starting_after")
         skipped = whole_number("starting_after", after, 0, 2**31) + 1 if after else 0
+        self._visit.expect(_FOLLOWER_COST + stored.result_bytes)
         return self._follow(stored, skipped)
 
     def cancel(self) -> Response:
@@ -124,8 +131,8 @@ class _ResponseHandler:
             raise InvalidRequest(
                 "only a response that was created with 'background' can be cancelled"
             )
-        self._backend.core.sender.cancel(stored.request_id)
-        return json_response(self._described(stored))
+        self._backend.core.sender.cancel(stored.request_id)  # safe to repeat in a heavy turn
+        return json_response(self._stored.described(stored))
 
     def delete(self) -> Response:
         stored, sender = self._find(), self._backend.core.sender
@@ -140,16 +147,22 @@ class _ResponseHandler:
         if newest_first(self._request):
             items = items[::-1]
         if after := self._request.query_params.get("after"):
-            items = list(dropwhile(lambda item: item["id"] != after, items))[1:]
-        return json_response(page(self._request, items, 20, 100))
+            later = (at for at, item_id in enumerate(item_ids(items), 1) if item_id == after)
+            items = items[next(later, len(items)) :]
+        listed = map(msgspec.json.decode, items)
+        return json_response(page(self._request, listed, 20, 100))
 
     def _parse(self, response_id: str) -> Call:
         body = given_fields(parse_json(self._content))
         if "id" in body:
             raise unsupported("id", f" by {RESPONSES}")
-        return parse_response_call(body, response_id, self._conversation(body), cache(self._items))
+        previous = "previous_response_id"
+        earlier = self._stored.up_to(body[previous]) if previous in body else []
+        call = parse_response_call(body, response_id, earlier, self._stored.items)
+        self._visit.expect(_ITEM_COST * len(call.items))
+        return call
 
-    def _new_response(self) -> tuple[StoredResponse, Outgoing]:
+    def _new_response(self) -> tuple[StoredResponse, Outgoing, bool]:
         call = self._parse(response_id := new_id("resp_"))
         if call.settings["background"] and not call.settings["store"]:
             raise bad_field("background", "needs 'store' to be true")
@@ -163,27 +176,10 @@ class _ResponseHandler:
             expires_at=now + DEFAULT_TTL,
             model=self._backend.catalog.answering(outgoing.request),
             settings=call.settings,
-            items=call.items,
+            items=[msgspec.Raw(msgspec.json.encode(item)) for item in call.items],
+            result_bytes=result_bytes(outgoing.request, len(outgoing.packed)),
         )
-        return stored, outgoing
-
-    def _conversation(self, body: Json) -> list[Json]:
-        """The items up to the end of the previous response."""
-        field = "previous_response_id"
-        if field not in body:
-            return []
-        check_text(field, previous_id := body[field])
-        if not (previous := self._backend.retry(lambda: self._store.get(previous_id))):
-            problem = f"is {shown(previous_id)}, which is not stored, or no longer"
-            raise bad_field(field, problem, "previous_response_not_found")
-        described = self._described(previous)
-        if described["status"] not in ("completed", "incomplete"):
-            raise bad_field(field, f"names a response that is {described['status']}")
-        return [*previous.items, *described["output"]]
-
-    def _items(self, response_id: str) -> list[Json]:
-        stored = self._backend.retry(lambda: self._store.get(response_id))
-        return [*stored.items, *self._described(stored)["output"]] if stored else []
+        return stored, outgoing, is_private(call)
 
     def _start_in_background(self, stored: StoredResponse, outgoing: Outgoing) -> Response:
         if not self._keep(stored):
@@ -200,43 +196,30 @@ class _ResponseHandler:
             raise
         if outgoing.request.stream:
             return self._follow(stored, 0)
-        return json_response(self._unfinished(stored) | {"status": "queued"})
+        return json_response(self._stored.unfinished(stored) | {"status": "queued"})
 
     def _follow(self, stored: StoredResponse, skipped: int) -> Response:
         """The ticket has not sent the request, so a disconnect leaves it running."""
 
         async def finish(result: Result) -> Json:
-            return finished_response(self._unfinished(stored), result)
+            return await self._convert(finished_response, self._stored.unfinished(stored), result)
 
-        ticket = self._backend.core.ticket(stored.request_id)
-        stream = ResponseStream(self._backend, self._unfinished(stored), finish, skipped)
+        core = self._backend.core
+        ticket = CallTicket(core.sender, core.watcher, stored.request_id)
+        stream = ResponseStream(self._backend, self._stored.unfinished(stored), finish, skipped)
         return Exchange(self._backend, [ticket], stream)
 
     def _find(self) -> StoredResponse:
         response_id = self._request.path_params["response_id"]
-        if stored := self._backend.retry(lambda: self._store.get(response_id)):
+        if stored := self._stored.find(response_id):
             return stored
         raise not_found("response", response_id)
+
+    async def _convert(self, make: Callable[..., T], *given: object) -> T:
+        """Of the call, and of its result."""
+        visit = self._visit
+        return await visit.convert(partial(make, *given), visit.given + visit.received)
 
     def _keep(self, stored: StoredResponse) -> bool:
         most_bytes = int(self._backend.settings.max_responses_mb * 2**20)
         return self._backend.retry(lambda: self._store.keep(stored, most_bytes))
-
-    def _described(self, stored: StoredResponse) -> Json:
-        unfinished, result, link = self._unfinished(stored), stored.result, self._backend.link
-        if not result:
-            progress = self._backend.retry(lambda: results.progress(link, stored.request_id))
-            if progress in ("waiting", "running"):
-                return unfinished | {"status": "queued"} if progress == "waiting" else unfinished
-            (result,) = self._backend.core.sender.results([stored.request_id])
-        return finished_response(
-            unfinished, result or error_result(stored.id, Code.NOT_FOUND, _GONE)
-        )
-
-    def _unfinished(self, stored: StoredResponse) -> Json:
-        model = self._model(stored)
-        return unfinished_response(stored.id, stored.created_at, model, stored.settings)
-
-    def _model(self, stored: StoredResponse) -> str:
-        """No worker may have come when it was created."""
-        return stored.model or self._backend.catalog.default_name

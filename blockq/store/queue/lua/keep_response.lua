@@ -4,7 +4,7 @@ call('HSETNX', pool.records, '', '0')  -- a full Redis refuses here, before anyt
 
 local size = tonumber(call('HGET', pool.records, ''))
 local function remove(response)
-  size = size - #(call('HGET', pool.records, response) or '')
+  size = size - call('HSTRLEN', pool.records, response)
   call('HDEL', pool.records, response)
   call('ZREM', pool.expiries, response)
 end

@@ -1,0 +1,186 @@
+"""One call's stay in the gateway: what it costs, the turns that it takes, and whether it is wanted.
+
+A cost is in bytes of memory. It stands for time as well, since the work is to make those bytes.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextvars import ContextVar, copy_context
+from typing import TypeVar
+
+from starlette.requests import ClientDisconnect
+from starlette.types import Message, Receive
+
+from blockq.producer.gateway.turns import Allowance, Turns
+from blockq.protocol.values import JsonSize, json_size
+
+T = TypeVar("T")
+
+LIGHT_COST = 1 << 20  # ten milliseconds at worst
+_VALUE_COST = 100
+_TINY_BYTES, _LIGHT_BYTES = 8 << 10, 256 << 10  # of JSON to convert
+_TINY_IN_A_ROW = 64
+
+_current = ContextVar["Visit"]("visit")
+
+
+class _Heavy(Exception):
+    """Work that began as light has turned out not to be."""
+
+
+class Visit:
+    def __init__(self, turns: Turns, tenant: str, receive: Receive, has_body: bool) -> None:
+        self.given = self.received = 0  # bytes of its body and stored responses; of its results
+        self._turns, self._tenant, self._receive = turns, tenant, receive
+        self._has_body, self._body_is_read = has_body, False
+        self._gone: asyncio.Task[None] | None = None
+        self._holds: dict[Allowance, int] = {}
+        self._heavy = self._preparing = False
+        self._cost = self._kept = self._tiny = 0
+
+    @staticmethod
+    def current() -> "Visit":
+        """Of the call that this task or thread works for."""
+        return _current.get()
+
+    def __enter__(self) -> "Visit":
+        self._token = _current.set(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _current.reset(self._token)
+        if self._gone:
+            self._gone.cancel()
+        for allowance in list(self._holds):
+            self._keep(allowance, 0)
+
+    async def receive(self) -> Message:
+        """In the place of the server's, which only one task at a time may wait for."""
+        if self._body_is_read:
+            await asyncio.shield(self.gone)
+            return {"type": "http.disconnect"}
+        message = await self._receive() if self._has_body else {"type": "http.request"}
+        self._body_is_read = not message.get("more_body")
+        return message
+
+    @property
+    def gone(self) -> asyncio.Task[None]:
+        """Done once the caller has disconnected. A route that reads the body does that first."""
+
+        async def disconnect() -> None:
+            while (await self._receive())["type"] != "http.disconnect":
+                pass
+
+        self._gone = self._gone or asyncio.ensure_future(disconnect())
+        return self._gone
+
+    async def hold(self, allowance: Allowance, amount: int) -> None:
+        """Until the visit ends. Raises ClientDisconnect if the caller leaves while it waits."""
+        await self._take(allowance, amount)
+        self._holds[allowance] = amount
+
+    async def run(self, work: Callable[[], T], size: int = 0) -> T:
+        """On a thread, in the tenant's turn. `size` is the bytes of JSON that it goes through."""
+        return await self._on_thread(work, heavy=size > _LIGHT_BYTES)
+
+    async def convert(self, work: Callable[[], T], size: int) -> T:
+        """Like `run`, for work that waits for nothing, and so needs no thread if it is tiny."""
+        if size > _TINY_BYTES:
+            return await self.run(work, size)
+        self._tiny += 1
+        if not self._tiny % _TINY_IN_A_ROW:  # a stream's backlog would never leave the event loop
+            await asyncio.sleep(0)
+        return work()
+
+    async def prepare(self, work: Callable[[], T], body: bytes) -> T:
+        """Run a call's own work, which tells `expect` of each cost before it incurs it.
+
+        It starts as light work. If it proves heavy, it starts again in a heavy turn, so it must
+        change nothing before its last `expect`. What it keeps is held until the visit ends.
+        """
+
+        def weighed() -> T:
+            self._cost = self._kept = self.given = 0
+            self.expect_json(body)
+            return work()
+
+        if 2 * len(body) <= LIGHT_COST:
+            try:
+                return await self._prepare(weighed, self._turns.small_calls, LIGHT_COST)
+            except _Heavy:
+                self._keep(self._turns.small_calls, 0)
+        self._heavy, self._gone = True, self.gone
+        # Until its cost is known it counts as filling the allowance, so only one can overshoot.
+        return await self._prepare(weighed, self._turns.large_calls, self._turns.held_bytes)
+
+    def expect(self, cost: int, kept: bool = True) -> None:
+        """Within `prepare`. It is also where the work stops if the caller has gone."""
+        assert self._preparing
+        self._cost += cost
+        self._kept += cost * kept
+        if self._cost > LIGHT_COST and not self._heavy:
+            raise _Heavy
+        if self._heavy and self._gone and self._gone.done():
+            raise ClientDisconnect
+
+    def expect_json(self, content: bytes) -> JsonSize:
+        """Before it is decoded. One character beyond Latin can make a text four times as large."""
+        narrow = content.isascii() and b"\\ud" not in content and b"\\uD" not in content
+        self.expect(len(content) * (2 if narrow else 5))
+        size = json_size(content)
+        self.expect(_VALUE_COST * (size.values + size.containers))
+        self.given += len(content)
+        return size
+
+    def expect_copies(self, size: int, values: int) -> None:
+        """Of the fields that go with each of the call's requests, and of echoed prompts."""
+        self.expect(_VALUE_COST * values + size)
+        self.given += size
+
+    async def _prepare(self, work: Callable[[], T], allowance: Allowance, most: int) -> T:
+        await self.hold(allowance, most)
+        self._preparing = True
+        outcome = await self._on_thread(work, self._heavy)
+        self._preparing = False
+        self._keep(allowance, self._kept)
+        self._keep(self._turns.bodies, 0)
+        return outcome
+
+    async def _on_thread(self, work: Callable[[], T], heavy: bool) -> T:
+        """Light work is done even for a caller who has gone, since it may be to tidy up."""
+        allowance = self._turns.heavy if heavy else self._turns.light
+        await self._take(allowance, 1, while_wanted=heavy)
+        started, loop = time.monotonic(), asyncio.get_running_loop()
+
+        def ended(done: asyncio.Future[T]) -> None:
+            allowance.give_back(self._tenant, 1, time.monotonic() - started)
+            done.exception()  # its task may have been cancelled
+
+        running = loop.run_in_executor(self._turns.threads, copy_context().run, work)
+        running.add_done_callback(ended)
+        try:
+            return await asyncio.shield(running)
+        finally:
+            del running  # or an exception's traceback would keep the call in a cycle
+
+    async def _take(self, allowance: Allowance, amount: int, while_wanted: bool = True) -> None:
+        asked = allowance.ask(self._tenant, amount)
+        if not asked:
+            return
+        can_tell = while_wanted and (self._body_is_read or not self._has_body)
+        gone = [self.gone] if can_tell else []
+        try:
+            await asyncio.wait([asked, *gone], return_when="FIRST_COMPLETED")
+            if gone and self.gone.done():
+                raise ClientDisconnect
+        except BaseException:
+            allowance.withdraw(self._tenant, asked, amount)
+            raise
+
+    def _keep(self, allowance: Allowance, amount: int) -> None:
+        """Hold this much instead of what it has held."""
+        if allowance in self._holds:
+            allowance.give_back(self._tenant, self._holds.pop(allowance) - amount)
+            if amount:
+                self._holds[allowance] = amount
