@@ -51,7 +51,8 @@ class BenchRequest:
 @contextmanager
 def open_plain(origin: str) -> Iterator["Rows"]:
     """As `blockq run` reads it with no flags."""
-    from blockq.producer.tables.prompts.rows import Recipe, Rows
+    from blockq.producer.tables.prompts.recipe import Recipe
+    from blockq.producer.tables.prompts.rows import Rows
     from blockq.producer.tables.read.inputs import Input
 
     with Input(origin, InputSettings()) as table:

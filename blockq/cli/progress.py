@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 
-from blockq.producer.job.table.run import Tally
+from blockq.producer.job.table.tally import Tally
 
 log = logging.getLogger(__name__)
 

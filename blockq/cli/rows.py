@@ -6,16 +6,17 @@ from functools import partial
 from typing import Any
 
 from blockq.cli.backends import Private
-from blockq.cli.commands.requests import chat_settings
 from blockq.cli.parser import Arguments
 from blockq.producer.job.table.backend import RunBackend, can_chat
-from blockq.producer.tables.prompts.rows import Recipe, Rows
+from blockq.producer.tables.prompts.read_steps import read_steps
+from blockq.producer.tables.prompts.recipe import Recipe
+from blockq.producer.tables.prompts.rows import Rows
 from blockq.producer.tables.read.headers import split_names
 from blockq.producer.tables.read.inputs import Input, Origin
-from blockq.producer.tables.read.source import text_or_file
 from blockq.producer.tables.write.writers import choose_format
-from blockq.settings.commands import InputSettings, OutputSettings
+from blockq.settings.commands import ChatSettings, InputSettings, OutputSettings
 from blockq.settings.engine import EngineSettings
+from blockq.settings.steps import StepSettings
 
 
 @contextmanager
@@ -39,20 +40,36 @@ def read_rows(
     limit: int | None = None,
 ) -> Rows:
     """`template` and `limit` take the place of the flags. Even a pipe can be read many times."""
-    settings = arguments.read(InputSettings)
-    by_position = choose_format(arguments.read(OutputSettings)).numbers_only
-    recipe = Recipe(
-        template=template or text_or_file("--template", settings.template),
-        image=settings.image,
-        chat=chat_settings(arguments),
-        defaults=defaults,
-        data=split_names(settings.data),
-        fields=split_names(settings.fields),
+    recipe = recipe_of(arguments, defaults, backend, template, limit)
+    read = recipe.reader(partial(table.reader, keep_blank=recipe.embeds_prompts))
+    return Rows(table.name, read, recipe)
+
+
+def recipe_of(
+    arguments: Arguments,
+    defaults: Mapping[str, Any],
+    backend: RunBackend | None,
+    template: str | None = None,
+    limit: int | None = None,
+) -> Recipe:
+    settings, output = arguments.read(InputSettings), arguments.read(OutputSettings)
+    if template and template.startswith("@"):
+        template = f"@{template}"  # it names no file
+    keys = {**defaults, **arguments.given(ChatSettings), **arguments.given(StepSettings)} | {
+        "template": template or settings.template,
+        "image": settings.image,
+        "column": output.column,
+        "spread": output.spread,
+        "data": split_names(settings.data),
+        "fields": split_names(settings.fields),
+    }
+    steps = keys.pop("steps", None)
+    return Recipe(
+        steps=read_steps(steps, keys, flags=True),
+        listed=steps is not None,
         limit=limit or settings.limit,
-        embeds_prompts=by_position,
+        embeds_prompts=choose_format(output).numbers_only,
         models=backend.names() if backend else (),
         can_chat=partial(can_chat, backend) if backend else Recipe.can_chat,
         own_model=isinstance(backend, Private) and "model" in arguments.given(EngineSettings),
     )
-    read = table.reader(recipe.templates().needed(), keep_blank=by_position)
-    return Rows(table.name, read, recipe)

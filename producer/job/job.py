@@ -1,13 +1,14 @@
 """Many rows on their way through the queue. `map`, `embed`, tables and batches all run as a Job."""
 
 import time
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Generic
 
-from blockq.producer.job.flight import Flight
+from blockq.producer.job.flight import Flight, Steering
 from blockq.producer.job.plan import Item, NoteT, PlannedRows, StreamedRows
-from blockq.producer.job.schedule import TURN_BYTES, WINDOW, OutputT, Schedule
+from blockq.producer.job.reorder import TURN_BYTES, OutputT
+from blockq.producer.job.schedule import WINDOW, GoesOn, Schedule
 from blockq.producer.sdk.core import Core
 from blockq.producer.sdk.sender import BATCH_REQUESTS, Outgoing
 from blockq.protocol.errors import BlockqError, QueueFull
@@ -23,7 +24,8 @@ class Job(Generic[NoteT, OutputT]):
 
     - The rows. Each is an `Item` to send, or else its output, if it is bad or known already.
     - `finish`, which makes a row's output as soon as its result comes. This is where a journal
-      learns of it. The result stays in Redis until its user has it forgotten.
+      learns of it. The result stays in Redis until its user has it forgotten. A row with several
+      steps or tries `GoesOn` instead, with further requests.
     - A taker for the outputs, which `ready` gives in input order.
 
     After an error of Redis, a call can be made again.
@@ -32,8 +34,9 @@ class Job(Generic[NoteT, OutputT]):
     def __init__(
         self,
         connect: Callable[[], Core],
-        finish: Callable[[NoteT, Result], OutputT],
+        finish: Callable[[NoteT, Result], OutputT | GoesOn],
         *,
+        beside: Callable[[NoteT], Sequence[Outgoing]] | None = None,
         planned: bool = True,
         resumed: bool = False,
         total: int | None = None,
@@ -46,7 +49,8 @@ class Job(Generic[NoteT, OutputT]):
         In a `resumed` job, a request whose id the queue has is taken to be that request.
         """
         waiting = PlannedRows[NoteT]() if planned else StreamedRows[NoteT]()
-        self.schedule = Schedule(waiting, finish)
+        self.schedule = Schedule(waiting, finish, beside)
+        self.steering = Steering()  # its listing sets this
         self._connect, self._total, self._on_send = connect, total, on_send
         self._resumed = resumed
         self._flight: Flight | None = None
@@ -97,16 +101,23 @@ class Job(Generic[NoteT, OutputT]):
             flight.core.watcher.check_open()
         rows = schedule.take(time.monotonic())
         for row in rows:
+            if row.number < 0:
+                flight.expect(row.outgoing.request)
             flight.add(row.number, row.outgoing)
         if rows and self._on_send:
             self._on_send(row.outgoing for row in schedule.in_flight.values())
-        landed = []
+        landed, flight.steering = [], self.steering
         if schedule.in_flight:
             landed = flight.cancel() if self._cancelled else flight.advance(schedule.more_to_send)
         schedule.queue_is_full = flight.full is not None
-        if self._total is not None:
-            flight.announce(max(self._total - schedule.rows, 0) + len(schedule.waiting))
         schedule.land(landed)
+
+    def unsent(self) -> dict[str, int]:
+        """The requests that are yet to go into the queue, by partition."""
+        schedule = self.schedule
+        rows = max((self._total or 0) - schedule.rows, 0) + len(schedule.waiting)
+        for_each = max(schedule.requests / max(schedule.started, 1), 1)
+        return self._flight.unsent(round(rows * for_each)) if self._flight else {}
 
     def ready(self, most: int = WINDOW) -> list[OutputT]:
         return self.schedule.ready(most)
@@ -126,8 +137,6 @@ class Job(Generic[NoteT, OutputT]):
                 self._flight.core.sender.cancel_sent(unnamed, seconds=0)
 
     def close(self) -> None:
-        if self._flight:
-            self._flight.leave()
         self.schedule.close()
 
     def _add(self, row: Item[NoteT] | OutputT) -> bool:
@@ -136,6 +145,7 @@ class Job(Generic[NoteT, OutputT]):
             self._read_until = time.monotonic() + _READ_SECONDS
         if isinstance(row, Item):
             self._flight = self._flight or Flight(self._connect(), self._resumed)
+            self._flight.expect(row.outgoing.request)
             self._turn_bytes += len(row.outgoing.packed)
         self.schedule.add(row)
         self._turn_rows += 1

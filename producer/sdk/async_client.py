@@ -95,10 +95,12 @@ class AsyncClient:
         resume: str | os.PathLike[str] | None = None,
         **defaults: Any,
     ) -> Any:
-        from blockq.producer.job.table.in_memory import TableOptions, run_table
+        from blockq.producer.job.table.in_memory import run_table
+        from blockq.producer.job.table.options import TableOptions
 
         options = TableOptions(
-            template=template,
+            rows,
+            template,
             image=image,
             column=column,
             chat=chat,
@@ -109,11 +111,11 @@ class AsyncClient:
             fields=fields,
             limit=limit,
             resume=resume,
-            defaults=defaults,
+            **defaults,
         )
         stop = threading.Event()
         try:
-            return await asyncio.to_thread(run_table, self._core, rows, options, stop)
+            return await asyncio.to_thread(run_table, self._core, options, stop)
         finally:
             stop.set()  # if this task was cancelled, the thread is still running
 

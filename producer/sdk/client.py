@@ -105,10 +105,12 @@ class Client:
         those of `blockq run`. `details` adds statuses and token counts, and `resume` names a file
         that keeps the results for the next call. A row that fails has None for its answer.
         """
-        from blockq.producer.job.table.in_memory import TableOptions, run_table
+        from blockq.producer.job.table.in_memory import run_table
+        from blockq.producer.job.table.options import TableOptions
 
         options = TableOptions(
-            template=template,
+            rows,
+            template,
             image=image,
             column=column,
             chat=chat,
@@ -119,9 +121,9 @@ class Client:
             fields=fields,
             limit=limit,
             resume=resume,
-            defaults=defaults,
+            **defaults,
         )
-        return run_table(self._core, rows, options)
+        return run_table(self._core, options)
 
     def handle(self, id: str) -> Handle:
         return Handle(self._core.ticket(id))

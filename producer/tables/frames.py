@@ -30,9 +30,14 @@ class Frame(ABC):
             rows = zip(*map(plain_values, columns), strict=True)
             yield from map(dict, map(partial(zip, wanted), rows))
 
+    def row(self, number: int) -> dict[str, Any]:
+        """With all its columns."""
+        columns = self._columns(self.names, slice(number, number + 1))
+        return {name: plain_values(each)[0] for name, each in zip(self.names, columns, strict=True)}
+
     @abstractmethod
-    def extended(self, count: int, added: Added) -> Any:
-        """Its first `count` rows, with these columns."""
+    def extended(self, numbers: Sequence[int], added: Added) -> Any:
+        """The rows of these numbers, with these columns. A `range` starts at 0."""
 
     def _columns(self, names: Sequence[str], rows: slice) -> list[Any]:
         return [self._table[name][rows] for name in names]
@@ -78,10 +83,13 @@ class _Dicts(Frame):
         for row in self._table:
             yield {str(name): plain_value(row[name]) for name in row if str(name) in names}
 
-    def extended(self, count: int, added: Added) -> Any:
+    def row(self, number: int) -> dict[str, Any]:
+        return dict(self._table[number])
+
+    def extended(self, numbers: Sequence[int], added: Added) -> Any:
         return [
-            {**row, **{name: values[at] for name, values in added.items()}}
-            for at, row in enumerate(self._table[:count])
+            {**self._table[number], **{name: values[at] for name, values in added.items()}}
+            for at, number in enumerate(numbers)
         ]
 
 
@@ -92,8 +100,9 @@ class _Pandas(Frame):
     def _columns(self, names: Sequence[str], rows: slice) -> list[Any]:
         return [self._table.iloc[rows, self.names.index(name)] for name in names]
 
-    def extended(self, count: int, added: Added) -> Any:
-        series, frame = sys.modules["pandas"].Series, self._table.iloc[:count].copy()
+    def extended(self, numbers: Sequence[int], added: Added) -> Any:
+        taken = slice(len(numbers)) if isinstance(numbers, range) else numbers
+        series, frame = sys.modules["pandas"].Series, self._table.iloc[taken].copy()
         for name, values in added.items():
             kinds = set(map(type, values)) - {type(None)}
             if kinds == {array}:  # embeddings
@@ -114,9 +123,10 @@ class _Polars(Frame):
         frame = frame.collect() if self._lazy else frame
         super().__init__(frame, frame.columns)
 
-    def extended(self, count: int, added: Added) -> Any:
+    def extended(self, numbers: Sequence[int], added: Added) -> Any:
         polars = sys.modules["polars"]
-        frame = self._table.head(count)
+        is_head = isinstance(numbers, range)
+        frame = self._table.head(len(numbers)) if is_head else self._table[numbers]
         for name, values in added.items():
             if any(isinstance(value, array) for value in values):  # embeddings
                 lists = [each and each.tolist() for each in values]
@@ -136,10 +146,11 @@ class _Arrow(Frame):
     def __init__(self, table: Any) -> None:
         super().__init__(table, table.schema.names)
 
-    def extended(self, count: int, added: Added) -> Any:
+    def extended(self, numbers: Sequence[int], added: Added) -> Any:
         from blockq.producer.tables.write.arrow_types import to_array
 
-        table = self._table.slice(0, count)
+        is_head = isinstance(numbers, range)
+        table = self._table.slice(0, len(numbers)) if is_head else self._table.take(numbers)
         for name, values in added.items():
             table = table.append_column(name, to_array(values))
         return table
@@ -153,10 +164,15 @@ class _Dataset(Frame):
         for part in self._table.select_columns(wanted).with_format("arrow").iter(self._chunk):
             yield from _Arrow(part).rows(wanted)
 
-    def extended(self, count: int, added: Added) -> Any:
+    def row(self, number: int) -> dict[str, Any]:
+        return dict(self._table[number])
+
+    def extended(self, numbers: Sequence[int], added: Added) -> Any:
         from blockq.producer.tables.write.arrow_types import to_array
 
-        dataset = self._table if count == len(self._table) else self._table.select(range(count))
+        dataset = self._table
+        if numbers != range(len(dataset)):
+            dataset = dataset.select(numbers)
         for name, values in added.items():
             dataset = dataset.add_column(name, to_array(values))
         return dataset

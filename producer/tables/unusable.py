@@ -6,7 +6,7 @@ from blockq.protocol.errors import Code
 from blockq.protocol.request import Request
 from blockq.protocol.result import Choice, Result, variants
 
-UNUSABLE = (Code.CUT_OFF, Code.EMPTY_ANSWER, Code.REPETITION)
+UNUSABLE = (Code.CUT_OFF, Code.EMPTY_ANSWER, Code.REPETITION, Code.CHECK_FAILED)
 
 
 def judged(request: Request | None, result: Result) -> Result:
@@ -14,14 +14,27 @@ def judged(request: Request | None, result: Result) -> Result:
     if request is None or result.status != "done" or request.kind != "generate":
         return result
     for variant in variants(result):
-        if fault := _fault(request, variant):
-            code, error = fault
-            if request.n > 1:
-                error = f"variant {variant['index']}: {error}"
-            return msgspec.structs.replace(
-                result, status="error", error_code=str(code), error=error, text=variant["text"]
-            )
+        if fault := fault_of(request, variant):
+            return rejected(result, variant, *fault)
     return result
+
+
+def rejected(result: Result, variant: Choice, code: str, error: str) -> Result:
+    if result.choices:
+        error = f"variant {variant['index']}: {error}"
+    return msgspec.structs.replace(
+        result, status="error", error_code=str(code), error=error, text=variant["text"]
+    )
+
+
+def as_made(result: Result) -> Result:
+    """One that was `rejected`, as the model gave it."""
+    if result.error_code not in UNUSABLE:
+        return result
+    text = result.choices[0]["text"] if result.choices else result.text
+    return msgspec.structs.replace(
+        result, status="done", error_code=None, error=None, error_field=None, text=text
+    )
 
 
 def is_cut_off(result: Result) -> bool:
@@ -29,7 +42,7 @@ def is_cut_off(result: Result) -> bool:
     return "length" in (result.finish_reason, *reasons)
 
 
-def _fault(request: Request, variant: Choice) -> tuple[Code, str] | None:
+def fault_of(request: Request, variant: Choice) -> tuple[Code, str] | None:
     text, calls = variant["text"], variant.get("tool_calls")
     cut = variant["finish_reason"] == "length"
     cause = "the model's context ran out" if request.open_ended else "max_tokens cut it off"

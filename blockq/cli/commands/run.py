@@ -38,6 +38,7 @@ from blockq.settings.commands import (
 )
 from blockq.settings.folders import state_dir
 from blockq.settings.queue import QueueSettings
+from blockq.settings.steps import StepSettings
 from blockq.settings.variables import flag
 from blockq.supervisor.plan import GROUPS
 
@@ -57,6 +58,7 @@ _CHOOSE_THE_WEIGHTS = ("lora", "upstream", "quantize", "dtype")
     ),
     InputSettings,
     OutputSettings,
+    StepSettings,
     RequestSettings,
     ChatSettings,
     *GROUPS.values(),
@@ -69,7 +71,7 @@ def run_command(arguments: Arguments) -> int:
     row = {name: fields.pop(name) for name in _OF_ONE_ROW if name in fields}
     texts = [name for name in POOLED_FIELDS if name in fields]
     # With no FILE they are the text itself, unless they are templates for standard input.
-    templated = settings.template or settings.image
+    templated = settings.template or settings.image or arguments.read(StepSettings).steps
     if not (arguments.file or templated or any("{" in fields[name] for name in texts)):
         row |= {name: fields.pop(name) for name in texts}
     one_prompt = not row.keys().isdisjoint(INPUT_FIELDS)
@@ -81,6 +83,7 @@ def run_command(arguments: Arguments) -> int:
         raise SetupError("give a FILE, or --prompt TEXT (see `blockq run --help`)")
     with ExitStack() as cleanup:
         plain = arguments.read(OutputSettings) in (OutputSettings(), OutputSettings(overwrite=True))
+        plain = plain and arguments.read(StepSettings) == StepSettings()
         if one_prompt and plain and not templated:
             return _answer(arguments, row | fields, cleanup)
         origin = json.dumps(row).encode() if one_prompt else arguments.file or "-"

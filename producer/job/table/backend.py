@@ -5,11 +5,13 @@ from functools import cached_property
 from typing import Protocol
 
 from blockq.producer.sdk.core import Core
+from blockq.producer.tables.prompts.recipe import Recipe
 from blockq.protocol import codec
 from blockq.protocol.catalog import DEFAULT_PARTITION, Catalog, Route
 from blockq.protocol.errors import InvalidRequest
 from blockq.protocol.request import Request
 from blockq.store.queue.models import read_catalog
+from blockq.store.queue.roster import workers_of
 
 
 class RunBackend(Protocol):
@@ -81,3 +83,20 @@ def route_of(backend: RunBackend, request: Request) -> Route:
 def can_chat(backend: RunBackend, model: str | None) -> bool:
     """Most models can, so that is the guess until a worker has said."""
     return route_of(backend, Request(prompt="", model=model)).chat is not False
+
+
+def check_models(backend: RunBackend, recipe: Recipe) -> None:
+    """A step whose model is not served would fail in every row, after the steps before it."""
+    catalog = backend.catalog()
+    for step in recipe.steps if recipe.listed and catalog.default_name else ():
+        if name := step.defaults.get("model"):
+            with recipe.naming(step):
+                catalog.check_name(name)
+
+
+def kv_tokens(backend: RunBackend, recipe: Recipe) -> int:
+    """What the workers' caches keep, for that model of the recipe which has least. 0 if unknown."""
+    link, models = backend.connect().link, {step.defaults.get("model") for step in recipe.steps}
+    partitions = {route_of(backend, Request(prompt="", model=name)).partition for name in models}
+    sizes = (sum(worker.kv_tokens for worker in workers_of(link, each)) for each in partitions)
+    return min(filter(None, sizes), default=0)

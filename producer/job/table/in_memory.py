@@ -1,62 +1,42 @@
 """`Client.table`: a run over a table in memory."""
 
 import logging
-import os
 import threading
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import closing, suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from blockq.producer.job.table.backend import QueueBackend, RunBackend, can_chat
 from blockq.producer.job.table.journal import Journal
-from blockq.producer.job.table.run import TableRun, Tally
+from blockq.producer.job.table.options import TableOptions
+from blockq.producer.job.table.run import TableRun
+from blockq.producer.job.table.tally import Tally
 from blockq.producer.sdk.core import Core
-from blockq.producer.tables.frames import Added, Frame, as_frame
+from blockq.producer.tables.frames import Frame, as_frame
+from blockq.producer.tables.prompts.asking import Asker
 from blockq.producer.tables.prompts.fields import PROMPT_COLUMNS, plain_name
-from blockq.producer.tables.prompts.rows import Finished, Recipe, Rows
+from blockq.producer.tables.prompts.read_steps import read_steps
+from blockq.producer.tables.prompts.recipe import Recipe
+from blockq.producer.tables.prompts.rows import Answer, Finished, Line, Rows, free_name
 from blockq.producer.tables.read.records import Record
-from blockq.producer.tables.read.source import text_or_file
-from blockq.producer.tables.unusable import UNUSABLE
 from blockq.producer.tables.write.layout import (
-    ANSWERS,
+    DETAILS,
+    answer_fields,
     asked_for,
-    free_name,
-    parsed_answer,
-    schema_fields,
+    part_of,
+    spread_of,
 )
 from blockq.protocol.errors import BlockqError, InvalidRequest, SetupError, shown
 from blockq.protocol.request import KNOWN_NAMES
-from blockq.protocol.result import Result
-from blockq.settings.commands import ChatSettings
 
 log = logging.getLogger(__name__)
 
-_DETAILS = ("status", "finish_reason", "prompt_tokens", "cached_tokens", "completion_tokens")
 _READ = KNOWN_NAMES | {*PROMPT_COLUMNS, "system", "custom_id", "method", "url", "body"}
 
 
-@dataclass(frozen=True, kw_only=True)
-class TableOptions:
-    template: str | None
-    image: str | None
-    column: str
-    chat: bool | None
-    system: str | None
-    spread: bool
-    details: bool
-    data: Collection[str]
-    fields: Collection[str]
-    limit: int | None
-    resume: str | os.PathLike[str] | None
-    defaults: Mapping[str, Any]
-
-
-def run_table(
-    core: Core, table: object, options: TableOptions, stop: threading.Event | None = None
-) -> Any:
+def run_table(core: Core, options: TableOptions, stop: threading.Event | None = None) -> Any:
     """Once `stop` is set, it cancels its requests and raises."""
 
     def check() -> None:
@@ -64,22 +44,16 @@ def run_table(
         if stop and stop.is_set():
             raise BlockqError("the call was cancelled")
 
-    frame, backend = as_frame(table), QueueBackend(core, check)
-    has_models = "model" in map(plain_name, frame.names)
-    models = backend.names() if has_models else []
-    try:
-        _check(frame, options)
-        if next(frame.rows(frame.names[:1]), None) is None or options.limit == 0:
-            return frame.extended(0, {options.column: []})
-        rows = _rows(frame, options, backend, models)
-        spread = schema_fields(rows) if options.spread else []
-    except SetupError as error:
-        raise InvalidRequest(str(error)) from None
-
-    results: list[Result] = []
+    frame, backend = as_frame(options.rows), QueueBackend(core, check)
+    recipe = frame_recipe(frame, options, backend)
+    if next(frame.rows(frame.names[:1]), None) is None or options.limit == 0:
+        return frame.extended(range(0), {step.column or "": [] for step in recipe.steps})
+    rows, lines = frame_rows(frame, recipe), list[Line]()
 
     def deliver(finished: Finished, model: str) -> None:
-        results.extend(result for _, result in finished)
+        for row, _ in finished:
+            row.request = row.record = None  # they may be large, and the frame has all of it
+        lines.extend(finished)
 
     path = None if options.resume is None else Path(options.resume)
     with closing(Journal(path)) as journal, journal.explained():
@@ -91,79 +65,105 @@ def run_table(
                 with suppress(BlockqError):
                     run.abandon()
             raise
-    return frame.extended(len(results), _columns(frame, rows, results, spread, options))
+        journal.mark_complete(rows.count)
+    return extended(frame, rows, lines)
 
 
-def _check(frame: Frame, options: TableOptions) -> None:
-    if not isinstance(options.column, str) or not options.column:
-        raise SetupError(f"column= must be a name, not {shown(options.column)}")
-    if options.column in frame.names:
-        raise SetupError(
-            f"the table has a column {shown(options.column)}; give the answer another with column="
+def frame_recipe(frame: Frame, options: TableOptions, backend: RunBackend) -> Recipe:
+    has_models = "model" in map(plain_name, frame.names)
+    models = backend.names() if has_models else []
+    with _as_invalid():
+        recipe = Recipe(
+            steps=read_steps(options.steps, options.keys),
+            listed=options.steps is not None,
+            limit=options.limit,
+            in_memory=True,
+            models=models,
+            can_chat=partial(can_chat, backend),
+            whole_row=frame.row,
         )
-    if not isinstance(options.image, str | None):
-        raise SetupError("image= must be a template that names a column, as in '{photo}'")
-    if options.limit is not None and options.limit < 0:
-        raise SetupError(f"limit= must be at least 0, not {options.limit}")
+        for step in recipe.steps:
+            with recipe.naming(step):
+                if step.column is None:
+                    raise SetupError("column= must be a name, not None")
+                if step.column in frame.names:
+                    raise SetupError(
+                        f"the table has a column {shown(step.column)}; "
+                        "give the answer another with column="
+                    )
+        if options.limit is not None and options.limit < 0:
+            raise SetupError(f"limit= must be at least 0, not {options.limit}")
+    return recipe
 
 
-def _rows(
-    frame: Frame, options: TableOptions, backend: RunBackend, models: Collection[str]
-) -> Rows:
-    recipe = Recipe(
-        template=text_or_file("template=", options.template),
-        image=options.image,
-        chat=ChatSettings(chat=options.chat, system=text_or_file("system=", options.system)),
-        defaults=options.defaults,
-        data=[options.data] if isinstance(options.data, str) else list(options.data),
-        fields=[options.fields] if isinstance(options.fields, str) else list(options.fields),
-        limit=options.limit,
-        in_memory=True,
-        models=models,
-        can_chat=partial(can_chat, backend),
-    )
-    used = {plain_name(name) for names in recipe.templates().needed() for name in names}
-    # The others may hold anything, and be large. Only their names matter.
-    wanted = [name for name in frame.names if plain_name(name) in _READ | used] or frame.names[:1]
+def frame_records(frame: Frame, recipe: Recipe) -> Callable[[], Iterator[Record]]:
+    """Of the columns that no step reads, only the names matter. They may hold anything."""
+    read = _READ | recipe.used()
+    wanted = [name for name in frame.names if plain_name(name) in read] or frame.names[:1]
     for name in wanted:
         if wanted.count(name) > 1:
-            raise SetupError(f"two columns are named {shown(name)}")
+            raise InvalidRequest(f"two columns are named {shown(name)}")
 
     def records() -> Iterator[Record]:
         for at, values in enumerate(frame.rows(wanted)):
             unread = {} if at else dict.fromkeys(frame.names)
             yield Record(at, {**unread, **values}, typed=True, unit="row")
 
-    return Rows("the table", records, recipe)
+    return records
 
 
-def _columns(
-    frame: Frame, rows: Rows, results: list[Result], spread: list[str], options: TableOptions
-) -> Added:
-    column = options.column
+def frame_rows(frame: Frame, recipe: Recipe) -> Rows:
+    with _as_invalid():
+        return Rows("the table", frame_records(frame, recipe), recipe)
+
+
+def extended(frame: Frame, rows: Rows, lines: Finished) -> Any:
+    """A copy of the frame, with a row for each line, and the columns of each step."""
     added: dict[str, list[Any]] = {}
+    for at, asker in enumerate(rows.steps):
+        answers, column, spread = (
+            [ln.answers[at] for ln in lines],
+            asker.step.column,
+            rows.spread[at],
+        )
+        answer, *parts = _parts(asker, answers)
+        added[column or ""] = [part_of(each, answer) for each in answers]
+        fields = [spread_of(each, spread) for each in answers] if spread else []
+        for place, name in enumerate(spread.values()):
+            added[name] = [values[place] for values in fields]
+        for part in parts:
+            name = free_name(
+                f"{column}_{part}", column or "", {*frame.names, *rows.outputs, *added}
+            )
+            added[name] = [part_of(each, part) for each in answers]
+    numbers = [line.row.number for line in lines]
+    in_place = rows.batch or numbers == list(range(len(numbers)))
+    return frame.extended(range(len(numbers)) if in_place else numbers, added)
 
-    def add(name: str, values: list[Any]) -> None:
-        added[free_name(name, column, {*frame.names, *added})] = values
 
-    answer, *names = dict.fromkeys(name for kind in rows.kinds for name in ANSWERS[kind])
-    add(column, [getattr(each, answer) if each.status == "done" else None for each in results])
-    names = [name for name in names if any(getattr(result, name) for result in results)]
-    answers = list(map(parsed_answer, results)) if spread else []
-    for name in spread:
-        add(name, [answer.get(name) for answer in answers])
-    names += [name for name in asked_for(rows) if name != "metadata"]
-    names += ["reasoning"] * any(result.reasoning for result in results)
-    names += _DETAILS * options.details
-    unusable = [each.text if each.error_code in UNUSABLE else None for each in results]
-    any_unusable = any(text is not None for text in unusable)
-    names += ["error_code"] * (options.details or any_unusable)
-    names += ["error"] * (options.details or any(result.error for result in results))
-    for name in dict.fromkeys(names):
-        add(f"{column}_{name}", [getattr(result, name) for result in results])
-    if any_unusable:
-        add(f"{column}_partial_text", unusable)
-    return added
+def _parts(asker: Asker, answers: Sequence[Answer | None]) -> list[str]:
+    """Unlike a file's header, a frame need not have a column that no row has a value for."""
+
+    def some_has(part: str) -> bool:
+        return any(part_of(each, part) for each in answers)
+
+    step, (answer, *others) = asker.step, answer_fields(asker)
+    unusable = any(part_of(each, "partial_text") is not None for each in answers)
+    any_inherited = any(each and not each.asked for each in answers)
+    parts = [answer, *filter(some_has, others), *["votes"] * step.vote]
+    parts += [name for name in asked_for(asker) if name != "metadata"]
+    parts += ["reasoning"] * some_has("reasoning") + [*DETAILS * step.details]
+    parts += ["error_code"] * (step.details or unusable or any_inherited)
+    parts += ["error"] * (step.details or some_has("error")) + ["partial_text"] * unusable
+    return list(dict.fromkeys(parts))
+
+
+@contextmanager
+def _as_invalid() -> Iterator[None]:
+    try:
+        yield
+    except SetupError as error:
+        raise InvalidRequest(str(error)) from None
 
 
 def _warn(tally: Tally) -> None:

@@ -1,134 +1,118 @@
 """A run over a table: its rows go through the plan, and their results into the journal."""
 
+import math
 import time
-from collections.abc import Callable
-from contextlib import closing, suppress
-from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable, Iterator
+from contextlib import closing
 
-import msgspec
+from msgspec.structs import replace
 
 from blockq.producer.job.job import Job
 from blockq.producer.job.plan import Item
-from blockq.producer.job.table.backend import RunBackend, route_of
-from blockq.producer.job.table.content import RowContent
-from blockq.producer.job.table.in_flight import InFlight
-from blockq.producer.job.table.journal import Journal, Stored
-from blockq.producer.job.table.resume import look_up
+from blockq.producer.job.reorder import TURN_BYTES
+from blockq.producer.job.schedule import WINDOW, GoesOn
+from blockq.producer.job.table.backend import RunBackend, check_models, kv_tokens
+from blockq.producer.job.table.journal import Journal
+from blockq.producer.job.table.resume import Asked, Ledger
+from blockq.producer.job.table.stepper import RowState, Stepper
+from blockq.producer.job.table.tally import Tally
+from blockq.producer.job.window import Window
 from blockq.producer.sdk.core import Core
-from blockq.producer.sdk.sender import Outgoing
-from blockq.producer.tables.prompts.rows import Finished, Row, Rows
-from blockq.producer.tables.unusable import UNUSABLE, is_cut_off, judged
-from blockq.protocol import codec
-from blockq.protocol.catalog import Catalog, Route
-from blockq.protocol.errors import InvalidRequest, SetupError, Unavailable
-from blockq.protocol.fields import DEFAULT_TTL
-from blockq.protocol.request import Request
-from blockq.protocol.result import Result, refusal_result
+from blockq.producer.tables.prompts.rows import Finished, Line, Rows
+from blockq.protocol.errors import SetupError, Unavailable
+from blockq.protocol.result import Result
 
-T = TypeVar("T")
+_OUTAGE_PAUSE, _KV_SECONDS = 0.1, 1.0
 
-
-@dataclass(slots=True)
-class Tally:
-    finished: int = 0
-    failed: int = 0
-    resumed: int = 0  # of the finished, those that an earlier run had answered
-    cut_off: int = 0  # plain text, by `max_tokens`
-    truncated: int = 0  # texts that were cut to fit a model that pools
-    prompt_tokens: int = 0  # in this run
-    completion_tokens: int = 0
-    started_at: float | None = None  # once the model was ready
-    first_failure: str = ""
-
-
-class _KeyedRow(NamedTuple):
-    row: Row
-    key: str  # in the journal
-
-
-_Answered = tuple[Row, Result]
+Deliver = Callable[[Finished, str], None]
+TableJob = Job[RowState, list[Line]]
 
 
 class TableRun:
-    """`deliver` gets the finished rows in input order, with the name of the model.
+    """Call `turn`, with the pause that it returns, until it is `done`. `run` does so.
 
-    What a template sends, and which earlier results hold, depend on the model. Its worker may not
-    have come yet, so the run goes by what the catalog says, and delivers nothing until a first
-    answer bears that out. With a `refusal`, it raises that rather than ask a model anything.
+    `deliver` gets the finished rows in input order, with the name of the model. It gets none
+    before a first answer has borne out what the catalog said of the model. With a `refusal`, the
+    run raises that rather than ask a model anything.
     """
 
     def __init__(
         self,
         rows: Rows,
-        deliver: Callable[[Finished, str], None],
+        deliver: Deliver,
         journal: Journal,
         backend: RunBackend,
         refusal: SetupError | None = None,
     ) -> None:
-        self.tally = Tally()
+        self.tally = Tally.of(rows)
+        self.done = False
+        self.job: TableJob | None = None
+        self.most_rows: int | None = None  # that may have been started
+        self.on_turn: Callable[[TableJob | None], object] = lambda job: None  # before any send
         self._rows, self._deliver, self._journal, self._backend = rows, deliver, journal, backend
         self._refusal = refusal
-        self._job: Job[_KeyedRow, _Answered] | None = None
-        self._unstored: list[tuple[_KeyedRow, Result]] = []
-        self._in_flight: InFlight | None = None
-        self._answering: dict[str, str] = {}  # the identity behind each model's name
+        self._window, self._ask_kv_at = Window(), 0.0
 
     def run(self, report: Callable[[Tally], None]) -> Tally:
-        if not (self._journal.is_empty() or _identities(self._backend.catalog())):
-            self._backend.connect()  # only its worker can tell which earlier results hold
-            self._backend.catalog(fresh=True)
-        while not self._attempt(report):
-            self.tally = Tally()
-        if self._in_flight:
-            self._journal.set_in_flight({})
+        with closing(self):
+            while not self.done:
+                pause = self.turn()
+                report(self.tally)
+                time.sleep(pause)
         return self.tally
+
+    def turn(self) -> float:
+        """Once it has begun, an outage of any length only makes turns in which nothing happens."""
+        self._backend.check()
+        job = self.job or self._begin()
+        job.read(self._items)
+        try:
+            self._ledger.tidy(job.schedule.all_read)
+            self.on_turn(job)
+            self._fit_window(job)
+            job.advance()
+            if not self._ledger.bears_out():  # its rows stay in the queue
+                self.close()
+                self.job, self.tally = None, Tally.of(self._rows)
+                return 0.0
+            self._ledger.store()
+        except Unavailable:
+            return _OUTAGE_PAUSE
+        ready = job.ready(WINDOW if self._ledger.confirmed or job.all_finished else 0)
+        _give([line for lines in ready for line in lines], self._deliver, self._backend)
+        if job.done:
+            self._ledger.end()
+            self.done = True
+        return job.pause()
 
     def abandon(self) -> None:
         """Cancel what is under way, for a run that nobody will resume."""
-        if self._job:
-            self._job.abandon()
+        if self.job:
+            self.job.abandon()
 
-    def _attempt(self, report: Callable[[Tally], None]) -> bool:
-        """False if the catalog turns out to have been wrong. Its rows then stay in the queue."""
-        assumed, confirmed = self._backend.catalog(), False
-        left_in_queue = bool(self._journal.in_flight())
-        resuming = left_in_queue or not self._journal.is_empty()
-        self._resume(assumed)
-        on_send = self._in_flight.note if self._in_flight else None
-        rows, self._unstored = map(self._item, self._rows), []
-        self._job = job = Job(
+    def close(self) -> None:
+        if self.job:
+            self.job.close()
+
+    def _begin(self) -> TableJob:
+        self.on_turn(None)
+        rows, self._ledger = self._rows, Ledger(self._journal, self._backend)
+        self._ledger.open(_first_steps(rows))
+        check_models(self._backend, rows.recipe)
+        if any("prefix" in asker.fields for asker in rows.steps):
+            self._backend.prefix_digest("")  # now, since an outage must not break into a row
+        self._stepper = Stepper(rows, self._journal, self._ledger, self.tally)
+        self._items = map(self._item, map(self._stepper.begin, rows))
+        has_several = len(rows.steps) > 1
+        self.job = Job(
             self._connect,
             self._finish,
-            resumed=left_in_queue,
-            total=self._rows.count,
-            on_send=on_send,
+            beside=RowState.take_unsent if has_several else None,
+            resumed=self._ledger.left_in_queue,
+            total=rows.count,
+            on_send=self._ledger.in_flight.note if self._ledger.in_flight else None,
         )
-        with closing(job):
-            while not job.done:
-                job.read(rows)
-                if self._in_flight and job.schedule.all_read:
-                    self._persist(self._in_flight.cancel_unwanted)
-                self._persist(job.advance)
-                if self._unstored and not confirmed:
-                    served = self._persist(lambda: self._backend.catalog(fresh=True))
-                    if _contradicts(served, assumed, resuming):
-                        return False
-                    confirmed = any(_is_answer(result) for _, result in self._unstored)
-                self._store()
-                self._give(job.ready() if confirmed or job.all_finished else job.ready(most=0))
-                report(self.tally)
-                time.sleep(job.pause())
-        return True
-
-    def _resume(self, catalog: Catalog) -> None:
-        identities = _identities(catalog)
-        rows = (self._content(row, row.request)[0] for row in self._rows if row.request)
-        precise = list(map(self._with_precision, identities))
-        self._journal.resume(self._backend.model(), precise, rows)
-        if self._backend.outlives_run:
-            self._in_flight = in_flight = InFlight(self._journal, self._backend.connect())
-            self._persist(lambda: in_flight.drop_answers_of_others(identities))
+        return self.job
 
     def _connect(self) -> Core:
         if self._refusal:
@@ -137,119 +121,67 @@ class TableRun:
         self.tally.started_at = time.monotonic()
         return core
 
-    def _item(self, row: Row) -> Item[_KeyedRow] | _Answered:
-        key, work = self._work(row, row.request) if row.request else ("", row.result)
-        assert work
-        if isinstance(work, Result):
-            self._count(row, work)
-            return row, work
-        if self._in_flight:
-            self._in_flight.want(work.id)
-        return Item(_KeyedRow(row, key), work)
+    def _item(self, state: RowState) -> Item[RowState] | list[Line]:
+        if not state.open:
+            return self._stepper.lines(state)
+        first = state.unsent.pop(0)
+        self._window.expect(len(first.packed))
+        return Item(state, first)
 
-    def _content(self, row: Row, request: Request) -> tuple[RowContent, Route]:
-        prefix = self._backend.prefix_digest(request.prefix) if request.prefix else ""
-        route = route_of(self._backend, request)
-        if route.partition:  # stored keys name a model only if it is not the default one
-            request = msgspec.structs.replace(request, model=route.name)
-        overruled = None if route.partition else row.overruled_model
-        return RowContent(request, row.id if row.named else "", prefix, overruled), route
+    def _finish(self, state: RowState, result: Result) -> list[Line] | GoesOn:
+        self._window.note(result, state.open[result.id].shared)
+        self._stepper.land(state, result)
+        return GoesOn(state.take_unsent()) if state.open else self._stepper.lines(state)
 
-    def _work(self, row: Row, request: Request) -> tuple[str, Outgoing | Result]:
-        """The row's key, and what to send for it, unless it has a result without that."""
-        content, route = self._content(row, request)
-        identity, request = self._with_precision(route.identity), content.sent
-        key, request_id, earlier = look_up(self._journal, content, identity)
-        if earlier:
-            self.tally.resumed += 1
-            return key, earlier
-        # A result must stay until it is stored, and is deleted then.
-        request = msgspec.structs.replace(request, id=request_id, ttl=max(request.ttl, DEFAULT_TTL))
-        try:
-            return key, Outgoing(request_id, request, codec.encode_entry(request))
-        except InvalidRequest as error:
-            return key, refusal_result(request_id, error)
-
-    def _finish(self, note: _KeyedRow, made: Result) -> _Answered:
-        self._unstored.append((note, result := judged(note.row.request, made)))
-        return note.row, result
-
-    def _store(self) -> None:
-        """Put the new results into the journal, and then take them out of Redis."""
-        finished, self._unstored = self._unstored, []
-        kept, spent, swapped = [], [], False
-        for (row, key), result in finished:
-            assert row.request
-            self._count(row, result)
-            self.tally.prompt_tokens += result.prompt_tokens
-            self.tally.completion_tokens += result.completion_tokens
-            swapped |= self._is_of_another_model(row.request, result)
-            # The next run tries a failed row again: under a new id, if the queue keeps this result.
-            if result.status == "done" or row.request.webhook:
-                identity = self._with_precision(result.identity or "") or None
-                kept.append((key, Stored(result, row.request.output_limit, identity)))
-            if not row.request.webhook:  # which has yet to read it
-                spent.append(result.id)
-        if kept:
-            self._journal.add_results(kept, self._backend.model())
-        if spent:
-            self._persist(lambda: self._backend.connect().sender.forget(spent))
-        if swapped:
-            raise SetupError(
-                "the queue's model has changed during the run, and one table must not mix two "
-                "models' answers; run it again to have the new model answer every row"
-            )
-
-    def _is_of_another_model(self, request: Request, result: Result) -> bool:
-        if not result.identity:
-            return False
-        route = route_of(self._backend, request)
-        expected = route.identity or self._answering.setdefault(route.name, result.identity)
-        return result.identity != expected
-
-    def _with_precision(self, identity: str) -> str:
-        return identity and identity + self._backend.precision
-
-    def _give(self, ready: list[_Answered]) -> None:
-        if ready:
-            catalog = self._backend.catalog()
-            for row, _ in ready:
-                row.model = catalog.answering(row.request) if row.call else ""
-            self._deliver(ready, self._backend.model())
-
-    def _persist(self, action: Callable[[], T]) -> T:
-        """A run of a whole night outlasts an outage of any length."""
-        while True:
-            self._backend.check()
-            with suppress(Unavailable):
-                return action()
-
-    def _count(self, row: Row, result: Result) -> None:
-        self.tally.finished += 1
-        self.tally.truncated += bool(result.truncated)
-        if result.status != "done":
-            self.tally.failed += 1
-            failure = f"{row.place}: {result.error}"
-            self.tally.first_failure = self.tally.first_failure or failure
-        elif is_cut_off(result) and not (row.request and row.request.max_tokens == 0):
-            self.tally.cut_off += 1
+    def _fit_window(self, job: TableJob) -> None:
+        schedule, branches = job.schedule, self._stepper.branches
+        schedule.most_started = math.inf if self.most_rows is None else self.most_rows
+        if len(branches.roots) > 1:
+            schedule.most_open = WINDOW // len(branches.roots)
+        if any(branches.waits):
+            if self.tally.started_at is not None and time.monotonic() >= self._ask_kv_at:
+                self._window.kv_tokens = kv_tokens(self._backend, self._rows.recipe)
+                self._ask_kv_at = time.monotonic() + _KV_SECONDS
+            schedule.most_open = min(self._window.rows, WINDOW // len(branches.roots))
 
 
-def _is_answer(result: Result) -> bool:
-    return result.status == "done" or result.error_code in UNUSABLE
+def replay(
+    rows: Rows,
+    deliver: Deliver,
+    journal: Journal,
+    backend: RunBackend,
+    unfinished: Result | None = None,
+) -> Tally:
+    """Delivers what the journal has, and asks no model.
+
+    A row that lacks an answer is left out, unless `unfinished` is given to stand for those.
+    """
+    tally, ledger = Tally.of(rows), Ledger(journal, backend)
+    ledger.open(_first_steps(rows), sends=False)
+    stepper = Stepper(rows, journal, ledger, tally, replay=True)
+    lines, size = list[Line](), 0
+    for state in map(stepper.begin, rows):
+        while unfinished and state.open:
+            stepper.land(state, replace(unfinished, id=next(iter(state.open))))
+        if not state.open:
+            lines += stepper.lines(state)
+            size += state.row.size
+        if len(lines) >= WINDOW or size >= TURN_BYTES:
+            _give(lines, deliver, backend)
+            lines, size = [], 0
+    _give(lines, deliver, backend)
+    return tally
 
 
-def _identities(catalog: Catalog) -> list[str]:
-    """Of all models and adapters. Empty unless every model's worker has said its own."""
-    each = [model.identities for model in catalog.models.values()]
-    return [identity for named in each for identity in named.values()] if all(each) else []
+def _first_steps(rows: Rows) -> Iterator[Asked]:
+    for row in rows:
+        if row.request:
+            yield Asked(row.request, row.id if row.named else "", row.overruled_model)
 
 
-def _contradicts(served: Catalog, assumed: Catalog, resuming: bool) -> bool:
-    """Whether rows that were made for the `assumed` models would be wrong for the `served`."""
-
-    def without_chat(catalog: Catalog) -> list[str]:
-        return [partition for partition, model in catalog.models.items() if model.chat is False]
-
-    swapped = resuming and _identities(served) != _identities(assumed)
-    return swapped or without_chat(served) != without_chat(assumed)
+def _give(lines: list[Line], deliver: Deliver, backend: RunBackend) -> None:
+    if lines:
+        catalog = backend.catalog()
+        for row, _ in lines:
+            row.model = catalog.answering(row.request) if row.call else ""
+        deliver(lines, backend.model())

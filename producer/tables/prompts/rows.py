@@ -1,57 +1,46 @@
 """From a table's records to requests, and to what goes beside their results."""
 
 import pickle
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from blockq.producer.openai.batch import parse_batch_row
 from blockq.producer.openai.calls import EMBEDDINGS, Call
-from blockq.producer.sdk.image_files import with_image_data
 from blockq.producer.tables.cells import cell_text, to_json
-from blockq.producer.tables.prompts import chats
-from blockq.producer.tables.prompts.columns import COLUMNS, Columns
-from blockq.producer.tables.prompts.fields import (
-    PROMPT_COLUMNS,
-    check_fields,
-    field_value,
-    kind_asked,
-    plain_name,
-    without_gaps,
-)
-from blockq.producer.tables.prompts.template import InputTemplates
+from blockq.producer.tables.prompts.asking import Asker
+from blockq.producer.tables.prompts.columns import COLUMNS
+from blockq.producer.tables.prompts.fields import check_fields, without_gaps
+from blockq.producer.tables.prompts.links import Links, Output, check_shape
+from blockq.producer.tables.prompts.recipe import Recipe
+from blockq.producer.tables.prompts.schemas import properties
 from blockq.producer.tables.read.records import Record
-from blockq.producer.tables.spreadsheets import without_failed_answers
-from blockq.protocol import codec
-from blockq.protocol.errors import Code, InvalidRequest, SetupError, bad_field, listed, shown
-from blockq.protocol.fields import (
-    FIELDS,
-    INPUTS,
-    POOLED_FIELDS,
-    PROMPT_FIELDS,
-    Kind,
-    applies,
-    over_defaults,
-)
-from blockq.protocol.request import Request, closest_field, parse_request, respelled
-from blockq.protocol.result import Result, refusal_result
+from blockq.protocol.errors import Code, InvalidRequest, SetupError, bad_field, shown
+from blockq.protocol.fields import FIELDS, PROMPT_FIELDS, Kind
+from blockq.protocol.request import Request
+from blockq.protocol.result import Result
 from blockq.protocol.values import plain_text
-from blockq.settings.commands import ChatSettings
-from blockq.settings.variables import flag
+
+_SCHEMAS = {"json_schema", "response_format"}
 
 
 @dataclass(slots=True)
 class Row:
-    """It has a request, or else a result that says what is wrong with it."""
+    """For the first step it has a request, or a result that says what is wrong with it.
+
+    It has neither if that step's `when` skips it.
+    """
 
     id: str  # the table's own, or else the row's number; never the id in the queue
     line: int
     place: str  # for messages, as in `line 3`
+    number: int = 0  # of its record, from 0
     named: bool = False  # whether the id is the table's own
     request: Request | None = None
     result: Result | None = None
+    record: Record | None = None  # if later steps, a check or `gold` need it
     columns: dict[str, Any] = field(default_factory=dict)  # to give back; they can be pickled
     size: int = 0  # of the columns, roughly in bytes
     call: Call | None = None  # in an OpenAI Batch file
@@ -60,135 +49,183 @@ class Row:
     overruled_model: str | None = None  # the one that its `call` names, if the run's own wins
 
 
-Finished = Sequence[tuple[Row, Result]]
+class Answer(NamedTuple):
+    """What a step has come to. The result's text is the vote's winner, or one exploded item."""
+
+    result: Result
+    votes: int | None = None
+    asked: bool = True  # False if it failed only because a step that it needs did
+    repeated: bool = False  # whether an earlier line of an exploded row has it too
 
 
-@dataclass(frozen=True, kw_only=True)
-class Recipe:
-    """How rows become requests."""
+class Line(NamedTuple):
+    """A row of the output. A row of the input has several if a step explodes."""
 
-    template: str | None = None
-    image: str | None = None  # a template too
-    chat: ChatSettings = field(default_factory=ChatSettings)
-    defaults: Mapping[str, Any] = field(default_factory=dict)
-    data: Collection[str] = ()
-    fields: Collection[str] = ()
-    limit: int | None = None
-    in_memory: bool = False  # a caller in Python holds the table, and has no need of its columns
-    embeds_prompts: bool = False  # for an output that can hold no text
-    models: Collection[str] = ()  # the names that are served
-    can_chat: Callable[[str | None], bool] = lambda model: False
-    own_model: bool = False  # whether the user has chosen the one model that the run loads
+    row: Row
+    answers: Sequence[Answer | None]  # of each step; None where it was skipped
 
-    def templates(self) -> InputTemplates:
-        filled = "embed" if self.embeds_prompts else "prompt"
-        return InputTemplates(self.template, self.defaults, filled, self.image)
 
-    def option(self, name: str, value: str | None = None) -> str:
-        """As the user gives it: as a flag, or as an argument in Python."""
-        if self.in_memory:
-            return f"{name}=" if value is None else f"{name}=[{value!r}]"
-        if value is None:
-            return flag(name)
-        return f"{flag(name)} {value if value.isidentifier() else shown(value)}"
+Finished = Sequence[Line]
 
 
 class Rows:
     """Reads the table through once, so that what is ambiguous shows before any work starts."""
 
     def __init__(self, name: str, read: Callable[[], Iterator[Record]], recipe: Recipe) -> None:
-        self._read, self._recipe = read, recipe
-        self._templates = recipe.templates()
-        self.name, self.template = name, self._templates.template
-        self.defaults = respelled(
-            {k: v for k, v in recipe.defaults.items() if k not in POOLED_FIELDS}
-        )
-        check_fields(self.defaults)  # a wrong flag is the caller's mistake
-        self._defaults = {"priority": "bulk", **self.defaults}
-        needed = self._templates.needed()
-        used = [name for choices in needed for name in choices]
-        self.columns = Columns(
-            used, recipe.data, recipe.fields, recipe.option, self._templates.kind
-        )
+        self.name, self._read, self.recipe = name, read, recipe
+        self.steps: list[Asker] = []
+        for step in recipe.steps:
+            with recipe.naming(step):
+                self.steps.append(Asker(recipe, step))
+        first = self.steps[0]
+        self.template, self.defaults, self.columns = first.template, first.defaults, first.columns
+        self.count = 0
+        self.batch = False
+        self.links: list[Links] = []
+        self.outputs: dict[str, Output] = {}  # the answers and their spread fields, by column
+        self.spread: list[dict[str, str]] = []  # for each step, the column of each field
+        self._keeps_records = len(self.steps) > 1 or callable(first.step.check) or first.step.gold
 
-        self.count = batch_rows = 0
-        in_bodies: set[str] = set()
-        in_batch: list[Kind] = []
+        batch_kinds, in_bodies = self._survey()
+        for asker in self.steps:
+            with recipe.naming(asker.step):
+                self.links.append(Links(name, asker, dict(self.outputs), recipe.steps))
+                asker.settle(name, batch_kinds)
+                asker.fields |= in_bodies
+                check_shape(asker.step, asker.fields, asker.kinds)
+                self._name_outputs(asker)
+        self.kinds = first.kinds
+
+    def __iter__(self) -> Iterator[Row]:
+        for number, record in enumerate(self.records()):
+            row = Row(str(number + 1), record.line, record.place, number)
+            if self.batch:
+                yield from self._of_call(row, record)
+                continue
+            if not self.recipe.in_memory:
+                record = _keep(row, record)
+            if self._keeps_records:
+                row.record = record
+            yield _with_first(row, self._ask(row, record, 0, {}))
+
+    def records(self) -> Iterator[Record]:
+        return islice(self._read(), self.recipe.limit)
+
+    def ask(self, row: Row, step: int, answers: Mapping[str, Any]) -> Request | Result | None:
+        """A step's request, why it cannot be made, or None if its `when` skips the row.
+
+        `answers` has a value for each name in the `answers` of that step's `links`.
+        """
+        if step == 0:
+            return row.request or row.result
+        assert row.record
+        return self._ask(row, row.record, step, answers)
+
+    def gold(self, row: Row, step: int) -> Any:
+        return row.record and row.record.values.get(self.links[step].gold or "")
+
+    def _survey(self) -> tuple[list[Kind] | None, set[str]]:
+        """Returns the kinds and the fields of its requests, if it is an OpenAI Batch file."""
+        models = set(self.recipe.models)
+        choosing = [each for each in self.steps if len(models) > 1 and not each.templates.needed()]
+        kinds: list[Kind] = []
+        in_bodies = {"n", "logprobs", "labels", "metadata"}
         further_texts = 0
-        choice = set(recipe.models) if len(recipe.models) > 1 and not used else set()
         for record in self.records():
             self.count += 1
-            if choice:
-                self.columns.look_for_models(record, choice)
             if "custom_id" in record.values and "body" in record.values:
-                batch_rows += 1
                 body = record.values["body"]
                 in_bodies |= FIELDS.keys() & (body if isinstance(body, dict) else ())
                 embeds = record.values.get("url") in (EMBEDDINGS, EMBEDDINGS.removeprefix("/v1"))
                 kind: Kind = "embed" if embeds else "generate"
-                in_batch += [kind] * (kind not in in_batch)
+                kinds += [kind] * (kind not in kinds)
                 if embeds:
                     with suppress(InvalidRequest):
                         further_texts += len(_call(Row("", 0, ""), record).requests) - 1
-            self.columns.note(record)
+            for asker in choosing:
+                asker.columns.look_for_models(record, models)
+            for asker in self.steps:
+                asker.columns.note(record)
         if not self.count:
-            raise SetupError(f"{name} holds no rows")
-        names = self.columns.names
-        self.batch = batch_rows > 0 and not needed and names.keys().isdisjoint(PROMPT_FIELDS)
-        if self.batch:
-            names.clear()
-            self.count += further_texts
-        elif 0 < len(names) < COLUMNS:
-            self._require(needed)
-        self.columns.settle(name)
-        self.kinds = in_batch if self.batch else self.columns.kinds
-        self._embeds_prompts = (
-            recipe.embeds_prompts and self.kinds == ["generate"] and not self.batch
-        )
-        if self._embeds_prompts:
-            self.kinds = ["embed"]
-        for default in self.defaults:
-            if not any(applies(default, kind) for kind in self.kinds):
-                raise SetupError(f"{recipe.option(default)} fits no row of {name}")
-        # The request fields that some row has.
-        self.fields = {*self.defaults, *filter(None, map(self.columns.field, names))}
-        if self.batch:
-            self.fields |= {"n", "logprobs", "labels", "metadata", *in_bodies}
+            raise SetupError(f"{self.name} holds no rows")
+        plain = len(self.steps) == 1 and not self.steps[0].templates.needed()
+        if not (kinds and plain and self.columns.names.keys().isdisjoint(PROMPT_FIELDS)):
+            return None, set()
+        self.batch, self.count = True, self.count + further_texts
+        self.columns.names.clear()
+        return kinds, in_bodies
 
-    def __iter__(self) -> Iterator[Row]:
-        for number, record in enumerate(self.records(), 1):
-            row = Row(str(number), record.line, record.place)
-            fields: dict[str, Any] = {}
-            try:
-                if self.batch:
-                    row.call = _call(row, record)
-                    *others, fields = row.call.requests
-                    for own in others:
-                        yield self._asking(replace(row, call=None, continued=True), own)
-                else:
-                    self._fill(row, record, fields)
-            except InvalidRequest as error:
-                yield self._refused(row, fields, error)
-            else:
-                yield self._asking(row, fields)
+    def _name_outputs(self, asker: Asker) -> None:
+        at, column, names = len(self.spread), asker.step.column, self.columns.names
+        if column is not None and (column in names or not column.strip()):
+            cause = f"{self.name} has a column of that name" if column.strip() else "it is empty"
+            raise SetupError(f"the answer's column cannot be named {shown(column)}: {cause}")
+        self.outputs[column or "text"] = Output(at)
+        self.spread.append({})
+        taken = {*names, *self.outputs, *(step.column for step in self.recipe.steps)}
+        for name in self._schema_fields(asker) if asker.step.spread else ():
+            self.spread[at][name] = own = free_name(name, column or "answer", taken)
+            self.outputs[own] = Output(at, name)
+            taken.add(own)
 
-    def _asking(self, row: Row, fields: dict[str, Any]) -> Row:
+    def _schema_fields(self, asker: Asker) -> list[str]:
+        """The properties of the rows' schemas, in their order."""
+        explodes = asker.step.explode and asker.defaults.get("n", 1) == 1
+        names = dict.fromkeys(properties(asker.step.schema or {}, explodes))
+        own = _SCHEMAS & {*map(asker.columns.field, asker.columns.names)}
+        last = None
+        for schema in self._schemas(asker) if own or self.batch else ():
+            if schema and schema != last and len(names) < COLUMNS:
+                names.update(dict.fromkeys(properties(last := schema, explodes)))
+        if not names:
+            raise SetupError("spreading an answer needs a JSON schema of an object with properties")
+        return list(names)
+
+    def _schemas(self, asker: Asker) -> Iterator[dict[str, Any] | None]:
+        if self.batch:
+            yield from (row.request.json_schema for row in self if row.request)
+        for record in () if self.batch else self.records():
+            asker.read_fields(record, fields := dict[str, Any]())
+            given = {name: fields[name] for name in _SCHEMAS & fields.keys()}
+            with suppress(InvalidRequest):
+                yield check_fields(given).json_schema
+
+    def _ask(
+        self, row: Row, record: Record, step: int, answers: Mapping[str, Any]
+    ) -> Request | Result | None:
+        asker, links, fields = self.steps[step], self.links[step], dict[str, Any]()
         try:
-            if self.batch:
-                fields = self._overrule_model(row, fields)
-            merged = over_defaults(respelled(fields | {"id": None}), self._defaults)
-            if not self.batch:
-                merged = chats.without_recorded_answer(merged)
-            row.request = parse_request(
-                with_image_data(chats.with_chat(merged, self._chat(merged)))
-            )
+            problem = asker.read_fields(record, fields)
+            given_id = fields.pop("id", None)
+            if step == 0:
+                _name(row, given_id)
+            if links.when and not record.problem and not links.holds(record.values, answers):
+                return None
+            if problem:
+                raise problem
+            asker.add_inputs(record, answers, fields)
+            return asker.request(fields)
         except InvalidRequest as error:
-            return self._refused(row, fields, error)
-        return row
+            return asker.refusal(row.id, fields, error)
+
+    def _of_call(self, row: Row, record: Record) -> Iterator[Row]:
+        asker = self.steps[0]
+        try:
+            row.call = _call(row, record)
+        except InvalidRequest as error:
+            yield _with_first(row, asker.refusal(row.id, {}, error))
+            return
+        for at, fields in enumerate(row.call.requests, 1):
+            own = row if at == len(row.call.requests) else replace(row, call=None, continued=True)
+            try:
+                own.request = asker.request(self._overrule_model(own, fields), of_batch=True)
+            except InvalidRequest as error:
+                own.result = asker.refusal(own.id, fields, error)
+            yield own
 
     def _overrule_model(self, row: Row, fields: dict[str, Any]) -> dict[str, Any]:
         """A Batch file was written for another service. It can still name a loaded adapter."""
-        name, recipe = fields.get("model"), self._recipe
+        name, recipe = fields.get("model"), self.recipe
         if not isinstance(name, str) or name == self.defaults.get("model"):
             return fields
         if "model" in self.defaults or (recipe.own_model and name not in recipe.models):
@@ -196,87 +233,19 @@ class Rows:
             return {key: value for key, value in fields.items() if key != "model"}
         return fields
 
-    def _chat(self, fields: Mapping[str, Any]) -> ChatSettings:
-        """A template makes a chat, unless the user says otherwise or the model cannot chat."""
-        settings = self._recipe.chat
-        if settings.chat is not None or not self.template or "prompt" not in fields:
-            return settings
-        model = fields.get("model")
-        if not self._recipe.can_chat(model if isinstance(model, str) else None):
-            return settings
-        return ChatSettings(chat=True, system=settings.system)
 
-    def _refused(self, row: Row, fields: dict[str, Any], error: InvalidRequest) -> Row:
-        row.result = refusal_result(row.id, error, codec.salvage(self._defaults | fields).metadata)
-        return row
+def free_name(name: str, prefix: str, taken: Container[str | None]) -> str:
+    while name in taken:
+        name = f"{prefix}_{name}"
+    return name
 
-    def records(self) -> Iterator[Record]:
-        return islice(self._read(), self._recipe.limit)
 
-    def _require(self, needed: Sequence[Sequence[str]]) -> None:
-        names = self.columns.names
-        present = set(map(plain_name, names))
-        lacking = [each[0] for each in needed if present.isdisjoint(map(plain_name, each))]
-        if lacking:
-            raise SetupError(
-                f"{self.name} lacks a column of the template, which needs {listed(lacking)}: "
-                f"it has {listed(names)}"
-            )
-        if not needed and not kind_asked(present):
-            raise SetupError(f"{self.name} {self._no_prompt(names)}")
-
-    def _no_prompt(self, names: Collection[str]) -> str:
-        advice = f"{self._recipe.option('template')} makes a prompt from other columns"
-        advice += f", and {self._recipe.option('embed')} a text to embed"
-        for name in islice(names, 20):
-            if (meant := closest_field(name)) in PROMPT_FIELDS and meant != plain_name(name):
-                advice = f"did you mean {meant!r} for {shown(name)}?"
-        return f"has no 'prompt', 'messages' or 'prompt_token_ids', only {listed(names)}; {advice}"
-
-    def _fill(self, row: Row, record: Record, fields: dict[str, Any]) -> None:
-        """All that can be read is kept, so that an error row still shows which row it is."""
-        problem, kind = record.problem, self.columns.kind(record)
-        for column, value in record.values.items():
-            try:
-                if not self._recipe.in_memory:
-                    _keep(row, column, value)
-                if (name := self.columns.field(column)) and applies(name, kind):
-                    if name in fields:
-                        raise bad_field(name, "is given twice")
-                    if (value := field_value(name, value, record)) is not None:
-                        fields[name] = value
-            except InvalidRequest as error:
-                problem = problem or error
-        if record.cells and fields.get("prompt") == "" and len(fields.keys() & PROMPT_FIELDS) > 1:
-            del fields["prompt"]
-        _name(row, fields.pop("id", None))
-        if problem:
-            raise problem
-        if self._templates.kind:
-            values = record.values
-            if record.cells:
-                values = {name: "" if cell is None else cell for name, cell in values.items()}
-                values = without_failed_answers(values)
-            fields |= self._templates.fill(values)
-        elif self._embeds_prompts:
-            fields["embed"] = fields.pop("prompt", "")
-        elif kind != "generate":
-            fields |= {name: "" for name in INPUTS[kind] if name not in fields}
-        elif fields.keys().isdisjoint(PROMPT_FIELDS):
-            fields["messages"] = chats.from_sharegpt(self._conversation(record))
-        elif chats.is_sharegpt(fields.get("messages")):
-            fields["messages"] = chats.from_sharegpt(fields["messages"])
-
-    def _conversation(self, record: Record) -> Any:
-        present = {name: value for name, value in record.values.items() if value not in (None, "")}
-        for name, value in present.items():
-            if plain_name(name) in PROMPT_COLUMNS and plain_name(name) not in PROMPT_FIELDS:
-                turns = field_value("messages", value, record)
-                system = present.get("system")
-                if isinstance(system, str) and isinstance(turns, list):
-                    return [{"role": "system", "content": system}, *turns]
-                return turns
-        raise InvalidRequest(f"the row {self._no_prompt(present)}")
+def _with_first(row: Row, asked: Request | Result | None) -> Row:
+    if isinstance(asked, Request):
+        row.request = asked
+    else:
+        row.result = asked
+    return row
 
 
 def _call(row: Row, record: Record) -> Call:
@@ -286,7 +255,18 @@ def _call(row: Row, record: Record) -> Call:
     return parse_batch_row(without_gaps(record.values) if record.typed else record.values)
 
 
-def _keep(row: Row, column: str, value: Any) -> None:
+def _keep(row: Row, record: Record) -> Record:
+    """All that can be read is kept, so that an error row still shows which row it is."""
+    problem = record.problem
+    for column, value in record.values.items():
+        try:
+            _keep_cell(row, column, value)
+        except InvalidRequest as error:
+            problem = problem or error
+    return record._replace(values=row.columns, problem=problem) if problem else record
+
+
+def _keep_cell(row: Row, column: str, value: Any) -> None:
     try:
         row.size += len(to_json([column, value]))
         if isinstance(value, list | dict):

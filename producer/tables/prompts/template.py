@@ -96,7 +96,7 @@ class InputTemplates:
                     raise
                 self._fixed[name] = own
         self.kind: Kind | None = kind_of(self.templates) if self.templates else None
-        self._image = Template(image) if image else None
+        self.image = Template(image) if image else None
         if image:
             if given or field != "prompt":
                 raise SetupError("an image goes with prompts, not with embeddings or scores")
@@ -108,16 +108,16 @@ class InputTemplates:
 
     def needed(self) -> list[list[str]]:
         """For each place in a template, the names of the columns that could fill it."""
-        templates = filter(None, [*self.templates.values(), self._image])
+        templates = filter(None, [*self.templates.values(), self.image])
         return [choices for each in templates for choices in each.choices()]
 
     def fill(self, values: Mapping[str, Any]) -> dict[str, Any]:
         fields = dict(self._fixed)
         for name, template in self.templates.items():
             fields[name] = template.fill(values, may_be_empty=name == "document")
-        if not self._image:
+        if not self.image:
             return fields
-        image = {"type": "image_url", "image_url": {"url": _image(self._image.value(values))}}
+        image = {"type": "image_url", "image_url": {"url": _image(self.image.value(values))}}
         question = {"type": "text", "text": fields["prompt"]}
         return {"messages": [{"role": "user", "content": [image, question]}]}
 

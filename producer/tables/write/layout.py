@@ -1,17 +1,17 @@
 """The columns of an output: the input's own, the result's, and the fields of a schema."""
 
-from collections.abc import Container
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import msgspec
 
 from blockq.producer.tables.cells import is_gap
+from blockq.producer.tables.prompts.asking import Asker
 from blockq.producer.tables.prompts.columns import COLUMNS
-from blockq.producer.tables.prompts.rows import Row, Rows
+from blockq.producer.tables.prompts.rows import Answer, Line, Row, Rows, free_name
 from blockq.producer.tables.unusable import UNUSABLE
 from blockq.protocol.errors import SetupError, shown
 from blockq.protocol.fields import FIELDS, Kind
-from blockq.protocol.references import target
 from blockq.protocol.result import Result, present_fields
 
 # The fields of a result that hold each kind's answer. The first is the answer itself.
@@ -33,44 +33,41 @@ _ON_REQUEST = (
 _YIELDING = ("reasoning", "reasoning_tokens", "tool_calls", "prompt_logprobs", "partial_text")
 _FIELDS = (*(name for name in Result.__struct_fields__ if name != "identity"), "partial_text")
 _COUNTS = ("prompt_tokens", "cached_tokens", "completion_tokens")
+_WHERE_PRESENT = ("error_code", "error", *_UNASKED)  # a line of JSON has these only with a value
+DETAILS = ("status", "finish_reason", *_COUNTS)
 TIMES = ("queue_ms", "first_token_ms", "total_ms")
 
 
 class Layout:
-    """`answer` names the answer's column, and `spread` gives each field of the schema its own.
+    """A line has the input's columns, a result for the whole line, and each step's columns.
 
-    Where a column of the input has the name of a result's field, one of the two is renamed:
-    the input's (`input_text`), or with `answer`, the result's (`answer_status`).
+    The result of a single step is the line's. That of several has their tokens and first failure.
+
+    Where a column of the input has the name of a result's field, one of the two is renamed: the
+    input's (`input_text`), or if the answer's column is named, the result's (`answer_status`).
     """
 
-    def __init__(self, rows: Rows, answer: str | None = None, spread: bool = False) -> None:
+    def __init__(self, rows: Rows) -> None:
         self._rows = rows
         names = rows.columns.names
-        if answer is not None and (answer in names or not answer.strip()):
-            cause = f"{rows.name} has a column of that name" if answer.strip() else "it is empty"
-            raise SetupError(f"the answer's column cannot be named {shown(answer)}: {cause}")
         # The columns that set `id` and `metadata` come back as the result's own.
         self.merged = {n for n in ("id", "metadata") if n in names and rows.columns.field(n)}
-        self._answers = list(dict.fromkeys(name for kind in rows.kinds for name in ANSWERS[kind]))
-        generates = "generate" in rows.kinds
-        unused = {*_OF_POOLING, *(() if generates else _OF_GENERATING)} - {*self._answers}
-        self._unasked = _UNASKED if generates else ()
-        self._results = {name: name for name in _FIELDS if name not in unused}
-        yielding = [*_YIELDING, *{"metadata"} - self.merged]
-        yielding += () if generates else ("text", "scores", "choices", "logprobs")
-        self._results |= {name: free_name(name, "answer", names) for name in yielding}
-        if answer is not None:
-            taken = {*names, answer} - self.merged
-            self._results = {name: free_name(name, answer, taken) for name in self._results}
-            self._results[self._answers[0]] = answer
-            self._results["partial_text"] = free_name(f"{answer}_partial_text", answer, taken)
-        self._taken = set(self._results.values())
+        self._of_steps: dict[str, tuple[int, str]] = {}  # each column's step, and its `part_of`
+        self._answers: list[str] = []
+        self._unasked: tuple[str, ...] = ()
+        if len(rows.steps) == 1:
+            self._results = self._name_for_one(rows.recipe.steps[0].column)
+        else:
+            self._results = self._name_for_several()
+        self._taken = {*self._results.values(), *self._of_steps}
         self.inputs = {name: self._input(name) for name in names if name not in self.merged}
         taken = {*self._taken, *self.inputs.values()}
-        self.spread: dict[str, str] = {}
-        for name in schema_fields(rows) if spread else ():
-            self.spread[name] = free_name(name, answer or "answer", taken)
-            taken.add(self.spread[name])
+        self._spread: list[dict[str, str]] = []
+        for step, spread in zip(rows.recipe.steps, rows.spread, strict=True):
+            self._spread.append({})
+            for name, column in spread.items():
+                self._spread[-1][name] = column = free_name(column, step.column or "answer", taken)
+                taken.add(column)
 
     def has(self, result_field: str) -> bool:
         return result_field in self._results
@@ -83,31 +80,44 @@ class Layout:
         if len(self._rows.columns.names) >= COLUMNS:
             raise SetupError(f"the rows have over {COLUMNS} columns in all; write JSONL instead")
         before = ("status", *self._answers)
-        after = ("finish_reason", *asked_for(self._rows), *_COUNTS, *TIMES, "error_code", "error")
+        asked = asked_for(self._rows.steps[0])
+        after = ("finish_reason", *asked, *_COUNTS, *TIMES, "error_code", "error")
         after += tuple(name for name in self._unasked if name not in after)
+        of_steps: list[str] = []
+        for step, spread in enumerate(self._spread):
+            own = [name for name, (at, _) in self._of_steps.items() if at == step]
+            of_steps += *own[:1], *spread.values(), *own[1:]
         return [
             self.name("id"),
             *sorted(self.inputs.values(), key=lambda name: not (prompt_first and name == "prompt")),
             *map(self.name, before),
-            *self.spread.values(),
+            *of_steps,
             *(self.name(name) for name in after if self.has(name) and name not in before),
         ]
 
-    def values(self, row: Row, result: Result) -> dict[str, Any]:
+    def values(self, line: Line) -> dict[str, Any]:
+        row, answers = line
+        only = answers[0] if len(answers) == 1 else None
+        result = only.result if only and not only.repeated else self._summed(answers)
         found = present_fields(result)
         if not result.text and "text" not in self._answers:
             found.pop("text", None)
         found["id"] = row.id
         if result.status != "done":
-            found |= {self._answers[0]: None, "error": row_error(row, result)}
-            if "text" in self._answers:
-                found["text"] = None
-            if result.error_code in UNUSABLE:
+            found["error"] = row_error(row, result)
+            if only and result.error_code in UNUSABLE:
                 found["partial_text"] = result.text
+        if result.status != "done" or not only:
+            found |= {name: None for name in self._answers if name in (self._answers[0], "text")}
         values = {self._results[name]: value for name, value in found.items() if self.has(name)}
-        if self.spread:
-            answer = parsed_answer(result)
-            values.update({column: answer.get(name) for name, column in self.spread.items()})
+        for at, spread in enumerate(self._spread):
+            for name, (step, part) in self._of_steps.items():
+                if step == at:
+                    value = part_of(answers[at], part)
+                    if value is not None or part not in _WHERE_PRESENT:
+                        values[name] = value
+            if spread:
+                values |= zip(spread.values(), spread_of(answers[at], spread), strict=True)
         for name, value in row.columns.items():
             if name not in self.merged:
                 values[self.inputs.get(name) or self._input(name)] = value
@@ -115,9 +125,47 @@ class Layout:
                 values[name] = value
         return values
 
-    def typed_values(self, row: Row, result: Result) -> dict[str, Any]:
+    def typed_values(self, line: Line) -> dict[str, Any]:
         """For the formats whose columns have one type: no row's number stands in for an `id`."""
-        return self.values(row, result) | {name: row.columns.get(name) for name in self.merged}
+        return self.values(line) | {name: line.row.columns.get(name) for name in self.merged}
+
+    def _name_for_one(self, answer: str | None) -> dict[str, str]:
+        asker, names = self._rows.steps[0], self._rows.columns.names
+        self._answers, generates = answer_fields(asker), "generate" in asker.kinds
+        unused = {*_OF_POOLING, *(() if generates else _OF_GENERATING)} - {*self._answers}
+        self._unasked = _UNASKED if generates else ()
+        results = {name: name for name in _FIELDS if name not in unused}
+        yielding = [*_YIELDING, *{"metadata"} - self.merged]
+        yielding += () if generates else ("text", "scores", "choices", "logprobs")
+        results |= {name: free_name(name, "answer", names) for name in yielding}
+        if answer is not None:
+            taken = {*names, answer} - self.merged
+            results = {name: free_name(name, answer, taken) for name in results}
+            results[self._answers[0]] = answer
+            results["partial_text"] = free_name(f"{answer}_partial_text", answer, taken)
+        if asker.step.vote:
+            self._of_steps[free_name(f"{answer or 'text'}_votes", "answer", names)] = 0, "votes"
+        return results
+
+    def _name_for_several(self) -> dict[str, str]:
+        taken = {*self._rows.columns.names, *self._rows.outputs}
+        for at, asker in enumerate(self._rows.steps):
+            column, (answer, *parts) = asker.step.column or "", answer_fields(asker)
+            self._of_steps[column] = at, answer
+            parts += ["votes"] * asker.step.vote + asked_for(asker)
+            parts += [*DETAILS * asker.step.details, "error_code", "error"]
+            for part in dict.fromkeys([*parts, *_UNASKED * ("generate" in asker.kinds)]):
+                taken.add(name := free_name(f"{column}_{part}", column, taken))
+                self._of_steps[name] = at, part
+        self.merged -= {"metadata"}
+        own = ("id", "status", *_COUNTS, "error_code", "error")
+        return {name: free_name(name, "row", taken - self.merged) for name in own}
+
+    def _summed(self, answers: Sequence[Answer | None]) -> Result:
+        results = [each.result for each in answers if each and not each.repeated]
+        counts = {name: sum(getattr(result, name) for result in results) for name in _COUNTS}
+        whole = first_failure(self._rows, answers) or Result(id="", status="done")
+        return msgspec.structs.replace(whole, **counts)
 
     def _input(self, name: str) -> str:
         name = name.encode(errors="replace").decode()
@@ -126,10 +174,44 @@ class Layout:
         return free_name(f"input_{name}", "input", self._rows.columns.names)
 
 
-def asked_for(rows: Rows) -> list[str]:
+def answer_fields(asker: Asker) -> list[str]:
+    return list(dict.fromkeys(name for kind in asker.kinds for name in ANSWERS[kind]))
+
+
+def asked_for(asker: Asker) -> list[str]:
     """The fields of a result that come only on request, and that some row has asked for."""
-    asked = {FIELDS[name].adds for name in rows.fields if name in FIELDS}
+    asked = {FIELDS[name].adds for name in asker.fields if name in FIELDS}
+    if asker.step.explode:  # each variant is a row
+        asked.discard("choices")
     return [name for name in _ON_REQUEST if name in asked]
+
+
+def part_of(answer: Answer | None, part: str) -> Any:
+    """A field of its result, its `votes` or its `partial_text`."""
+    if answer is None:
+        return "skipped" if part == "status" else None
+    result = answer.result
+    if part == "votes":
+        return answer.votes
+    if part == "partial_text":
+        return result.text if answer.asked and result.error_code in UNUSABLE else None
+    if answer.repeated and part in _COUNTS:
+        return 0
+    return None if part == "text" and result.status != "done" else getattr(result, part)
+
+
+def spread_of(answer: Answer | None, fields: Iterable[str]) -> list[Any]:
+    parsed = parsed_answer(answer.result) if answer else {}
+    return [parsed.get(name) for name in fields]
+
+
+def first_failure(rows: Rows, answers: Sequence[Answer | None]) -> Result | None:
+    """Among several steps, its error names the step."""
+    for step, answer in zip(rows.recipe.steps, answers, strict=True):
+        if answer and (result := answer.result).status != "done":
+            error = f"step {shown(step.column)}: {result.error}" if answers[1:] else result.error
+            return msgspec.structs.replace(result, error=error)
+    return None
 
 
 def row_error(row: Row, result: Result) -> str:
@@ -144,45 +226,3 @@ def parsed_answer(result: Result) -> dict[str, Any]:
         return msgspec.json.decode(result.text, type=dict[str, Any])
     except (msgspec.DecodeError, RecursionError):
         return {}
-
-
-def schema_fields(rows: Rows) -> list[str]:
-    """The properties of the rows' schemas, in their order."""
-    names: dict[str, None] = {}
-    last = None
-    own = any(
-        rows.columns.field(n) in ("json_schema", "response_format") for n in rows.columns.names
-    )
-    for row in rows:
-        if row.request and (schema := row.request.json_schema) and schema != last:
-            last = schema
-            names.update(dict.fromkeys(_properties(schema)))
-            if not (own or rows.batch) or len(names) >= COLUMNS:
-                break
-    if not names:
-        raise SetupError("spreading an answer needs a JSON schema of an object with properties")
-    return list(names)
-
-
-def _properties(root: dict[str, Any]) -> list[str]:
-    """Also those behind a `$ref`, and of each alternative."""
-    names: list[str] = []
-    parts: list[Any] = [root]
-    followed = set()
-    for part in parts:  # which grows meanwhile
-        if not isinstance(part, dict):
-            continue
-        if isinstance(part.get("properties"), dict):
-            names += part["properties"]
-        for keyword in ("allOf", "anyOf", "oneOf"):
-            parts += part[keyword] if isinstance(part.get(keyword), list) else ()
-        if isinstance(found := target(root, part), dict) and id(found) not in followed:
-            followed.add(id(found))
-            parts.append(found)
-    return names
-
-
-def free_name(name: str, prefix: str, taken: Container[str]) -> str:
-    while name in taken:
-        name = f"{prefix}_{name}"
-    return name

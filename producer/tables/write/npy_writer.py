@@ -20,6 +20,8 @@ class NpyWriter:
 
     def __init__(self, export: Export) -> None:
         rows = export.rows
+        if len(rows.steps) > 1:
+            raise SetupError("a .npy file cannot hold several steps; write Parquet or JSONL")
         if rows.kinds not in (["embed"], ["rerank"]):
             raise SetupError(
                 "a .npy file holds only embeddings or only scores; "
@@ -31,8 +33,8 @@ class NpyWriter:
 
     def add(self, finished: Finished, model: str) -> bytes:
         parts = []
-        for row, result in finished:
-            if result.status != "done":
+        for row, (answer,) in finished:
+            if answer is None or (result := answer.result).status != "done":
                 self._gaps += 1
                 continue
             vector = result.embedding or array("f", [relevance(result)])

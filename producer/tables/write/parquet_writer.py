@@ -9,6 +9,7 @@ from typing import IO, Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from blockq.producer.job.provenance import PARQUET_KEY
 from blockq.producer.tables.prompts.rows import Finished
 from blockq.producer.tables.read.arrow_reader import open_batches
 from blockq.producer.tables.read.source import Source
@@ -24,7 +25,8 @@ class ParquetWriter(SpooledWriter):
 
     def __init__(self, export: Export) -> None:
         self._layout = layout = export.layout
-        self._names = layout.header()
+        self._names, self._provenance = layout.header(), export.provenance
+        self._in_place, self._count = True, 0  # whether each line is the input's of that number
         self._files = [file for file in export.source.files if not file.is_empty]
         self._input = _common_schema(self._files)
         self._copied: dict[str, str] = {}  # for a column of the output, that of the input
@@ -36,15 +38,18 @@ class ParquetWriter(SpooledWriter):
         self._types |= {layout.name(name): ColumnType(float) for name in TIMES if layout.has(name)}
         super().__init__()
 
-    def take(self, finished: Finished) -> tuple[int, dict[str, list[Any]]]:
-        rows = [self._layout.typed_values(row, result) for row, result in finished]
+    def take(self, finished: Finished) -> tuple[list[int], dict[str, list[Any]]]:
+        rows = list(map(self._layout.typed_values, finished))
         columns = {name: [row.get(name) for row in rows] for name in self._types}
         for name, values in columns.items():
             self._types[name].note(values)
-        return len(rows), columns
+        numbers = [line.row.number for line in finished]
+        self._in_place &= numbers == list(range(self._count, self._count + len(numbers)))
+        self._count += len(numbers)
+        return numbers, columns
 
     def save(self, batches: Iterator[Any], file: IO[bytes]) -> None:
-        groups = _groups(self._tables(batches))
+        groups = _groups(self._tables(batches if self._count else iter([self.take([])])))
         first = next(groups)
         with pq.ParquetWriter(file, first.schema) as writer:
             writer.write_table(first)
@@ -54,13 +59,20 @@ class ParquetWriter(SpooledWriter):
     def _tables(self, batches: Iterator[Any]) -> Iterator[pa.Table]:
         unread, metadata = _conformed(self._files, self._input), self._metadata()
         read = self._input.empty_table() if self._input and self._copied else None
-        for count, values in batches:
+        first = 0  # the number of the first row in `read`
+        for numbers, values in batches:
             columns = {name: kind.array(values[name]) for name, kind in self._types.items()}
             if read is not None:
-                while read.num_rows < count:
-                    read = pa.concat_tables([read, next(unread)])
-                columns |= {new: read[old].slice(0, count) for new, old in self._copied.items()}
-                read = read.slice(count)
+                parts = [read.slice(0, 0)]
+                for start, count in _runs(numbers):
+                    while first + read.num_rows < start + count:
+                        read = pa.concat_tables([read, next(unread)])
+                        passed = min(start - first, read.num_rows)
+                        read, first = read.slice(passed), first + passed
+                    read, first = read.slice(start - first), start
+                    parts.append(read.slice(0, count))
+                copied = pa.concat_tables(parts)
+                columns |= {new: copied[old] for new, old in self._copied.items()}
             schema = pa.schema([self._field(name, columns[name].type) for name in self._names])
             yield pa.table(columns, schema=schema.with_metadata(metadata))
 
@@ -73,6 +85,9 @@ class ParquetWriter(SpooledWriter):
     def _metadata(self) -> dict[bytes, bytes]:
         """What pandas and `datasets` have noted of the columns, under the columns' new names."""
         metadata = dict(self._input.metadata or {}) if self._input else {}
+        metadata.pop(PARQUET_KEY, None)
+        if self._provenance:
+            metadata[PARQUET_KEY] = self._provenance.to_json()
         names = {old: new for new, old in self._copied.items() if new != old}
         with suppress(KeyError, TypeError, ValueError):
             notes = json.loads(metadata[b"pandas"])
@@ -80,6 +95,7 @@ class ParquetWriter(SpooledWriter):
                 if new := names.get(column["field_name"]):
                     column["name"] = column["field_name"] = new
             index = notes["index_columns"]  # a range fits only the rows of one file
+            index = [each for each in index if self._in_place or isinstance(each, str)]
             notes["index_columns"] = [names.get(n, n) if isinstance(n, str) else n for n in index]
             metadata[b"pandas"] = json.dumps(notes).encode()
         with suppress(KeyError, TypeError, ValueError):
@@ -88,6 +104,17 @@ class ParquetWriter(SpooledWriter):
             notes["info"]["features"] = {names.get(name, name): features[name] for name in features}
             metadata[b"huggingface"] = json.dumps(notes).encode()
         return metadata
+
+
+def _runs(numbers: Sequence[int]) -> list[list[int]]:
+    """The start and the length of each stretch that counts up by one."""
+    runs: list[list[int]] = []
+    for number in numbers:
+        if runs and sum(runs[-1]) == number:
+            runs[-1][1] += 1
+        else:
+            runs.append([number, 1])
+    return runs
 
 
 def _groups(tables: Iterator[pa.Table]) -> Iterator[pa.Table]:

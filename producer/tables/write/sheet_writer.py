@@ -3,7 +3,6 @@
 import codecs
 import datetime
 import math
-import tempfile
 from collections.abc import Iterator
 from decimal import Decimal
 from itertools import accumulate, chain
@@ -16,6 +15,7 @@ from blockq.producer.tables.prompts.rows import Finished
 from blockq.producer.tables.spreadsheets import continuation
 from blockq.producer.tables.write.writers import Export, SpooledWriter
 from blockq.protocol.errors import SetupError
+from blockq.settings.temporary import TemporaryFolder
 
 _ROWS, _COLUMNS, _CELL_CHARACTERS = 1_048_575, 16_384, 32_767  # Excel's limits
 _DIGITS = 15  # it would round a longer number, such as an id
@@ -39,16 +39,16 @@ class SheetWriter(SpooledWriter):
     """A long text goes on in further columns."""
 
     def __init__(self, export: Export) -> None:
-        if (count := export.rows.count) > _ROWS:
-            raise SetupError(f"a sheet holds {_ROWS:,} rows, not {count:,}; write Parquet or CSV")
+        _check_rows(export.rows.count)
+        self._count = 0
         self._layout = export.layout
         self._widths = dict.fromkeys(self._layout.header(), 1)  # in columns of the sheet
         super().__init__()
 
     def take(self, finished: Finished) -> list[list[Any]]:
-        rows = []
-        for row, result in finished:
-            values = self._layout.typed_values(row, result)
+        rows, self._count = [], self._count + len(finished)
+        _check_rows(self._count)  # exploded rows are not known before
+        for values in map(self._layout.typed_values, finished):
             cells = {name: _cells(values.get(name)) for name in self._widths}
             self._widths |= {n: len(cells[n]) for n in cells if len(cells[n]) > self._widths[n]}
             rows.append(list(cells.values()))
@@ -57,8 +57,8 @@ class SheetWriter(SpooledWriter):
         return rows
 
     def save(self, batches: Iterator[Any], file: IO[bytes]) -> None:
-        with tempfile.TemporaryDirectory(prefix="blockq-") as folder:
-            options = {"constant_memory": True, "tmpdir": folder, "use_zip64": True}
+        with TemporaryFolder() as folder:
+            options = {"constant_memory": True, "tmpdir": str(folder), "use_zip64": True}
             with xlsxwriter.Workbook(file, options) as book:
                 self._fill(book, chain.from_iterable(batches))
 
@@ -76,6 +76,11 @@ class SheetWriter(SpooledWriter):
             for start, cells in zip(starts, values, strict=True):
                 for column, cell in enumerate(cells, start):
                     _write(sheet, (row, column), cell, formats)
+
+
+def _check_rows(count: int) -> None:
+    if count > _ROWS:
+        raise SetupError(f"a sheet holds {_ROWS:,} rows, not {count:,}; write Parquet or CSV")
 
 
 def _cells(value: Any) -> list[Any]:

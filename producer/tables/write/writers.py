@@ -14,9 +14,10 @@ from typing import IO, Any, NamedTuple, Protocol
 
 import msgspec
 
+from blockq.producer.job.provenance import Provenance
 from blockq.producer.openai.batch import batch_line
 from blockq.producer.tables.cells import cell_text, to_json
-from blockq.producer.tables.prompts.rows import Finished, Row, Rows
+from blockq.producer.tables.prompts.rows import Finished, Line, Rows
 from blockq.producer.tables.read.inputs import Input
 from blockq.producer.tables.read.source import suffix_of
 from blockq.producer.tables.spreadsheets import guard, guard_if_runnable
@@ -27,7 +28,9 @@ from blockq.protocol.values import json_line
 from blockq.settings.commands import OutputSettings
 from blockq.settings.extras import require_extra
 from blockq.settings.formats import OUTPUT_FORMATS, OutputFormat
+from blockq.settings.temporary import naming_full_disk
 
+_SPOOLED = "the rows that wait for the end of the output"
 _NOT_WRITTEN = frozenset({".xls", ".ods", ".arrow", ".feather", ".zip", ".zst", ".xz", ".bz2"})
 
 
@@ -38,6 +41,7 @@ class Export(NamedTuple):
     layout: Layout
     source: Input
     settings: OutputSettings
+    provenance: Provenance | None  # complete by the time of `end`
 
 
 class TableWriter(Protocol):
@@ -66,15 +70,16 @@ def choose_format(settings: OutputSettings) -> OutputFormat:
     return form._replace(whole=True) if _is_zipped(settings) else form
 
 
-def open_writer(settings: OutputSettings, rows: Rows, source: Input) -> TableWriter:
+def open_writer(
+    settings: OutputSettings, rows: Rows, source: Input, provenance: Provenance | None = None
+) -> TableWriter:
     form = choose_format(settings)
     if form.library:
         require_extra(
             "tables", f"writing {settings.output or settings.output_format}", form.library
         )
     make = pkgutil.resolve_name(f"{__package__}.{form.writer}")
-    layout = Layout(rows, settings.column, settings.spread)
-    writer: TableWriter = make(Export(rows, layout, source, settings))
+    writer: TableWriter = make(Export(rows, Layout(rows), source, settings, provenance))
     return _Zipped(writer) if _is_zipped(settings) else writer
 
 
@@ -101,12 +106,14 @@ class SpooledWriter(ABC):
         self._waiting, self._batches = tempfile.TemporaryFile(), 0  # noqa: SIM115
 
     def add(self, finished: Finished, model: str) -> bytes:
-        pickle.dump(self.take(finished), self._waiting)
+        with naming_full_disk(_SPOOLED):
+            pickle.dump(self.take(finished), self._waiting)
+            self._waiting.flush()
         self._batches += 1
         return b""
 
     def end(self) -> Iterable[bytes]:
-        with self._waiting, tempfile.TemporaryFile() as file:
+        with naming_full_disk(_SPOOLED), self._waiting, tempfile.TemporaryFile() as file:
             self._waiting.seek(0)
             self.save((pickle.load(self._waiting) for _ in range(self._batches)), file)
             file.seek(0)
@@ -123,19 +130,23 @@ class SpooledWriter(ABC):
 class JsonlWriter:
     def __init__(self, export: Export) -> None:
         # A Batch file is answered in OpenAI's format, unless the user asks for columns.
-        in_columns = export.settings.column is not None or export.settings.spread
+        step = export.rows.recipe.steps[0]
+        in_columns = step.column is not None or step.spread or step.explode or step.vote
         self._layout = export.layout if in_columns or not export.rows.batch else None
         self._begun: list[Result] = []  # of a call with several texts
 
     def add(self, finished: Finished, model: str) -> bytes:
-        return b"".join(self._line(row, result, model) for row, result in finished)
+        return b"".join(self._line(line, model) for line in finished)
 
     def end(self) -> Iterable[bytes]:
         return ()
 
-    def _line(self, row: Row, result: Result, model: str) -> bytes:
+    def _line(self, line: Line, model: str) -> bytes:
         if self._layout:
-            return json_line(msgspec.Raw(to_json(self._layout.values(row, result))))
+            return json_line(msgspec.Raw(to_json(self._layout.values(line))))
+        row, (answer,) = line
+        assert answer
+        result = answer.result
         if result.error:
             result = msgspec.structs.replace(result, error=row_error(row, result))
         self._begun.append(result)
@@ -159,7 +170,7 @@ class ArrayWriter(JsonlWriter):
         return before + lines[:-1].replace(b"\n", b",\n")
 
     def end(self) -> Iterable[bytes]:
-        return [b"\n]\n"]
+        return [b"[]\n" if self._before == b"[\n" else b"\n]\n"]
 
 
 class CsvWriter:
@@ -177,11 +188,11 @@ class CsvWriter:
 
     def add(self, finished: Finished, model: str) -> bytes:
         opening, self._opening = self._opening, b""
-        rows = (self._layout.values(row, result) for row, result in finished)
+        rows = map(self._layout.values, finished)
         return opening + self._encode(map(self._cells, rows))
 
     def end(self) -> Iterable[bytes]:
-        return ()
+        return [self._opening] if self._opening else ()
 
     def _cells(self, row: dict[str, Any]) -> Iterator[str]:
         for name, guarded in self._guards.items():
