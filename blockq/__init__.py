@@ -9,15 +9,18 @@ from blockq.protocol.result import RequestFailed, Result
 if TYPE_CHECKING:
     from blockq.producer.sdk.async_client import AsyncClient, AsyncHandle
     from blockq.producer.sdk.client import Client, Handle
+    from blockq.producer.sdk.job_handle import AsyncJobHandle, JobHandle
     from blockq.supervisor.local import local
 
 __all__ = [
     "AsyncClient",
     "AsyncHandle",
+    "AsyncJobHandle",
     "BlockqError",
     "Client",
     "Handle",
     "InvalidRequest",
+    "JobHandle",
     "QueueFull",
     "RequestFailed",
     "Result",
@@ -31,6 +34,8 @@ _HOMES = {
     "AsyncHandle": "blockq.producer.sdk.async_client",
     "Client": "blockq.producer.sdk.client",
     "Handle": "blockq.producer.sdk.client",
+    "JobHandle": "blockq.producer.sdk.job_handle",
+    "AsyncJobHandle": "blockq.producer.sdk.job_handle",
     "local": "blockq.supervisor.local",
 }
 

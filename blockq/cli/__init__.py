@@ -22,11 +22,12 @@ log = logging.getLogger(__name__)
 # Name: the module of blockq.cli.commands that has `NAME_command`, and what it does.
 COMMANDS = {
     "run": ("run", "answer a file of prompts, or one prompt"),
+    "job": ("job", "list jobs, wait for one, get its results, or steer it"),
     "up": ("up", "start Redis, aggregator, workers, gateway and job runner together"),
     "aggregator": ("roles", "sort waiting requests into blocks"),
     "worker": ("roles", "run blocks on a model"),
     "serve": ("roles", "the HTTP gateway: OpenAI's API, metrics and the dashboard"),
-    "jobs": ("roles", "run file batches, and send webhooks"),
+    "jobs": ("roles", "the job runner: runs kept jobs and batches, and sends webhooks"),
     "submit": ("requests", "send one request, and print its id"),
     "result": ("requests", "wait for a request's result, and print it"),
     "cancel": ("requests", "end a request, wherever it is"),

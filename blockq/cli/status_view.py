@@ -1,13 +1,14 @@
 """A status as text for a terminal: the verdict first, and then the figures."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 
 from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from blockq.cli.job_view import jobs_view
 from blockq.cli.logs import escaped
-from blockq.monitor.batches import BatchProgress
+from blockq.cli.views import table
 from blockq.monitor.status import STATUSES, Status
 from blockq.monitor.words import counted, duration, figure, percent
 
@@ -25,34 +26,42 @@ def status_view(status: Status) -> RenderableType:
             mark = Text("  !", f"bold {_COLOURS[problem.severity]}")
             problems.add_row(mark, Text(escaped(problem.message)))
         parts.append(problems)
-    for table in _tables(status):
-        parts += "", table
+    for each in _tables(status):
+        parts += "", each
     return Group(*parts)
 
 
 def _tables(status: Status) -> Iterator[RenderableType]:
-    yield _table(("<", "<"), _overview(status))
-    yield _table(("<priority", ">backlog", ">oldest wait", "<tenants"), _priorities(status))
+    yield table(("<", "<"), _overview(status))
+    yield table(("<priority", ">backlog", ">oldest wait", "<tenants"), _priorities(status))
     if status.models[1:]:
-        columns = "<model", "<can", ">workers", ">backlog", ">requests/s", ">done", ">time to drain"
-        yield _table(columns, _models(status))
+        columns = "<model", "<can", ">workers", ">backlog", ">not yet sent"
+        figures = ">requests/s", ">done", ">time to drain"
+        yield table((*columns, *figures), _models(status))
     if status.workers:
-        yield _table(
-            ("<worker", "<model", "<device", ">batch", ">waiting", ">KV use"),
+        yield table(
+            ("<worker", "<model", "<device", ">batch", ">waiting", ">preparing", ">KV use"),
             (
                 (
                     f"{worker.host}:{worker.pid}",
                     worker.model,
                     f"{worker.device}, {worker.dtype}, {worker.batching}",
-                    *(str(worker.running), str(worker.waiting), percent(worker.kv_used)),
+                    *(str(worker.running), str(worker.waiting), str(worker.preparing)),
+                    percent(worker.kv_used),
                 )
                 for worker in status.workers
             ),
         )
     if latencies := list(_latencies(status)):
-        yield _table(("<priority", "<latency", ">p50", ">p95", ">p99"), latencies)
-    if batches := [*status.batches, *(batch for batch in status.ended_batches if batch.reason)]:
-        yield _batches(batches, status.unfinished_batches - len(status.batches))
+        yield table(("<priority", "<latency", ">p50", ">p95", ">p99"), latencies)
+    unfinished = [job for job in status.jobs if not job.ended_at]
+    troubled = [
+        job for job in status.jobs if job.ended_at and (job.failed or job.state == "failed")
+    ]
+    if unfinished or troubled:
+        yield jobs_view([*unfinished, *troubled])
+    if unlisted := status.unfinished_jobs - len(unfinished):
+        yield f"and {counted(unlisted, 'more unfinished job')}: see `blockq job list`"
 
 
 def _models(status: Status) -> Iterator[tuple[str, ...]]:
@@ -60,7 +69,8 @@ def _models(status: Status) -> Iterator[tuple[str, ...]]:
         yield (
             each.model,
             ", ".join(each.kinds) or "(not loaded yet)",
-            *(str(each.workers), f"{each.backlog:,}", figure(each.requests_per_second)),
+            *(str(each.workers), f"{each.backlog:,}", f"{each.unsent_rows:,}"),
+            figure(each.requests_per_second),
             *(f"{each.totals['done']:,}", duration(each.drain_seconds or None)),
         )
 
@@ -74,19 +84,6 @@ def _latencies(status: Status) -> Iterator[tuple[str, ...]]:
                     name,
                     *(duration(ms and ms / 1000) for ms in latency[timing].values()),
                 )
-
-
-def _batches(batches: Sequence[BatchProgress], unlisted: int) -> RenderableType:
-    table = _table(
-        ("<batch", "<tenant", "<status", ">done", ">failed", ">rows"),
-        (
-            (b.id, b.tenant, b.status, f"{b.completed:,}", f"{b.failed:,}", f"{b.total:,}")
-            for b in batches
-        ),
-    )
-    notes = [f"and {counted(unlisted, 'more unfinished batch')}"] if unlisted else []
-    notes += [f"{batch.id}: {batch.reason}" for batch in batches if batch.reason]
-    return Group(table, *(Text(escaped(note)) for note in notes))
 
 
 def _overview(status: Status) -> Iterator[tuple[str, str]]:
@@ -110,6 +107,9 @@ def _overview(status: Status) -> Iterator[tuple[str, str]]:
         "job runner": len(status.job_runners),
     }
     yield "running", ", ".join(counted(live, role) for role, live in roles.items())
+    for work in status.gateway_work:
+        calls = f"{work.running:,} being worked on, {work.waiting:,} waiting"
+        yield "gateway", f"large calls of {work.tenant}: {calls}"
     if used := status.redis_memory_bytes:
         limit = status.redis_memory_limit_bytes
         of_limit = f" of {figure(limit / 2**20)}" if limit else ""
@@ -124,16 +124,3 @@ def _priorities(status: Status) -> Iterator[tuple[str, ...]]:
         if lanes and (rest := count - sum(lane.requests for lane in lanes)):
             tenants.append(f"and {rest:,} more")
         yield priority, f"{count:,}", duration(waits.get(priority)), ", ".join(tenants)
-
-
-def _table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
-    """A column is `<` or `>`, for its alignment, and then its heading."""
-    headed = any(column[1:] for column in columns)
-    table = Table(box=None, pad_edge=False, show_header=headed, header_style="bold")
-    for column in columns:
-        table.add_column(
-            column[1:], justify="right" if column[0] == ">" else "left", overflow="fold"
-        )
-    for row in rows:
-        table.add_row(*(Text(escaped(cell)) for cell in row))  # as Text, so never read as markup
-    return table

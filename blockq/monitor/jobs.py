@@ -20,6 +20,8 @@ from blockq.store.jobs.records import Jobs
 from blockq.store.link import Link
 from blockq.store.queue import roster
 
+_SEARCHED, _LATELY_ENDED = 50, 4  # of each kind; for each reason to show one
+
 
 class NoSuchJob(SetupError, LookupError):
     """No job has that name, or only another tenant's does."""
@@ -86,11 +88,23 @@ def list_jobs(link: Link, tenant: str | None = None, most: int = -1) -> list[Job
     return job_statuses(records, Staff.read(link), tenant)
 
 
+def lately_ended(link: Link, tenant: str | None) -> list[JobRecord]:
+    """The latest few. A large job, or one with failures, is not pushed out by small good ones."""
+    ended = sorted_jobs(job for job in Jobs(link).newest(tenant, _SEARCHED) if job.ended)
+    troubled = [job for job in ended if job.progress.failed or job.state == "failed"]
+    largest = sorted(ended, key=lambda job: -job.progress.rows)
+    chosen = (job for some in (ended, troubled, largest) for job in some[:_LATELY_ENDED])
+    return list({job.id: job for job in chosen}.values())
+
+
 def job_statuses(records: Iterable[JobRecord], staff: Staff, tenant: str | None) -> list[JobStatus]:
-    """The unfinished come first, the newest on top, and then those that ended last."""
     own = {each.id: each for each in records if tenant in (None, each.heading.tenant)}
-    ordered = sorted(own.values(), key=_place_in_list)
-    return [job_status(record, staff) for record in ordered]
+    return [job_status(record, staff) for record in sorted_jobs(own.values())]
+
+
+def sorted_jobs(records: Iterable[JobRecord]) -> list[JobRecord]:
+    """The unfinished come first, the newest on top, and then those that ended last."""
+    return sorted(records, key=lambda r: (r.ended, -(r.seen_at if r.ended else r.created_at), r.id))
 
 
 def find_job(link: Link, name: str, tenant: str | None = None) -> JobRecord:
@@ -143,10 +157,6 @@ def job_status(record: JobRecord, staff: Staff) -> JobStatus:
         failures=progress.failures,
         process=heading.process or None,
     )
-
-
-def _place_in_list(record: JobRecord) -> tuple[bool, float, str]:
-    return record.ended, -(record.seen_at if record.ended else record.created_at), record.id
 
 
 def _is_moving(record: JobRecord, staff: Staff) -> bool:

@@ -3,24 +3,28 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, product
 
 from prometheus_client import generate_latest
 from prometheus_client.core import HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 from redis import RedisError
 
+from blockq.monitor.jobs import job_statuses
 from blockq.monitor.samples import bucket_counts
 from blockq.monitor.snapshot import Partition, QueueSnapshot, Workload, take_snapshot
 from blockq.monitor.status import MOST_TENANTS, STATUSES
 from blockq.protocol.errors import BlockqError
 from blockq.protocol.fields import PRIORITIES, Priority
 from blockq.store.durability import risks
+from blockq.store.jobs.records import KINDS
 from blockq.store.link import Link
 from blockq.store.queue.roster import WorkerReport
 from blockq.store.queue.usage import BUCKETS_MS
 
 _Series = Iterable[tuple[Mapping[str, str], float]]
+
+_MOST_JOBS = 20
 
 # By their field in the `stats` hash.
 _COUNTERS = {
@@ -57,7 +61,7 @@ class _Collector(Collector):
 
     def collect(self) -> Iterable[Metric]:
         try:
-            snapshot = take_snapshot(self.link)
+            snapshot = take_snapshot(self.link, tenant=self.tenant)
         except (BlockqError, RedisError):  # such as a refused password
             return _Families(self.link.keys.queue, self.tenant).shared(None)
         families = {f.name: f for f in _Families(snapshot.queue, self.tenant).shared(snapshot)}
@@ -80,7 +84,7 @@ class _Families:
         yield self._gauge("redis_up", "Whether the queue can be read.", snapshot is not None)
         if not snapshot:
             return
-        yield self._gauge("unsent_rows", "Rows that are yet to be sent.", snapshot.unsent_rows)
+        yield self._gauge("unsent_rows", "Rows that are yet to be sent.", snapshot.unsent.total())
         yield self._gauge(
             "unfinished_batches", "Batches that have not ended.", len(snapshot.batches)
         )
@@ -88,6 +92,14 @@ class _Families:
         yield self._gauge("job_runners", "Live job runners.", len(snapshot.runners))
         hosts = len(snapshot.failing_hosts)
         yield self._gauge("failing_webhook_hosts", "Hosts whose last webhook failed.", hosts)
+        yield from self._jobs(snapshot)
+        calls = {
+            state: sum(getattr(work, state) for work in snapshot.gateway_work)
+            for state in ("running", "waiting")
+        }
+        yield self._gauge(
+            "gateway_large_calls", "Large calls in gateways.", _labelled("state", calls)
+        )
         yield from self._server(snapshot)
 
     def own(self, snapshot: QueueSnapshot, partition: Partition) -> Iterator[Metric]:
@@ -101,6 +113,28 @@ class _Families:
         yield from self._results(workload.now.counters)
         yield from self._timings(workload.now.counters)
         yield from self._workers(workload.workers)
+
+    def _jobs(self, snapshot: QueueSnapshot) -> Iterator[Metric]:
+        jobs = job_statuses(snapshot.jobs, snapshot.staff, self.tenant)
+        counts = Counter[tuple[str, str]]((job.kind, job.state) for job in jobs)
+        groups = product(KINDS, ("running", "paused"))
+        series = (({"kind": kind, "state": state}, counts[kind, state]) for kind, state in groups)
+        yield self._gauge("unfinished_jobs", "Jobs that have not ended.", series)
+        late = sum(job.meets_deadline is False and job.state != "cancelled" for job in jobs)
+        yield self._gauge("late_jobs", "Unfinished jobs that miss their deadline.", late)
+        stuck = sum(job.progress.stuck for job in snapshot.jobs_of(self.tenant))
+        yield self._gauge("stuck_jobs", "Jobs that wait for something to be mended.", stuck)
+        # The label `job` is Prometheus's own. Two processes may run under one name.
+        largest = {(job.tenant, job.name): job for job in sorted(jobs, key=lambda job: job.rows)}
+        named = [({"tenant": t, "name": name}, job) for (t, name), job in largest.items()]
+        for name, field, text in (
+            ("job_rows", "rows", f"Rows of each of the {_MOST_JOBS} largest unfinished jobs."),
+            ("job_done_rows", "done", "Those that have their answer."),
+            ("job_failed_rows", "failed", "Those that have failed."),
+            ("job_seconds_left", "seconds_left", "The time left, if there is an estimate."),
+        ):
+            values = ((labels, getattr(job, field)) for labels, job in named[-_MOST_JOBS:])
+            yield self._gauge(name, text, [each for each in values if each[1] is not None])
 
     def _backlog(self, workload: Workload) -> Iterator[Metric]:
         by_priority = _labelled("priority", workload.by_priority)
@@ -146,6 +180,7 @@ class _Families:
         for name, field, text in (
             ("worker_running_sequences", "running", "Sequences in a worker's batch."),
             ("worker_waiting_sequences", "waiting", "Sequences that wait in a worker."),
+            ("worker_preparing_requests", "preparing", "Requests that a worker is preparing."),
             ("worker_kv_usage_ratio", "kv_used", "Share of a worker's KV pages in use."),
         ):
             values = {worker.name: getattr(worker, field) for worker in workers}

@@ -3,15 +3,14 @@
 from collections import Counter
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import Literal
 
-import msgspec
 from msgspec.structs import replace
 
 from blockq.monitor import outages
+from blockq.monitor.job_problems import job_problems, runner_problems
 from blockq.monitor.samples import Change
 from blockq.monitor.snapshot import Partition, QueueSnapshot, Workload
-from blockq.monitor.words import counted, duration, percent, start_command
+from blockq.monitor.words import Problem, counted, duration, percent, start_command
 from blockq.store.durability import risks
 
 _TREND_SECONDS = 45  # of samples, before anything is said about a trend
@@ -19,28 +18,22 @@ _NEARLY_FULL = 0.9
 _FAILING_SHARE, _FAILING_COUNT = 0.1, 5
 _PREEMPTED_SHARE = 0.1
 _INTERACTIVE_SECONDS = 120  # bulk work waits for hours by design, and has no such limit
-_UNTAKEN_SECONDS = 20  # a job runner takes up a batch within a second or two
 
 
-class Problem(msgspec.Struct, frozen=True):
-    severity: Literal["critical", "warning"]  # critical: requests wait in vain, or are refused
-    code: str
-    message: str
-
-
-def find_problems(snapshot: QueueSnapshot, for_tenant: bool) -> list[Problem]:
+def find_problems(snapshot: QueueSnapshot, tenant: str | None) -> list[Problem]:
     """The worst first. A tenant is not told the hosts of webhooks, which may be another's."""
     refusals, found = list(_refusals(snapshot)), []
     # Each model is judged by itself, so that one that is well does not hide another that is not.
     for partition in snapshot.partitions:
         own = list(_kv_cache(partition.workload))
         if not refusals:
-            own = [*_workers(partition), *_trends(snapshot, partition.workload), *own]
+            own = [*_workers(snapshot, partition), *_trends(snapshot, partition.workload), *own]
         where = "" if snapshot.has_one_model else f"Queue {partition.label}: "
         found += [replace(problem, message=where + problem.message) for problem in own]
     # Under a refusal no role can say that it is there, and starting more would not help.
-    found += refusals or [*_roles(snapshot), *_runners(snapshot)]
-    found += [*_room(snapshot), *_results(snapshot), *_webhooks(snapshot, for_tenant)]
+    found += refusals or [*_roles(snapshot), *runner_problems(snapshot)]
+    found += job_problems(snapshot, tenant)
+    found += [*_room(snapshot), *_results(snapshot), *_webhooks(snapshot, tenant is not None)]
     found += [Problem("warning", "redis_unsafe", f"{risk}.") for risk in risks(snapshot.server)]
     return sorted(found, key=lambda problem: problem.severity != "critical")
 
@@ -71,17 +64,18 @@ def _roles(snapshot: QueueSnapshot) -> Iterator[Problem]:
             "no_aggregator",
             "No aggregator is running, so new requests reach no worker: start `blockq aggregator`.",
         )
-    if not (snapshot.max_backlog or snapshot.default_model or snapshot.total.now.backlog):
+    has_work = snapshot.total.now.backlog or snapshot.jobs
+    if not (snapshot.max_backlog or snapshot.default_model or has_work):
         message = "Nothing has ever used this queue: check --queue and --redis."
         yield Problem("warning", "unused_queue", message)
 
 
-def _workers(partition: Partition) -> Iterator[Problem]:
+def _workers(snapshot: QueueSnapshot, partition: Partition) -> Iterator[Problem]:
     workload, command = partition.workload, start_command("worker", partition.name)
     if not workload.workers:
         # A queue that has scaled to zero has no worker either, and is well.
         yield Problem(
-            "critical" if workload.now.backlog else "warning",
+            "critical" if snapshot.left_for(partition) else "warning",
             "no_worker",
             f"No worker is running, so no request is answered: start {command}, "
             "or wait for one to load its model.",
@@ -98,24 +92,6 @@ def _workers(partition: Partition) -> Iterator[Problem]:
 
 def _all_paused(workload: Workload) -> bool:
     return all(worker.paused for worker in workload.workers)
-
-
-def _runners(snapshot: QueueSnapshot) -> Iterator[Problem]:
-    batches = snapshot.batches
-    if not snapshot.runners:
-        if batches or snapshot.waiting_webhooks:
-            waiting = {"batch": len(batches), "webhook": snapshot.waiting_webhooks}
-            work = " and ".join(counted(count, kind) for kind, count in waiting.items() if count)
-            message = f"No job runner is running, so {work} cannot go on: start `blockq jobs`."
-            yield Problem("critical" if batches else "warning", "no_job_runner", message)
-    elif batches and not snapshot.batches_are_held:
-        waited = snapshot.total.now.time - min(batch.created_at for batch in batches)
-        if waited > _UNTAKEN_SECONDS:
-            yield Problem(
-                "critical",
-                "no_job_runner",
-                "A job runner is running, but takes up no batch: read the log of `blockq jobs`.",
-            )
 
 
 def _room(snapshot: QueueSnapshot) -> Iterator[Problem]:

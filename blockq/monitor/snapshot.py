@@ -4,23 +4,35 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 
-from blockq.monitor.samples import Change, CounterSample, added_up, summed
+from blockq.monitor.jobs import Staff
+from blockq.monitor.samples import (
+    Change,
+    CounterSample,
+    added_up,
+    since_load_came,
+    since_work_began,
+    summed,
+)
 from blockq.protocol import codec
-from blockq.protocol.catalog import ServedModel
+from blockq.protocol.catalog import DEFAULT_PARTITION, ServedModel
 from blockq.protocol.errors import InvalidRequest
 from blockq.protocol.fields import PRIORITIES, Priority
-from blockq.store.batch_api import leases
+from blockq.store import leases
 from blockq.store.batch_api.batches import Batch, Batches
 from blockq.store.durability import server_info
+from blockq.store.gateways import TenantWork, gateway_work
+from blockq.store.jobs.record import JobRecord
+from blockq.store.jobs.records import Jobs
 from blockq.store.keys import entry_id
 from blockq.store.link import Link
-from blockq.store.queue import roster, view
+from blockq.store.queue import dead, roster, view
 from blockq.store.queue.models import read_catalog
 from blockq.store.queue.roster import WorkerReport
 from blockq.store.webhook_hosts import FailingHost, failing_hosts
 
-MOST_LANES = MOST_BATCHES = 1000
+MOST_LANES = MOST_JOBS = 1000
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -61,6 +73,10 @@ class Workload:
     def change(self) -> Change:
         return Change.between(self.samples[0], self.now)
 
+    @property
+    def under_load(self) -> Change:
+        return since_work_began(since_load_came(self.samples))
+
     def lanes_of(self, tenant: str | None) -> Counter[tuple[Priority, str]]:
         """None stands for every tenant."""
         return Counter({lane: n for lane, n in self.lanes.items() if tenant in (None, lane[1])})
@@ -77,7 +93,7 @@ class Workload:
     @property
     def by_stage(self) -> dict[str, int]:
         # Workers report sequences, and up to a second late.
-        taken = sum(worker.running + worker.waiting for worker in self.workers)
+        taken = sum(worker.running + worker.waiting + worker.preparing for worker in self.workers)
         taken = min(taken, self.sealed) if self.waiting_blocks else self.sealed
         return {
             "inbox": sum(self.inboxes.values()),
@@ -94,21 +110,23 @@ class Partition:
     workload: Workload
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class QueueSnapshot:
     queue: str
     default_model: str | None
     partitions: list[Partition]
     total: Workload
     max_backlog: int | None
-    dead_letters: int
+    dead_letters: int  # the reader's own, if that is a tenant
     aggregators: list[str]
     server: dict[str, str]  # Redis's INFO
     disk_has_failed: bool
     unattended: list[str]  # roles whose `blockq up` is frozen
     runners: list[str]
-    batches: list[Batch]  # the unfinished ones
-    batches_are_held: bool  # whether a runner works on any of them
+    gateway_work: list[TenantWork]
+    jobs: list[JobRecord]  # the unfinished ones
+    batches: list[Batch]  # the same, as the Batch API has them
+    jobs_are_held: bool  # whether a runner works on any of them
     announced_rows: int  # that files and tables have yet to send
     waiting_webhooks: int
     failing_hosts: list[FailingHost]
@@ -117,13 +135,40 @@ class QueueSnapshot:
     def has_one_model(self) -> bool:
         return len(self.partitions) == 1
 
+    @cached_property
+    def unsent(self) -> Counter[str]:
+        """The requests that running jobs have yet to send, by partition."""
+        served, unsent = {each.name for each in self.partitions}, Counter[str]()
+        for job in self.jobs:
+            for partition, count in job.unsent.items():
+                unsent[partition if partition in served else DEFAULT_PARTITION] += count
+        listed = {job.id for job in self.jobs}
+        unsent[DEFAULT_PARTITION] += self.announced_rows + sum(
+            batch.unsent_rows for batch in self.batches if batch.id not in listed
+        )
+        return unsent
+
     @property
     def unsent_batch_rows(self) -> int:
         return sum(batch.unsent_rows for batch in self.batches)
 
     @property
-    def unsent_rows(self) -> int:
-        return self.announced_rows + self.unsent_batch_rows
+    def running_jobs(self) -> int:
+        states = {batch.id: "running" for batch in self.batches}
+        states |= {job.id: job.state for job in self.jobs}
+        return list(states.values()).count("running")
+
+    @property
+    def staff(self) -> Staff:
+        workers = bool(self.total.workers)
+        return Staff(runner=bool(self.runners), aggregator=bool(self.aggregators), worker=workers)
+
+    def jobs_of(self, tenant: str | None) -> list[JobRecord]:
+        """None stands for every tenant."""
+        return [job for job in self.jobs if tenant in (None, job.heading.tenant)]
+
+    def left_for(self, partition: Partition) -> int:
+        return partition.workload.now.backlog + self.unsent[partition.name]
 
     @property
     def memory(self) -> tuple[int | None, int | None]:
@@ -132,7 +177,7 @@ class QueueSnapshot:
         return used or None, limit or None
 
 
-def take_snapshot(link: Link, seconds: float = 0) -> QueueSnapshot:
+def take_snapshot(link: Link, seconds: float = 0, tenant: str | None = None) -> QueueSnapshot:
     """With the samples of the last `seconds`."""
     catalog = read_catalog(link)
     views = {name: view.snapshot(link, name, MOST_LANES) for name in catalog.partitions}
@@ -149,22 +194,25 @@ def take_snapshot(link: Link, seconds: float = 0) -> QueueSnapshot:
     shared = next(iter(views.values()))  # each view has what the partitions share
     aggregators = roster.live_aggregators(link)
     roles = [worker.name for worker in total.workers] + aggregators
-    batches = Batches(link).unfinished(MOST_BATCHES)
-    unheld = set(leases.unheld(link, MOST_BATCHES))
+    jobs, batches = Jobs(link).unfinished(MOST_JOBS), Batches(link).unfinished(MOST_JOBS)
+    hosted = [job.id for job in jobs if job.heading.kind == "kept"] + [each.id for each in batches]
+    is_filtered = tenant is not None and shared.dead_letters
     return QueueSnapshot(
         queue=link.keys.queue,
         default_model=catalog.default_name or None,
         partitions=partitions,
         total=total,
         max_backlog=shared.max_backlog or None,
-        dead_letters=shared.dead_letters,
+        dead_letters=dead.count_of(link, tenant or "") if is_filtered else shared.dead_letters,
         aggregators=aggregators,
         server=server_info(link),
         disk_has_failed=view.disk_has_failed(link),
         unattended=roster.unattended(link, roles, shared.now_ms),
         runners=roster.live_runners(link),
         batches=batches,
-        batches_are_held=any(batch.id not in unheld for batch in batches),
+        jobs=jobs,
+        jobs_are_held=any(leases.holders(link, hosted)),
+        gateway_work=gateway_work(link),
         announced_rows=roster.announced(link),
         waiting_webhooks=view.waiting_webhooks(link),
         failing_hosts=failing_hosts(link),

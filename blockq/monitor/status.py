@@ -6,12 +6,16 @@ from typing import Literal
 import msgspec
 
 from blockq.monitor.batches import BatchProgress, ended_batches, longest_first
-from blockq.monitor.problems import Problem, find_problems
-from blockq.monitor.samples import Change, since_load_came, since_work_began
+from blockq.monitor.jobs import JobStatus, job_statuses, lately_ended
+from blockq.monitor.outlook import outlook
+from blockq.monitor.problems import find_problems
+from blockq.monitor.samples import Change, since_work_began
 from blockq.monitor.snapshot import QueueSnapshot, Workload, take_snapshot
-from blockq.monitor.words import counted, duration
+from blockq.monitor.words import Problem
 from blockq.protocol.fields import PRIORITIES, Priority
 from blockq.store.batch_api.batches import Batch
+from blockq.store.gateways import TenantWork
+from blockq.store.jobs.record import JobRecord
 from blockq.store.link import Link
 from blockq.store.queue.roster import WorkerReport
 from blockq.store.queue.usage import TIMINGS
@@ -20,18 +24,8 @@ WINDOW_SECONDS = 60
 MOST_TENANTS = 20
 STATUSES = ("done", "error", "cancelled", "expired")
 
-_SHOWN_BATCHES, _SHOWN_ENDED = 20, 6
-# A job's first few results say little, since many more are nearly done by then.
-_ENOUGH_RESULTS, _ENOUGH_SECONDS = 16, 30
+_SHOWN_JOBS, _SHOWN_BATCHES, _SHOWN_ENDED = 50, 20, 6
 _TOTALS = (*STATUSES, "prompt_tokens", "cached_tokens", "completion_tokens")
-# The problems under which no time left is promised, each with its words for the summary.
-_STOPS = {
-    "redis_disk": "Redis takes no writes",
-    "redis_read_only": "Redis takes no writes",
-    "no_worker": "there is no worker",
-    "no_aggregator": "there is no aggregator",
-    "no_job_runner": "no job runner is at work",
-}
 
 Health = Literal["ok", "warning", "critical"]
 Latency = dict[str, dict[str, float | None]]  # by timing, and then by percentile
@@ -62,6 +56,7 @@ class ModelStatus(msgspec.Struct, frozen=True, kw_only=True):
     kinds: tuple[str, ...]
     workers: int
     backlog: int
+    unsent_rows: int
     drain_seconds: float | None
     requests_per_second: float
     tokens_per_second: float
@@ -92,6 +87,9 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
     workers: list[WorkerReport]
     aggregators: list[str]
     job_runners: list[str]
+    gateway_work: list[TenantWork]
+    unfinished_jobs: int
+    jobs: list[JobStatus]
     unfinished_batches: int
     batches: list[BatchProgress]
     ended_batches: list[BatchProgress]
@@ -102,17 +100,20 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
 
 def read_status(link: Link, tenant: str | None = None) -> Status:
     """With a `tenant`, the figures are still the whole queue's, but no other tenant is named."""
-    return summarise(take_snapshot(link, WINDOW_SECONDS), ended_batches(link, tenant), tenant)
+    snapshot = take_snapshot(link, WINDOW_SECONDS, tenant)
+    return summarise(snapshot, ended_batches(link, tenant), tenant, lately_ended(link, tenant))
 
 
 def summarise(
-    snapshot: QueueSnapshot, ended: Sequence[Batch] = (), tenant: str | None = None
+    snapshot: QueueSnapshot,
+    ended: Sequence[Batch] = (),
+    tenant: str | None = None,
+    ended_jobs: Sequence[JobRecord] = (),
 ) -> Status:
-    total, problems = snapshot.total, find_problems(snapshot, tenant is not None)
+    total, problems = snapshot.total, find_problems(snapshot, tenant)
     window, ever, recent = total.change, Change(0, total.now.counters), _recent(total)
-    stops = [p.code for p in problems if p.severity == "critical" and p.code in _STOPS]
-    drains = [_drain_seconds(snapshot, each.workload, stops) for each in snapshot.partitions]
-    drain, summary = _outlook(snapshot, stops, drains)
+    summary, drain, drains = outlook(snapshot, problems, tenant)
+    jobs = sorted(snapshot.jobs_of(tenant), key=lambda job: (-job.progress.rows, job.id))
     batches = longest_first(batch for batch in snapshot.batches if tenant in (None, batch.tenant))
     memory, memory_limit = snapshot.memory
     return Status(
@@ -137,6 +138,9 @@ def summarise(
         workers=total.workers,
         aggregators=snapshot.aggregators,
         job_runners=snapshot.runners,
+        gateway_work=[each for each in snapshot.gateway_work if tenant in (None, each.tenant)],
+        unfinished_jobs=len(jobs),
+        jobs=job_statuses([*jobs[:_SHOWN_JOBS], *ended_jobs], snapshot.staff, tenant),
         unfinished_batches=len(batches),
         batches=[BatchProgress.of(batch) for batch in batches[:_SHOWN_BATCHES]],
         ended_batches=[BatchProgress.of(batch) for batch in _worth_showing(ended)],
@@ -156,6 +160,7 @@ def _models(snapshot: QueueSnapshot, drains: Sequence[float | None]) -> Iterator
                 kinds=partition.model.kinds,
                 workers=len(workload.workers),
                 backlog=workload.now.backlog,
+                unsent_rows=snapshot.unsent[partition.name],
                 drain_seconds=_rounded(drain),
                 requests_per_second=round(recent.rate("done"), 3),
                 tokens_per_second=round(recent.rate("generated_tokens"), 3),
@@ -166,12 +171,8 @@ def _models(snapshot: QueueSnapshot, drains: Sequence[float | None]) -> Iterator
 
 def _recent(workload: Workload) -> Change:
     """The time that rates are taken over."""
-    loaded = _under_load(workload)
+    loaded = workload.under_load
     return loaded if loaded.counters["done"] else since_work_began(workload.samples)
-
-
-def _under_load(workload: Workload) -> Change:
-    return since_work_began(since_load_came(workload.samples))
 
 
 def _totals(workload: Workload) -> dict[str, int]:
@@ -189,51 +190,11 @@ def _backlog(snapshot: QueueSnapshot, tenant: str | None) -> Backlog:
         by_tenant=[Lane(*lane, count) for lane, count in largest],
         waiting_blocks=total.waiting_blocks,
         held_blocks=total.held_blocks,
-        unsent_rows=snapshot.unsent_rows,
+        unsent_rows=snapshot.unsent.total(),
         unsent_batch_rows=snapshot.unsent_batch_rows,
         oldest_wait_seconds=max(oldest.values(), default=None),
         oldest_wait_by_priority={priority: oldest.get(priority) for priority in PRIORITIES},
     )
-
-
-def _drain_seconds(
-    snapshot: QueueSnapshot, workload: Workload, stops: Sequence[str]
-) -> float | None:
-    left, loaded = workload.now.backlog, _under_load(workload)
-    # Rows that are yet to be sent are no one model's, unless there is only one.
-    if workload is snapshot.total or snapshot.has_one_model:
-        left += snapshot.unsent_rows
-        if snapshot.batches and not left:  # a job runner has yet to count their rows
-            return None
-    if not left:
-        return 0.0
-    done = loaded.counters["done"]
-    too_early = done < min(_ENOUGH_RESULTS, left) and loaded.seconds < _ENOUGH_SECONDS
-    # Another model's lack of workers does not hold this one up.
-    if {*stops} - {"no_worker"} or too_early or not (done and workload.workers):
-        return None
-    return left / loaded.rate("done")
-
-
-def _outlook(
-    snapshot: QueueSnapshot, stops: Sequence[str], drains: Sequence[float | None]
-) -> tuple[float | None, str]:
-    """The seconds that are left, and a sentence that says so. The slowest model decides."""
-    left = snapshot.total.now.backlog + snapshot.unsent_rows
-    if not (left or snapshot.batches):
-        return 0.0, "Idle: no request is waiting."
-    to_go = counted(left, "request") if left else counted(len(snapshot.batches), "batch")
-    stuck = [p for p in snapshot.partitions if p.workload.now.backlog and not p.workload.workers]
-    if stuck and not snapshot.has_one_model:
-        return None, f"{to_go} to go, and queue {stuck[0].label} has no worker."
-    # No worker is only a warning, while no request has reached the queue.
-    if stops or not snapshot.total.workers:
-        return None, f"{to_go} to go, and {_STOPS[stops[0] if stops else 'no_worker']}."
-    times = [_drain_seconds(snapshot, snapshot.total, stops), *drains]
-    if None in times:
-        return None, f"{to_go} to go; the time left is not known yet."
-    longest = max(filter(None, times))
-    return longest, f"{to_go} to go, done in about {duration(max(longest, 1))}."
 
 
 def _latency(window: Change, priorities: Sequence[Priority]) -> Latency:

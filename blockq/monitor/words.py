@@ -1,6 +1,17 @@
 """Figures and advice as people read them."""
 
+import time
+from typing import Literal
+
+import msgspec
+
 from blockq.protocol.catalog import DEFAULT_PARTITION
+
+
+class Problem(msgspec.Struct, frozen=True):
+    severity: Literal["critical", "warning"]  # critical: requests wait in vain, or are refused
+    code: str
+    message: str
 
 
 def duration(seconds: float | None) -> str:
@@ -16,6 +27,11 @@ def duration(seconds: float | None) -> str:
     if hours >= 48:
         return f"{hours / 24:.1f} days"
     return f"{hours} h {minutes} min" if hours else f"{minutes} min"
+
+
+def moment(seconds: float) -> str:
+    """In local time."""
+    return time.strftime("%Y-%m-%d %H:%M", time.localtime(seconds))
 
 
 def figure(value: float) -> str:

@@ -3,33 +3,13 @@
 import pytest
 
 from blockq.protocol.errors import SetupError
-from blockq.store.jobs.record import Controls, Heading, Progress, RowFailure
-from blockq.store.jobs.records import Fence, Jobs, new_id
+from blockq.store.jobs.record import Controls, Progress, RowFailure
+from blockq.store.jobs.records import Fence
+from tests.job_list.made_up import added, age, heading
 
 
-@pytest.fixture
-def jobs(link):
-    return Jobs(link)
-
-
-def heading(name="reviews", kind="kept", tenant="ann", **more):
-    return Heading(id=new_id(), kind=kind, tenant=tenant, name=name, **more)
-
-
-def added(jobs, *args, **options):
-    jobs.add(new := heading(*args, **options), Progress(rows=10))
-    return new
-
-
-def age(link, job, seconds):
-    """As if its last report had been so much earlier."""
-    link.call("HINCRBY", link.keys["jobs:records"], f"{job.id}:seen", -1000 * seconds)
-    for name in ("jobs:open", "jobs:expiries"):
-        link.call("ZADD", link.keys[name], "XX", "INCR", -1000 * seconds, job.id)
-
-
-def test_controls_and_progress_do_not_overwrite_each_other(jobs):
-    job = added(jobs)
+def test_controls_and_progress_do_not_overwrite_each_other(jobs, link):
+    job = added(link)
     assert jobs.pause(job.id, "a typo")
     assert jobs.set_priority(job.id, "normal")
     assert jobs.set_deadline(job.id, 1234.5)
@@ -42,8 +22,8 @@ def test_controls_and_progress_do_not_overwrite_each_other(jobs):
     assert jobs.provenance(job.id) == {"model": "m"}
 
 
-def test_a_job_that_has_ended_changes_no_more_until_it_is_reopened(jobs):
-    job, failure = added(jobs), RowFailure.of("line 1", "x", "\ud800" + "y" * 9999)
+def test_a_job_that_has_ended_changes_no_more_until_it_is_reopened(jobs, link):
+    job, failure = added(link), RowFailure.of("line 1", "x", "\ud800" + "y" * 9999)
     jobs.cancel(job.id)
     assert (jobs.get(job.id).state, jobs.get(job.id).ended) == ("cancelled", False)
     jobs.report(job, Progress(rows=10, failed=1, failures=[failure]), outcome="cancelled")
@@ -56,16 +36,16 @@ def test_a_job_that_has_ended_changes_no_more_until_it_is_reopened(jobs):
 
 
 def test_only_the_holder_of_the_lease_reports(jobs, link):
-    job, lease = added(jobs), link.keys["lease"]
+    job, lease = added(link), link.keys["lease"]
     link.call("SET", lease, "new")
     assert jobs.report(job, Progress(done=9), outcome="done", fence=Fence(lease, "old")) is None
     assert jobs.report(job, Progress(done=1), fence=Fence(lease, "new")) == Controls()
     assert jobs.get(job.id).progress.done == 1
 
 
-def test_a_name_belongs_to_one_job_of_each_tenant(jobs):
-    run = added(jobs, kind="run")
-    kept, others, longer = added(jobs), added(jobs, tenant="anna"), added(jobs, "reviews 2")
+def test_a_name_belongs_to_one_job_of_each_tenant(jobs, link):
+    run = added(link, kind="run")
+    kept, others, longer = added(link), added(link, tenant="anna"), added(link, "reviews 2")
     assert jobs.get(run.id) is None
     assert jobs.add(heading(), Progress()) == jobs.add(heading(kind="run"), Progress()) == kept.id
     jobs.report(run, Progress())  # its process is still alive
@@ -77,7 +57,7 @@ def test_a_name_belongs_to_one_job_of_each_tenant(jobs):
 
 
 def test_a_removed_job_leaves_nothing_and_its_runner_cannot_bring_it_back(jobs, link):
-    job = added(jobs, "a:b {c} *")
+    job = added(link, "a:b {c} *")
     jobs.report(job, Progress(), {"model": "m"})
     jobs.pause(job.id)
     jobs.remove(job.id)
@@ -87,7 +67,7 @@ def test_a_removed_job_leaves_nothing_and_its_runner_cannot_bring_it_back(jobs, 
 
 
 def test_calls_that_have_ended_do_not_pile_up_or_push_out_other_jobs(jobs, link):
-    live, run = added(jobs, "live", "table"), added(jobs, "run", "run")
+    live, run = added(link, "live", "table"), added(link, "run", "run")
     jobs.report(run, outcome="failed")
     sizes = []
     for number in range(60):
@@ -99,7 +79,7 @@ def test_calls_that_have_ended_do_not_pile_up_or_push_out_other_jobs(jobs, link)
 
 
 def test_an_attached_job_whose_process_is_silent_has_failed_and_then_expires(jobs, link):
-    run, kept = added(jobs, "run", "run"), added(jobs)
+    run, kept = added(link, "run", "run"), added(link)
     for job in (run, kept):
         age(link, job, 11)
     assert (jobs.get(run.id).state, jobs.get(kept.id).state) == ("failed", "running")
@@ -110,10 +90,10 @@ def test_an_attached_job_whose_process_is_silent_has_failed_and_then_expires(job
     for job in (run, kept):
         age(link, job, 400 * 86_400)
     assert [each.id for each in jobs.newest()] == [kept.id]
-    added(jobs, "next")
+    added(link, "next")
     assert not link.call("HEXISTS", link.keys["jobs:records"], f"{run.id}:heading")
 
 
 def test_a_record_of_a_later_format_is_refused(jobs):
     with pytest.raises(SetupError, match="upgrade blockq"):
-        jobs.get(added(jobs, format=2).id)
+        jobs.get(jobs.add(heading(format=2), Progress()))

@@ -71,8 +71,10 @@ def status_of(samples, ended=(), tenant=None, extra=None, **facts):
         disk_has_failed=False,
         unattended=[],
         runners=["r"],
+        gateway_work=[],
+        jobs=[],
         batches=[],
-        batches_are_held=False,
+        jobs_are_held=False,
         announced_rows=0,
         waiting_webhooks=0,
         failing_hosts=[],
@@ -145,7 +147,7 @@ def test_fast_queue_that_is_often_empty_is_measured_over_the_whole_minute():
 
 def test_time_left_counts_the_unsent_rows_of_files_and_of_every_batch():
     batches = [*(batch_record(f"small-{n}", 10, sent=4) for n in range(30)), BATCH]
-    status = status_of(minute(done=10), batches=batches, batches_are_held=True, announced_rows=976)
+    status = status_of(minute(done=10), batches=batches, jobs_are_held=True, announced_rows=976)
     assert (status.backlog.unsent_batch_rows, status.backlog.unsent_rows) == (2924, 3900)
     assert (status.drain_seconds, status.unfinished_batches) == (400, 31)
     assert status.batches[0].id == "large"
@@ -166,7 +168,7 @@ def test_time_left_counts_the_unsent_rows_of_files_and_of_every_batch():
         ),
         (
             {"batches": [batch_record("new", 0, status="validating", created_at=59)]},
-            "1 batch to go; the time left is not known yet.",
+            "1 job to go; the time left is not known yet.",
         ),
     ],
 )
@@ -292,10 +294,10 @@ def test_latency_forgets_what_came_before_the_window():
         (minute(done=10), {"unattended": ["h:1:a", "h:2:b"]}, "warning up_frozen"),
         (minute(done=10), {"runners": []}, None),
         (minute(done=10), {"runners": [], "batches": [BATCH]}, "critical no_job_runner"),
-        (minute(done=10), {"batches": [BATCH], "batches_are_held": True}, None),
+        (minute(done=10), {"batches": [BATCH], "jobs_are_held": True}, None),
         (
             minute(done=10),
-            {"runners": [], "batches": [BATCH], "batches_are_held": True},
+            {"runners": [], "batches": [BATCH], "jobs_are_held": True},
             "critical no_job_runner",
         ),
         (minute(done=10), {"batches": [BATCH]}, "critical no_job_runner"),

@@ -23,7 +23,7 @@ def promtool(*args, **options):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-def value(text, name, **labels):
+def value(text, name, /, **labels):
     (found,) = (
         sample.value
         for family in text_string_to_metric_families(text)

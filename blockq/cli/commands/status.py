@@ -11,10 +11,11 @@ from rich.text import Text
 
 from blockq.cli.connect import queue_settings
 from blockq.cli.logs import escaped
-from blockq.cli.output import print_json, print_text
+from blockq.cli.output import print_json
 from blockq.cli.parser import Arguments, command
 from blockq.cli.signals import interrupt_on_sigterm
 from blockq.cli.status_view import status_view
+from blockq.cli.views import print_view
 from blockq.monitor.outages import operator_words
 from blockq.monitor.status import Status, read_status
 from blockq.protocol.errors import Unavailable
@@ -23,7 +24,6 @@ from blockq.store.link import Link
 
 log = logging.getLogger(__name__)
 
-_PIPE_WIDTH = 1000  # so that `grep` finds each sentence on one line
 _ANSWER_SECONDS = 3  # a reading takes milliseconds
 
 
@@ -48,10 +48,8 @@ def status_command(arguments: Arguments) -> int:
             log.warning("%s Trying again.", operator_words(reading))
         elif settings.json:
             print_json(msgspec.to_builtins(reading))
-        elif console.is_terminal:
-            console.print(status_view(reading))
         else:
-            print_text(_plain(reading), end="\n\n" if settings.watch else "\n")
+            print_view(status_view(reading), "\n\n" if settings.watch else "\n")
     return 0
 
 
@@ -74,8 +72,3 @@ def _watch(link: Link, first: Status, interval: float) -> Iterator[Status | Unav
 
 def _outage(error: Unavailable) -> Text:
     return Text(f"{escaped(operator_words(error))} Trying again.", "bold red")
-
-
-def _plain(status: Status) -> str:
-    lines = Console(width=_PIPE_WIDTH).render_lines(status_view(status), pad=False)
-    return "\n".join("".join(part.text for part in line).rstrip() for line in lines)

@@ -39,6 +39,13 @@ def set_deadline(link: Link, job: JobRecord, deadline: float | None) -> None:
     _ask(link, job, "get a deadline", lambda jobs: jobs.set_deadline(job.id, deadline))
 
 
+def unlist(link: Link, job: JobRecord) -> None:
+    """Of a job that is not kept, the list has nothing but the record."""
+    if not job.ended:
+        raise SetupError(f"job {shown(job.heading.name)} has not ended: cancel it first")
+    Jobs(link).remove(job.id)
+
+
 def _ask(link: Link, job: JobRecord, wish: str, write: Callable[[Jobs], bool]) -> None:
     if job.state not in ("running", "paused") or not write(Jobs(link)):
         raise _refusal(link, job, wish)

@@ -1,6 +1,6 @@
 """A job's record. Each of its parts has one kind of writer, so none overwrites another."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
@@ -58,6 +58,7 @@ class StepCount(msgspec.Struct, frozen=True, kw_only=True):
     done: int = 0
     failed: int = 0
     skipped: int = 0
+    answers: dict[str, Any] = {}  # their counts, and how they compare with the right ones
 
 
 class Progress(msgspec.Struct, kw_only=True):
