@@ -15,6 +15,7 @@ from typing import Any, Protocol
 from msgspec.structs import replace
 
 from blockq.producer.job.flight import Steering
+from blockq.producer.job.precedence import Precedence
 from blockq.protocol.errors import BlockqError, SetupError, Unavailable, shown
 from blockq.protocol.fields import Priority
 from blockq.store.jobs.record import (
@@ -73,7 +74,7 @@ class Listing:
         self._progress, self._provenance = progress, provenance
         self._told: Mapping[str, Any] = {}
         self._earlier = Progress()  # what the last driver had reported
-        self._rate = _Rate()
+        self._rate, self._precedence = _Rate(), Precedence(link, heading)
         self._report_at = 0.0
 
     @classmethod
@@ -103,7 +104,7 @@ class Listing:
                 self._report(job, waits_for)
         controls = self.controls
         if job:
-            held = controls.paused or bool(waits_for)
+            held = controls.paused or bool(waits_for or self._precedence.waits_for)
             job.steering = Steering(held, controls.cancelled, controls.priority)
         return controls.cancelled and was_stopped and not (job and job.any_in_queue)
 
@@ -112,6 +113,7 @@ class Listing:
         progress = self._counts()
         progress = replace(progress, note=clipped(why), stuck=False, rate=self._rate.value)
         self._write(progress, outcome or progress.outcome)
+        self._precedence.leave()
 
     def _report(self, job: Steerable | None, waits_for: str) -> None:
         progress = self._counts()
@@ -119,8 +121,10 @@ class Listing:
             self._rate = _Rate()
         self._rate.add(time.monotonic(), progress.done + progress.failed - progress.resumed)
         unsent = job.unsent() if job else None
-        note = clipped(progress.note or waits_for)
+        note = clipped(progress.note or waits_for or self._precedence.waits_for)
         self._write(replace(progress, note=note, unsent=unsent, rate=self._rate.value))
+        if job and not waits_for:
+            self._precedence.look(self.controls, unsent or {}, job.any_in_queue)
 
     def _counts(self) -> Progress:
         now, earlier = self._progress(), self._earlier
@@ -162,7 +166,7 @@ class AttachedListing(Listing):
 
     def obey(self, job: Steerable | None) -> None:
         """A `turn` that logs what it is asked to do, and raises JobCancelled."""
-        before, name = self.controls, self.heading.name
+        before, name, waited = self.controls, self.heading.name, self._precedence.waits_for
         if self.turn(job):
             progress = self._progress()
             finished = f"{progress.done + progress.failed:,} of {progress.rows:,} rows"
@@ -171,6 +175,8 @@ class AttachedListing(Listing):
             log.warning("job %s is paused; `blockq job resume` lets it go on", shown(name))
         elif before.paused and not self.controls.paused:
             log.warning("job %s goes on", shown(name))
+        if self._precedence.waits_for and not waited:
+            log.warning("%s; a higher priority passes it", self._precedence.waits_for)
         if self.controls.priority != before.priority:
             log.info("job %s has the priority %s", shown(name), self.controls.priority)
 
