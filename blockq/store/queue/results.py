@@ -26,13 +26,14 @@ class Ending(NamedTuple):
     status: str
     ttl_ms: int
     webhook: str
+    tenant: str  # who pays for its webhook
     fields: list[Any]
 
     @classmethod
     def of(cls, request: Request, result: Result) -> "Ending":
         ttl_ms = math.ceil(request.ttl * 1000)
         fields = codec.encode_result(result, request.encoding_format or "bytes")
-        return cls(result.id, result.status, ttl_ms, request.webhook or "", fields)
+        return cls(result.id, result.status, ttl_ms, request.webhook or "", request.tenant, fields)
 
     @classmethod
     def failure(
@@ -215,6 +216,7 @@ class DueWebhook(NamedTuple):
     entry: str
     request_id: str
     url: str
+    tenant: str  # empty in an entry of an earlier release
 
 
 def due_webhooks(link: Link, block_ms: int) -> list[DueWebhook]:
@@ -224,7 +226,8 @@ def due_webhooks(link: Link, block_ms: int) -> list[DueWebhook]:
     for entry, flat in reply[0][1] if reply else ():
         texts = [part.decode(errors="replace") for part in flat]
         fields = dict(zip(texts[::2], texts[1::2], strict=True))
-        due.append(DueWebhook(entry.decode(), fields.get("id", ""), fields.get("url", "")))
+        named = (fields.get(name, "") for name in ("id", "url", "tenant"))
+        due.append(DueWebhook(entry.decode(), *named))
     return due
 
 

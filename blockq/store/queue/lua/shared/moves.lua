@@ -78,7 +78,7 @@ local function write_result(id, fingerprint, ending)
   end
   drop_callers(id)
   call('PEXPIRE', out, whole(ending.ttl_ms))
-  if ending.webhook ~= '' then call('XADD', K.webhooks, '*', 'id', id, 'url', ending.webhook) end
+  if ending.webhook ~= '' then call('XADD', K.webhooks, '*', 'id', id, 'url', ending.webhook, 'tenant', ending.tenant) end
   count(stats, ending.status, 1)
 end
 
