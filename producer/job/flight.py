@@ -11,16 +11,15 @@ from blockq.producer.sdk.core import Core
 from blockq.producer.sdk.sender import BATCH_REQUESTS, Outgoing
 from blockq.producer.sdk.ticket import Ticket
 from blockq.protocol.catalog import DEFAULT_PARTITION
-from blockq.protocol.errors import Code, InvalidRequest, QueueFull, Unavailable
+from blockq.protocol.errors import Code, InvalidRequest, QueueFull
 from blockq.protocol.fields import PRIORITIES, Priority
 from blockq.protocol.request import Request
 from blockq.protocol.result import Result
-from blockq.store.queue import roster
 from blockq.store.queue.models import read_catalog
 
 log = logging.getLogger(__name__)
 
-_CHECK_SECONDS, _ANNOUNCE_SECONDS = 2.0, 0.25
+_CHECK_SECONDS = 2.0
 _CHECKED = 256  # the oldest requests: a Redis that has lost any has most likely lost one of them
 _MOST_DESTINATIONS = 32
 _PROBING = 64  # a full queue is asked with these few, until it takes them
@@ -58,7 +57,6 @@ class Flight:
         self._looked_for = set[int]()  # of those, the ones that no earlier process has left
         self._landed: list[tuple[int, Result]] = []
         self._flushed, self._recall_is_due, self._send_is_in_doubt = True, False, False
-        self._name, self._announce_at = roster.process_name(), 0.0
         self._check_at = time.monotonic() + _CHECK_SECONDS
 
     @property
@@ -124,22 +122,6 @@ class Flight:
             self._fail(number, Code.CANCELLED, "the request was cancelled")
         self.full = None
         return self._hand_over()
-
-    def announce(self, rows: int) -> None:
-        """Tell the queue's status how many rows are still to be added. Call it often."""
-        rows += len(self._unsent)
-        if time.monotonic() >= self._announce_at if rows else self._announce_at:
-            self._tell(rows)
-
-    def leave(self) -> None:
-        """Take back what was announced."""
-        if self._announce_at:
-            self._tell(0)
-
-    def _tell(self, rows: int) -> None:
-        self._announce_at = time.monotonic() + _ANNOUNCE_SECONDS if rows else 0.0
-        with suppress(Unavailable, QueueFull):
-            roster.announce(self._sender.link, self._name, rows)
 
     def _adopt(self) -> None:
         """Those that the queue has from an earlier process count as sent.

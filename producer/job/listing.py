@@ -1,5 +1,6 @@
 """A job's place in the queue's list: it reports the progress, and has the job obey its controls."""
 
+import asyncio
 import logging
 import math
 import os
@@ -10,14 +11,16 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, Protocol
 
 from msgspec.structs import replace
 
 from blockq.producer.job.flight import Steering
 from blockq.producer.job.precedence import Precedence
-from blockq.protocol.errors import BlockqError, SetupError, Unavailable, shown
+from blockq.protocol.errors import BlockqError, SetupError, shown
 from blockq.protocol.fields import Priority
+from blockq.protocol.request import check_name
 from blockq.store.jobs.record import (
     DEFAULT_TENANT,
     SILENT_SECONDS,
@@ -70,7 +73,7 @@ class Listing:
     ) -> None:
         self.heading, self.controls = heading, Controls()
         self.lost = False  # whether the job has been removed or ended, or has another runner
-        self._jobs, self._fence = Jobs(link), fence
+        self._link, self._jobs, self._fence = link, Jobs(link), fence
         self._progress, self._provenance = progress, provenance
         self._told: Mapping[str, Any] = {}
         self._earlier = Progress()  # what the last driver had reported
@@ -100,7 +103,7 @@ class Listing:
         was_stopped = job is None or job.steering.stopped
         if time.monotonic() >= self._report_at:
             self._report_at = time.monotonic() + _REPORT_SECONDS
-            with suppress(Unavailable):
+            with suppress(BlockqError):  # the job's own calls meet it too, and decide
                 self._report(job, waits_for)
         controls = self.controls
         if job:
@@ -157,7 +160,9 @@ class AttachedListing(Listing):
 
     def claim_name(self) -> None:
         """List the job at once, in place of any earlier run of that name."""
-        if self._jobs.add(self.heading, self._progress(), self._provenance()) != self.heading.id:
+        check_name("name", self.heading.name)
+        add = partial(self._jobs.add, self.heading, self._progress(), self._provenance())
+        if self._link.retry(add) != self.heading.id:
             raise SetupError(
                 f"a kept job is named {shown(self.heading.name)}: choose another name, or remove "
                 "it with `blockq job rm`"
@@ -188,7 +193,7 @@ class AttachedListing(Listing):
         except JobCancelled:
             self.close("cancelled")
             raise
-        except (KeyboardInterrupt, GeneratorExit, BrokenPipeError):
+        except (KeyboardInterrupt, GeneratorExit, BrokenPipeError, asyncio.CancelledError):
             self.close("cancelled", "its caller stopped it")
             raise
         except BaseException as error:

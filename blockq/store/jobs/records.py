@@ -164,7 +164,7 @@ class Jobs:
 
     def reopen(self, job_id: str, progress: Progress) -> bool:
         """A job that a runner drives is running again, whatever it was. False if it is removed."""
-        return _reopen_job(self._link, self._keys, job_id, msgspec.json.encode(progress))
+        return _reopen_job(self._link, self._keys, job_id, _encoded(progress))
 
     def remove(self, *ids: str) -> None:
         _remove_jobs(self._link, self._keys, list(ids), _PARTS)
@@ -227,8 +227,8 @@ class Jobs:
         names = heading.id, kind, heading.tenant, heading.name, msgspec.json.encode(heading)
         entry = _Entry(*names, kind in ATTACHED, SILENT_SECONDS * 1000, _RETENTION[kind])
         parts = (
-            msgspec.json.encode(progress) if progress else b"",
-            json.dumps(provenance, default=str).encode() if provenance else b"",
+            _encoded(progress) if progress else b"",
+            _encoded(provenance) if provenance else b"",
             outcome or "",
         )
         fences = [fence] if fence else []
@@ -236,6 +236,12 @@ class Jobs:
         if written.stale:
             self.remove(*written.stale)
         return written
+
+
+def _encoded(value: object) -> bytes:
+    """Users' text may hold half of a surrogate pair, which msgspec would refuse."""
+    plain = msgspec.to_builtins(value, enc_hook=str)
+    return json.dumps(plain, ensure_ascii=False, separators=(",", ":")).encode(errors="replace")
 
 
 def _starting(key: str, start: str, most: int) -> tuple[Any, ...]:
