@@ -156,7 +156,7 @@ class AttachedListing(Listing):
     ) -> None:
         super().__init__(link, heading, progress, provenance)
         self._report_at = time.monotonic() + _REPORT_SECONDS
-        self._over: threading.Event | None = None  # once it is listed
+        self._is_listed, self._over = False, threading.Event()
 
     def claim_name(self) -> None:
         """List the job at once, in place of any earlier run of that name."""
@@ -171,6 +171,8 @@ class AttachedListing(Listing):
 
     def obey(self, job: Steerable | None) -> None:
         """A `turn` that logs what it is asked to do, and raises JobCancelled."""
+        if self._over.is_set():
+            return
         before, name, waited = self.controls, self.heading.name, self._precedence.waits_for
         if self.turn(job):
             progress = self._progress()
@@ -203,9 +205,9 @@ class AttachedListing(Listing):
 
     def close(self, outcome: Outcome | None = None, why: str = "") -> None:
         """An `end` that never fails. A `map` that was never listed leaves no record."""
-        if self._over:
-            self._over.set()
-        if self._over or self.heading.kind != "map":
+        was_over = self._over.is_set()
+        self._over.set()
+        if not was_over and (self._is_listed or self.heading.kind != "map"):
             with suppress(BlockqError):
                 self.end(outcome, why)
 
@@ -216,14 +218,14 @@ class AttachedListing(Listing):
     def _stay_alive(self) -> None:
         """A turn may last long, as when a plan is sorted, or the caller is busy with a result."""
 
-        def give_signs_of_life(over: threading.Event) -> None:
-            while not over.wait(SILENT_SECONDS / 5):
+        def give_signs_of_life() -> None:
+            while not self._over.wait(SILENT_SECONDS / 5):
                 with suppress(BlockqError):
                     self._jobs.report(self.heading)
 
-        if self._over is None:
-            self._over = threading.Event()
-            threading.Thread(target=give_signs_of_life, args=[self._over], daemon=True).start()
+        if not self._is_listed:
+            self._is_listed = True
+            threading.Thread(target=give_signs_of_life, daemon=True).start()
 
 
 def attached_heading(
