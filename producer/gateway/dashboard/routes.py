@@ -5,18 +5,25 @@ import html
 from collections.abc import Callable
 from importlib.resources import files
 from string import Template
+from typing import Literal, TypeVar
 
 import msgspec
 from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
+from blockq.monitor.jobs import NoSuchJob, find_job
 from blockq.monitor.metrics import render_metrics
 from blockq.producer.gateway.dashboard.panels import dashboard_state, dead_letter_excerpts
 from blockq.producer.gateway.wire import json_response
 from blockq.protocol.errors import InvalidRequest
+from blockq.protocol.fields import Priority
+from blockq.store.jobs import controls
 from blockq.store.link import Link
 from blockq.store.queue.dead import retry as retry_letter
 
+T = TypeVar("T")
+
+_SWITCHES = {"pause": controls.pause, "resume": controls.resume, "cancel": controls.cancel}
 _STATIC = files(__package__) / "static"
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 _HEADERS = {
@@ -33,6 +40,12 @@ _LOGIN = (
 
 class _Retry(msgspec.Struct):
     id: str
+
+
+class _JobControl(msgspec.Struct):
+    id: str
+    action: Literal["pause", "resume", "cancel", "priority"]
+    priority: Priority = "bulk"
 
 
 def router(link: Link) -> APIRouter:
@@ -53,12 +66,15 @@ def router(link: Link) -> APIRouter:
 
     @routes.post("/dashboard/retry")
     async def retry(request: Request) -> Response:
-        try:
-            chosen = msgspec.json.decode(await request.body(), type=_Retry).id
-        except (msgspec.DecodeError, UnicodeError) as error:
-            raise InvalidRequest(f"the body is not valid: {error}") from None
+        chosen = (await _body(request, _Retry)).id
         retried = await asyncio.to_thread(retry_letter, link, chosen, request.state.viewer)
         return json_response({"retried": retried}, headers=_HEADERS)
+
+    @routes.post("/dashboard/job")
+    async def steer(request: Request) -> Response:
+        control = await _body(request, _JobControl)
+        await asyncio.to_thread(_steer, link, control, request.state.viewer)
+        return json_response({}, headers=_HEADERS)
 
     for asset in _STATIC.iterdir():
         if kind := _TYPES.get(asset.name.rpartition(".")[2]):
@@ -74,6 +90,24 @@ def refusal_page(status: int, message: str) -> Response:
     content = Template(page).substitute(title=title, text=html.escape(text))
     policy = "default-src 'none'; style-src 'unsafe-inline'; frame-ancestors 'none'"
     return Response(content, status, _HEADERS | {"Content-Security-Policy": policy}, "text/html")
+
+
+async def _body(request: Request, shape: type[T]) -> T:
+    try:
+        return msgspec.json.decode(await request.body(), type=shape)
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise InvalidRequest(f"the body is not valid: {error}") from None
+
+
+def _steer(link: Link, control: _JobControl, tenant: str | None) -> None:
+    try:
+        job = find_job(link, control.id, tenant)
+        if control.action == "priority":
+            controls.set_priority(link, job, control.priority)
+        else:
+            _SWITCHES[control.action](link, job)
+    except (NoSuchJob, controls.JobHasEnded) as error:
+        raise InvalidRequest(str(error)) from None
 
 
 def _serving(content: bytes, kind: str) -> Callable[[], Response]:

@@ -69,6 +69,8 @@ export function meter(...parts) {
   return el("span", "meter", ...bars);
 }
 
+export const measured = (text, ...parts) => el("span", "measured", meter(...parts), text);
+
 // A row with more cells than there are headings gets a line of its own for the last one.
 export function table(headings, rows, whenEmpty) {
   if (!rows.length) return el("p", "empty", whenEmpty);

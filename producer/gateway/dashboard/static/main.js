@@ -3,6 +3,7 @@
 import { SILENT, isGone, isLate, json, reason } from "./calls.js";
 import { showCharts } from "./charts.js";
 import { showDeadLetters } from "./dead.js";
+import { showJobs } from "./jobs.js";
 import { showPanels, showVerdict } from "./panels.js";
 import { followProblems } from "./prompt.js";
 
@@ -33,6 +34,7 @@ async function refresh() {
   }
   document.body.className = "";
   showPanels(state);
+  showJobs(state.status);
   showCharts(state.chart, state.status.time);
   showDeadLetters(state.status);
   followProblems(state.status.problems);

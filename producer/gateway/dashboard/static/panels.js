@@ -1,6 +1,6 @@
 // Every panel that only shows the state.
 
-import { byId, el, meter, prose, show, svg, table, wrapped } from "./dom.js";
+import { byId, el, measured, meter, prose, show, svg, table, wrapped } from "./dom.js";
 import { counted, duration, figure, milliseconds, percent, whole } from "./words.js";
 
 const HEALTH = { ok: "Healthy", warning: "Needs attention", critical: "Not healthy" };
@@ -25,7 +25,6 @@ export function showPanels({ status, blocks }) {
   show("blocks", blocks.length ? el("ol", "", ...blockTiles(blocks)) : el("p", "empty", "No block yet."));
   show("tenants", el("ul", "", ...tenants(status.backlog)));
   show("workers", workerTable(status.workers));
-  show("batches", ...batchTable(status));
 }
 
 function showModels(models) {
@@ -117,8 +116,6 @@ function tenants(backlog) {
   });
 }
 
-const measured = (text, ...parts) => el("span", "measured", meter(...parts), text);
-
 function workerTable(workers) {
   const rows = workers.map((worker) => [
     wrapped(`${worker.host}:${worker.pid}`),
@@ -129,21 +126,4 @@ function workerTable(workers) {
     measured(percent(worker.kv_used), [worker.kv_used, worker.kv_used > 0.9 ? "warning" : "teal"]),
   ]);
   return table(["Worker", "Model", "Device", "Batch", "Waiting", "KV use"], rows, "No worker is running.");
-}
-
-function batchTable({ batches, ended_batches: ended, unfinished_batches: unfinished }) {
-  const rows = [...batches, ...ended].map(({ id, tenant, status, total, completed, failed, reason }) => [
-    wrapped(id, "code"),
-    wrapped(tenant),
-    el("span", `tag ${status}`, status.replace("_", " ")),
-    whole(failed),
-    measured(`${whole(completed + failed)} / ${whole(total)}`,
-      [completed / (total || 1), status === "completed" ? "ok" : "blue"], [failed / (total || 1), "failed"]),
-    ...(reason ? [wrapped(reason)] : []),
-  ]);
-  const unlisted = unfinished - batches.length;
-  return [
-    table(["Batch", "Tenant", "Status", "Failed", "Progress"], rows, "None yet. Batches made through /v1/batches appear here."),
-    ...(unlisted ? [el("p", "muted", `and ${counted(unlisted, "more unfinished batch")}`)] : []),
-  ];
 }

@@ -7,7 +7,8 @@ export const whole = (value) => Math.round(value).toLocaleString("en");
 export const figure = (value) => (value >= 100 ? whole(value) : String(+value.toPrecision(3)));
 export const compact = (value) => short.format(value);
 export const percent = (share) => (share === null ? NONE : `${Math.round(100 * share)}%`);
-export const counted = (count, noun) => `${whole(count)} ${noun}${count === 1 ? "" : noun.endsWith("ch") ? "es" : "s"}`;
+export const counted = (count, noun) => `${whole(count)} ${noun}${count === 1 ? "" : "s"}`;
+export const moment = (time) => new Date(1000 * time).toLocaleString([], { month: "short", day: "numeric", hour: "2-digit", minute: "2-digit" });
 export const milliseconds = (value) => duration(value && value / 1000);
 
 export function duration(seconds) {
