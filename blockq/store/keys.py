@@ -13,6 +13,7 @@ FIXED = (
     *("in:interactive", "in", "in:bulk"),
     *("shares:interactive", "shares:normal", "shares:bulk"),
     *("arrivals", "records", "requests", "deadlines", "dead", "webhooks", "callers"),
+    *("charges", "charge_ends"),
     *("blocks", "lanes", "suspects", "holders", "signals", "starts", "warm"),
     *("workers", "loads", "roster", "counted", "aggregators", "meta", "tokenizer"),
     *("prompts", "prompt_texts", "prompt_uses", "prompt_changes"),

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 from blockq.protocol import codec, limits
+from blockq.protocol.errors import shown
 from blockq.protocol.fields import PRIORITIES, Priority
 from blockq.protocol.request import Request
 from blockq.settings.queue import AggregatorSettings
@@ -11,7 +12,15 @@ from blockq.store.link import Link
 from blockq.store.queue.results import Ending
 from blockq.store.queue.script import Id, Key, script
 
-Verdict = Literal["ok", "id_conflict", "unknown_prefix", "queue_full"]
+Verdict = Literal["ok", "id_conflict", "unknown_prefix", "queue_full", "over_share"]
+
+
+def over_share(tenant: str) -> str:
+    """The words for that verdict."""
+    return (
+        f"tenant {shown(tenant)} is at its share of Redis's memory, four fifths of what the others "
+        "leave: wait for its requests, delete its results, or give them a shorter `ttl`"
+    )
 
 
 class Submission(NamedTuple):

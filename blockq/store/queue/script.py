@@ -32,7 +32,8 @@ _LUA = files(__package__) / "lua"
 _NAMES = ", ".join(f'["{name}"] = KEYS[{index}]' for index, name in enumerate(FIXED, 1))
 _CONSTANTS = f"local K, FIXED, DEFAULT = {{{_NAMES}}}, {len(FIXED)}, {DEFAULT_PARTITION!r}\n"
 _SHARED = _CONSTANTS + "".join(
-    (_LUA / "shared" / f"{name}.lua").read_text() for name in ("calls", "records", "moves")
+    (_LUA / "shared" / f"{name}.lua").read_text()
+    for name in ("calls", "records", "charges", "moves")
 )
 
 

@@ -1,3 +1,6 @@
 for _, id in ipairs(ids) do
-  if finished(id) then call('DEL', OUT[id]) end
+  if finished(id) then
+    call('DEL', OUT[id])
+    discharge(id)
+  end
 end

@@ -31,6 +31,8 @@ while true do
   release_prompt(change.digest)
 end
 
+end_due_charges(now)
+
 -- All partitions are sampled at once, so that their samples can be added up.
 reply.sample_is_due = now - tonumber(call('HGET', K.meta, 'sampled_at') or 0) >= SAMPLE_MS
 if reply.sample_is_due then call('HSET', K.meta, 'sampled_at', whole(now)) end
