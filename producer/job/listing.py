@@ -1,6 +1,5 @@
 """A job's place in the queue's list: it reports the progress, and has the job obey its controls."""
 
-import asyncio
 import logging
 import math
 import os
@@ -192,24 +191,26 @@ class AttachedListing(Listing):
         """The job ends as the block does."""
         try:
             yield
-        except JobCancelled:
-            self.close("cancelled")
-            raise
-        except (KeyboardInterrupt, GeneratorExit, BrokenPipeError, asyncio.CancelledError):
-            self.close("cancelled", "its caller stopped it")
-            raise
         except BaseException as error:
-            self.close("failed", str(error) or type(error).__name__)
+            self.close(error)
             raise
         self.close()
 
-    def close(self, outcome: Outcome | None = None, why: str = "") -> None:
+    def close(self, cause: BaseException | None = None) -> None:
         """An `end` that never fails. A `map` that was never listed leaves no record."""
-        was_over = self._over.is_set()
+        if self._over.is_set():
+            return
         self._over.set()
-        if not was_over and (self._is_listed or self.heading.kind != "map"):
+        ending: tuple[Outcome | None, str] = None, ""
+        if isinstance(cause, JobCancelled):
+            ending = "cancelled", ""
+        elif isinstance(cause, Exception) and not isinstance(cause, BrokenPipeError):
+            ending = "failed", str(cause) or type(cause).__name__
+        elif cause:
+            ending = "cancelled", "its caller stopped it"
+        if self._is_listed or self.heading.kind != "map":
             with suppress(BlockqError):
-                self.end(outcome, why)
+                self.end(*ending)
 
     def _report(self, job: Steerable | None, waits_for: str) -> None:
         super()._report(job, waits_for)

@@ -3,12 +3,12 @@ import asyncio
 import pytest
 
 from blockq import AsyncClient, QueueFull
+from blockq.monitor.status import read_status
 from blockq.producer.job import plan
 from blockq.producer.job.job import Job
 from blockq.producer.job.plan import Item
 from blockq.producer.sdk.core import Core
 from blockq.producer.sdk.sender import Outgoing
-from blockq.store.queue.roster import announced
 from tests.plan.test_order import document
 from tests.queue.test_order import Recorder
 from tests.support.servers import eventually
@@ -64,26 +64,29 @@ def test_workers_start_while_rows_are_still_added(
     for number in range(512):
         job._add(Item(number, Outgoing.of({"prompt": f"row {number % 100}", "seed": 1})))
     eventually(lambda: job.advance() or results)
-    assert 590 < announced(link) < 600
+    assert 590 < job.unsent()[""] < 600
     job.read(iter(()))
     assert f"the plan is made; {len(results)} rows have finished" in caplog.text
     eventually(lambda: job.advance() or job.all_finished)
     job.close()
     assert sorted((n, r.text) for n, r in results) == [(n, f"row {n % 100}") for n in range(512)]
-    assert (sealed(link), announced(link)) == (100, 0)
+    assert (sealed(link), job.unsent()) == (100, {})
 
 
 def test_unsent_rows_are_announced_and_a_cancelled_task_leaves_nothing(redis_url, queue, link):
+    def unsent_rows():
+        return read_status(link).backlog.unsent_rows
+
     async def main():
         async with AsyncClient(redis_url, queue) as client:
             rows = [str(number) for number in range(4500)]
             task = asyncio.ensure_future(anext(client.map(rows)))
-            await asyncio.to_thread(eventually, lambda: announced(link) == 4500 - 4096)
+            await asyncio.to_thread(eventually, lambda: unsent_rows() == 4500 - 4096)
             task.cancel()
             await asyncio.wait([task])
 
     asyncio.run(main())
-    assert announced(link) == link.call("XLEN", link.keys["in"]) == 0
+    assert unsent_rows() == link.call("XLEN", link.keys["in"]) == 0
 
 
 def test_map_raises_when_only_others_could_make_room(client, roles):
