@@ -157,7 +157,7 @@ class AttachedListing(Listing):
         self._report_at = time.monotonic() + _REPORT_SECONDS
         self._is_listed, self._over = False, threading.Event()
 
-    def claim_name(self) -> None:
+    def claim_name(self, deadline: float | None) -> None:
         """List the job at once, in place of any earlier run of that name."""
         check_name("name", self.heading.name)
         add = partial(self._jobs.add, self.heading, self._progress(), self._provenance())
@@ -166,6 +166,8 @@ class AttachedListing(Listing):
                 f"a kept job is named {shown(self.heading.name)}: choose another name, or remove "
                 "it with `blockq job rm`"
             )
+        if deadline is not None:
+            self._link.retry(lambda: self._jobs.set_deadline(self.heading.id, deadline))
         self._stay_alive()
 
     def obey(self, job: Steerable | None) -> None:

@@ -41,6 +41,7 @@ def listed(
     link: Link,
     provenance: Callable[[], Mapping[str, Any]] = dict,
     name: str | None = None,
+    deadline: float | None = None,
 ) -> Iterator[None]:
     """Inside, the run is an attached job, and raises JobCancelled if somebody cancels it.
 
@@ -49,7 +50,7 @@ def listed(
     heading = attached_heading("table" if name is None else "run", name, rows.steps[0].defaults)
     listing = AttachedListing(link, heading, lambda: progress_of(run.tally, rows.count), provenance)
     if name is not None:
-        listing.claim_name()
+        listing.claim_name(deadline)
     run.on_turn = listing.obey
     with listing.lasting():
         yield
