@@ -46,7 +46,7 @@ class TextWriter:
         self.count = export.rows.count
 
     def add(self, finished, model):
-        return "".join(f"{result.text}\\n" for _, result in finished).encode()
+        return "".join(f"{line.answers[0].result.text}\\n" for line in finished).encode()
 
     def end(self):
         return [b"%d rows" % self.count]

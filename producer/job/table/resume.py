@@ -87,7 +87,8 @@ class Ledger:
         if request.webhook and (spent := len(stored) - sum(_is_answer(e.result) for e in ours)):
             delivery.append(spent)
         request_id = f"row-{codec.digest(msgspec.json.encode(delivery))}"
-        return Found(key, request, request_id, [each for each in ours if _holds(each, limit)])
+        holding = [each for each in ours if _holds(each.result, each.max_tokens, limit)]
+        return Found(key, request, request_id, holding)
 
     def outgoing(self, request: Request, request_id: str) -> Outgoing | Result:
         """Or else why it cannot be sent."""
@@ -177,13 +178,13 @@ def _is_answer(result: Result) -> bool:
     return result.status == "done" or result.error_code in UNUSABLE
 
 
-def _holds(stored: Stored, limit: int) -> bool:
+def _holds(result: Result, limit: int, new_limit: int) -> bool:
     """Whether a result made under one `max_tokens` is also the result under another."""
-    if stored.max_tokens == limit:
+    if limit == new_limit:
         return True
-    result = as_made(stored.result)
+    result = as_made(result)
     lengths = [choice["completion_tokens"] for choice in result.choices or ()]
-    fits = limit > stored.max_tokens or max(lengths or [result.completion_tokens]) < limit
+    fits = new_limit > limit or max(lengths or [result.completion_tokens]) < new_limit
     return result.status == "done" and fits and not is_cut_off(result)
 
 

@@ -6,7 +6,7 @@ import re
 import tomllib
 from collections.abc import Iterable, Mapping, Sequence, Sized
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from blockq.producer.tables.checks import Check
 from blockq.producer.tables.prompts.fields import cell_value
@@ -34,6 +34,11 @@ _TYPES = {
 _INLINE_FLAGS = {re.ASCII: "a", re.IGNORECASE: "i", re.MULTILINE: "m", re.DOTALL: "s", re.X: "x"}
 
 
+class RecipeFile(NamedTuple):
+    folder: Path  # in which the files lie that it names
+    steps: list[Any]
+
+
 def read_steps(steps: object, keys: Keys, flags: bool = False) -> tuple[Step, ...]:
     """`steps` is a list of dicts, or the name of a file. Without any, `keys` are the one step's.
 
@@ -47,9 +52,9 @@ def read_steps(steps: object, keys: Keys, flags: bool = False) -> tuple[Step, ..
     for name in keys:
         if name in (*_OPTIONS, *POOLED_FIELDS) and name not in (*_SHARED, "gold"):
             raise SetupError(f"with {dashes}steps{equals}, {name!r} belongs into one of the steps")
-    in_file = isinstance(steps, str | os.PathLike)
-    folder = Path(steps).expanduser().parent if isinstance(steps, str | os.PathLike) else Path()
-    listed = _load(os.path.expanduser(steps)) if isinstance(steps, str | os.PathLike) else steps
+    steps = load_recipe(steps) if isinstance(steps, str | os.PathLike) else steps
+    in_file = isinstance(steps, RecipeFile)
+    folder, listed = steps if isinstance(steps, RecipeFile) else (Path(), steps)
     if not isinstance(listed, Sequence) or not 0 < len(listed) <= MOST_STEPS:
         raise SetupError(f"a recipe is a list of 1 to {MOST_STEPS} steps")
     made: list[Step] = []
@@ -72,7 +77,8 @@ def _is_given(name: str, value: Any) -> bool:
     return value is not None and (value is not False or name == "chat" or name not in _OPTIONS)
 
 
-def _load(path: str) -> object:
+def load_recipe(name: str | os.PathLike[str]) -> RecipeFile:
+    path = os.path.expanduser(name)
     try:
         content = tomllib.loads(read_text(path))
     except OSError as error:
@@ -88,7 +94,7 @@ def _load(path: str) -> object:
         )
     if not isinstance(content.get("step"), list):
         raise SetupError(f"{path} has no steps; each opens with the line [[step]]")
-    return content["step"]
+    return RecipeFile(Path(path).parent, content["step"])
 
 
 def _check_keys(own: object, earlier: list[str | None]) -> None:
