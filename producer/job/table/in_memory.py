@@ -10,6 +10,7 @@ from typing import Any
 
 from blockq.producer.job.table.backend import QueueBackend, RunBackend, can_chat
 from blockq.producer.job.table.journal import Journal
+from blockq.producer.job.table.listed import listed
 from blockq.producer.job.table.options import TableOptions
 from blockq.producer.job.table.run import TableRun
 from blockq.producer.job.table.tally import Tally
@@ -59,7 +60,8 @@ def run_table(core: Core, options: TableOptions, stop: threading.Event | None = 
     with closing(Journal(path)) as journal, journal.explained():
         run = TableRun(rows, deliver, journal, backend)
         try:
-            _warn(run.run(lambda _: check()))
+            with listed(run, rows, core.link):
+                _warn(run.run(lambda _: check()))
         except BaseException:
             if path is None:
                 with suppress(BlockqError):
