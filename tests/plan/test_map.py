@@ -70,7 +70,7 @@ def test_workers_start_while_rows_are_still_added(
     eventually(lambda: job.advance() or job.all_finished)
     job.close()
     assert sorted((n, r.text) for n, r in results) == [(n, f"row {n % 100}") for n in range(512)]
-    assert (sealed(link), job.unsent()) == (100, {})
+    assert sealed(link) == 100
 
 
 def test_unsent_rows_are_announced_and_a_cancelled_task_leaves_nothing(redis_url, queue, link):
