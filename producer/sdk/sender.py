@@ -183,6 +183,8 @@ def _refusal(outgoing: Outgoing, verdict: inbox.Verdict) -> BlockqError | None:
         return id_conflict(outgoing.id)
     if verdict == "unknown_prefix":
         return unknown_prefix(outgoing.request.prefix)
+    if verdict == "over_share":
+        return QueueFull(inbox.over_share(outgoing.request.tenant))
     return QueueFull("the queue is at its --max-backlog; send this again later")
 
 

@@ -27,6 +27,7 @@ for _, id in ipairs(ids) do
   end
   if not known(id) then
     drop_callers(id)
+    discharge(id)
     gone[#gone + 1] = id
   end
 end

@@ -67,7 +67,7 @@ end
 -- From now on, no caller ends the request by giving up.
 local function drop_callers(id) call('HDEL', K.callers, id) end
 
-local function write_result(id, fingerprint, ending)
+local function write_result(id, fingerprint, ending, lane)
   local out, fields = OUT[id], ending.fields
   fields[#fields + 1] = 'fingerprint'
   fields[#fields + 1] = fingerprint
@@ -78,6 +78,7 @@ local function write_result(id, fingerprint, ending)
   end
   drop_callers(id)
   call('PEXPIRE', out, whole(ending.ttl_ms))
+  charge_result(id, ending, lane)
   if ending.webhook ~= '' then call('XADD', K.webhooks, '*', 'id', id, 'url', ending.webhook, 'tenant', ending.tenant) end
   count(stats, ending.status, 1)
 end
@@ -91,7 +92,7 @@ local function unseal(id, record)
 end
 
 local function finish(record, ending)
-  write_result(ending.id, record.fingerprint, ending)
+  write_result(ending.id, record.fingerprint, ending, record.lane)
   unseal(ending.id, record)
 end
 
