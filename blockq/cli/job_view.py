@@ -36,6 +36,8 @@ def job_view(job: JobStatus) -> RenderableType:
     if job.steps[1:]:
         counts = ((s.column, f"{s.done:,}", f"{s.failed:,}", f"{s.skipped:,}") for s in job.steps)
         parts += "", table(("<step", ">done", ">failed", ">skipped"), counts)
+    if answers := list(answer_lines(job)):
+        parts += "", *(Text(escaped(line)) for line in answers)
     if job.failures:
         failures = ((each.row, each.error_code, each.error) for each in job.failures)
         parts += "", table(("<first failures", "<code", "<error"), failures)
@@ -44,12 +46,22 @@ def job_view(job: JobStatus) -> RenderableType:
     return Group(*parts)
 
 
+def answer_lines(job: JobStatus) -> Iterator[str]:
+    """What the summary of `run` says of the answers."""
+    for step in job.steps:
+        if step.answers:
+            from blockq.producer.job.table.answers import describe
+
+            of_step = f"{step.column}: " if job.steps[1:] else ""
+            yield from (of_step + line for line in describe(step.answers))
+
+
 def _facts(job: JobStatus) -> Iterator[tuple[str, str]]:
     yield "name", job.name
     yield "state", f"{job.state}: {job.why}" if job.why else job.state
     yield "rows", f"{job.done:,} done and {job.failed:,} failed of {job.rows:,}"
     if job.state == "running":
-        rate = f", at {figure(job.rows_per_second)} rows/s"
+        rate = f", at {figure(job.rows_per_second)} rows/s" if job.rows_per_second else ""
         known = job.seconds_left is not None
         yield "time left", f"about {duration(job.seconds_left)}{rate}" if known else "not known"
     if job.deadline:

@@ -133,7 +133,7 @@ def job_status(record: JobRecord, staff: Staff) -> JobStatus:
     if record.ended or record.state == "cancelled":
         left = 0.0
     elif moving and progress.rate and progress.rows:
-        left = round(progress.rows_left / progress.rate, 3)
+        left = round((progress.rows_ahead + progress.rows_left) / progress.rate, 3)
     return JobStatus(
         name=heading.name,
         id=heading.id,
@@ -145,7 +145,7 @@ def job_status(record: JobRecord, staff: Staff) -> JobStatus:
         rows=progress.rows,
         done=progress.done,
         failed=progress.failed,
-        rows_per_second=round(progress.rate, 3) if moving else 0.0,
+        rows_per_second=round(progress.rate, 3) if moving and not progress.rows_ahead else 0.0,
         seconds_left=left,
         deadline=deadline,
         meets_deadline=None if deadline is None else _meets(record, deadline, left),

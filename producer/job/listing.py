@@ -1,13 +1,11 @@
 """A job's place in the queue's list: it reports the progress, and has the job obey its controls."""
 
 import logging
-import math
 import os
 import re
 import socket
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -17,9 +15,11 @@ from msgspec.structs import replace
 
 from blockq.producer.job.flight import Steering
 from blockq.producer.job.precedence import Precedence
+from blockq.producer.job.rate import RowRate
 from blockq.protocol.errors import BlockqError, SetupError, shown
 from blockq.protocol.fields import Priority
 from blockq.protocol.request import check_name
+from blockq.store.jobs import urgency
 from blockq.store.jobs.record import (
     DEFAULT_TENANT,
     SILENT_SECONDS,
@@ -33,11 +33,11 @@ from blockq.store.jobs.record import (
 )
 from blockq.store.jobs.records import Fence, Jobs, new_id
 from blockq.store.link import Link
+from blockq.store.queue import roster
 
 log = logging.getLogger(__name__)
 
 _REPORT_SECONDS = 0.25
-_RATE_SECONDS, _RATE_ROWS = 60, 16  # a rate is taken over at least so much of both, if there is
 
 
 class JobCancelled(BlockqError):
@@ -76,7 +76,7 @@ class Listing:
         self._progress, self._provenance = progress, provenance
         self._told: Mapping[str, Any] = {}
         self._earlier = Progress()  # what the last driver had reported
-        self._rate, self._precedence = _Rate(), Precedence(link, heading)
+        self._rate, self._precedence = RowRate(), Precedence(link, heading)
         self._report_at = 0.0
 
     @classmethod
@@ -113,20 +113,36 @@ class Listing:
     def end(self, outcome: Outcome | None = None, why: str = "") -> None:
         """With no `outcome`, the counts decide. After an error of Redis, it can be called again."""
         progress = self._counts()
-        progress = replace(progress, note=clipped(why), stuck=False, rate=self._rate.value)
+        progress = replace(progress, note=clipped(why), stuck=False)
         self._write(progress, outcome or progress.outcome)
         self._precedence.leave()
 
     def _report(self, job: Steerable | None, waits_for: str) -> None:
         progress = self._counts()
-        if self.controls.paused or waits_for:
-            self._rate = _Rate()
+        if self.controls.paused or waits_for or self._precedence.waits_for or self._is_early(job):
+            self._rate.restart()
         self._rate.add(time.monotonic(), progress.done + progress.failed - progress.resumed)
+        rate, ahead = (
+            self._earlier_jobs() if self._precedence.waits_for else (self._rate.per_second, 0)
+        )
         unsent = job.unsent() if job else None
         note = clipped(progress.note or waits_for or self._precedence.waits_for)
-        self._write(replace(progress, note=note, unsent=unsent, rate=self._rate.value))
+        self._write(replace(progress, note=note, unsent=unsent, rate=rate, rows_ahead=ahead))
         if job and not waits_for:
             self._precedence.look(self.controls, unsent or {}, job.any_in_queue)
+
+    def _is_early(self, job: Steerable | None) -> bool:
+        """Whether the work has yet to begin. That time says nothing about the rate."""
+        if self._rate.per_second:
+            return False
+        return not (job and job.any_in_queue and roster.live_workers(self._link))
+
+    def _earlier_jobs(self) -> tuple[float, int]:
+        """The rate of the tenant's jobs that go first, and the rows that they have left."""
+        own, others = self.controls.deadline, urgency.declared(self._link, self.heading.tenant)
+        earlier = self._jobs.load([job.id for job in others if own is None or job.deadline < own])
+        rate = sum(job.progress.rate for job in earlier if not job.progress.rows_ahead)
+        return rate, sum(job.progress.rows_left for job in earlier)
 
     def _counts(self) -> Progress:
         now, earlier = self._progress(), self._earlier
@@ -250,30 +266,3 @@ def name_after(source: str, suffix: str) -> str:
     """A job's name that tells of its file, and needs no quotes in a shell."""
     stem = re.sub(r"\W+", "-", os.path.basename(source.rstrip("/")).partition(".")[0], flags=re.A)
     return f"{stem[:40].strip('-') or 'run'}-{suffix}"
-
-
-class _Rate:
-    """Rows a second, lately. The wait for a first worker does not count."""
-
-    def __init__(self) -> None:
-        self._samples = deque[tuple[float, int]]()
-
-    @property
-    def value(self) -> float:
-        if len(self._samples) < 2:
-            return 0.0
-        (began, first), (now, last) = self._samples[0], self._samples[-1]
-        return max(last - first, 0) / (now - began or math.inf)
-
-    def add(self, now: float, finished: int) -> None:
-        samples = self._samples
-        if samples and samples[0][1] == finished:
-            samples.clear()
-        elif len(samples) > 1 and samples[-2][1] == samples[-1][1] == finished:
-            samples.pop()
-        samples.append((now, finished))
-        while len(samples) > 2:
-            at, count = samples[1]
-            if now - at < _RATE_SECONDS or finished - count < _RATE_ROWS:
-                break
-            samples.popleft()

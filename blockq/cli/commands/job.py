@@ -3,7 +3,7 @@
 import logging
 
 from blockq.cli.connect import open_link
-from blockq.cli.job_view import job_view, jobs_view
+from blockq.cli.job_view import answer_lines, job_view, jobs_view
 from blockq.cli.output import print_json
 from blockq.cli.parser import Arguments, Only, Positional, command
 from blockq.cli.signals import interrupt_on_sigterm
@@ -89,7 +89,8 @@ def _wait(job: JobHandle, settings: JobSettings) -> int:
         print_json(status.to_dict())
     for failure in status.failures[:1]:
         log.warning("the first failure: %s: %s", failure.row, failure.error)
-    log.info("%s", _verdict(status))
+    for line in (*answer_lines(status), _verdict(status)):
+        log.info("%s", line)
     return 0 if status.state == "done" and not status.failed else 1
 
 

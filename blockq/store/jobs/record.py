@@ -78,6 +78,7 @@ class Progress(msgspec.Struct, kw_only=True):
     # A `Listing` fills these in.
     unsent: dict[str, int] | None = None  # requests by partition; None if no row is on its way
     rate: float = 0.0  # rows a second, lately
+    rows_ahead: int = 0  # of the jobs that go first. The rate is then theirs
 
     @property
     def rows_left(self) -> int:
