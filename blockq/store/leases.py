@@ -83,6 +83,11 @@ def release(link: Link, offers: Sequence[Offer], holder: str) -> None:
     _hold_for(link, offers, holder, 0)
 
 
+def offered(link: Link, tenant: str) -> int:
+    """How many of a tenant's jobs are unfinished."""
+    return int(link.call("ZCARD", _ends(link, tenant)))
+
+
 def holders(link: Link, job_ids: Sequence[str]) -> list[str | None]:
     found = link.call("MGET", *(lease_key(link, each) for each in job_ids)) if job_ids else []
     return [holder and holder.decode() for holder in found]

@@ -1,10 +1,12 @@
 """Which jobs a runner holds, and whose round is next. It knows no Redis and no threads."""
 
 import math
+import sys
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
+from blockq.store.jobs.record import Controls
 from blockq.store.leases import Offer
 
 # Places are measured in MB of the runner's memory. A job keeps its rows in flight there, and the
@@ -16,9 +18,10 @@ _NEW_AT_ONCE = 4  # of one tenant, so that runners share them
 # A job gives way to one that waits after so many seconds. Its next runner has to read and plan it
 # again, so a large one stays for ten times as long as that took.
 SHORTEST_STAY, _STAY_IN_STARTS = 5.0, 10
-# A tenant has one round at a time, since more would only take the GIL from other tenants' rounds.
-# One that lasts this long most likely waits for a disk or a store, and a second may pass it.
-_STUCK_SECONDS = 1.0
+# More rounds at a time would only take the GIL from each other, so a tenant has one. A long one
+# most likely waits for a disk or a store, or sorts a plan, and a second may pass it.
+_SHORT_ROUNDS, _LONG_SECONDS = 4, 0.5
+_NO_DEADLINE = sys.float_info.max
 
 
 @dataclass(eq=False)
@@ -40,12 +43,13 @@ class Places:
         self._seconds: dict[str, float] = {}  # that each tenant's rounds have taken
         self._level = 0.0  # those of the tenant whose round began last
         self._left_out: list[Offer] = []
+        self._controls: Mapping[str, Controls] = {}
 
-    def choose(self, offers: Iterable[Offer]) -> list[Offer]:
-        """Those that there is room for. The tenants who have least come first."""
-        used, new = self._used(), Counter[str]()
+    def choose(self, offers: Iterable[Offer], controls: Mapping[str, Controls]) -> list[Offer]:
+        """Those that there is room for: first by their tenant's places, and then by deadline."""
+        used, new, self._controls = self._used(), Counter[str](), controls
         chosen, self._left_out = [], []
-        for offer in sorted(offers, key=lambda each: used[each.tenant]):
+        for offer in sorted(offers, key=lambda each: (used[each.tenant], self._rank(each))):
             if offer.id in self.held or new[offer.tenant] == _NEW_AT_ONCE:
                 continue
             own, needed = used[offer.tenant], _megabytes(offer)
@@ -71,7 +75,9 @@ class Places:
         for place in self.held.values():
             if place.round_began is not None:
                 rounds.setdefault(place.tenant, []).append(now - place.round_began)
-        busy = {each for each, ages in rounds.items() if ages[1:] or ages[0] < _STUCK_SECONDS}
+        if sum(min(ages) < _LONG_SECONDS for ages in rounds.values()) >= _SHORT_ROUNDS:
+            return math.inf
+        busy = {each for each, ages in rounds.items() if ages[1:] or ages[0] < _LONG_SECONDS}
         free = [p for p in self.held.values() if p.round_began is None and p.tenant not in busy]
         if not (due := [place for place in free if place.next_round_at <= now]):
             return min((place.next_round_at for place in free), default=math.inf)
@@ -92,15 +98,30 @@ class Places:
     def gives_way(self, place: Place, now: float) -> bool:
         """Whether it should leave: for a job that waits, or since its tenant's jobs have grown."""
         used = self._used()
-        if used[place.tenant] > TENANT_MB:
-            return place is [p for p in self.held.values() if p.tenant == place.tenant][-1]
-        if now < place.stays_until:
+        if used[place.tenant] <= TENANT_MB and not self._left_out:
             return False
-        for offer in self._left_out:
-            if offer.tenant == place.tenant or used[offer.tenant] < used[place.tenant]:
+        own = [each for each in self.held.values() if each.tenant == place.tenant]
+        last = max(reversed(own), key=lambda each: self._rank(each.offer), default=place)
+        if used[place.tenant] > TENANT_MB:
+            return place is last
+        rank, has_stayed = self._rank(place.offer), now >= place.stays_until
+        for offer in self._left_out if rank == self._rank(last.offer) else ():
+            if offer.tenant == place.tenant:
+                goes_first = self._rank(offer) < rank or (self._rank(offer) == rank and has_stayed)
+            else:
+                has_less = used[offer.tenant] + _megabytes(offer) <= used[place.tenant]
+                goes_first = has_stayed and (has_less or not used[offer.tenant])
+            if goes_first:
                 self._left_out.remove(offer)
                 return True
         return False
+
+    def _rank(self, offer: Offer) -> float:
+        """Among its tenant's jobs. One that is cancelled needs a place to end."""
+        controls = self._controls.get(offer.id, Controls())
+        if controls.cancelled:
+            return -math.inf
+        return math.inf if controls.paused else controls.deadline or _NO_DEADLINE
 
     def _used(self) -> Counter[str]:
         used = Counter[str]()

@@ -9,10 +9,12 @@ from blockq.producer.runner.loops import Loops
 from blockq.producer.runner.places import Place, Places
 from blockq.protocol.errors import QueueFull, Unavailable
 from blockq.store import leases
+from blockq.store.jobs.record import Controls
+from blockq.store.jobs.records import Jobs
 from blockq.store.leases import Offer
 from blockq.store.link import Link
 
-_THREADS = 4
+_THREADS = 12  # most are idle, unless some rounds are long
 _LOOK_SECONDS = 0.2
 _OUTAGE_PAUSE = 0.5
 
@@ -65,15 +67,22 @@ class Pool:
     def _hold_leases(self) -> None:
         known = [offer for offer in leases.unheld(self._link) if offer.kind in self._hosts]
         waiting = [offer for offer in known if self._hosts[offer.kind].accepts(offer)]
+        controls = self._controls(waiting)
         with self._leasing:
             with self._changed:
                 own = [place.offer for place in self._places.held.values()]
-                new = self._places.choose(waiting)
+                new = self._places.choose(waiting, controls)
             held = leases.hold(self._link, [*own, *new], self._name)
             with self._changed:
                 self._places.keep(held, time.monotonic())
                 self._changed.notify(len(new))
         self._close_lost()
+
+    def _controls(self, waiting: list[Offer]) -> dict[str, Controls]:
+        """Of all jobs that compete for places."""
+        with self._changed:
+            ids = [*(offer.id for offer in waiting), *self._places.held] if waiting else []
+        return {record.id: record.controls for record in Jobs(self._link).load(ids)}
 
     def _take_turn(self) -> None:
         with self._changed:

@@ -13,7 +13,7 @@ from rq.results import Result
 from rq.serializers import JSONSerializer
 
 from blockq.protocol.errors import BlockqError
-from blockq.store.batch_api.batches import Batch
+from blockq.store.batch_api.record import Batch
 from blockq.store.link import Link
 from blockq.store.webhook_schedule import Webhook
 
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 RUN_BATCH, DELIVER_WEBHOOK = "blockq.run_batch", "blockq.deliver_webhook"
 
 _BATCH_SECONDS = 60  # how long a batch is shown after its last round
-_FAILED_SECONDS = 7 * 86_400
+FAILED_SECONDS = 7 * 86_400
 
 
 class RqView:
@@ -91,8 +91,8 @@ class RqView:
                     status=JobStatus.FAILED,
                 )
                 queue.failed_job_registry.cleanup()
-                queue.failed_job_registry.add(job, _FAILED_SECONDS, reason)
-                Result.create_failure(job, _FAILED_SECONDS, reason)
+                queue.failed_job_registry.add(job, FAILED_SECONDS, reason)
+                Result.create_failure(job, FAILED_SECONDS, reason)
                 queue.connection.sadd(queue.redis_queues_keys, queue.key)
         except (BlockqError, RedisError) as error:
             log.warning("%s is not kept in RQ's failed registry: %s", webhook.description, error)

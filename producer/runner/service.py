@@ -8,7 +8,7 @@ from functools import partial
 
 from redis import RedisError
 
-from blockq.producer.runner.batch_host import BatchHost, offer_earlier_batches
+from blockq.producer.runner.batch.host import BatchHost
 from blockq.producer.runner.deliveries import Deliveries
 from blockq.producer.runner.loops import Loops
 from blockq.producer.runner.pool import Pool
@@ -21,7 +21,8 @@ from blockq.settings.folders import default_url
 from blockq.settings.queue import QueueSettings
 from blockq.settings.runner import JobsSettings
 from blockq.store import webhook_hosts
-from blockq.store.batch_api.batches import BATCH
+from blockq.store.batch_api.adoption import adopt_batches
+from blockq.store.batch_api.record import BATCH
 from blockq.store.durability import server_info
 from blockq.store.link import Link
 from blockq.store.queue.roster import process_name, runner_has_left, runner_is_here
@@ -46,8 +47,8 @@ def run_jobs(queue: QueueSettings, settings: JobsSettings, stop: threading.Event
         link = core.link
         pool = Pool(link, name, loops, {BATCH: BatchHost(core, view)})
         pool.start()
-        loops.start(partial(offer_earlier_batches, link), _MIGRATION_SECONDS)
-        Deliveries(core, webhooks, loops, view).start()
+        loops.start(partial(adopt_batches, link), _MIGRATION_SECONDS)
+        Deliveries(link, webhooks, loops, view, settings.max_webhooks_mb).start()
         if view:
             loops.start(view.write_progress, _VIEW_SECONDS)
             loops.start(partial(migrate_webhooks, view, link), _MIGRATION_SECONDS)

@@ -31,19 +31,20 @@ class Webhooks:
             limits=httpx.Limits(max_connections=None),  # silent hosts could take them all
         )
 
-    def deliver(self, message_id: str, url: str, body: str) -> None:
+    def deliver(self, message_id: str, url: str, body: bytes) -> None:
         self.hosts.check(url)
         target, now = httpx.URL(url), str(int(time.time()))
-        signature = hmac.digest(self._key, f"{message_id}.{now}.{body}".encode(), "sha256")
+        signature = hmac.new(self._key, f"{message_id}.{now}.".encode(), "sha256")
+        signature.update(body)
         headers = {
             "content-type": "application/json",
             "user-agent": "blockq",
             "webhook-id": message_id,
             "webhook-timestamp": now,
-            "webhook-signature": "v1," + base64.b64encode(signature).decode(),
+            "webhook-signature": "v1," + base64.b64encode(signature.digest()).decode(),
         }
         # Built apart from the client, which would add the cookies of earlier replies.
-        request = httpx.Request("POST", target, headers=headers, content=body.encode())
+        request = httpx.Request("POST", target, headers=headers, content=body)
         try:
             response = self._client.send(request, stream=True)
             response.close()

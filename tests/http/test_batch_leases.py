@@ -1,7 +1,7 @@
 import threading
 
 from blockq.producer.runner import places
-from blockq.producer.runner.batch_run import BatchRun
+from blockq.producer.runner.batch.run import BatchRun
 from blockq.store import leases
 from tests.http.services import await_batch, row, start_batch
 from tests.support.servers import eventually

@@ -8,7 +8,7 @@ from openai.types import Batch
 from rq import Queue
 from rq.serializers import JSONSerializer
 
-from blockq.producer.runner.batch_run import AHEAD, BatchRun
+from blockq.producer.runner.batch.run import AHEAD, BatchRun
 from blockq.producer.sdk.core import Core
 from blockq.store.batch_api.batches import Batches
 from tests.http.services import (
@@ -138,10 +138,9 @@ def test_batch_expires_at_the_end_of_its_window(api, services, roles, link):
     assert not link.call("HLEN", link.keys["records"])
 
 
-def test_batches_are_paged_newest_first(api, link):
+def test_batches_are_paged_newest_first(api):
     ids = [start_batch(api, numbered(1)).id for _ in range(5)][::-1]
     assert [batch.id for batch in api.batches.list(limit=2)] == ids
-    assert [batch.id for batch in Batches(link).recent(3)] == ids[:3]
 
 
 def test_more_long_batches_than_threads_do_not_hold_up_another(api, services, gate):
@@ -160,7 +159,7 @@ def test_long_batch_sends_little_ahead_of_busy_workers(api, roles, link):
     for _ in range(10):
         run.advance(batches.get(batch.id))
     eventually(lambda: link.call("HLEN", link.keys["records"]) == AHEAD)
-    assert batches.get(batch.id).unsent_rows == 3 * AHEAD
+    assert batches.get(batch.id).in_flight == AHEAD
 
 
 def test_two_runners_in_the_same_round_write_each_row_once(api, echo_pipeline, roles, link):

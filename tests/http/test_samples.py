@@ -65,7 +65,7 @@ def sent(monkeypatch):
     """The id and the body of each webhook, by its URL. None leaves the process."""
     found = {}
     monkeypatch.setattr(
-        Webhooks, "deliver", lambda _, id, url, body: found.update({url: (id, body)})
+        Webhooks, "deliver", lambda _, id, url, body: found.update({url: (id, body.decode())})
     )
     return found
 

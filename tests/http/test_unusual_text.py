@@ -25,7 +25,7 @@ def test_each_row_of_a_batch_ends_as_one_line_whatever_its_text(api, services, e
     ]
     (refused,) = lines(api, done.error_file_id)
     assert refused["response"]["body"]["error"]["param"] == "prompt"
-    assert Batches(link).get(done.id).first_failure == f"line 2: {refused['error']['message']}"
+    assert Batches(link).get(done.id).failures[0].error == refused["error"]["message"]
 
 
 def test_each_event_of_a_stream_is_one_line(gateway, echo_pipeline):

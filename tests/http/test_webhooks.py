@@ -78,7 +78,10 @@ def scheduled(message_id):
 
 
 def is_empty(link):
-    return not (webhook_schedule.due_counts(link) or link.call("EXISTS", link.keys[RECORDS]))
+    return not (
+        webhook_schedule.due_counts(link)
+        or link.call("EXISTS", link.keys[RECORDS], link.keys["webhooks:sizes"])
+    )
 
 
 def test_webhook_is_signed_and_retried_but_not_redirected(
@@ -158,8 +161,8 @@ def test_late_runner_does_not_bring_back_a_webhook_that_has_arrived(link):
     webhook = scheduled("msg_1")
     entry = link.call("XADD", link.keys["webhooks"], "*", "id", "a", "url", webhook.url).decode()
     webhook_schedule.add(link, webhook, entry=entry)
-    assert webhook_schedule.due_counts(link) == {webhook.host: 1}
-    assert [webhook_schedule.take(link, webhook.host) for _ in range(2)] == [webhook, None]
+    assert webhook_schedule.due_counts(link) == {webhook.lane: 1}
+    assert [webhook_schedule.take(link, webhook.lane) for _ in range(2)] == [webhook, None]
     webhook_schedule.remove(link, webhook)
     webhook_schedule.add(link, webhook, entry=entry)
     webhook_schedule.put_off(link, webhook, 0)
@@ -231,9 +234,9 @@ def test_private_certificate_is_trusted_through_ssl_cert_file(tmp_path, monkeypa
     with receiving(tls) as receiver:
         settings = JobsSettings(**receiver.settings)
         with pytest.raises(NotDelivered, match="not trusted"):
-            Webhooks(settings).deliver("msg_1", receiver.url, "{}")
+            Webhooks(settings).deliver("msg_1", receiver.url, b"{}")
         monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
-        Webhooks(settings).deliver("msg_1", receiver.url, "{}")
+        Webhooks(settings).deliver("msg_1", receiver.url, b"{}")
         assert len(receiver.calls) == 1
     monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "none"))
     with pytest.raises(SetupError, match="SSL_CERT_FILE"):

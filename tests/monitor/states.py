@@ -6,8 +6,8 @@ from contextlib import contextmanager
 
 from blockq.protocol import codec
 from blockq.protocol.request import Request
-from blockq.store.batch_api.batches import Batch
 from blockq.store.batch_api.files import File
+from blockq.store.batch_api.record import Batch
 from tests.support.servers import eventually
 
 

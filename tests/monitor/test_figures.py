@@ -16,6 +16,7 @@ from blockq.protocol.catalog import ServedModel
 from blockq.protocol.errors import QueueFull, SetupError, Unavailable
 from blockq.protocol.fields import PRIORITIES
 from blockq.protocol.result import Result
+from blockq.store.jobs.record import RowFailure
 from blockq.store.queue.roster import WorkerReport
 from blockq.store.queue.usage import TIMINGS, count_result
 from blockq.store.webhook_hosts import FailingHost
@@ -181,7 +182,7 @@ def test_batch_says_why_it_or_its_rows_failed():
     errors = [{"message": "no custom_id", "line": line} for line in (7, 8, 9)]
     ended = [batch_record(f"fine-{n}", 1, status="completed") for n in range(10)]
     ended.append(batch_record("bad", 0, status="failed", errors=errors))
-    partly = batch_record("partly", 9, first_failure="line 2: too long")
+    partly = batch_record("partly", 9, failures=[RowFailure("line 2", "too_large", "too long")])
     status = status_of(minute(done=1), ended, batches=[partly])
     assert status.ended_batches[0].reason == "line 7: no custom_id (and 2 more errors)"
     assert status.batches[0].reason == "line 2: too long"

@@ -11,12 +11,13 @@ import pytest
 
 from blockq.producer.job import job
 from blockq.producer.openai.calls import EMBEDDINGS
-from blockq.producer.runner import batch_rows
-from blockq.producer.runner.batch_run import BatchRun
+from blockq.producer.runner.batch import rows as batch_rows
+from blockq.producer.runner.batch.run import BatchRun
 from blockq.producer.sdk.core import Core
 from blockq.producer.sdk.sender import Sender
-from blockq.store.batch_api.batches import Batch, Batches
+from blockq.store.batch_api.batches import Batches
 from blockq.store.batch_api.files import CHUNK_BYTES, File, Files
+from blockq.store.batch_api.record import Batch
 from tests.http.services import CHAT, GatedEngine, jsonl, row
 from tests.http.test_samples import load
 from tests.plan.test_order import document
@@ -37,7 +38,7 @@ def create(link, content, endpoint=CHAT):
     files, now = Files(link), int(time.time())
     starts = range(0, len(content), CHUNK_BYTES)
     for index, start in enumerate(starts):
-        files.write("default", "file-1", index, content[start : start + CHUNK_BYTES])
+        files.write("file-1", index, content[start : start + CHUNK_BYTES])
     times = {"tenant": "default", "created_at": now, "expires_at": now + 10**9}
     sizes = {"size": len(content), "chunks": len(starts)}
     file = File(id="file-1", filename="rows.jsonl", purpose="batch", **times, **sizes)
@@ -81,7 +82,7 @@ def test_batch_runs_by_document_and_is_written_in_input_order(core, link, roles,
     assert (batch.status, batch.completed, batch.failed) == ("completed", 300, 2)
     assert [text(line) for line in written(link, batch.output)] == texts
     assert [line["custom_id"] for line in written(link, batch.error_output)] == ["bad", "refused"]
-    assert batch.first_failure.startswith("line 15: ")
+    assert batch.failures[0].row == "line 15"
     assert len(list(groupby(request.messages[0]["content"][:80] for request in engine.seen))) == 60
     assert link.call("KEYS", link.keys["out:*"]) == []
     assert link.call("KEYS", link.keys["batch:*"]) == [link.keys["batch:record:batch_1"].encode()]

@@ -1,102 +1,20 @@
-"""The batches of the Batch API. A record holds all that is needed to go on with its batch."""
+"""Stores the batches of the Batch API, and the lines that they write."""
 
-import time
 from collections.abc import Iterator, Sequence
-from itertools import islice
-from typing import Any, Literal, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
 from blockq.store import leases
 from blockq.store.batch_api import catalog
-from blockq.store.batch_api.files import CHUNK_BYTES, ID_PREFIX, File, Files
+from blockq.store.batch_api.files import CHUNK_BYTES, ContentLost, File, Files
 from blockq.store.batch_api.migrations import BATCH_FORMAT, migrated_batch
+from blockq.store.batch_api.record import BATCH_PREFIX, Output
+from blockq.store.batch_api.record import Batch as Batch
+from blockq.store.batch_api.transaction import transact
+from blockq.store.jobs.records import Jobs
 from blockq.store.link import Command, Link
-
-BatchStatus = Literal[
-    "validating",
-    "in_progress",
-    "finalizing",
-    "cancelling",
-    "completed",
-    "failed",
-    "expired",
-    "cancelled",
-]
-
-BATCH, BATCH_PREFIX = "batch", "batch_"  # its kind of job, and the start of its id
-ACTIVE = "batches:active"  # the key of the unfinished ones
-
-
-class Output(msgspec.Struct):
-    """A file that the batch writes. It is published when the batch ends."""
-
-    file_id: str = msgspec.field(default_factory=lambda: catalog.new_id(ID_PREFIX))
-    rows: int = 0
-    size: int = 0
-    chunks: int = 0
-
-
-class Batch(msgspec.Struct, kw_only=True):
-    format: int = BATCH_FORMAT
-    revision: int = 0
-    id: str
-    tenant: str
-    endpoint: str
-    input: File
-    completion_window: str
-    created_at: int
-    expires_at: int
-    output_seconds: int = catalog.KEEP_SECONDS
-    metadata: dict[str, str] | None = None
-    defaults: dict[str, Any] = {}  # request fields that a row may override
-    forced: dict[str, Any] = {}  # and those that it may not
-
-    status: BatchStatus = "validating"
-    times: dict[str, int] = {}  # when each status was reached
-    errors: list[dict[str, Any]] = []
-    model: str | None = None
-    total: int = 0
-    completed: int = 0  # these two count the rows that have a line, in a file or held back
-    failed: int = 0
-    prompt_tokens: int = 0
-    cached_tokens: int = 0
-    completion_tokens: int = 0
-    reasoning_tokens: int = 0
-
-    in_flight: int = 0  # requests, when it was last saved
-    first_failure: str | None = None  # why the first row that failed did so
-    cut_short: bool = False  # whether a cancel or the end of the window has cost it a row
-    output: Output = msgspec.field(default_factory=Output)
-    error_output: Output = msgspec.field(default_factory=Output)
-
-    @property
-    def ended(self) -> bool:
-        return self.status in ("completed", "failed", "expired", "cancelled")
-
-    @property
-    def finished(self) -> int:
-        return self.completed + self.failed
-
-    @property
-    def rows_in_files(self) -> int:
-        return self.output.rows + self.error_output.rows
-
-    @property
-    def unsent_rows(self) -> int:
-        unsent = self.total - self.finished - self.in_flight
-        return max(unsent, 0) if self.status == "in_progress" else 0
-
-    @property
-    def offer(self) -> leases.Offer:
-        return leases.Offer(BATCH, self.id, self.tenant, self.input.size)
-
-    def enter(self, status: BatchStatus) -> None:
-        self.status = status
-        self.times[status] = int(time.time())
-
-    def request_id(self, row: int) -> str:
-        return f"{self.id}-{row + 1}"
+from blockq.store.queue.script import Key, script
 
 
 class OutputLine(NamedTuple):
@@ -113,6 +31,12 @@ class Written(msgspec.Struct):
     lines: list[OutputLine] = []  # those that are next in the files
     held: list[OutputLine] = []  # those that must wait for earlier rows
     spent: list[str] = []  # requests whose results are in these lines, and can be deleted
+    offer: bool = False  # whether the runners should learn its size anew
+
+
+@script
+def _held_lines(link: Link, held: Key, rows: Sequence[int], budget: int) -> list[bytes]:
+    """Of the first rows, until they have filled the budget of bytes."""
 
 
 class Batches:
@@ -121,22 +45,35 @@ class Batches:
     def __init__(self, link: Link) -> None:
         self._link = link
         self._files = Files(link)
-        self._all = link.keys["batches:all"]
-        self._active = link.keys[ACTIVE]
 
     def create(self, batch: Batch) -> bool:
-        """False if the input file has just been deleted."""
-        key, source = self._key(batch.id), self._files.keys(batch.input.id)
+        """False if the input file has just been deleted. Raises OverQuota."""
+        key, source = self.key(batch.id), self._files.keys(batch.input.id)
         commands = [
             ("HSETNX", key, "record", msgspec.json.encode(batch)),
             ("HSETNX", key, "revision", batch.revision),
             ("SADD", source.readers, batch.id),
-            ("ZADD", self._active, 0, batch.id),
             *leases.offering(self._link, batch.offer),
-            *catalog.listing(self._all, BATCH_PREFIX, batch.id),
             *catalog.listing(self._index(batch.tenant), BATCH_PREFIX, batch.id),
         ]
-        return catalog.transact(self._link, ("EXISTS", source.record), 1, commands, [source])
+        return transact(
+            self._link,
+            batch.tenant,
+            ("EXISTS", source.record),
+            1,
+            commands,
+            files=[source],
+            charges=[batch.charge],
+            quota=batch.quota,
+            even_when_full=False,
+        )
+
+    def reserve(self, batch: Batch, size: int) -> None:
+        """Set room aside for its lines, before they are made or saved. Raises OverQuota."""
+        unchanged = ("HGET", self.key(batch.id), "revision"), batch.revision
+        charges = [msgspec.structs.replace(batch, reserved=size).charge]
+        transact(self._link, batch.tenant, *unchanged, charges=charges, quota=batch.quota)
+        batch.reserved = size  # if the record has changed, this copy will not be saved
 
     def get(self, batch_id: str) -> Batch | None:
         return self._load([batch_id])[0]
@@ -146,19 +83,24 @@ class Batches:
 
     def recent(self, limit: int = 20) -> list[Batch]:
         """The newest batches of all tenants."""
-        return list(islice(catalog.walk(self._link, self._all, self._load, page=limit), limit))
+        return self.load([job.id for job in Jobs(self._link).newest(None, limit, ["batch"])])
 
-    def unfinished(self, limit: int | None = None) -> list[Batch]:
+    def unfinished(self, limit: int = -1) -> list[Batch]:
         """Of all tenants."""
-        ids = self._link.call("ZRANGE", self._active, 0, (limit or 0) - 1)
-        return [batch for batch in self._load([*map(bytes.decode, ids)]) if batch] if ids else []
+        jobs = Jobs(self._link).unfinished(limit)
+        batches = self.load([job.id for job in jobs if job.heading.kind == "batch"])
+        return [batch for batch in batches if not batch.ended]
+
+    def load(self, ids: list[str]) -> list[Batch]:
+        """Those that exist."""
+        return list(filter(None, self._load(ids))) if ids else []
 
     def save(self, batch: Batch, written: Written) -> bool:
         """Store the record and what has been written since, all at once.
 
         False, with nothing changed in Redis, if somebody else has saved the batch since `get`.
         """
-        key, held = self._key(batch.id), self._held(batch.id)
+        key, held = self.key(batch.id), self._held(batch.id)
         commands: list[Command] = [("HDEL", held, line.row) for line in written.lines]
         for output, failed in ((batch.output, False), (batch.error_output, True)):
             contents = [line.content for line in written.lines if line.failed == failed]
@@ -170,25 +112,37 @@ class Batches:
         commands += [
             ("HSET", key, "revision", batch.revision, "record", msgspec.json.encode(batch))
         ]
-        settled = []
+        settled, charges = [], []
         if batch.ended:
             files = self._outputs(batch)
             settled = [self._files.keys(file.id) for file in (batch.input, *files)]
+            charges = [batch.charge, *(file.charge() for file in files)]
             commands += [command for file in files for command in self._files.publishing(file)]
             commands += [
                 ("UNLINK", held),
                 ("SREM", settled[0].readers, batch.id),
-                ("ZREM", self._active, batch.id),
                 ("EXPIRE", key, catalog.KEEP_SECONDS),
             ]
-        unchanged = ("HGET", key, "revision")
-        return catalog.transact(self._link, unchanged, batch.revision - 1, commands, settled, True)
+        elif written.offer:
+            commands += leases.offering(self._link, batch.offer)
+        change = ("HGET", key, "revision"), batch.revision - 1, commands
+        return transact(self._link, batch.tenant, *change, files=settled, charges=charges)
 
-    def held_lines(self, batch_id: str, rows: Sequence[int]) -> list[OutputLine | None]:
-        """For each row, its line if that is held back."""
-        found = self._link.call("HMGET", self._held(batch_id), *rows)
-        pairs = zip(rows, found, strict=True)
-        return [line and OutputLine(row, line.startswith(b"!"), line[1:]) for row, line in pairs]
+    def held_count(self, batch_id: str) -> int:
+        return int(self._link.call("HLEN", self._held(batch_id)))
+
+    def are_held(self, batch_id: str, rows: Sequence[int]) -> list[bool]:
+        """For each row, whether its line is held back."""
+        held = self._held(batch_id)
+        return list(map(bool, self._link.pipeline([("HEXISTS", held, row) for row in rows])))
+
+    def held_lines(self, batch: Batch, rows: Sequence[int], budget: int) -> list[OutputLine]:
+        """Those of the first rows, until they have filled the budget of bytes."""
+        found = _held_lines(self._link, self._held(batch.id), rows, budget)
+        if not all(found):
+            raise ContentLost(batch.output.file_id)
+        pairs = zip(rows, found, strict=False)
+        return [OutputLine(row, line.startswith(b"!"), line[1:]) for row, line in pairs]
 
     def cancel(self, batch_id: str) -> Batch | None:
         while (batch := self.get(batch_id)) and batch.status in ("validating", "in_progress"):
@@ -224,7 +178,7 @@ class Batches:
             if output.rows
         ]
 
-    def _key(self, batch_id: str) -> str:
+    def key(self, batch_id: str) -> str:
         return self._link.keys[f"batch:record:{batch_id}"]
 
     def _held(self, batch_id: str) -> str:
@@ -234,7 +188,7 @@ class Batches:
         return self._link.keys[f"batches:of:{tenant}"]
 
     def _load(self, ids: list[str]) -> list[Batch | None]:
-        keys = [self._key(batch_id) for batch_id in ids]
+        keys = [self.key(batch_id) for batch_id in ids]
         records = self._link.pipeline([("HGET", key, "record") for key in keys])
         return [
             record and catalog.decode(migrated_batch(self._link, key, record), Batch, BATCH_FORMAT)

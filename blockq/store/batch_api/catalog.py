@@ -1,15 +1,14 @@
-"""What stored files and batches share: ids in order of time, listings, and atomic changes."""
+"""What stored files and batches share: versions, ids in order of time, and listings."""
 
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import TypeVar
 
 import msgspec
 
 from blockq.protocol.errors import SetupError
 from blockq.store.link import Command, Link
-from blockq.store.queue.script import Key, script
 
 T = TypeVar("T")
 
@@ -18,30 +17,6 @@ DAY = 86_400
 KEEP_SECONDS = 30 * DAY
 
 _PAGE = 256
-
-
-class FileKeys(NamedTuple):
-    record: Key
-    content: Key
-    readers: Key  # the batches that still need the content
-
-
-class _RedisCall(NamedTuple):
-    name: str
-    key: Key
-    arguments: list[Any]
-
-
-@script
-def _transact(
-    link: Link,
-    check: _RedisCall,
-    expected: int,
-    commands: list[_RedisCall],
-    files: Sequence[FileKeys],
-    even_when_full: bool,
-) -> bool:
-    """Run the commands if a first one has the expected reply. Returns whether it had."""
 
 
 class _Versioned(msgspec.Struct):
@@ -94,19 +69,6 @@ def walk(
             link.call("ZREM", index, *gone)
         yield from filter(None, records)
         after = ids[-1]
-
-
-def transact(
-    link: Link,
-    check: Command,
-    expected: int,
-    commands: Sequence[Command],
-    file_keys: Sequence[FileKeys] = (),
-    even_when_full: bool = False,
-) -> bool:
-    """Run commands of one key each, all or none, and then settle the lifetime of some files."""
-    first, *rest = (_RedisCall(name, key, more) for name, key, *more in (check, *commands))
-    return _transact(link, first, expected, rest, file_keys, even_when_full)
 
 
 def _first_id(prefix: str, moment: float) -> str:

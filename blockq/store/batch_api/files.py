@@ -6,9 +6,8 @@ import msgspec
 
 from blockq.protocol.errors import BlockqError
 from blockq.store.batch_api import catalog
-from blockq.store.batch_api.catalog import FileKeys
+from blockq.store.batch_api.transaction import LEAST_BYTES, Charge, FileKeys, Quota, transact
 from blockq.store.link import Command, Link
-from blockq.store.queue import view
 
 ID_PREFIX = "file-"
 CHUNK_BYTES = (256 << 10) - 64  # with Redis's header, just inside a size class of its allocator
@@ -27,6 +26,9 @@ class File(msgspec.Struct, frozen=True, kw_only=True):
     size: int
     chunks: int
 
+    def charge(self, seconds: int = catalog.KEEP_SECONDS) -> Charge:
+        return Charge(self.id, max(self.size, LEAST_BYTES), seconds)
+
 
 class ContentLost(BlockqError):
     def __init__(self, file_id: str) -> None:
@@ -40,39 +42,29 @@ class Files:
         self._link = link
 
     def keys(self, file_id: str) -> FileKeys:
-        return FileKeys(*(self._link.keys[f"file:{kind}:{file_id}"] for kind in FileKeys._fields))
+        keys = (self._link.keys[f"file:{kind}:{file_id}"] for kind in FileKeys._fields[1:])
+        return FileKeys(file_id, *keys)
 
-    def write(self, tenant: str, file_id: str, index: int, chunk: bytes) -> None:
-        content, uploads = self.keys(file_id).content, self._uploads(tenant)
-        size = index * CHUNK_BYTES + len(chunk)
-        commands: list[Command] = [
-            ("HSET", content, index, chunk),
-            ("HSET", uploads, file_id, size),
-        ]
-        self._link.pipeline(
-            commands + [("EXPIRE", key, _UPLOAD_SECONDS) for key in (content, uploads)]
-        )
+    def reserve(self, tenant: str, file_id: str, size: int, quota: Quota) -> None:
+        """Charge an upload before its chunks are written. Raises OverQuota."""
+        unpublished = ("EXISTS", self.keys(file_id).record)
+        charges = [Charge(file_id, max(size, LEAST_BYTES), _UPLOAD_SECONDS)]
+        transact(self._link, tenant, unpublished, 0, charges=charges, quota=quota)
+
+    def write(self, file_id: str, index: int, chunk: bytes) -> None:
+        content = self.keys(file_id).content
+        self._link.pipeline([("HSET", content, index, chunk), ("EXPIRE", content, _UPLOAD_SECONDS)])
 
     def discard(self, tenant: str, file_id: str) -> None:
-        """Drop the chunks of an upload that failed."""
-        content = self.keys(file_id).content
-        self._link.pipeline([("UNLINK", content), ("HDEL", self._uploads(tenant), file_id)])
-
-    def uploads(self, tenant: str) -> dict[str, int]:
-        """The bytes that have come so far, by the id of each file that is not yet published."""
-        sizes = view.counters(self._link.call("HGETALL", self._uploads(tenant)))
-        for file_id in list(sizes):
-            if not self._link.call("EXISTS", self.keys(file_id).content):  # its gateway has died
-                self.discard(tenant, file_id)
-                del sizes[file_id]
-        return dict(sizes)
+        """Drop the chunks and the charge of an upload that failed."""
+        keys = self.keys(file_id)
+        transact(self._link, tenant, ("EXISTS", keys.record), 0, files=[keys])
 
     def publish(self, file: File) -> None:
         """Make a file visible, once its chunks are written."""
-        keys = self.keys(file.id)
-        complete, commands = ("HLEN", keys.content), self.publishing(file)
-        commands.append(("HDEL", self._uploads(file.tenant), file.id))
-        if not catalog.transact(self._link, complete, file.chunks, commands, [keys], True):
+        keys, charges = self.keys(file.id), [file.charge()]
+        change = ("HLEN", keys.content), file.chunks, self.publishing(file)
+        if not transact(self._link, file.tenant, *change, files=[keys], charges=charges):
             raise ContentLost(file.id)
 
     def publishing(self, file: File) -> list[Command]:
@@ -92,7 +84,7 @@ class Files:
     def delete(self, file: File) -> None:
         keys = self.keys(file.id)
         commands = [("DEL", keys.record), ("ZREM", self._index(file.tenant), file.id)]
-        catalog.transact(self._link, ("EXISTS", keys.record), 1, commands, [keys], True)
+        transact(self._link, file.tenant, ("EXISTS", keys.record), 1, commands, files=[keys])
 
     def read(self, file_id: str, indexes: Sequence[int]) -> bytes:
         chunks = self._link.call("HMGET", self.keys(file_id).content, *indexes)
@@ -102,9 +94,6 @@ class Files:
 
     def _index(self, tenant: str) -> str:
         return self._link.keys[f"files:of:{tenant}"]
-
-    def _uploads(self, tenant: str) -> str:
-        return self._link.keys[f"files:uploads:{tenant}"]
 
     def _load(self, ids: list[str]) -> list[File | None]:
         records = self._link.call("MGET", *(self.keys(file_id).record for file_id in ids))

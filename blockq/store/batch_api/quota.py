@@ -1,21 +1,14 @@
-"""How much of Redis a tenant's files take."""
+"""How much of Redis a tenant's files and batches may take."""
 
-from blockq.store.batch_api.batches import Batches
-from blockq.store.batch_api.files import Files
+from blockq.store.batch_api.transaction import Quota
+from blockq.store.durability import server_info
 from blockq.store.link import Link
 
-LEAST_BYTES = 64 << 10  # what any file counts as, which bounds their number too
 
-
-def stored_bytes(link: Link, tenant: str) -> int:
-    """It is added up afresh, because files expire with nobody there to subtract them."""
-    files = Files(link)
-    # In the order in which content moves, so that what moves meanwhile is still seen.
-    sizes = files.uploads(tenant)
-    for batch in Batches(link).unfinished():
-        if batch.tenant == tenant:
-            sizes[batch.input.id] = batch.input.size  # it stays, even if it is deleted
-            # A batch is never cut short, so room is set aside for what it has yet to write.
-            sizes[batch.id] = max(batch.input.size, batch.output.size + batch.error_output.size)
-    sizes |= {file.id: file.size for file in files.of(tenant, None, newest_first=False)}
-    return sum(max(size, LEAST_BYTES) for size in sizes.values())
+def quota_for(link: Link, megabytes: float) -> Quota:
+    """No tenant gets more than half of a server. One that is full already says so itself."""
+    info, size = server_info(link), round(megabytes * 2**20)
+    used, most = (int(info.get(name, 0)) for name in ("used_memory", "maxmemory"))
+    if used < most < 2 * size:
+        return Quota(most // 2, "half of Redis's maxmemory, which is less than --max-stored-mb")
+    return Quota(size, "--max-stored-mb")

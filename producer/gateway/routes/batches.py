@@ -2,6 +2,7 @@
 
 import re
 import time
+from contextlib import suppress
 from typing import Annotated, get_args
 
 import msgspec
@@ -12,15 +13,20 @@ from starlette.responses import Response
 
 from blockq.producer.gateway.backend import Backend
 from blockq.producer.gateway.guard import key_tenant, owner
-from blockq.producer.gateway.routes.files import check_quota, find_file, lifetime
+from blockq.producer.gateway.routes.files import find_file, lifetime, tenants_quota, within_quota
 from blockq.producer.gateway.wire import Refusal, json_response, not_found, page
 from blockq.producer.openai.batch import batch_endpoint
 from blockq.producer.openai.calls import Json, parse_json
-from blockq.protocol.errors import Code, InvalidRequest, bad_field, shown
+from blockq.protocol.errors import BlockqError, Code, InvalidRequest, bad_field, shown
 from blockq.protocol.fields import Priority
 from blockq.protocol.request import check_text
+from blockq.store import leases
 from blockq.store.batch_api import catalog
-from blockq.store.batch_api.batches import BATCH_PREFIX, Batch, Batches, BatchStatus, Output
+from blockq.store.batch_api.batches import Batches
+from blockq.store.batch_api.listed import enlist
+from blockq.store.batch_api.record import BATCH_PREFIX, Batch, BatchStatus, Output
+
+MOST_UNFINISHED = 2000  # a status reads the record of each
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": catalog.DAY}
 _Metadata = dict[Annotated[str, Meta(max_length=64)], Annotated[str, Meta(max_length=512)]]
@@ -44,11 +50,16 @@ def router(backend: Backend) -> APIRouter:
             raise not_found("batch", batch_id)
         return batch
 
+    async def tell_the_list(batch: Batch) -> None:
+        with suppress(BlockqError):  # the batch is safe, and its runner does this too
+            await backend.call(lambda: enlist(backend.link, batch))
+
     @routes.post("")
     async def create(request: Request) -> Response:
         batch = await _new_batch(backend, request)
-        if not await backend.call(lambda: batches.create(batch)):
+        if not await within_quota(backend, lambda: batches.create(batch)):
             raise not_found("file", batch.input.id)
+        await tell_the_list(batch)
         return json_response(_described(batch))
 
     @routes.get("")
@@ -70,6 +81,7 @@ def router(backend: Backend) -> APIRouter:
         if batch.status not in ("cancelling", "cancelled"):
             message = f"a batch that is {batch.status} cannot be cancelled"
             raise Refusal(409, Code.INVALID_REQUEST, message)
+        await tell_the_list(batch)
         return json_response(_described(batch))
 
     return routes
@@ -89,7 +101,9 @@ async def _new_batch(backend: Backend, request: Request) -> Batch:
     file = await find_file(backend, request, given.input_file_id)
     if file.purpose != "batch":
         raise bad_field("input_file_id", "must be a file whose purpose is 'batch'")
-    await check_quota(backend, request, file.size)
+    if await backend.call(lambda: leases.offered(backend.link, owner(request))) >= MOST_UNFINISHED:
+        message = f"a tenant may have {MOST_UNFINISHED} unfinished batches and jobs: wait for some"
+        raise Refusal(413, "quota_exceeded", f"{message} to end, or put more rows into each")
     now, tenant = int(time.time()), key_tenant(request)
     return Batch(
         id=catalog.new_id(BATCH_PREFIX),
@@ -103,6 +117,7 @@ async def _new_batch(backend: Backend, request: Request) -> Batch:
         metadata=given.metadata,
         defaults=backend.request_defaults(given.priority),
         forced={"tenant": tenant} if tenant else {},
+        quota=await tenants_quota(backend, request),
         model=backend.catalog.default_name or None,
     )
 

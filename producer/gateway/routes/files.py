@@ -1,9 +1,10 @@
 """OpenAI's Files API."""
 
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from functools import partial
+from typing import TypeVar
 from urllib.parse import quote
 
 from fastapi import APIRouter
@@ -25,11 +26,16 @@ from blockq.producer.openai.calls import Json
 from blockq.protocol.errors import BlockqError, Code, bad_field, shown
 from blockq.protocol.request import unknown_field
 from blockq.store.batch_api import catalog
+from blockq.store.batch_api.adoption import open_account
 from blockq.store.batch_api.files import ID_PREFIX, File, Files
-from blockq.store.batch_api.quota import stored_bytes
+from blockq.store.batch_api.quota import quota_for
+from blockq.store.batch_api.transaction import OverQuota, Quota
 
 _CHUNKS_PER_READ = 8
-_CHUNKS_PER_CHECK = 16  # of the quota, during an upload
+_CHUNKS_PER_CHARGE = 16  # an upload's charge lapses unless it is renewed
+_FORM_BYTES = 64 << 10  # of a body that are not its file, at most
+
+T = TypeVar("T")
 
 
 def router(backend: Backend) -> APIRouter:
@@ -52,12 +58,12 @@ def router(backend: Backend) -> APIRouter:
         after, purpose = request.query_params.get("after"), request.query_params.get("purpose")
         backwards = newest_first(request)
 
-        def read() -> Json:
+        def read() -> Response:
             found = files.of(owner(request), after, backwards)
             wanted = (_described(file) for file in found if purpose in (None, file.purpose))
-            return page(request, wanted, 10_000, 10_000)
+            return json_response(page(request, wanted, 10_000, 10_000))
 
-        return json_response(await backend.call(read))
+        return await backend.call(read)
 
     @routes.get("/{file_id}")
     async def retrieve(request: Request, file_id: str) -> Response:
@@ -94,16 +100,17 @@ async def find_file(backend: Backend, request: Request, file_id: str) -> File:
     raise not_found("file", file_id)
 
 
-async def check_quota(backend: Backend, request: Request, more: int = 0) -> None:
-    """Raises unless the caller's files, and `more` bytes, are within the quota."""
-    megabytes = backend.settings.max_stored_mb
-    stored = await backend.call(lambda: stored_bytes(backend.link, owner(request)))
-    if stored + more > megabytes * 2**20:
-        message = (
-            f"this would take the files of tenant {shown(owner(request))} over the quota of "
-            f"{megabytes:g} MiB (--max-stored-mb): delete files, or wait for batches to end"
-        )
-        raise Refusal(413, "quota_exceeded", message)
+async def tenants_quota(backend: Backend, request: Request) -> Quota:
+    """The caller's account is ready for charges afterwards."""
+    await backend.call(lambda: open_account(backend.link, owner(request)))
+    return await backend.call(lambda: quota_for(backend.link, backend.settings.max_stored_mb))
+
+
+async def within_quota(backend: Backend, storing: Callable[[], T]) -> T:
+    try:
+        return await backend.call(storing)
+    except OverQuota as error:
+        raise Refusal(413, "quota_exceeded", f"this {error}") from None
 
 
 def lifetime(field: str, anchor: object, seconds: object) -> int:
@@ -114,12 +121,20 @@ def lifetime(field: str, anchor: object, seconds: object) -> int:
 
 async def _receive(backend: Backend, files: Files, request: Request, file_id: str) -> File:
     upload, count = Upload(request.headers.get("content-type", "")), 0
+    quota = await tenants_quota(backend, request)
+
+    async def reserve(size: int) -> int:
+        await within_quota(backend, partial(files.reserve, owner(request), file_id, size, quota))
+        return size
+
+    declared = request.headers.get("content-length", "")
+    reserved = await reserve(int(declared) - _FORM_BYTES if declared.isdecimal() else 0)
     async for data in request.stream():
-        for chunk in upload.feed(data):
-            await backend.call(partial(files.write, owner(request), file_id, count, chunk))
+        for chunk in await backend.work(partial(upload.feed, data), len(data)):
+            if upload.size > reserved or count % _CHUNKS_PER_CHARGE == 0:
+                reserved = await reserve(max(upload.size, reserved))
+            await backend.call(partial(files.write, file_id, count, chunk))
             count += 1
-            if count % _CHUNKS_PER_CHECK == 0:
-                await check_quota(backend, request)
     fields = upload.finish()
     if (purpose := fields.pop("purpose", None)) != "batch":
         message = f"is {shown(purpose)}; only 'batch' is supported"
@@ -128,7 +143,6 @@ async def _receive(backend: Backend, files: Files, request: Request, file_id: st
     seconds = fields.pop("expires_after[seconds]", catalog.KEEP_SECONDS)
     if fields:
         raise unknown_field(next(iter(fields)))
-    await check_quota(backend, request)
     now = int(time.time())
     return File(
         id=file_id,

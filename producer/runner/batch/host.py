@@ -2,12 +2,13 @@
 
 import logging
 
-from blockq.producer.runner.batch_run import BatchRun
+from blockq.producer.runner.batch.run import BatchRun
 from blockq.producer.runner.rq_view import RqView
 from blockq.producer.sdk.core import Core
 from blockq.store import leases
 from blockq.store.batch_api.batches import Batches
-from blockq.store.link import Link
+from blockq.store.batch_api.listed import enlist
+from blockq.store.jobs.records import Jobs
 
 log = logging.getLogger(__name__)
 
@@ -27,18 +28,20 @@ class BatchHost:
 
 class HostedBatch:
     def __init__(self, core: Core, view: RqView | None, offer: leases.Offer) -> None:
-        self._id, self._view = offer.id, view
+        self._link, self._id, self._view = core.link, offer.id, view
         self._batches, self._run = Batches(core.link), BatchRun(core)
         self._pause = 0.0
 
     def take_turn(self) -> float | None:
         batch = self._batches.get(self._id)
-        if batch is None or batch.ended:
+        if batch is None:
+            Jobs(self._link).remove(self._id)
             return None
-        busy = self._run.advance(batch)
+        busy = not batch.ended and self._run.advance(batch)
         if self._view:
             self._view.note_progress(batch)
         if batch.ended:
+            enlist(self._link, batch)
             done = (batch.id, batch.status, batch.completed, batch.failed)
             log.info("batch %s is %s: %d rows done, %d failed", *done)
             return None
@@ -47,8 +50,3 @@ class HostedBatch:
 
     def close(self) -> None:
         self._run.close()
-
-
-def offer_earlier_batches(link: Link) -> None:
-    for batch in Batches(link).unfinished():
-        link.pipeline(leases.offering(link, batch.offer))
