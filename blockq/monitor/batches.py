@@ -1,15 +1,17 @@
 """The batches of the Batch API, as a status shows them."""
 
 from collections.abc import Iterable
-from itertools import islice
 
 import msgspec
 
 from blockq.monitor.words import counted
-from blockq.store.batch_api.batches import Batch, Batches
+from blockq.store.batch_api.batches import Batches
+from blockq.store.batch_api.record import Batch
+from blockq.store.jobs.record import JobRecord
+from blockq.store.jobs.records import Jobs
 from blockq.store.link import Link
 
-_NEWEST = 20
+_MOST = 20
 
 
 class BatchProgress(msgspec.Struct, frozen=True):
@@ -27,21 +29,16 @@ class BatchProgress(msgspec.Struct, frozen=True):
         return cls(batch.id, batch.tenant, batch.status, *counts, _reason(batch))
 
 
-def longest_first(batches: Iterable[Batch]) -> list[Batch]:
-    """By their size, which keeps each in its place while it runs."""
-    return sorted(batches, key=lambda batch: (-batch.total, batch.id))
-
-
-def ended_batches(link: Link, tenant: str | None) -> list[Batch]:
-    """Those that are among the newest batches of `tenant`, or of all. The newest is first."""
-    store = Batches(link)
-    newest = store.recent(_NEWEST) if tenant is None else islice(store.of(tenant, None), _NEWEST)
-    return [batch for batch in newest if batch.ended]
+def latest_batches(link: Link, unfinished: Iterable[JobRecord], tenant: str | None) -> list[Batch]:
+    """The first few of these jobs that are batches, and the batches that ended last."""
+    ids = [job.id for job in unfinished if job.heading.kind == "batch"][:_MOST]
+    ids += [job.id for job in Jobs(link).newest(tenant, _MOST, ["batch"]) if job.ended]
+    return Batches(link).load(ids) if ids else []
 
 
 def _reason(batch: Batch) -> str | None:
     if not batch.errors:
-        return batch.first_failure
+        return next((f"{each.row}: {each.error}" for each in batch.failures), None)
     first, *others = batch.errors
     line = f"line {first['line']}: " if first.get("line") else ""
     more = f" (and {counted(len(others), 'more error')})" if others else ""

@@ -1,5 +1,6 @@
 """What keeps jobs from their end, in words. A tenant is told of no other tenant's job."""
 
+from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 
@@ -13,13 +14,13 @@ _MOST_NAMED = 5
 
 
 def runner_problems(snapshot: QueueSnapshot) -> Iterator[Problem]:
-    kept = [job for job in snapshot.jobs if job.heading.kind == "kept" and job.state == "running"]
-    since = [*(job.seen_at for job in kept), *(batch.created_at for batch in snapshot.batches)]
+    hosted = [job for job in snapshot.active_jobs if not job.is_attached]
+    kinds, since = Counter(job.heading.kind for job in hosted), [job.seen_at for job in hosted]
     now = snapshot.total.now.time
     if not snapshot.runners:
         waiting = {
-            "kept job": len(kept),
-            "batch": len(snapshot.batches),
+            "kept job": kinds["kept"],
+            "batch": kinds["batch"],
             "webhook": snapshot.waiting_webhooks,
         }
         if work := " and ".join(counted(count, kind) for kind, count in waiting.items() if count):

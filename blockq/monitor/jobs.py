@@ -1,12 +1,14 @@
 """The list of jobs that `blockq job`, the SDK, a status and the dashboard all show."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 
-from blockq.protocol.errors import SetupError, listed, shown
+from blockq.protocol.errors import BlockqError, SetupError, listed, shown
 from blockq.protocol.fields import Priority
+from blockq.store.batch_api.adoption import adopt_batches
 from blockq.store.jobs.record import (
     DEFAULT_TENANT,
     SILENT_SECONDS,
@@ -81,11 +83,16 @@ class Staff(msgspec.Struct, frozen=True, kw_only=True):
         return "" if self.aggregator else "no aggregator is running: start `blockq aggregator`"
 
 
-def list_jobs(link: Link, tenant: str | None = None, most: int = -1) -> list[JobStatus]:
-    """Of a tenant, or of all: every unfinished job, and of each kind the newest `most`."""
-    store = Jobs(link)
-    records = [*(store.unfinished() if most >= 0 else ()), *store.newest(tenant, most)]
-    return job_statuses(records, Staff.read(link), tenant)
+def job_store(link: Link) -> Jobs:
+    """With the batches that were stored before there was a list, unless this user may only read."""
+    with suppress(BlockqError):
+        adopt_batches(link)
+    return Jobs(link)
+
+
+def list_jobs(link: Link, tenant: str | None = None) -> list[JobStatus]:
+    """Of a tenant, or of all."""
+    return job_statuses(job_store(link).newest(tenant), Staff.read(link), tenant)
 
 
 def lately_ended(link: Link, tenant: str | None) -> list[JobRecord]:
@@ -109,7 +116,7 @@ def sorted_jobs(records: Iterable[JobRecord]) -> list[JobRecord]:
 
 def find_job(link: Link, name: str, tenant: str | None = None) -> JobRecord:
     """By its name or its id. With no `tenant`, the default one's job comes before any other's."""
-    found = Jobs(link).named(name.encode(errors="replace").decode(), tenant)
+    found = job_store(link).named(name.encode(errors="replace").decode(), tenant)
     found = [each for each in found if each.heading.tenant == DEFAULT_TENANT] or found
     if not found:
         owner = "" if tenant is None else f" of tenant {shown(tenant)}"

@@ -85,9 +85,8 @@ class _Families:
         if not snapshot:
             return
         yield self._gauge("unsent_rows", "Rows that are yet to be sent.", snapshot.unsent.total())
-        yield self._gauge(
-            "unfinished_batches", "Batches that have not ended.", len(snapshot.batches)
-        )
+        batches = sum(job.heading.kind == "batch" for job in snapshot.jobs)
+        yield self._gauge("unfinished_batches", "Batches that have not ended.", batches)
         yield self._gauge("dead_letters", "Requests that killed workers.", snapshot.dead_letters)
         yield self._gauge("job_runners", "Live job runners.", len(snapshot.runners))
         hosts = len(snapshot.failing_hosts)

@@ -48,7 +48,7 @@ def _busy(
     snapshot: QueueSnapshot, stops: Sequence[str], drains: Sequence[float | None]
 ) -> tuple[str, float | None] | None:
     """A sentence and the seconds that are left, unless there is nothing to do."""
-    left, jobs = snapshot.total.now.backlog + snapshot.unsent.total(), snapshot.running_jobs
+    left, jobs = snapshot.total.now.backlog + snapshot.unsent.total(), len(snapshot.active_jobs)
     if not (left or jobs):
         return _work_outside_the_queue(snapshot)
     to_go = counted(left, "request") if left else counted(jobs, "job")

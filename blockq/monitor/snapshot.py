@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
-from blockq.monitor.jobs import Staff
+from blockq.monitor.jobs import Staff, job_store
 from blockq.monitor.samples import (
     Change,
     CounterSample,
@@ -20,11 +20,9 @@ from blockq.protocol.catalog import DEFAULT_PARTITION, ServedModel
 from blockq.protocol.errors import InvalidRequest
 from blockq.protocol.fields import PRIORITIES, Priority
 from blockq.store import leases
-from blockq.store.batch_api.batches import Batch, Batches
 from blockq.store.durability import server_info
 from blockq.store.gateways import TenantWork, gateway_work
 from blockq.store.jobs.record import JobRecord
-from blockq.store.jobs.records import Jobs
 from blockq.store.keys import entry_id
 from blockq.store.link import Link
 from blockq.store.queue import dead, roster, view
@@ -125,9 +123,7 @@ class QueueSnapshot:
     runners: list[str]
     gateway_work: list[TenantWork]
     jobs: list[JobRecord]  # the unfinished ones
-    batches: list[Batch]  # the same, as the Batch API has them
     jobs_are_held: bool  # whether a runner works on any of them
-    announced_rows: int  # that files and tables have yet to send
     waiting_webhooks: int
     failing_hosts: list[FailingHost]
 
@@ -142,21 +138,16 @@ class QueueSnapshot:
         for job in self.jobs:
             for partition, count in job.unsent.items():
                 unsent[partition if partition in served else DEFAULT_PARTITION] += count
-        listed = {job.id for job in self.jobs}
-        unsent[DEFAULT_PARTITION] += self.announced_rows + sum(
-            batch.unsent_rows for batch in self.batches if batch.id not in listed
-        )
         return unsent
 
     @property
-    def unsent_batch_rows(self) -> int:
-        return sum(batch.unsent_rows for batch in self.batches)
-
-    @property
-    def running_jobs(self) -> int:
-        states = {batch.id: "running" for batch in self.batches}
-        states |= {job.id: job.state for job in self.jobs}
-        return list(states.values()).count("running")
+    def active_jobs(self) -> list[JobRecord]:
+        """A batch that is cancelled has yet to write a line for each row."""
+        return [
+            job
+            for job in self.jobs
+            if job.state == "running" or (job.state, job.heading.kind) == ("cancelled", "batch")
+        ]
 
     @property
     def staff(self) -> Staff:
@@ -194,8 +185,8 @@ def take_snapshot(link: Link, seconds: float = 0, tenant: str | None = None) -> 
     shared = next(iter(views.values()))  # each view has what the partitions share
     aggregators = roster.live_aggregators(link)
     roles = [worker.name for worker in total.workers] + aggregators
-    jobs, batches = Jobs(link).unfinished(MOST_JOBS), Batches(link).unfinished(MOST_JOBS)
-    hosted = [job.id for job in jobs if job.heading.kind == "kept"] + [each.id for each in batches]
+    jobs = job_store(link).unfinished(MOST_JOBS)
+    hosted = [job.id for job in jobs if not job.is_attached]
     is_filtered = tenant is not None and shared.dead_letters
     return QueueSnapshot(
         queue=link.keys.queue,
@@ -209,11 +200,9 @@ def take_snapshot(link: Link, seconds: float = 0, tenant: str | None = None) -> 
         disk_has_failed=view.disk_has_failed(link),
         unattended=roster.unattended(link, roles, shared.now_ms),
         runners=roster.live_runners(link),
-        batches=batches,
         jobs=jobs,
         jobs_are_held=any(leases.holders(link, hosted)),
         gateway_work=gateway_work(link),
-        announced_rows=roster.announced(link),
         waiting_webhooks=view.waiting_webhooks(link),
         failing_hosts=failing_hosts(link),
     )

@@ -5,7 +5,7 @@ from typing import Literal
 
 import msgspec
 
-from blockq.monitor.batches import BatchProgress, ended_batches, longest_first
+from blockq.monitor.batches import BatchProgress, latest_batches
 from blockq.monitor.jobs import JobStatus, job_statuses, lately_ended
 from blockq.monitor.outlook import outlook
 from blockq.monitor.problems import find_problems
@@ -13,7 +13,7 @@ from blockq.monitor.samples import Change, since_work_began
 from blockq.monitor.snapshot import QueueSnapshot, Workload, take_snapshot
 from blockq.monitor.words import Problem
 from blockq.protocol.fields import PRIORITIES, Priority
-from blockq.store.batch_api.batches import Batch
+from blockq.store.batch_api.record import Batch
 from blockq.store.gateways import TenantWork
 from blockq.store.jobs.record import JobRecord
 from blockq.store.link import Link
@@ -24,7 +24,7 @@ WINDOW_SECONDS = 60
 MOST_TENANTS = 20
 STATUSES = ("done", "error", "cancelled", "expired")
 
-_SHOWN_JOBS, _SHOWN_BATCHES, _SHOWN_ENDED = 50, 20, 6
+_SHOWN_JOBS, _SHOWN_ENDED = 50, 6
 _TOTALS = (*STATUSES, "prompt_tokens", "cached_tokens", "completion_tokens")
 
 Health = Literal["ok", "warning", "critical"]
@@ -101,20 +101,20 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
 def read_status(link: Link, tenant: str | None = None) -> Status:
     """With a `tenant`, the figures are still the whole queue's, but no other tenant is named."""
     snapshot = take_snapshot(link, WINDOW_SECONDS, tenant)
-    return summarise(snapshot, ended_batches(link, tenant), tenant, lately_ended(link, tenant))
+    batches = latest_batches(link, _largest_first(snapshot, tenant), tenant)
+    return summarise(snapshot, batches, tenant, lately_ended(link, tenant))
 
 
 def summarise(
     snapshot: QueueSnapshot,
-    ended: Sequence[Batch] = (),
+    batches: Sequence[Batch] = (),
     tenant: str | None = None,
     ended_jobs: Sequence[JobRecord] = (),
 ) -> Status:
     total, problems = snapshot.total, find_problems(snapshot, tenant)
     window, ever, recent = total.change, Change(0, total.now.counters), _recent(total)
     summary, drain, drains = outlook(snapshot, problems, tenant)
-    jobs = sorted(snapshot.jobs_of(tenant), key=lambda job: (-job.progress.rows, job.id))
-    batches = longest_first(batch for batch in snapshot.batches if tenant in (None, batch.tenant))
+    jobs = _largest_first(snapshot, tenant)
     memory, memory_limit = snapshot.memory
     return Status(
         time=total.now.time,
@@ -141,13 +141,17 @@ def summarise(
         gateway_work=[each for each in snapshot.gateway_work if tenant in (None, each.tenant)],
         unfinished_jobs=len(jobs),
         jobs=job_statuses([*jobs[:_SHOWN_JOBS], *ended_jobs], snapshot.staff, tenant),
-        unfinished_batches=len(batches),
-        batches=[BatchProgress.of(batch) for batch in batches[:_SHOWN_BATCHES]],
-        ended_batches=[BatchProgress.of(batch) for batch in _worth_showing(ended)],
+        unfinished_batches=sum(job.heading.kind == "batch" for job in jobs),
+        batches=[BatchProgress.of(batch) for batch in batches if not batch.ended],
+        ended_batches=[BatchProgress.of(batch) for batch in _worth_showing(batches)],
         redis_memory_bytes=memory,
         redis_memory_limit_bytes=memory_limit,
         models=list(_models(snapshot, drains)),
     )
+
+
+def _largest_first(snapshot: QueueSnapshot, tenant: str | None) -> list[JobRecord]:
+    return sorted(snapshot.jobs_of(tenant), key=lambda job: (-job.progress.rows, job.id))
 
 
 def _models(snapshot: QueueSnapshot, drains: Sequence[float | None]) -> Iterator[ModelStatus]:
@@ -183,6 +187,7 @@ def _backlog(snapshot: QueueSnapshot, tenant: str | None) -> Backlog:
     total = snapshot.total
     largest = total.lanes_of(tenant).most_common(MOST_TENANTS)
     oldest = total.oldest_seconds
+    batches = (job for job in snapshot.jobs if job.heading.kind == "batch")
     return Backlog(
         total=total.now.backlog,
         by_priority=total.by_priority,
@@ -191,7 +196,7 @@ def _backlog(snapshot: QueueSnapshot, tenant: str | None) -> Backlog:
         waiting_blocks=total.waiting_blocks,
         held_blocks=total.held_blocks,
         unsent_rows=snapshot.unsent.total(),
-        unsent_batch_rows=snapshot.unsent_batch_rows,
+        unsent_batch_rows=sum(sum(job.unsent.values()) for job in batches),
         oldest_wait_seconds=max(oldest.values(), default=None),
         oldest_wait_by_priority={priority: oldest.get(priority) for priority in PRIORITIES},
     )
@@ -206,8 +211,9 @@ def _latency(window: Change, priorities: Sequence[Priority]) -> Latency:
     }
 
 
-def _worth_showing(ended: Sequence[Batch]) -> list[Batch]:
+def _worth_showing(batches: Sequence[Batch]) -> list[Batch]:
     """A batch that has failed is not pushed out by newer ones that went well."""
+    ended = (batch for batch in batches if batch.ended)
     return sorted(ended, key=lambda batch: batch.status != "failed")[:_SHOWN_ENDED]
 
 

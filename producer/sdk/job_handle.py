@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from blockq.monitor.jobs import JobStatus, NoSuchJob, find_job, show_job, sorted_jobs
+from blockq.monitor.jobs import JobStatus, NoSuchJob, find_job, job_store, show_job, sorted_jobs
 from blockq.protocol.errors import SetupError, Unavailable, shown
 from blockq.protocol.fields import Priority
 from blockq.settings.deadlines import Deadline, parse_deadline
@@ -180,5 +180,5 @@ def job_handle(link: Link, name: str, tenant: str | None) -> JobHandle:
 
 
 def job_handles(link: Link, tenant: str | None) -> list[JobHandle]:
-    records = link.retry(lambda: Jobs(link).newest(tenant))
+    records = link.retry(lambda: job_store(link).newest(tenant))
     return [JobHandle(link, record) for record in sorted_jobs(records)]

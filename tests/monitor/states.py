@@ -8,6 +8,7 @@ from blockq.protocol import codec
 from blockq.protocol.request import Request
 from blockq.store.batch_api.files import File
 from blockq.store.batch_api.record import Batch
+from blockq.store.jobs.record import Controls, Heading, JobRecord, Progress
 from tests.support.servers import eventually
 
 
@@ -34,7 +35,19 @@ def send_many(link, count, tenants=1):
     )
 
 
-def batch_record(name, total, sent=0, **fields):
+def job_record(name, rows, sent=0, kind="batch", seen_at=0):
+    return JobRecord(
+        heading=Heading(id=name, kind=kind, tenant="t", name=name),
+        controls=Controls(),
+        progress=Progress(rows=rows, unsent={"": rows - sent}),
+        outcome=None,
+        created_at=0,
+        seen_at=seen_at,
+        read_at=seen_at,
+    )
+
+
+def batch_record(name, total, **fields):
     file = File(
         id="f",
         tenant="t",
@@ -47,8 +60,7 @@ def batch_record(name, total, sent=0, **fields):
     )
     fixed = {"endpoint": "", "input": file, "completion_window": "24h", "expires_at": 0}
     usual = {"tenant": "t", "status": "in_progress", "created_at": 0}
-    in_flight = sent - fields.get("completed", 0) - fields.get("failed", 0)
-    return Batch(id=name, total=total, in_flight=in_flight, **fixed, **usual | fields)
+    return Batch(id=name, total=total, **fixed, **usual | fields)
 
 
 @contextmanager

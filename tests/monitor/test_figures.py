@@ -20,13 +20,13 @@ from blockq.store.jobs.record import RowFailure
 from blockq.store.queue.roster import WorkerReport
 from blockq.store.queue.usage import TIMINGS, count_result
 from blockq.store.webhook_hosts import FailingHost
-from tests.monitor.states import batch_record
+from tests.monitor.states import batch_record, job_record
 
 WORKER = WorkerReport(
     name="w", host="h", pid=1, model="m", device="cpu", dtype="float32", batching="", path=""
 )
 PAUSED = msgspec.structs.replace(WORKER, paused="the upstream server fails (HTTP 402)")
-BATCH = batch_record("large", 3000, sent=256)
+BATCH, RUN = job_record("large", 3000, sent=256), job_record("run", 5, kind="run")
 HOST = FailingHost("hooks.example:443", 3, 30_000, "it answered 500")
 
 
@@ -55,7 +55,7 @@ def workload_of(samples, workers=(WORKER,), oldest_seconds=None):
     )
 
 
-def status_of(samples, ended=(), tenant=None, extra=None, **facts):
+def status_of(samples, batches=(), tenant=None, extra=None, **facts):
     """`extra` is the workload of a second model."""
     own = {name: facts.pop(name) for name in ("workers", "oldest_seconds") if name in facts}
     partitions = [Partition("", "q", ServedModel("m"), workload_of(samples, **own))]
@@ -74,13 +74,11 @@ def status_of(samples, ended=(), tenant=None, extra=None, **facts):
         runners=["r"],
         gateway_work=[],
         jobs=[],
-        batches=[],
         jobs_are_held=False,
-        announced_rows=0,
         waiting_webhooks=0,
         failing_hosts=[],
     )
-    return summarise(replace(snapshot, **facts), ended, tenant)
+    return summarise(replace(snapshot, **facts), batches, tenant)
 
 
 def test_time_to_drain_is_the_backlog_at_the_recent_rate():
@@ -147,28 +145,29 @@ def test_fast_queue_that_is_often_empty_is_measured_over_the_whole_minute():
 
 
 def test_time_left_counts_the_unsent_rows_of_files_and_of_every_batch():
-    batches = [*(batch_record(f"small-{n}", 10, sent=4) for n in range(30)), BATCH]
-    status = status_of(minute(done=10), batches=batches, jobs_are_held=True, announced_rows=976)
+    batches = [*(job_record(f"small-{n}", 10, sent=4) for n in range(30)), BATCH]
+    jobs = [*batches, job_record("a file", 976, kind="run")]
+    status = status_of(minute(done=10), jobs=jobs, jobs_are_held=True)
     assert (status.backlog.unsent_batch_rows, status.backlog.unsent_rows) == (2924, 3900)
     assert (status.drain_seconds, status.unfinished_batches) == (400, 31)
-    assert status.batches[0].id == "large"
+    assert status.unfinished_jobs == len(status.jobs) == 32
 
 
 @pytest.mark.parametrize(
     ("facts", "summary"),
     [
         (
-            {"batches": [BATCH], "runners": []},
+            {"jobs": [BATCH], "runners": []},
             "2,744 requests to go, and no job runner is at work.",
         ),
-        ({"announced_rows": 5, "aggregators": []}, "5 requests to go, and there is no aggregator."),
-        ({"announced_rows": 5, "workers": []}, "5 requests to go, and there is no worker."),
+        ({"jobs": [RUN], "aggregators": []}, "5 requests to go, and there is no aggregator."),
+        ({"jobs": [RUN], "workers": []}, "5 requests to go, and there is no worker."),
         (
-            {"announced_rows": 5, "disk_has_failed": True},
+            {"jobs": [RUN], "disk_has_failed": True},
             "5 requests to go, and Redis takes no writes.",
         ),
         (
-            {"batches": [batch_record("new", 0, status="validating", created_at=59)]},
+            {"jobs": [job_record("new", 0, seen_at=59)]},
             "1 job to go; the time left is not known yet.",
         ),
     ],
@@ -183,7 +182,7 @@ def test_batch_says_why_it_or_its_rows_failed():
     ended = [batch_record(f"fine-{n}", 1, status="completed") for n in range(10)]
     ended.append(batch_record("bad", 0, status="failed", errors=errors))
     partly = batch_record("partly", 9, failures=[RowFailure("line 2", "too_large", "too long")])
-    status = status_of(minute(done=1), ended, batches=[partly])
+    status = status_of(minute(done=1), [*ended, partly])
     assert status.ended_batches[0].reason == "line 7: no custom_id (and 2 more errors)"
     assert status.batches[0].reason == "line 2: too long"
 
@@ -294,14 +293,14 @@ def test_latency_forgets_what_came_before_the_window():
         (minute(done=10), {"server": {"role": "slave"}}, None),
         (minute(done=10), {"unattended": ["h:1:a", "h:2:b"]}, "warning up_frozen"),
         (minute(done=10), {"runners": []}, None),
-        (minute(done=10), {"runners": [], "batches": [BATCH]}, "critical no_job_runner"),
-        (minute(done=10), {"batches": [BATCH], "jobs_are_held": True}, None),
+        (minute(done=10), {"runners": [], "jobs": [BATCH]}, "critical no_job_runner"),
+        (minute(done=10), {"jobs": [BATCH], "jobs_are_held": True}, None),
         (
             minute(done=10),
-            {"runners": [], "batches": [BATCH], "jobs_are_held": True},
+            {"runners": [], "jobs": [BATCH], "jobs_are_held": True},
             "critical no_job_runner",
         ),
-        (minute(done=10), {"batches": [BATCH]}, "critical no_job_runner"),
+        (minute(done=10), {"jobs": [BATCH]}, "critical no_job_runner"),
         (minute(done=10), {"runners": [], "waiting_webhooks": 2}, "warning no_job_runner"),
         (minute(done=10, webhooks_dropped=0.1), {}, "warning webhook_dropped"),
     ],

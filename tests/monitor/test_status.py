@@ -15,6 +15,7 @@ from blockq.monitor.status import MOST_TENANTS, read_status
 from blockq.store.link import Link
 from blockq.store.queue import roster
 from tests.http.services import GatedEngine, row, start_batch
+from tests.job_list.made_up import added
 from tests.monitor.states import await_sealed, bury, frozen, send_in_the_past, send_many
 from tests.support.roles import Roles
 from tests.support.servers import RedisServer, eventually
@@ -153,8 +154,9 @@ def test_unsent_rows_of_a_batch_and_of_a_file_count_once(services, link):
     eventually(lambda: read_status(link).backlog.total)
     eventually(lambda: read_status(link).summary.startswith("1,000 requests to go"))
     assert read_status(link).backlog.unsent_batch_rows > 0
+    assert [batch.total for batch in read_status(link).batches] == [1000]
     assert "no_job_runner" not in codes(link)
-    roster.announce(link, "a file", 500)
+    added(link, "a file", "run", rows=500)
     eventually(lambda: read_status(link).summary.startswith("1,500 requests to go"))
 
 
