@@ -64,7 +64,7 @@ class Sender:
 
     def __init__(self, link: Link, replicas: int = 0) -> None:
         self.link = link
-        self._replicas = replicas
+        self.replicas = replicas
         self._warn_at = 0.0
 
     def send(self, requests: Sequence[Outgoing]) -> list[BlockqError | None]:
@@ -132,7 +132,7 @@ class Sender:
         refused = webhook_hosts.refusals(self.link, [one.request for one in batch])
         sent = [one for at, one in enumerate(batch) if at not in refused]
         submissions = [inbox.Submission.of(one.request, one.packed, one.caller) for one in sent]
-        with self.link.replicated(self._replicas):
+        with self.link.replicated(self.replicas):
             verdicts = map(_refusal, sent, inbox.submit(self.link, submissions))
         return [refused.get(at) or next(verdicts) for at in range(len(batch))]
 

@@ -345,10 +345,19 @@ def test_stored_fingerprint_with_no_order_matches_any_order_of_its_schema(q):
     assert q.submit("old", "new", json_schema={"b": 2, "a": 1}) == ["ok", "id_conflict"]
 
 
-def test_unsent_rows_are_summed_over_producers(q):
-    for producer, rows in (("a", 9), ("b", 5), ("a", 7), ("c", 1), ("c", 0)):
-        q.do(roster.announce, producer, rows)
-    assert q.do(roster.announced) == 12
+def test_recall_takes_back_what_waits_and_leaves_no_result(q):
+    q.held("running", "done")
+    q.commit(done=["done"])
+    q.waiting("sealed")
+    q.submit("arrived")
+    q.submit("slow", priority="bulk")
+    ids = ["running", "done", "sealed", "arrived", "slow"]
+    assert q.do(results.recall, ids, ["normal"], False) == {"sealed", "arrived"}
+    assert list(map(q.stage, ids)) == ["sealed", "finished", "unknown", "unknown", "arrived"]
+    assert q.do(results.recall, ids, PRIORITIES, True) == set(ids) - {"done"}
+    q.commit(done=["running"])
+    assert (q.stage("running"), q.snapshot().lanes, q.count("cancelled")) == ("unknown", [], 0)
+    assert q.submit("sealed", priority="bulk") == ["ok"]
 
 
 def test_progress_follows_a_request(q):

@@ -1,7 +1,6 @@
 """Who is working on a queue now.
 
 Workers and aggregators hold leases. Job runners and `blockq up` itself only give signs of life.
-Producers announce the rows that they have yet to send, so that the time left can count them.
 """
 
 import os
@@ -102,13 +101,3 @@ def unattended(link: Link, live_roles: list[str], now_ms: int) -> list[str]:
     times = link.call("ZMSCORE", link.keys["supervised"], *live_roles) if live_roles else []
     seen = zip(live_roles, times, strict=True)
     return [role for role, at_ms in seen if at_ms and float(at_ms) < now_ms - _SILENT_MS]
-
-
-@script
-def announce(link: Link, producer: str, rows: int) -> None:
-    """It counts for 15 seconds, so a producer repeats it, and one that dies is forgotten."""
-
-
-@script
-def announced(link: Link) -> int:
-    """The rows of all producers."""

@@ -119,17 +119,6 @@ local function tokens_of(start) return tonumber(string.match(start, '^%d+')) end
 -- `warm`: a member for each start that a worker has been given, scored by when.
 local function warm_member(worker, start) return start .. ' ' .. worker end
 
--- `unsent`: the rows that a producer has yet to send, and until when that holds.
-local function save_unsent(producer, rows, until_ms) call('HSET', K.unsent, producer, whole(rows) .. ' ' .. whole(until_ms)) end
-local function load_unsent()
-  local flat, entries = call('HGETALL', K.unsent), {}
-  for index = 1, #flat, 2 do
-    local rows, until_ms = string.match(flat[index + 1], '^(%d+) (%d+)$')
-    entries[flat[index]] = {rows = tonumber(rows), until_ms = tonumber(until_ms)}
-  end
-  return entries
-end
-
 -- `counted`: a worker's totals, as of its last heartbeat.
 local function save_counted(worker, totals)
   call('HSET', K.counted, worker, table.concat(write_list(totals, function(total) return total.name .. '=' .. whole(total.amount) end), ' '))
