@@ -9,10 +9,8 @@ from blockq.store import leases
 from blockq.store.batch_api import catalog
 from blockq.store.batch_api.files import CHUNK_BYTES, ContentLost, File, Files
 from blockq.store.batch_api.migrations import BATCH_FORMAT, migrated_batch
-from blockq.store.batch_api.record import BATCH_PREFIX, Output
-from blockq.store.batch_api.record import Batch as Batch
+from blockq.store.batch_api.record import BATCH_PREFIX, Batch, Output
 from blockq.store.batch_api.transaction import transact
-from blockq.store.jobs.records import Jobs
 from blockq.store.link import Command, Link
 from blockq.store.queue.script import Key, script
 
@@ -80,16 +78,6 @@ class Batches:
 
     def of(self, tenant: str, after: str | None) -> Iterator[Batch]:
         return catalog.walk(self._link, self._index(tenant), self._load, after)
-
-    def recent(self, limit: int = 20) -> list[Batch]:
-        """The newest batches of all tenants."""
-        return self.load([job.id for job in Jobs(self._link).newest(None, limit, ["batch"])])
-
-    def unfinished(self, limit: int = -1) -> list[Batch]:
-        """Of all tenants."""
-        jobs = Jobs(self._link).unfinished(limit)
-        batches = self.load([job.id for job in jobs if job.heading.kind == "batch"])
-        return [batch for batch in batches if not batch.ended]
 
     def load(self, ids: list[str]) -> list[Batch]:
         """Those that exist."""

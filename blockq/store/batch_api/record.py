@@ -103,15 +103,6 @@ class Batch(msgspec.Struct, kw_only=True):
     def rows_in_files(self) -> int:
         return self.output.rows + self.error_output.rows
 
-    @property
-    def unsent_rows(self) -> int:
-        unsent = self.total - self.finished - self.in_flight
-        return max(unsent, 0) if self.status == "in_progress" else 0
-
-    @property
-    def first_failure(self) -> str | None:
-        return next((f"{each.row}: {each.error}" for each in self.failures), None)
-
     def needed_bytes(self, next_line: int | None = None) -> int:
         """What its files will take at the least. A line to come counts as no less than its row."""
         each = max(_LINE_BYTES, self.input.size // max(self.total, 1))
