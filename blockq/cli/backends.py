@@ -7,7 +7,7 @@ from functools import cached_property
 from blockq.producer.job.table.backend import QueueBackend
 from blockq.producer.sdk.client import Client
 from blockq.producer.sdk.core import Core
-from blockq.protocol.catalog import DEFAULT_PARTITION, Catalog
+from blockq.protocol.catalog import Catalog
 from blockq.supervisor.local import PipelineClient
 from blockq.supervisor.pipeline import Pipeline
 from blockq.supervisor.plan import Plan
@@ -31,8 +31,9 @@ class Private:
     @cached_property
     def _catalog(self) -> Catalog:
         """As the model's files have it, until its worker has said."""
-        model = expected_model(self._plan.engine)
-        return Catalog({DEFAULT_PARTITION: model} if model else {})
+        found = {name: expected_model(each) for name, each in self._plan.engines.items()}
+        known = {partition: model for partition, model in found.items() if model}
+        return Catalog(known if len(known) == len(found) else {})
 
     @cached_property
     def _pipeline(self) -> Pipeline:
@@ -62,7 +63,7 @@ class Private:
         return f"{engine.model} ({', '.join(words)})" if words else engine.model
 
     def names(self) -> list[str]:
-        return [self._plan.engine.model, *self._plan.engine.adapters]
+        return [self._plan.engine.model, *self._plan.engine.adapters, *self._plan.extra_models]
 
     def catalog(self, fresh: bool = False) -> Catalog:
         if fresh and self._queue:

@@ -7,7 +7,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 
-from blockq.producer.job.table.tally import Tally
+from blockq.cli.logs import escaped
+from blockq.producer.job.table.answers import describe
+from blockq.producer.job.table.tally import StepTally, Tally
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +25,7 @@ def progress(total: int, bar: bool) -> Iterator[Callable[[Tally], None]]:
 
         def report(tally: Tally) -> None:
             nonlocal show_at
-            if time.monotonic() >= show_at and tally.finished:
+            if time.monotonic() >= show_at and any(s.done or s.failed for s in tally.steps):
                 show_at = time.monotonic() + interval
                 show(tally)
 
@@ -33,7 +35,18 @@ def progress(total: int, bar: bool) -> Iterator[Callable[[Tally], None]]:
 def summarise(tally: Tally) -> None:
     if tally.failed:
         log.warning("the first failure: %s", tally.first_failure)
-    text = f"{tally.finished:,} request{'s' * (tally.finished != 1)}, {tally.failed:,} failed"
+    several = len(tally.steps) > 1
+    for step in tally.steps:
+        if several:
+            log.info("%s", _of_step(step))
+        for line in describe(step.answers.report()):
+            log.info("%s", f"{step.column}: " * several + line)
+    unit = ("row" if several else "request") + "s" * (tally.finished != 1)
+    text = f"{tally.finished:,} {unit}, {tally.failed:,} failed"
+    if tally.lines != tally.finished:
+        text += f", exploded into {tally.lines:,} rows"
+    if not several and tally.steps[0].retried:
+        text += f", {tally.steps[0].retried:,} asked again"
     if tally.cut_off:
         text += f", {tally.cut_off:,} cut off by max_tokens"
     if tally.truncated:
@@ -49,6 +62,16 @@ def summarise(tally: Tally) -> None:
     log.info("%s", text)
 
 
+def _of_step(step: StepTally) -> str:
+    others = {"failed": step.failed, "skipped": step.skipped, "asked again": step.retried}
+    counts = "".join(f", {count:,} {word}" for word, count in others.items() if count)
+    return f"{step.column}: {step.done:,} done{counts}"
+
+
+def _each_step(tally: Tally) -> list[str]:
+    return [_of_step(step) for step in tally.steps] if len(tally.steps) > 1 else []
+
+
 def _rate(tally: Tally) -> str:
     seconds = time.monotonic() - (tally.started_at or 0.0)
     if tally.prompt_tokens and not tally.completion_tokens:
@@ -57,15 +80,23 @@ def _rate(tally: Tally) -> str:
 
 
 def _log_line(total: int, tally: Tally) -> None:
-    log.info("%d of %d finished, %d failed, %s", tally.finished, total, tally.failed, _rate(tally))
+    text = "; ".join([_rate(tally), *_each_step(tally)])
+    log.info("%d of %d finished, %d failed, %s", tally.finished, total, tally.failed, text)
 
 
 @contextmanager
 def _bar(total: int) -> Iterator[Callable[[Tally], None]]:
     from rich.console import Console
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+    from rich.progress import (
+        BarColumn,
+        MofNCompleteColumn,
+        Progress,
+        TextColumn,
+        TimeRemainingColumn,
+    )
 
-    columns = (BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), "{task.description}")
+    words = TextColumn("{task.description}", markup=False)
+    columns = (BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), words)
     console = Console(file=sys.stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
     bar = Progress(
         *columns,
@@ -80,6 +111,7 @@ def _bar(total: int) -> Iterator[Callable[[Tally], None]]:
 
         def show(tally: Tally) -> None:
             text = _rate(tally) + (f", {tally.failed:,} failed" if tally.failed else "")
+            text = "\n".join(map(escaped, [text, *_each_step(tally)]))
             bar.update(task, completed=tally.finished, description=text, refresh=True)
 
         yield show

@@ -58,16 +58,26 @@ class InputSettings(EncodingSettings):
 
 
 class OutputSettings(Settings):
-    output: str | None = setting(None, "file to write; by default standard output")
+    output: str | None = setting(
+        None, "file, URL, or `FOLDER/` of shards to write; by default standard output"
+    )
+    shard_rows: int = setting(100_000, "rows in each file, where `-o` is a folder", minimum=1)
     output_format: str = setting(
         "auto",
         "`auto` goes by the name of the output, and is `jsonl` otherwise",
         choices=("auto", *OUTPUT_FORMATS),
     )
-    overwrite: bool = setting(False, "replace an output that is finished, or is another's")
+    overwrite: bool = setting(
+        False, "replace an output that is finished or another's, with fresh answers"
+    )
     column: str | None = setting(None, "name of the answer's column; by default `text`")
     spread: bool = setting(False, "give each field of `--json-schema` a column of its own")
     dry_run: bool = setting(False, "write no output: check the rows, count tokens, time a sample")
+
+
+class JobSettings(Settings):
+    name: str | None = setting(None, "of the job, for `blockq job`; by default after its file")
+    deadline: str | None = setting(None, "when the job should be done, as in `07:00` or `90m`")
 
 
 class ChatSettings(Settings):

@@ -2,14 +2,14 @@
 
 import asyncio
 import logging
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import aclosing, closing
 from copy import copy
 from typing import Any
 
 import msgspec
 
-from blockq.producer.job.map import map_rows, map_rows_async
+from blockq.producer.job.map import MapOptions, map_rows, map_rows_async
 from blockq.producer.sdk.core import Core
 from blockq.producer.sdk.sender import BATCH_REQUESTS
 from blockq.protocol.errors import Code, InvalidRequest, bad_field, shown
@@ -24,7 +24,7 @@ def pooled_values(
 ) -> list[Any]:
     """`field` is `embed`, for a list of vectors, or `document`, for a list of scores."""
     values = _Values(core, field, texts, fields)
-    with closing(map_rows(core, values.rows(), fields)) as results:
+    with closing(map_rows(core, values.options())) as results:
         for result in results:
             if values.take(result):
                 values.forget()
@@ -35,7 +35,7 @@ async def pooled_values_async(
     core: Core, field: str, texts: Iterable[str], fields: Mapping[str, Any]
 ) -> list[Any]:
     values = _Values(core, field, texts, fields)
-    async with aclosing(map_rows_async(core, values.rows(), fields)) as results:
+    async with aclosing(map_rows_async(core, values.options())) as results:
         async for result in results:
             if values.take(result):
                 await asyncio.to_thread(values.forget)
@@ -59,15 +59,15 @@ class _Values:
                 raise bad_field(field, f"must be text, and text {index} is {shown(text)}")
             if not text and field != "document":
                 raise bad_field(field, f"is empty in text {index}", Code.EMPTY_PROMPT)
-        self._core, self._field = core, field
+        self._core, self._field, self._fields = core, field, fields
         self._distinct = list(dict.fromkeys(self._texts))
         self._values: list[Any] = []  # of the distinct texts
         self._spent: list[str] = []
         self._cut = 0
 
-    def rows(self) -> Iterator[dict[str, str]]:
+    def options(self) -> MapOptions:
         """A stream: these texts share no KV, so a plan would only delay them."""
-        return ({self._field: text} for text in self._distinct)
+        return MapOptions(({self._field: text} for text in self._distinct), **self._fields)
 
     def take(self, result: Result) -> bool:
         """Returns whether it is time to `forget`."""

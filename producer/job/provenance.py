@@ -3,11 +3,15 @@
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime
+from functools import cache
+from importlib.metadata import version
 from typing import Any, Self
 
 import msgspec
 
 from blockq.producer.tables.cells import json_value, to_json
+from blockq.producer.tables.prompts.rows import Rows
+from blockq.producer.tables.read.inputs import Input
 from blockq.producer.tables.read.records import Record
 from blockq.producer.tables.read.source import Source
 from blockq.protocol.catalog import Catalog
@@ -18,8 +22,10 @@ from blockq.protocol.result import Result
 FORMAT = 1
 PARQUET_KEY = b"blockq"
 
+_TRIAL_BYTES = 256 << 20
 # They change no answer, and a webhook's URL or a salt may be a secret.
 _LEFT_OUT = frozenset({*with_role("delivery"), *with_role("address"), *with_role("storage")})
+_OF_THE_COLUMNS = ("column", "spread", "details", "gold")
 
 
 class InputUsed(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -29,6 +35,15 @@ class InputUsed(msgspec.Struct, frozen=True, omit_defaults=True):
     rows: int
     sha256: str = ""
     rows_sha256: str = ""
+
+    @classmethod
+    def of(cls, source: Input, rows: Rows) -> Self:
+        """A trial of a few rows does not wait for the hash of a huge input."""
+        if rows.recipe.limit and rows.count >= rows.recipe.limit:
+            size = sum(file.path.stat().st_size for file in source.files if file.path)
+            if size > _TRIAL_BYTES:
+                return cls.of_records(source.name, rows.count, rows.records())
+        return cls.of_files(source.name, rows.count, source.files)
 
     @classmethod
     def of_files(cls, name: str, rows: int, files: Sequence[Source]) -> Self:
@@ -55,6 +70,15 @@ class ModelUsed(msgspec.Struct, frozen=True, omit_defaults=True):
     adapter: str = ""
     precision: str = ""
 
+    @classmethod
+    def served(cls, catalog: Catalog, identity: str) -> Self | None:
+        for model in catalog.models.values():
+            for name in model.names:
+                if model.identities.get(name) == identity:
+                    adapter = "" if name == model.name else name
+                    return cls(model.name, identity, model.revision, adapter, model.precision)
+        return None
+
 
 class Provenance(msgspec.Struct, kw_only=True):
     """Tokens are those of all answers, also of the ones that an earlier run has made."""
@@ -73,10 +97,8 @@ class Provenance(msgspec.Struct, kw_only=True):
     @classmethod
     def of(cls, source: InputUsed, steps: Iterable[Mapping[str, Any]]) -> Self:
         """Each step is its options and its request fields, by name."""
-        from importlib.metadata import version  # which is slow to import
-
         described = [_described(step) for step in steps]
-        return cls(blockq=version("blockq"), input=source, steps=described, started_at=_now())
+        return cls(blockq=_version(), input=source, steps=described, started_at=_now())
 
     @classmethod
     def read(cls, stored: bytes | Mapping[str, Any]) -> Self:
@@ -106,23 +128,21 @@ class Provenance(msgspec.Struct, kw_only=True):
             self.cached_tokens += result.cached_tokens
             self.completion_tokens += result.completion_tokens
             identities.add(result.identity)
-        for identity in sorted(filter(None, identities - {m.identity for m in self.models})):
-            self.models += _served(catalog, identity)[:1]
+        for identity in filter(None, identities - {model.identity for model in self.models}):
+            self.models += filter(None, [ModelUsed.served(catalog, identity)])
+        self.models.sort(key=lambda model: (model.name, model.adapter))
 
     def finish(self) -> None:
         self.finished_at = _now()
 
     def asks_the_same(self, other: Self) -> bool:
-        return self.steps == other.steps
+        """Whatever the columns are called, or compared with."""
+        one, another = ([_asked(step) for step in each.steps] for each in (self, other))
+        return one == another
 
 
-def _served(catalog: Catalog, identity: str) -> list[ModelUsed]:
-    return [
-        ModelUsed(model.name, identity, "", "" if name == model.name else name, "")
-        for model in catalog.models.values()
-        for name in model.names
-        if model.identities.get(name) == identity
-    ]
+def _asked(step: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in step.items() if name not in _OF_THE_COLUMNS}
 
 
 def _described(step: Mapping[str, Any]) -> dict[str, Any]:
@@ -149,6 +169,11 @@ def _cell(value: Any) -> Any:
 
 
 _encode_cells = msgspec.json.Encoder(enc_hook=_cell).encode
+
+
+@cache
+def _version() -> str:
+    return version("blockq")
 
 
 def _now() -> str:

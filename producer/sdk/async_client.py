@@ -1,16 +1,18 @@
 """The SDK for asyncio. It mirrors client.py, where each method is described."""
 
 import asyncio
-import os
 import threading
-from collections.abc import AsyncIterable, AsyncIterator, Collection, Iterable
+from collections.abc import AsyncIterator, Iterable
 from typing import Any, Self
 
-from blockq.producer.job.map import TextOrFields, map_rows_async
+from blockq.producer.job.map import MapOptions, chat_settings, map_rows_async
 from blockq.producer.job.pooled import pooled_values_async
+from blockq.producer.job.table.options import TableOptions
 from blockq.producer.sdk.core import Core, succeeded
+from blockq.producer.sdk.job_handle import AsyncJobHandle, job_handle, job_handles
+from blockq.producer.sdk.signatures import taking
 from blockq.producer.sdk.ticket import Ticket
-from blockq.producer.tables.frames import refuse_unless_rows
+from blockq.producer.tables.prompts.chats import with_chat
 from blockq.protocol.result import Result
 from blockq.protocol.vectors import Vector
 
@@ -60,15 +62,21 @@ class AsyncClient:
         ticket = await asyncio.to_thread(self._core.submit, {"prompt": prompt, **fields})
         return AsyncHandle(ticket)
 
-    async def generate(self, prompt: str | None = None, **fields: Any) -> Result:
-        handle = await self.submit(prompt, **fields)
+    async def generate(
+        self,
+        prompt: str | None = None,
+        *,
+        chat: bool | None = None,
+        system: str | None = None,
+        **fields: Any,
+    ) -> Result:
+        fields = with_chat({"prompt": prompt, **fields}, chat_settings(chat, system))
+        handle = await self.submit(**fields)
         return succeeded(await handle.result())
 
-    def map(
-        self, rows: Iterable[TextOrFields] | AsyncIterable[TextOrFields], **defaults: Any
-    ) -> AsyncIterator[Result]:
-        refuse_unless_rows(rows)
-        return map_rows_async(self._core, rows, defaults)
+    @taking(MapOptions)
+    def map(self, options: MapOptions) -> AsyncIterator[Result]:
+        return map_rows_async(self._core, options)
 
     async def embed(self, texts: Iterable[str], **fields: Any) -> list[Vector]:
         return await pooled_values_async(self._core, "embed", texts, fields)
@@ -78,46 +86,22 @@ class AsyncClient:
             self._core, "document", documents, fields | {"query": query}
         )
 
-    async def table(
-        self,
-        rows: Any,
-        template: str | None = None,
-        *,
-        image: str | None = None,
-        column: str = "answer",
-        chat: bool | None = None,
-        system: str | None = None,
-        spread: bool = False,
-        details: bool = False,
-        data: Collection[str] = (),
-        fields: Collection[str] = (),
-        limit: int | None = None,
-        resume: str | os.PathLike[str] | None = None,
-        **defaults: Any,
-    ) -> Any:
+    @taking(TableOptions)
+    async def table(self, options: TableOptions) -> Any:
         from blockq.producer.job.table.in_memory import run_table
-        from blockq.producer.job.table.options import TableOptions
 
-        options = TableOptions(
-            rows,
-            template,
-            image=image,
-            column=column,
-            chat=chat,
-            system=system,
-            spread=spread,
-            details=details,
-            data=data,
-            fields=fields,
-            limit=limit,
-            resume=resume,
-            **defaults,
-        )
         stop = threading.Event()
         try:
             return await asyncio.to_thread(run_table, self._core, options, stop)
         finally:
             stop.set()  # if this task was cancelled, the thread is still running
+
+    async def job(self, name: str, *, tenant: str | None = None) -> AsyncJobHandle:
+        return AsyncJobHandle(await asyncio.to_thread(job_handle, self._core.link, name, tenant))
+
+    async def jobs(self, *, tenant: str | None = None) -> list[AsyncJobHandle]:
+        handles = await asyncio.to_thread(job_handles, self._core.link, tenant)
+        return [AsyncJobHandle(handle) for handle in handles]
 
     def handle(self, id: str) -> AsyncHandle:
         return AsyncHandle(self._core.ticket(id))

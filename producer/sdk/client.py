@@ -1,14 +1,16 @@
 """The SDK for code that blocks."""
 
-import os
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
-from blockq.producer.job.map import TextOrFields, map_rows
+from blockq.producer.job.map import MapOptions, chat_settings, map_rows
 from blockq.producer.job.pooled import pooled_values
+from blockq.producer.job.table.options import TableOptions
 from blockq.producer.sdk.core import Core, succeeded
+from blockq.producer.sdk.job_handle import JobHandle, job_handle, job_handles
+from blockq.producer.sdk.signatures import taking
 from blockq.producer.sdk.ticket import Ticket
-from blockq.producer.tables.frames import refuse_unless_rows
+from blockq.producer.tables.prompts.chats import with_chat
 from blockq.protocol.result import Result
 from blockq.protocol.vectors import Vector
 
@@ -65,14 +67,28 @@ class Client:
         """Return once Redis has the request. Raises InvalidRequest, QueueFull or Unavailable."""
         return Handle(self._core.submit({"prompt": prompt, **fields}))
 
-    def generate(self, prompt: str | None = None, **fields: Any) -> Result:
-        """Submit and wait. Raises RequestFailed unless the status is `done`."""
-        return succeeded(self.submit(prompt, **fields).result())
+    def generate(
+        self,
+        prompt: str | None = None,
+        *,
+        chat: bool | None = None,
+        system: str | None = None,
+        **fields: Any,
+    ) -> Result:
+        """Submit and wait. Raises RequestFailed unless the status is `done`.
 
-    def map(self, rows: Iterable[TextOrFields], **defaults: Any) -> Iterator[Result]:
-        """A result of any status for each row, in order, with a bounded number in flight."""
-        refuse_unless_rows(rows)
-        return map_rows(self._core, rows, defaults)
+        With `chat` the prompt is a user's message, and `system` puts a system message before it.
+        """
+        fields = with_chat({"prompt": prompt, **fields}, chat_settings(chat, system))
+        return succeeded(self.submit(**fields).result())
+
+    @taking(MapOptions)
+    def map(self, options: MapOptions) -> Iterator[Result]:
+        """A result of any status for each row, in order, with a bounded number in flight.
+
+        `resume` names a file that keeps the results for the next call.
+        """
+        return map_rows(self._core, options)
 
     def embed(self, texts: Iterable[str], **fields: Any) -> list[Vector]:
         """An `array` of 32-bit floats for each text. Raises InvalidRequest or RequestFailed."""
@@ -82,23 +98,8 @@ class Client:
         """How well each document answers the query, in their order. It raises as `embed` does."""
         return pooled_values(self._core, "document", documents, fields | {"query": query})
 
-    def table(
-        self,
-        rows: Any,
-        template: str | None = None,
-        *,
-        image: str | None = None,
-        column: str = "answer",
-        chat: bool | None = None,
-        system: str | None = None,
-        spread: bool = False,
-        details: bool = False,
-        data: Collection[str] = (),
-        fields: Collection[str] = (),
-        limit: int | None = None,
-        resume: str | os.PathLike[str] | None = None,
-        **defaults: Any,
-    ) -> Any:
+    @taking(TableOptions)
+    def table(self, options: TableOptions) -> Any:
         """A copy of a table, of the same kind, with each row's answer in a new `column`.
 
         `rows` is a table of pandas, Polars, Arrow or datasets, or a list of dicts. The options are
@@ -106,24 +107,16 @@ class Client:
         that keeps the results for the next call. A row that fails has None for its answer.
         """
         from blockq.producer.job.table.in_memory import run_table
-        from blockq.producer.job.table.options import TableOptions
 
-        options = TableOptions(
-            rows,
-            template,
-            image=image,
-            column=column,
-            chat=chat,
-            system=system,
-            spread=spread,
-            details=details,
-            data=data,
-            fields=fields,
-            limit=limit,
-            resume=resume,
-            **defaults,
-        )
         return run_table(self._core, options)
+
+    def job(self, name: str, *, tenant: str | None = None) -> JobHandle:
+        """Any job of the list, by its name. `tenant` chooses among tenants that use that name."""
+        return job_handle(self._core.link, name, tenant)
+
+    def jobs(self, *, tenant: str | None = None) -> list[JobHandle]:
+        """The unfinished first, and then those that ended last."""
+        return job_handles(self._core.link, tenant)
 
     def handle(self, id: str) -> Handle:
         return Handle(self._core.ticket(id))

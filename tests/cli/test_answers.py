@@ -188,7 +188,7 @@ def test_flag_that_the_running_workers_would_ignore_is_refused(blockq):
 
 def test_output_that_is_named_like_a_folder_is_refused(blockq):
     write({"q": "a"})
-    assert "is a folder" in blockq(*ASKED, "-o", "parts/").err and not Path("parts").exists()
+    assert "no folder" in blockq(*ASKED, "-o", "a/parts/").err and not Path("a").exists()
 
 
 def test_image_column_may_hold_paths_bytes_images_or_what_datasets_store(blockq, client, engine):

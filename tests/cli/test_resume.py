@@ -229,7 +229,8 @@ def test_resume_file_of_format_1_keeps_answers_that_have_the_schemas_order(block
         db.execute("UPDATE results SET key = ?", [codec.digest(f'["{unordered}","",""]'.encode())])
         db.executescript(
             "ALTER TABLE results DROP COLUMN identity; ALTER TABLE results DROP COLUMN max_tokens;"
-            "ALTER TABLE run DROP COLUMN rows; DROP TABLE in_flight; PRAGMA user_version = 1"
+            "ALTER TABLE run DROP COLUMN rows; DROP TABLE in_flight; DROP TABLE notes;"
+            "PRAGMA user_version = 1"
         )
     for order, runs in (("xy", 1), ("xy", 1), ("yx", 2), ("yx", 2)):
         assert blockq(*RUN, *schema(*order), "--max-tokens", 9).status == 0

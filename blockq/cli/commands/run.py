@@ -3,40 +3,32 @@
 import json
 import logging
 import sys
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 from blockq.cli.backends import Private, Shared
-from blockq.cli.commands.requests import chat_settings, print_stream, request_fields
-from blockq.cli.commands.up import read_plan, say_default_model
+from blockq.cli.commands.requests import chat_settings, request_fields
+from blockq.cli.commands.up import read_plan
 from blockq.cli.dry_run import dry_run
-from blockq.cli.output import print_json, print_text
+from blockq.cli.one_prompt import answer_prompt
 from blockq.cli.parser import Arguments, Positional, command
-from blockq.cli.progress import progress, summarise
-from blockq.cli.rows import read_rows
+from blockq.cli.rows import read_rows, with_step_models
+from blockq.cli.run_file import answer_file, say_model
 from blockq.cli.signals import interrupt_on_sigterm
-from blockq.producer.job.table.outputs import earlier_output, open_output
-from blockq.producer.job.table.run import TableRun
-from blockq.producer.sdk.core import succeeded
+from blockq.producer.job.output.place import earlier_output
+from blockq.producer.sdk.client import Client
 from blockq.producer.tables.prompts.chats import with_chat
-from blockq.producer.tables.prompts.rows import Finished, Rows
 from blockq.producer.tables.read.inputs import Input
-from blockq.producer.tables.unusable import judged
-from blockq.producer.tables.write.writers import choose_format, open_writer
-from blockq.protocol.errors import BlockqError, SetupError
+from blockq.protocol.errors import SetupError
 from blockq.protocol.fields import INPUT_FIELDS, POOLED_FIELDS, PROMPT_FIELDS
-from blockq.protocol.request import parse_request
-from blockq.protocol.result import variants
 from blockq.settings.commands import (
     ChatSettings,
     InputSettings,
-    LogSettings,
+    JobSettings,
     OutputSettings,
     RequestSettings,
 )
-from blockq.settings.folders import state_dir
 from blockq.settings.queue import QueueSettings
 from blockq.settings.steps import StepSettings
 from blockq.settings.variables import flag
@@ -59,6 +51,7 @@ _CHOOSE_THE_WEIGHTS = ("lora", "upstream", "quantize", "dtype")
     InputSettings,
     OutputSettings,
     StepSettings,
+    JobSettings,
     RequestSettings,
     ChatSettings,
     *GROUPS.values(),
@@ -84,91 +77,25 @@ def run_command(arguments: Arguments) -> int:
     with ExitStack() as cleanup:
         plain = arguments.read(OutputSettings) in (OutputSettings(), OutputSettings(overwrite=True))
         plain = plain and arguments.read(StepSettings) == StepSettings()
+        plain = plain and arguments.read(JobSettings) == JobSettings()
         if one_prompt and plain and not templated:
-            return _answer(arguments, row | fields, cleanup)
+            fields = with_chat(row | fields, chat_settings(arguments))
+            return answer_prompt(fields, partial(_client, arguments, fields, cleanup))
         origin = json.dumps(row).encode() if one_prompt else arguments.file or "-"
-        output = earlier_output(arguments.read(OutputSettings).output)
+        output = earlier_output(arguments.read(OutputSettings).output, arguments.file)
         source = cleanup.enter_context(Input(origin, settings, output))
         backend = _backend(arguments, fields, cleanup)
         read = partial(read_rows, source, arguments, fields, backend)
         if arguments.read(OutputSettings).dry_run:
-            _say_model(arguments)
+            say_model(arguments)
             return dry_run(read, backend, read_plan(arguments).engine)
-        return _answer_file(arguments, source, read, backend)
+        return answer_file(arguments, source, read, backend)
 
 
-def _answer(arguments: Arguments, fields: dict[str, Any], cleanup: ExitStack) -> int:
-    fields = with_chat(fields, chat_settings(arguments))
-    request = parse_request(fields)  # before a model is loaded
-    live = request.n == 1 and not request.labels and fields.get("stream", sys.stdout.isatty())
-    # These have more to show than a text.
-    as_json = (
-        request.kind != "generate" or request.callable_tools or request.uses("prompt_logprobs")
-    )
-    live = live and not as_json
+def _client(arguments: Arguments, fields: dict[str, Any], cleanup: ExitStack) -> Client:
     backend = _backend(arguments, fields, cleanup)
-    _say_model(arguments)
-    client = backend.client()
-    fields["stream"] = bool(live)
-    handle = client.submit(**fields)
-    client.flush()
-    try:
-        result = succeeded(judged(request, print_stream(handle) if live else handle.result()))
-        if as_json:
-            print_json(result.to_dict())
-        elif not live:
-            for variant in variants(result):
-                print_text(variant["text"])
-    except (KeyboardInterrupt, BrokenPipeError):
-        with suppress(BlockqError):
-            handle.cancel()
-        raise
-    return 0
-
-
-def _answer_file(
-    arguments: Arguments, source: Input, read: Callable[..., Rows], backend: Private | Shared
-) -> int:
-    settings, logging_settings = arguments.read(OutputSettings), arguments.read(LogSettings)
-    form, rows, refusal = choose_format(settings), read(), None
-    writer = open_writer(settings, rows, source)
-    _say_model(arguments)
-    # Lines that go to the terminal would tear the bar, and show the progress by themselves.
-    bar = sys.stderr.isatty() and (bool(settings.output) or not sys.stdout.isatty())
-    with open_output(settings, source, form.whole, state_dir() / "runs") as output:
-        finished_rows, limit = output.journal.finished_rows, arguments.read(InputSettings).limit
-        if limit and limit <= rows.count < finished_rows and not settings.overwrite:
-            # A finished output is never shortened. It can stay only if it is this command's own.
-            kept = f"{settings.output} is finished, with {finished_rows:,} rows"
-            log.info("%s, which --limit leaves in place", kept)
-            refusal = SetupError(f"{kept}; for a trial of fewer, give another name, or --overwrite")
-            rows = read(limit=finished_rows)
-            writer = open_writer(settings, rows, source)
-        output.rows = rows.count
-
-        def deliver(finished: Finished, model: str) -> None:
-            output.write(writer.add(finished, model))
-
-        run = TableRun(rows, deliver, output.journal, backend, refusal)
-        try:
-            with progress(rows.count, bar and logging_settings.log_format == "text") as report:
-                run.run(report)
-        except BrokenPipeError:
-            run.abandon()
-            raise
-        except KeyboardInterrupt:
-            stopped = "stopped at %d of %d rows; the same command goes on"
-            log.warning(stopped, run.tally.finished, rows.count)
-            raise
-        for data in writer.end():
-            output.write(data)
-    summarise(run.tally)
-    return 1 if run.tally.failed else 0
-
-
-def _say_model(arguments: Arguments) -> None:
-    if not arguments.read(QueueSettings).redis:
-        say_default_model(arguments)
+    say_model(arguments)
+    return backend.client()
 
 
 def _backend(arguments: Arguments, fields: dict[str, Any], cleanup: ExitStack) -> Private | Shared:
@@ -180,10 +107,12 @@ def _backend(arguments: Arguments, fields: dict[str, Any], cleanup: ExitStack) -
         if unused := [flag(name) for name in given if name != "model"]:
             log.warning("with --redis, the running workers decide; ignoring %s", ", ".join(unused))
         return Shared(plan.queue.redis, plan.queue.queue, cleanup)
+    for name in filter(arguments.typed, ("name", "deadline")):
+        raise SetupError(f"{flag(name)} is for a job in a queue's list: give --redis or --detach")
     if "prefix" in fields:
         raise SetupError("--prefix needs --redis, where `blockq prompt add` has stored the prompt")
     if plan.pipeline.workers == 0:
         raise SetupError("--workers must be at least 1 for `run`")
     if plan.engine.lora:
         log.info("a row picks an adapter by its `model`; for all rows, give its folder as --model")
-    return Private(plan, cleanup)
+    return Private(with_step_models(plan, arguments), cleanup)

@@ -26,7 +26,10 @@ class _StoredModel(ServedModel, frozen=True):
         aliases |= {offer.name: None for offer in offers if offer.name != self.name}
         identities = {k: value for offer in offers[::-1] for k, value in offer.identities.items()}
         names = tuple(adapters), tuple(aliases)
-        return ServedModel(self.name, self.kinds, *names, identities, self.chat)
+        precision = " or ".join(sorted({offer.precision for offer in offers} - {""}))
+        return ServedModel(
+            self.name, self.kinds, *names, identities, self.chat, self.revision, precision
+        )
 
 
 def read_catalog(link: Link) -> Catalog:

@@ -8,10 +8,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from blockq.producer.job.provenance import InputUsed, Provenance
+from blockq.producer.job.table.answers import describe
 from blockq.producer.job.table.backend import QueueBackend, RunBackend, can_chat
 from blockq.producer.job.table.journal import Journal
 from blockq.producer.job.table.listed import listed
 from blockq.producer.job.table.options import TableOptions
+from blockq.producer.job.table.recorder import Recorder
 from blockq.producer.job.table.run import TableRun
 from blockq.producer.job.table.tally import Tally
 from blockq.producer.sdk.core import Core
@@ -51,17 +54,23 @@ def run_table(core: Core, options: TableOptions, stop: threading.Event | None = 
         return frame.extended(range(0), {step.column or "": [] for step in recipe.steps})
     rows, lines = frame_rows(frame, recipe), list[Line]()
 
-    def deliver(finished: Finished, model: str) -> None:
-        for row, _ in finished:
-            row.request = row.record = None  # they may be large, and the frame has all of it
-        lines.extend(finished)
-
     path = None if options.resume is None else Path(options.resume)
+    used = InputUsed.of_records(rows.name, rows.count, rows.records())
+    provenance = Provenance.of(used, recipe.plain())
     with closing(Journal(path)) as journal, journal.explained():
+        recorder = Recorder(provenance, journal, backend)
+
+        def deliver(finished: Finished, model: str) -> None:
+            recorder.add(finished)
+            for row, _ in finished:
+                row.request = row.record = None  # they may be large, and the frame has all of it
+            lines.extend(finished)
+
         run = TableRun(rows, deliver, journal, backend)
         try:
-            with listed(run, rows, core.link):
+            with listed(run, rows, core.link, provenance.to_dict):
                 _warn(run.run(lambda _: check()))
+                recorder.finish()
         except BaseException:
             if path is None:
                 with suppress(BlockqError):
@@ -169,6 +178,11 @@ def _as_invalid() -> Iterator[None]:
 
 
 def _warn(tally: Tally) -> None:
+    for step in tally.steps:
+        # Who gives `gold` wants to see the accuracy, and by default only warnings are shown.
+        level = logging.WARNING if "gold" in (report := step.answers.report()) else logging.INFO
+        for line in describe(report):
+            log.log(level, "%s: %s", step.column, line)
     if tally.failed:
         log.warning(
             "%d of %d rows failed; the first: %s", tally.failed, tally.finished, tally.first_failure

@@ -1,12 +1,12 @@
 """What a run has finished, kept in SQLite so that the run can resume after a kill."""
 
-import hashlib
 import os
+import shutil
 import sqlite3
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -17,7 +17,7 @@ from blockq.protocol import vectors
 from blockq.protocol.errors import SetupError
 from blockq.protocol.result import Result, present_fields
 
-FORMAT = 3
+FORMAT = 4
 _APPLICATION_ID = 0x626C6B71  # "blkq"
 
 # These tables only grow at their end, which keeps a commit small. Their indexes are temporary.
@@ -29,6 +29,7 @@ CREATE TABLE run (nonce TEXT, source BLOB, opening BLOB, complete INTEGER, rows 
 CREATE TABLE results (key TEXT, model TEXT, result BLOB, max_tokens INTEGER, identity TEXT);
 CREATE TABLE lines (digest INTEGER);
 CREATE TABLE in_flight (requests BLOB);
+CREATE TABLE notes (name TEXT PRIMARY KEY, value);
 INSERT INTO run VALUES (lower(hex(randomblob(12))), NULL, x'', 0, 0);
 INSERT INTO in_flight VALUES ('{{}}');
 COMMIT;
@@ -37,9 +38,8 @@ _INDEXES = """
 PRAGMA temp.journal_mode = OFF;
 CREATE TEMP TABLE finished (key TEXT, place INTEGER, PRIMARY KEY (key, place)) WITHOUT ROWID;
 CREATE TEMP TABLE seen (content TEXT PRIMARY KEY, times INTEGER) WITHOUT ROWID;
-CREATE TEMP TABLE found (digest INTEGER);
 """
-_OPENING_BYTES = 4096
+_SPARE_BYTES = 16 << 20  # with less room than this, it is the journal's disk that is full
 
 
 class InUse(SetupError):
@@ -56,24 +56,29 @@ class Stored(NamedTuple):
 
 
 class Journal:
-    """With no path, it lasts only as long as the process."""
+    """With no path, it lasts only as long as the process.
 
-    def __init__(self, path: Path | None) -> None:
+    It waits `patience` seconds for another process to let go of the file.
+    """
+
+    def __init__(self, path: Path | None, patience: float = 1.0) -> None:
         self.path = path
         self.has_one_model = False  # whether the same weights made all results
+        self.has_new_results = False  # since it was opened
         self._resuming = False
-        if path:
+        if path and not path.exists():
             path.touch(0o600)  # it holds answers
-        self._db = sqlite3.connect(path or "", timeout=1.0)
+        # asyncio's threads take turns with it.
+        self.db = sqlite3.connect(path or "", timeout=patience, check_same_thread=False)
         try:
             with self.explained():
                 self._prepare()
         except BaseException:
-            self._db.close()
+            self.db.close()
             raise
 
     def close(self) -> None:
-        self._db.close()
+        self.db.close()
 
     def discard(self) -> None:
         self.close()
@@ -85,40 +90,63 @@ class Journal:
         try:
             yield
         except sqlite3.DatabaseError as error:
-            if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
-                raise InUse("another `blockq run` is writing this output") from None
-            raise SetupError(f"cannot use the resume file {self.path}: {error}") from None
+            raise _explanation(error, self.path) from None
 
-    def restart(self, source: bytes) -> None:
+    def restart(self) -> None:
         """Forget everything. With the new nonce, no request in a queue is this run's either."""
-        self.nonce, self.source, self._opening = os.urandom(12).hex(), source, b""
-        self.finished_rows = 0
-        self._db.execute("DELETE FROM results")
-        self._db.execute("DELETE FROM lines")
-        self._db.execute(
-            "UPDATE run SET nonce = ?, source = ?, opening = x'', rows = 0", (self.nonce, source)
-        )
-        self._db.commit()
+        self._empty(os.urandom(12).hex())
+        self._commit_run()
 
-    def mark_begun(self) -> None:
-        self._db.execute("UPDATE run SET complete = 0")
-        self._db.commit()
+    def take_over(self, other: "Journal", with_output: bool) -> None:
+        """Start from the other's results, and `with_output`, from what it has written.
+
+        What it has left in the queue is this one's from now on.
+        """
+        in_flight = self.in_flight() | other.in_flight()
+        self._empty(other.nonce)
+        for table in ("results", "notes", *["lines"] * with_output):
+            rows = other.db.execute(f"SELECT * FROM {table} ORDER BY rowid")
+            places = ", ".join("?" * len(rows.description))
+            self.db.executemany(f"INSERT INTO {table} VALUES ({places})", rows)
+        if with_output:
+            run = other.db.execute("SELECT source, opening, complete, rows FROM run").fetchone()
+            self.db.execute("UPDATE run SET source = ?, opening = ?, complete = ?, rows = ?", run)
+        else:  # it is to show the same run, with the same failures
+            self.db.execute("DELETE FROM notes WHERE name IN ('settled', 'size')")
+        self._commit_run()
+        self.set_in_flight(in_flight)
+        other.db.execute("UPDATE run SET nonce = ?", (os.urandom(12).hex(),))
+        other.set_in_flight({})
+
+    def mark_begun(self, source: bytes) -> None:
+        self.source = source
+        self.db.execute("UPDATE run SET complete = 0, source = ?", (source,))
+        self.db.commit()
 
     def mark_complete(self, rows: int) -> None:
-        self._db.execute("UPDATE run SET complete = 1, rows = ?", (rows,))
-        self._db.commit()
+        """The next run tries afresh what has failed so far."""
+        self.db.execute("UPDATE run SET complete = 1, rows = ?", (rows,))
+        self.note(settled=self.db.execute("SELECT max(rowid) FROM results").fetchone()[0])
+
+    def note(self, **values: str | bytes | int | None) -> None:
+        self.db.executemany("REPLACE INTO notes VALUES (?, ?)", values.items())
+        self.db.commit()
+
+    def noted(self, name: str) -> Any:
+        found = self.db.execute("SELECT value FROM notes WHERE name = ?", (name,)).fetchone()
+        return found[0] if found else None
 
     def in_flight(self) -> dict[str, str | None]:
         """The ids of the rows that may be in the queue, each with its webhook."""
-        (stored,) = self._db.execute("SELECT requests FROM in_flight").fetchone()
+        (stored,) = self.db.execute("SELECT requests FROM in_flight").fetchone()
         return msgspec.json.decode(stored, type=dict[str, str | None])
 
     def set_in_flight(self, requests: Mapping[str, str | None]) -> None:
-        self._db.execute("UPDATE in_flight SET requests = ?", (msgspec.json.encode(requests),))
-        self._db.commit()
+        self.db.execute("UPDATE in_flight SET requests = ?", (msgspec.json.encode(requests),))
+        self.db.commit()
 
     def is_empty(self) -> bool:
-        return not self._db.execute("SELECT 1 FROM results").fetchone()
+        return not self.db.execute("SELECT 1 FROM results").fetchone()
 
     def resume(self, model: str, identities: Sequence[str], rows: Iterable[RowContent]) -> None:
         """Make the results ready for `earlier`, given what is known of the models that answer now.
@@ -126,33 +154,33 @@ class Journal:
         One that has no identity is known only by its model's name, and an empty name fits any.
         The rows are read only if the file needs them to be migrated.
         """
-        migrations.rekey_results(self._db, rows)
+        migrations.rekey_results(self.db, rows)
         same_name = "(:model IN ('', model) OR model = '')"
         if identities:
-            self._db.execute(
+            self.db.execute(
                 f"UPDATE results SET identity = :all WHERE identity IS NULL AND {same_name}",
                 {"model": model, "all": "\n".join(identities)},
             )
-        self._db.execute("DELETE FROM seen")
-        self._db.execute("DELETE FROM finished")
-        indexed = self._db.execute(
+        self.db.execute("DELETE FROM seen")
+        self.db.execute("DELETE FROM finished")
+        indexed = self.db.execute(
             "INSERT INTO finished SELECT key, rowid FROM results "
             f"WHERE identity IS NOT NULL OR {same_name} ORDER BY key, rowid",
             {"model": model},
         )
         self._resuming = indexed.rowcount > 0
-        self._db.commit()
+        self.db.commit()
         if not identities:
             others = "SELECT DISTINCT identity FROM results WHERE identity IS NOT NULL LIMIT 2"
-            self.has_one_model = len(self._db.execute(others).fetchall()) < 2
+            self.has_one_model = len(self.db.execute(others).fetchall()) < 2
 
     def key(self, content: str) -> str:
         """Rows with the same content are told apart by their order, as each may sample anew."""
         name = (content,)
-        if self._db.execute("INSERT OR IGNORE INTO seen VALUES (?, 0)", name).rowcount:
+        if self.db.execute("INSERT OR IGNORE INTO seen VALUES (?, 0)", name).rowcount:
             return content
-        self._db.execute("UPDATE seen SET times = times + 1 WHERE content = ?", name)
-        (times,) = self._db.execute("SELECT times FROM seen WHERE content = ?", name).fetchone()
+        self.db.execute("UPDATE seen SET times = times + 1 WHERE content = ?", name)
+        (times,) = self.db.execute("SELECT times FROM seen WHERE content = ?", name).fetchone()
         return f"{content}.{times}"
 
     def earlier(self, key: str) -> list[Stored]:
@@ -160,83 +188,85 @@ class Journal:
         if not self._resuming:
             return []
         query = (
-            "SELECT result, max_tokens, identity FROM finished "
+            "SELECT result, max_tokens, identity, place FROM finished "
             "JOIN results ON results.rowid = place WHERE finished.key = ? ORDER BY place"
         )
-        found = self._db.execute(query, (key,))
-        return [self._stored(_decode_result(result), *rest) for result, *rest in found]
+        found = []
+        for stored, max_tokens, identity, place in self.db.execute(query, (key,)):
+            result = _decode_result(stored, identity)
+            found.append(Stored(result, max_tokens, identity, self.is_final(result, place)))
+        return found
 
-    def _stored(self, result: Result, max_tokens: int, identity: str | None) -> Stored:
-        final = not self.was_complete and result.error_code in UNUSABLE
-        return Stored(result, max_tokens, identity, final)
+    def is_final(self, failure: Result, place: int) -> bool:
+        """Whether a step that ends with this stays failed. `place` counts the results from 1."""
+        return failure.error_code in UNUSABLE and place > self._settled
 
     def add_results(self, results: Sequence[tuple[str, Stored]], model: str) -> None:
         """Each with its key."""
-        values = (
-            (k, model, _encode_result(s.result), s.max_tokens, s.identity) for k, s in results
-        )
-        self._db.executemany("INSERT INTO results VALUES (?, ?, ?, ?, ?)", values)
-        self._db.commit()
+        self.add_encoded(encoded(results, model))
 
-    def add_lines(self, data: bytes, at_start: bool) -> None:
-        """Call before `data` goes into the output."""
-        if at_start:
-            self._opening = data[:_OPENING_BYTES]
-            self._db.execute("UPDATE run SET opening = ?", (self._opening,))
-        self._db.executemany("INSERT INTO lines VALUES (?)", map(_digest, data.split(b"\n")[:-1]))
-        self._db.commit()
+    def add_encoded(self, rows: Iterable[Sequence[Any]]) -> None:
+        self.db.executemany("INSERT INTO results VALUES (?, ?, ?, ?, ?)", rows)
+        self.db.commit()
+        self.has_new_results = True
 
-    def wrote(self, lines: Iterable[bytes]) -> bool:
-        """Whether each line came from here. A kill may have cut the last one short."""
-        cut = b""
-        self._db.execute("DELETE FROM found")
+    def _empty(self, nonce: str) -> None:
+        for table in ("results", "lines", "notes"):
+            self.db.execute(f"DELETE FROM {table}")
+        self.db.execute("UPDATE run SET nonce = ?, opening = x'', rows = 0", (nonce,))
 
-        def whole() -> Iterator[tuple[int]]:
-            nonlocal cut
-            for line in lines:
-                if line.endswith(b"\n"):
-                    yield _digest(line[:-1])
-                else:
-                    cut = line
-
-        if not self._db.executemany("INSERT INTO found VALUES (?)", whole()).rowcount:
-            return self._opening.startswith(cut[:_OPENING_BYTES])
-        if cut and self._opening.startswith(b"{") and not cut.startswith(b"{"):
-            return False
-        foreign = "SELECT digest FROM found EXCEPT SELECT digest FROM lines LIMIT 1"
-        return self._db.execute(foreign).fetchone() is None
+    def _commit_run(self) -> None:
+        self.db.commit()
+        run = self.db.execute("SELECT nonce, source, complete, rows FROM run").fetchone()
+        self.nonce, self.source, self.was_complete, self.finished_rows = run
+        self._settled: int = self.noted("settled") or 0
 
     def _prepare(self) -> None:
-        self._db.execute("PRAGMA locking_mode = EXCLUSIVE")  # which also makes WAL work on NFS
-        (application,) = self._db.execute("PRAGMA application_id").fetchone()
-        (version,) = self._db.execute("PRAGMA user_version").fetchone()
-        fresh = not self._db.execute("SELECT 1 FROM sqlite_master").fetchone()
+        self.db.execute("PRAGMA locking_mode = EXCLUSIVE")  # which also makes WAL work on NFS
+        (application,) = self.db.execute("PRAGMA application_id").fetchone()
+        (version,) = self.db.execute("PRAGMA user_version").fetchone()
+        fresh = not self.db.execute("SELECT 1 FROM sqlite_master").fetchone()
         if not fresh and application != _APPLICATION_ID:
             raise SetupError(f"{self.path} is in the way, and is not a resume file of blockq")
         if version > FORMAT:
             raise SetupError(
                 f"{self.path} has format {version}, newer than {FORMAT}: upgrade blockq"
             )
-        self._db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;")
+        self.db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;")
         steps = migrations.table_changes(version)
         opening = f"BEGIN EXCLUSIVE; {steps} PRAGMA user_version = {FORMAT}; COMMIT;"
-        self._db.executescript((_SCHEMA if fresh else opening) + _INDEXES)
-        run = self._db.execute("SELECT nonce, source, opening, complete, rows FROM run").fetchone()
-        self.nonce, self.source, self._opening, self.was_complete, self.finished_rows = run
+        self.db.executescript((_SCHEMA if fresh else opening) + _INDEXES)
+        self._commit_run()
+
+
+def encoded(results: Sequence[tuple[str, Stored]], model: str) -> list[tuple[Any, ...]]:
+    """As rows of the journal's table."""
+    return [(key, model, _encode_result(s.result), s.max_tokens, s.identity) for key, s in results]
 
 
 def _encode_result(result: Result) -> bytes:
     """One line of JSON, and after it the bytes of any embedding."""
     fields = present_fields(result)
-    vector = fields.pop("embedding", None)
+    fields["identity"], vector = result.identity, fields.pop("embedding", None)
     return msgspec.json.encode(fields) + (b"\n" + vectors.to_bytes(vector) if vector else b"")
 
 
-def _decode_result(stored: bytes) -> Result:
+def _decode_result(stored: bytes, identity: str | None) -> Result:
     line, _, vector = stored.partition(b"\n")
-    embedding = vectors.from_bytes(vector) if vector else None
-    return Result(**msgspec.json.decode(line), embedding=embedding)
+    fields = msgspec.json.decode(line)
+    fields.setdefault("identity", identity)
+    return Result(**fields, embedding=vectors.from_bytes(vector) if vector else None)
 
 
-def _digest(line: bytes) -> tuple[int]:
-    return (int.from_bytes(hashlib.blake2b(line, digest_size=8).digest(), signed=True),)
+def _explanation(error: sqlite3.DatabaseError, path: Path | None) -> SetupError:
+    if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
+        return InUse("another `blockq run` is writing this output")
+    what = f"the resume file {path}" if path else "a temporary file"
+    # A quota, or a limit on a file's size, shows only as a write that has failed.
+    if error.sqlite_errorcode not in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE):
+        return SetupError(f"cannot use {what}: {error}")
+    disk = "its disk" if path else "the disk of TMPDIR"
+    if path and shutil.disk_usage(path.parent).free > _SPARE_BYTES:
+        disk = "your quota on its disk, or the disk of TMPDIR,"
+    way_out = "make room" + ", and the same command goes on" * bool(path)
+    return SetupError(f"cannot write {what}: {disk} is full ({error}); {way_out}")

@@ -25,6 +25,10 @@ _STEPS = {
     CREATE TABLE in_flight (requests BLOB);
     INSERT INTO in_flight VALUES ('{}');
     """,
+    3: """
+    CREATE TABLE notes (name TEXT PRIMARY KEY, value);
+    INSERT INTO notes SELECT 'settled', max(rowid) FROM results;
+    """,
 }
 _OLD_RESULTS = """
 CREATE TEMP TABLE old AS SELECT key, rowid AS place FROM results WHERE max_tokens IS NULL;
