@@ -37,6 +37,7 @@ COMMANDS = {
     "dead": ("dead", "list, retry and drop requests that killed their workers"),
     "bench": ("bench", "time a model on this machine, beside other engines"),
     "health": ("health", "exit with 0 if a role on this host is alive, for health checks"),
+    "about": ("about", "print what was run to make an output"),
 }
 
 
