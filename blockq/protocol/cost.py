@@ -14,10 +14,10 @@ _LIKELY_DIMENSIONS = 1024
 _RESULT_BYTES = 768  # what Redis takes for the smallest one
 
 
-def likely_tokens(request: RequestFields) -> int:
-    """Of all its variants together."""
+def likely_tokens(request: RequestFields, usual: int = _LIKELY_TOKENS) -> int:
+    """Of all its variants together, if an answer that is free to end has at most `usual`."""
     most = GUESSED_TOKENS if request.max_tokens is None else request.max_tokens
-    each = most if request.ignore_eos else min(most, _LIKELY_TOKENS)
+    each = most if request.ignore_eos else min(most, usual)
     return 0 if request.labels else request.n * max(each, request.min_tokens)
 
 
@@ -33,16 +33,17 @@ def prompt_logprobs(request: RequestFields, size: int) -> int:
     return tokens * (1 + request.prompt_logprobs)
 
 
-def result_bytes(request: RequestFields, size: int) -> int:
+def result_bytes(request: RequestFields, size: int, usual: int = _LIKELY_TOKENS) -> int:
     """A guess at its result in Redis. `size` is that of the packed request."""
     if request.embed is not None:
         made = 4 * min(request.dimensions or _LIKELY_DIMENSIONS, 16 * _LIKELY_DIMENSIONS)
     elif request.query is not None or request.classify is not None:
         made = 0
     else:
-        made = likely_tokens(request) * _TOKEN_BYTES
+        scored = 0 if request.logprobs is None else 1 + request.logprobs
+        made = likely_tokens(request, usual) * (_TOKEN_BYTES + _LOGPROB_BYTES * scored)
         made += (request.n - 1) * size  # each variant may repeat the prompt, as a translation does
-        made += _LOGPROB_BYTES * (answer_logprobs(request) + prompt_logprobs(request, size))
+        made += _LOGPROB_BYTES * prompt_logprobs(request, size)
     if request.metadata is not None or request.labels:  # they come back
         made += min(size, limits.METADATA_BYTES + limits.LABELS_BYTES)
     return min(_RESULT_BYTES + made, limits.RESULT_BYTES)

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 from blockq.protocol import codec, limits
+from blockq.protocol.cost import GUESSED_TOKENS, result_bytes
 from blockq.protocol.errors import shown
 from blockq.protocol.fields import PRIORITIES, Priority
 from blockq.protocol.request import Request
@@ -30,11 +31,16 @@ class Submission(NamedTuple):
     prefix: str  # the name of its named prompt, or empty
     packed: bytes
     caller: str = ""  # see `Outgoing`
+    tenant: str = "default"
+    result_bytes: int = 0  # a guess
 
     @classmethod
     def of(cls, request: Request, packed: bytes, caller: str = "") -> "Submission":
         fingerprint, prefix = codec.fingerprint(request), request.prefix or ""
-        return cls(request.id or "", fingerprint, request.priority, prefix, packed, caller)
+        charged = request.tenant, result_bytes(request, len(packed), GUESSED_TOKENS)
+        return cls(
+            request.id or "", fingerprint, request.priority, prefix, packed, caller, *charged
+        )
 
 
 @script

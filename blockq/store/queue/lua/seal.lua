@@ -11,12 +11,15 @@ for _, planned in ipairs(blocks) do
     local earlier = not checked and known(id)
     if earlier and not same(earlier, request.fingerprint) then
       refused[#refused + 1] = {position = position, code = 'id_conflict'}
-    elseif not checked and not earlier and room <= 0 then
+    elseif not checked and not earlier and not has_place(planned.tenant, room, max_backlog) then
       refused[#refused + 1] = {position = position, code = 'queue_full'}
+    elseif not checked and not earlier and is_over_share(planned.tenant) then
+      refused[#refused + 1] = {position = position, code = 'over_share'}
     elseif leave_inbox(request, true) and not earlier then
       if arrival then call('HDEL', K.arrivals, id) end
       save_record(id, {fingerprint = request.fingerprint, block = name, prefix = request.prefix, lane = lane})
       call('HSET', K.requests, id, request.payload)
+      if not checked then charge(id, planned.tenant, #request.payload, KEY_BYTES + 4 * (request.cost - request.tokens)) end
       if request.deadline_ms > 0 then call('ZADD', K.deadlines, whole(request.deadline_ms), id) end
       if request.prefix ~= '' then call('HINCRBY', K.prompt_uses, request.prefix, '1') end
       block.ids[#block.ids + 1], lengths[#lengths + 1] = id, whole(request.tokens)

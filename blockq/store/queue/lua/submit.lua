@@ -1,4 +1,5 @@
-local room = tonumber(call('HGET', K.meta, 'max_backlog') or default_limit) - unfinished()
+local max_backlog = tonumber(call('HGET', K.meta, 'max_backlog') or default_limit)
+local room = max_backlog - unfinished()
 local replies, kept = {}, {}
 for index, request in ipairs(requests) do
   local earlier = known(request.id)
@@ -13,10 +14,13 @@ for index, request in ipairs(requests) do
     end
   elseif request.prefix ~= '' and call('HEXISTS', K.prompts, request.prefix) == 0 then
     replies[index] = 'unknown_prefix'
-  elseif room <= 0 then
+  elseif not has_place(request.tenant, room, max_backlog) then
     replies[index] = 'queue_full'
+  elseif is_over_share(request.tenant) then
+    replies[index] = 'over_share'
   else
     enter_inbox(request)
+    charge(request.id, request.tenant, #request.packed, request.result_bytes)
     if request.caller ~= '' then save_callers(request.id, {[request.caller] = true}) else drop_callers(request.id) end
     replies[index], room = 'ok', room - 1
   end

@@ -1,10 +1,10 @@
 -- What each tenant has in Redis, so that none can fill it and have the others refused.
 --
--- `charges`: id -> a number of bytes and an account; and an account -> the sum of its charges.
--- An account is a tab, which no id has, its kind, and a tenant.
+-- `charges`: id -> the bytes that it has, a guess at those still to come, and its tenant. It also
+-- has each tenant's two sums, under names that start with a tab, as no id does.
 -- `charge_ends`: ids by the time when their charges end, or are looked at again.
-local COMING, STORED = '\tc', '\ts'  -- unfinished requests, with a guess at their results; results
-local RECHECK_MS = 60000
+local STORED, COMING = '\ts', '\tc'
+local RECHECK_MS, KEY_BYTES = 60000, 512
 -- Anything smaller is charged this much or nothing, at odds that make the sum right.
 local UNIT = 65536
 -- A tenant may have four times what is still free: alone, four fifths. A megabyte is never too much.
@@ -20,34 +20,37 @@ local function book(account, bytes)
   if balances[account] <= 0 then call('HDEL', K.charges, account) end
 end
 
--- Returns the account that it was in, if any.
+-- Returns the tenant who was charged, if one was.
 local function discharge(id)
-  local bytes, account = string.match(call('HGET', K.charges, id) or '', '^(%d+)(.*)$')
-  if not bytes then return end
-  book(account, -bytes)
+  local stored, coming, tenant = string.match(call('HGET', K.charges, id) or '', '^(%d+) (%d+) (.*)$')
+  if not tenant then return end
+  book(STORED .. tenant, 0 - stored)
+  book(COMING .. tenant, 0 - coming)
   call('HDEL', K.charges, id)
   call('ZREM', K.charge_ends, id)
-  return account
+  return tenant
 end
 
-local function add_charge(id, account, bytes, lasting_ms)
-  if bytes < UNIT and bytes <= tonumber(string.sub(redis.sha1hex(id), 1, 4), 16) then return end
+local function charge(id, tenant, stored, coming, lasting_ms)
+  local bytes = stored + coming
+  if bytes < UNIT then
+    if bytes <= tonumber(string.sub(redis.sha1hex(id), 1, 4), 16) then return end
+    stored, coming = math.floor(stored * UNIT / bytes), math.floor(coming * UNIT / bytes)
+  end
   discharge(id)
-  call('HSET', K.charges, id, whole(math.max(bytes, UNIT)) .. account)
-  call('ZADD', K.charge_ends, whole(now_ms() + lasting_ms), id)
-  book(account, math.max(bytes, UNIT))
+  call('HSET', K.charges, id, whole(stored) .. ' ' .. whole(coming) .. ' ' .. tenant)
+  call('ZADD', K.charge_ends, whole(now_ms() + (lasting_ms or RECHECK_MS)), id)
+  book(STORED .. tenant, stored)
+  book(COMING .. tenant, coming)
 end
-
-local function charge_request(id, tenant, bytes) add_charge(id, COMING .. tenant, bytes, RECHECK_MS) end
 
 -- In the place of its request's charge. One that was never sealed has no lane.
 local function charge_result(id, ending, lane)
-  local earlier = discharge(id)
-  local tenant = lane and string.sub(lane, 2) or earlier and string.sub(earlier, 3)
+  local tenant = discharge(id) or lane and select(2, split_lane(lane))
   if not tenant then return end
-  local bytes, pieces = 512, call('XLEN', OUT[id]) - 1
+  local bytes, pieces = KEY_BYTES, call('XLEN', OUT[id]) - 1
   for _, field in ipairs(ending.fields) do bytes = bytes + #field end
-  add_charge(id, STORED .. tenant, pieces > 0 and 2 * bytes + 40 * pieces or bytes, ending.ttl_ms)
+  charge(id, tenant, pieces > 0 and 2 * bytes + 40 * pieces or bytes, 0, ending.ttl_ms)
 end
 
 local function end_due_charges(now)
@@ -78,5 +81,5 @@ end
 -- Past a large --max-backlog there is a hundredth more, for those who have little to do with it.
 local function has_place(tenant, room, max_backlog)
   local spare = max_backlog / 100
-  return room > 0 or (spare >= 100 and room + spare > 0 and balance(COMING .. tenant) < 1024 * spare)
+  return room > 0 or (spare >= 100 and room + spare > 0 and balance(COMING .. tenant) < LITTLE)
 end
