@@ -11,7 +11,8 @@ from statistics import median
 
 from benchmarks.common.figures import Figure
 from benchmarks.common.memory import resident_megabytes
-from blockq.settings.http import GatewaySettings, JobsSettings
+from blockq.settings.http import GatewaySettings
+from blockq.settings.runner import JobsSettings
 from blockq.supervisor.pipeline import Pipeline
 from blockq.supervisor.plan import Plan
 

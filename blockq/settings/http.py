@@ -68,25 +68,6 @@ class GatewaySettings(Settings):
             )
 
 
-class JobsSettings(Settings):
-    webhook_hosts: str | None = setting(
-        None, "`HOST` or `HOST:PORT`, with commas between, that webhooks may go to; none by default"
-    )
-    webhook_secret: str | None = setting(
-        None, "key that signs webhooks; `--webhook-hosts` needs it", secret=True
-    )
-    rq_redis: str | None = setting(
-        None,
-        "URL of a Redis for RQ's view of batches and failed webhooks, which a Cluster cannot hold",
-        secret=True,
-    )
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.webhook_hosts and not self.webhook_secret:
-            raise SetupError("--webhook-hosts needs --webhook-secret, the key that signs webhooks")
-
-
 def _is_loopback(host: str) -> bool:
     """A name is, if all its addresses are. An empty host, which means every address, is not."""
     try:

@@ -61,6 +61,7 @@ BOUNDS = {
     "GET /dashboard/state": _SURVEY,
     "GET /dashboard/dead": _SURVEY,
     "POST /dashboard/retry": _SURVEY,
+    "POST /dashboard/job": _SURVEY,
 }
 
 

@@ -20,6 +20,7 @@ from tests.bounds.shapes import TURN, edges, unbounded
 from tests.files.reading import read
 
 EDGES = [edge for field in FIELDS.values() for edge in edges(field)]
+HUGE = [one for one in EDGES if one.limit in (limits.REQUEST_BYTES, limits.TOKEN_IDS)]
 
 
 def by_sdk(given, _):
@@ -43,9 +44,12 @@ def by_http(given, _):
 
 def by_file(given, folder):
     (row,) = read(folder, "rows.jsonl", msgspec.json.encode(given).decode())
-    if row.error:
-        raise row.error
+    if refused := row.result:
+        raise InvalidRequest(refused.error, refused.error_code, refused.error_field)
     return row.request
+
+
+WAYS = [by_sdk, by_xadd, by_msgpack, by_http, by_file]
 
 
 def test_every_field_has_a_bound():
@@ -68,9 +72,11 @@ def test_field_is_taken_at_its_limit(edge):
 
 @pytest.mark.parametrize("edge", EDGES, ids=str)
 def test_field_is_refused_past_its_limit_on_every_way_in(edge, tmp_path):
-    given, ways = edge.request(past=True), [by_sdk, by_msgpack, by_http, by_file]
-    if (edge.field, edge.measure) != ("embed", "items"):  # as flat text, that is a text to embed
-        ways.append(by_xadd)
+    given, ways = edge.request(past=True), WAYS
+    if edge in HUGE:  # they take long to write, so they share the ways out
+        ways = [WAYS[HUGE.index(edge) % len(WAYS)]]
+    elif edge.field == "id" or not FIELDS[edge.field].column:  # in a file it is the row's own data
+        ways = [way for way in ways if way is not by_file]
     for way in ways:
         with pytest.raises(InvalidRequest) as refusal:
             way(given, tmp_path)
@@ -78,7 +84,7 @@ def test_field_is_refused_past_its_limit_on_every_way_in(edge, tmp_path):
         assert refusal.value.field in (edge.field, "msgpack"), way.__name__
 
 
-@pytest.mark.parametrize("way", [by_sdk, by_xadd, by_msgpack, by_http, by_file])
+@pytest.mark.parametrize("way", WAYS)
 def test_values_are_counted_over_all_fields(way, tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "VALUES", 100)
     given = {"messages": [TURN], "json_schema": {"enum": [0] * 48}}

@@ -133,12 +133,10 @@ def test_every_route_of_a_large_stored_response_waits_for_the_turn_too(
 
 def test_call_whose_caller_has_gone_leaves_the_line_and_is_never_sent(gateway, heavy_turn, link):
     body = msgspec.json.encode({"prompt": ["a"] * MOST_PROMPTS})
-    head = (
-        f"POST /v1/completions HTTP/1.1\r\nAuthorization: Bearer ann\r\nContent-Length: {len(body)}"
-    )
+    head = "POST /v1/completions HTTP/1.1\r\nAuthorization: Bearer ann\r\nContent-Length: "
     with heavy_turn:
         with socket.create_connection(("127.0.0.1", gateway.port)) as connection:
-            connection.sendall(f"{head}\r\n\r\n".encode() + body)
+            connection.sendall(f"{head}{len(body)}\r\n\r\n".encode() + body)
             eventually(lambda: gateway_work(link) == [TenantWork("ann", 1, 1)])
         eventually(lambda: gateway_work(link) == [TenantWork("ann", 1, 0)])
     eventually(lambda: not gateway_work(link))

@@ -51,7 +51,8 @@ def test_reply_to_a_large_result_is_the_same_though_its_lists_stay_encoded(call,
     result = Result(id="r", status="done", choices=choices, logprobs=tokens, prompt_logprobs=tokens)
     flat = [part.encode() if type(part) is str else part for part in codec.encode_result(result)]
     monkeypatch.setattr(large_lists, "_LARGE_BYTES", 0)
-    assert isinstance((lazy := large_lists.decode_result(flat)).logprobs, large_lists.EncodedItems)
+    lazy = large_lists.decode_result(flat)
+    assert isinstance(lazy.logprobs, large_lists.EncodedItems)
     made, expected = (reply(call, [one], "m")["choices"] for one in (lazy, result))
     assert msgspec.json.decode(msgspec.json.encode(made)) == expected
 
