@@ -17,7 +17,7 @@ FIXED = (
     *("blocks", "lanes", "suspects", "holders", "signals", "starts", "warm"),
     *("workers", "loads", "roster", "counted", "aggregators", "meta", "tokenizer"),
     *("prompts", "prompt_texts", "prompt_uses", "prompt_changes"),
-    *("backlog", "stats", "history", "recent", "unsent", "models", "model_requests", "offers"),
+    *("backlog", "stats", "history", "recent", "models", "model_requests", "offers"),
 )
 # Each partition has these for itself. It shares the rest, so that producers see one queue.
 _OF_EACH_PARTITION = frozenset(
