@@ -4,7 +4,7 @@ from blockq.protocol.fields import Priority
 from blockq.settings.declare import Settings, setting
 
 
-class JobSettings(Settings):
+class ControlSettings(Settings):
     json: bool = setting(False, "print one line of JSON instead of text")
     tenant: str | None = setting(None, "only this tenant's jobs; by default those of all")
     priority: Priority | None = setting(None, "for `set`: that of all its unfinished rows")

@@ -13,7 +13,7 @@ from blockq.producer.sdk.job_handle import JobHandle, job_handle
 from blockq.protocol.errors import SetupError, shown
 from blockq.protocol.request import check_name
 from blockq.settings.commands import OutputSettings
-from blockq.settings.job_command import JobSettings
+from blockq.settings.job_command import ControlSettings
 from blockq.settings.variables import flag
 from blockq.store.link import Link
 
@@ -27,21 +27,21 @@ _CONTROLS = {
     "rm": "is removed",
     "set": "is changed",
 }
-_OF_GET = ("output", "output_format", "overwrite", "column", "spread")
+_OF_GET = ("output", "output_format", "overwrite", "column", "spread", "shard_rows")
 _OWN_FLAGS = {"set": ("priority", "deadline"), "wait": ("timeout",), "get": ("partial", *_OF_GET)}
 
 
 @command(
     Positional("action", choices=("list", "show", "wait", "get", *_CONTROLS)),
     Positional("names", "NAME", "*", "as `blockq job list` shows it; a control takes several"),
-    JobSettings,
+    ControlSettings,
     Only(OutputSettings, _OF_GET),
     usage="blockq job list | show|wait|get|pause|resume|retry|cancel|rm|set NAME [flags]",
 )
 def job_command(arguments: Arguments) -> int:
     _check(arguments)
     interrupt_on_sigterm()
-    link, settings, action = open_link(arguments), arguments.read(JobSettings), arguments.action
+    link, settings, action = open_link(arguments), arguments.read(ControlSettings), arguments.action
     if settings.tenant is not None:
         check_name("tenant", settings.tenant)
     if action == "list":
@@ -68,11 +68,11 @@ def _check(arguments: Arguments) -> None:
         raise SetupError("`blockq job list` takes no name; see `blockq job show`")
     if action != "list" and (not count or (count > 1 and action not in _CONTROLS)):
         raise SetupError(f"usage: blockq job {action} NAME; `blockq job list` has the names")
-    if action == "set" and not {"priority", "deadline"} & {*arguments.given(JobSettings)}:
+    if action == "set" and not {"priority", "deadline"} & {*arguments.given(ControlSettings)}:
         raise SetupError("give --priority or --deadline")
 
 
-def _list(link: Link, settings: JobSettings) -> int:
+def _list(link: Link, settings: ControlSettings) -> int:
     jobs = link.retry(lambda: list_jobs(link, settings.tenant))
     if settings.json:
         print_json([job.to_dict() for job in jobs])
@@ -83,7 +83,7 @@ def _list(link: Link, settings: JobSettings) -> int:
     return 0
 
 
-def _wait(job: JobHandle, settings: JobSettings) -> int:
+def _wait(job: JobHandle, settings: ControlSettings) -> int:
     status = job.wait(settings.timeout)
     if settings.json:
         print_json(status.to_dict())
@@ -94,7 +94,7 @@ def _wait(job: JobHandle, settings: JobSettings) -> int:
     return 0 if status.state == "done" and not status.failed else 1
 
 
-def _control(job: JobHandle, action: str, settings: JobSettings) -> int:
+def _control(job: JobHandle, action: str, settings: ControlSettings) -> int:
     if action == "set":
         taken = job.set(priority=settings.priority, deadline=settings.deadline)
     else:  # `retry` and `remove` raise, and have no answer
