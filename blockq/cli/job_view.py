@@ -14,6 +14,7 @@ from blockq.monitor.words import duration, figure, moment
 
 _COLUMNS = ("<job", "<kind", "<tenant", "<state", "<priority")
 _FIGURES = (">done", ">failed", ">rows", ">time left", "<deadline")
+_TOKENS = ("prompt_tokens", "cached_tokens", "completion_tokens")
 
 
 def jobs_view(jobs: Sequence[JobStatus]) -> RenderableType:
@@ -42,7 +43,10 @@ def job_view(job: JobStatus) -> RenderableType:
         failures = ((each.row, each.error_code, each.error) for each in job.failures)
         parts += "", table(("<first failures", "<code", "<error"), failures)
     if job.provenance:
-        parts += "", table(("<what was run", "<"), _flattened("", job.provenance))
+        facts = _flattened("", job.provenance)
+        # Until its end, the record's tokens lag behind those above.
+        settled = (fact for fact in facts if job.ended_at or fact[0] not in _TOKENS)
+        parts += "", table(("<what was run", "<"), settled)
     return Group(*parts)
 
 

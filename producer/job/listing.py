@@ -9,11 +9,12 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 from msgspec.structs import replace
 
 from blockq.producer.job.flight import Steering
+from blockq.producer.job.job import Job
 from blockq.producer.job.precedence import Precedence
 from blockq.producer.job.rate import RowRate
 from blockq.protocol.errors import BlockqError, SetupError, shown
@@ -39,20 +40,11 @@ log = logging.getLogger(__name__)
 
 _REPORT_SECONDS = 0.25
 
+AnyJob = Job[Any, Any]
+
 
 class JobCancelled(BlockqError):
     """Somebody has cancelled an attached job."""
-
-
-class Steerable(Protocol):
-    """What a listing needs of a `Job`."""
-
-    steering: Steering
-
-    @property
-    def any_in_queue(self) -> bool: ...
-
-    def unsent(self) -> dict[str, int]: ...
 
 
 class Listing:
@@ -93,7 +85,7 @@ class Listing:
         listing.controls, listing._earlier = record.controls, record.progress
         return listing
 
-    def turn(self, job: Steerable | None = None, waits_for: str = "") -> bool:
+    def turn(self, job: AnyJob | None = None, waits_for: str = "") -> bool:
         """Returns True once the job is cancelled, and none of its rows is left in the queue.
 
         While it `waits_for` something, it is held as if it were paused. A job that is `lost` is
@@ -117,7 +109,7 @@ class Listing:
         self._write(progress, outcome or progress.outcome)
         self._precedence.leave()
 
-    def _report(self, job: Steerable | None, waits_for: str) -> None:
+    def _report(self, job: AnyJob | None, waits_for: str) -> None:
         progress = self._counts()
         if self.controls.paused or waits_for or self._precedence.waits_for or self._is_early(job):
             self._rate.restart()
@@ -126,16 +118,18 @@ class Listing:
             self._earlier_jobs() if self._precedence.waits_for else (self._rate.per_second, 0)
         )
         unsent = job.unsent() if job else None
-        note = clipped(progress.note or waits_for or self._precedence.waits_for)
+        note = clipped(progress.note or waits_for or self._precedence.waits_for or _planning(job))
         self._write(replace(progress, note=note, unsent=unsent, rate=rate, rows_ahead=ahead))
         if job and not waits_for:
             self._precedence.look(self.controls, unsent or {}, job.any_in_queue)
 
-    def _is_early(self, job: Steerable | None) -> bool:
+    def _is_early(self, job: AnyJob | None) -> bool:
         """Whether the work has yet to begin. That time says nothing about the rate."""
-        if self._rate.per_second:
-            return False
-        return not (job and job.any_in_queue and roster.live_workers(self._link))
+        if job is None or job.schedule.waiting.is_open:  # only a few rows run before the plan
+            return True
+        return not self._rate.per_second and not (
+            job.any_in_queue and roster.live_workers(self._link)
+        )
 
     def _earlier_jobs(self) -> tuple[float, int]:
         """The rate of the tenant's jobs that go first, and the rows that they have left."""
@@ -186,7 +180,7 @@ class AttachedListing(Listing):
             self._link.retry(lambda: self._jobs.set_deadline(self.heading.id, deadline))
         self._stay_alive()
 
-    def obey(self, job: Steerable | None) -> None:
+    def obey(self, job: AnyJob | None) -> None:
         """A `turn` that logs what it is asked to do, and raises JobCancelled."""
         if self._over.is_set():
             return
@@ -230,7 +224,7 @@ class AttachedListing(Listing):
             with suppress(BlockqError):
                 self.end(*ending)
 
-    def _report(self, job: Steerable | None, waits_for: str) -> None:
+    def _report(self, job: AnyJob | None, waits_for: str) -> None:
         super()._report(job, waits_for)
         self._stay_alive()
 
@@ -245,6 +239,11 @@ class AttachedListing(Listing):
         if not self._is_listed:
             self._is_listed = True
             threading.Thread(target=give_signs_of_life, daemon=True).start()
+
+
+def _planning(job: AnyJob | None) -> str:
+    is_open = job and job.schedule.waiting.is_open
+    return f"it makes its plan, and has read {job.schedule.rows:,} rows" if job and is_open else ""
 
 
 def attached_heading(

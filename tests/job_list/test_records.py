@@ -1,11 +1,17 @@
 """The stored list of jobs, on a real server."""
 
+import json
+from pathlib import Path
+
 import pytest
 
+from blockq.monitor.jobs import list_jobs
 from blockq.protocol.errors import SetupError
 from blockq.store.jobs.record import Controls, Progress, RowFailure
 from blockq.store.jobs.records import Fence
 from tests.job_list.made_up import added, age, heading
+
+SAMPLE = Path(__file__).parents[1] / "samples" / "jobs-1.jsonl"
 
 
 def test_controls_and_progress_do_not_overwrite_each_other(jobs, link):
@@ -97,3 +103,18 @@ def test_an_attached_job_whose_process_is_silent_has_failed_and_then_expires(job
 def test_a_record_of_a_later_format_is_refused(jobs):
     with pytest.raises(SetupError, match="upgrade blockq"):
         jobs.get(jobs.add(heading(format=2), Progress()))
+
+
+def test_stored_list_opens_and_its_jobs_can_be_steered_and_removed(jobs, link):
+    for line in SAMPLE.read_text("utf-8").splitlines():
+        command, key, *arguments = json.loads(line)
+        link.call(command, link.keys[key], *arguments)
+    night, done = list_jobs(link)
+    assert (night.state, night.why, night.priority) == ("paused", "its first rows failed", "normal")
+    assert (night.done, night.deadline) == (100, 4102444800)
+    assert (done.state, done.done, done.failures[0].row) == ("done", 9, "line 3")
+    assert done.steps[0].answers["counts"][0]["answers"] == {"praise": 9}
+    assert jobs.provenance(jobs.named("Köln", "ann")[0].id)["input"]["name"] == "reviews.csv"
+    assert jobs.resume(night.id) and jobs.unfinished()[0].unsent == {"": 644}
+    jobs.remove(night.id, done.id)
+    assert link.call("KEYS", link.keys["*"]) == []
