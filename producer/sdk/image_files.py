@@ -7,13 +7,28 @@ import io
 import os
 import stat
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from blockq.protocol import images, limits
 from blockq.protocol.errors import Code, bad_field, shown
 
 _PNG_MODES = ("1", "L", "LA", "I;16", "P", "RGB", "RGBA")
+
+ImageReader = Callable[[str, str], bytes]  # takes the field, for errors, and the file's name
+_reader = ContextVar[ImageReader]("image_reader")
+
+
+@contextmanager
+def images_from(reader: ImageReader) -> Iterator[None]:
+    """Inside, this thread opens no image file: a kept job's are on the machine of its client."""
+    token = _reader.set(reader)
+    try:
+        yield
+    finally:
+        _reader.reset(token)
 
 
 def with_image_data(fields: Mapping[Any, Any]) -> Mapping[Any, Any]:
@@ -41,9 +56,9 @@ def _part(field: str, part: dict[str, Any]) -> dict[str, Any]:
     if isinstance(source, bytes | bytearray | memoryview):
         content = bytes(source)
     elif isinstance(source, os.PathLike):
-        content = _read(field, os.fsdecode(source))
+        content = _reader.get(read_image)(field, os.fsdecode(source))
     elif pillow and isinstance(source, pillow.Image):
-        content = _encoded(field, source)
+        content = picture_bytes(field, source)
     else:
         return part
     if len(content) > limits.IMAGE_BYTES:
@@ -51,7 +66,7 @@ def _part(field: str, part: dict[str, Any]) -> dict[str, Any]:
     return part | {"image_url": image | {"url": images.data_url(field, content)}}
 
 
-def _read(field: str, name: str) -> bytes:
+def read_image(field: str, name: str) -> bytes:
     try:
         found = os.stat(path := os.path.expanduser(name))
         if stat.S_ISREG(found.st_mode) and found.st_size <= limits.IMAGE_BYTES:
@@ -65,7 +80,7 @@ def _read(field: str, name: str) -> bytes:
     raise bad_field(field, f"names {shown(name)}, which is not a file")
 
 
-def _encoded(field: str, picture: Any) -> bytes:
+def picture_bytes(field: str, picture: Any) -> bytes:
     """Without loss if that fits, which a camera's photo does not."""
     if picture.width * picture.height > limits.IMAGE_PIXELS:
         problem = f"has {picture.width} x {picture.height} pixels; the limit is "

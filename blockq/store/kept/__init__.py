@@ -1,0 +1,1 @@
+"""What Redis holds of kept jobs, beside their records in the list."""

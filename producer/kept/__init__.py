@@ -1,0 +1,1 @@
+"""Jobs that outlive their client: handing them over, keeping them, and getting their results."""

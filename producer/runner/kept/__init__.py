@@ -1,0 +1,1 @@
+"""The runner's side of kept jobs: driving them, and carrying their parts."""
