@@ -1,4 +1,4 @@
-"""`blockq jobs`: runs a queue's batches and sends its webhooks."""
+"""`blockq jobs`: runs a queue's kept jobs and batches, and sends its webhooks."""
 
 import logging
 import threading
@@ -10,6 +10,7 @@ from redis import RedisError
 
 from blockq.producer.runner.batch.host import BatchHost
 from blockq.producer.runner.deliveries import Deliveries
+from blockq.producer.runner.kept.host import KeptHost
 from blockq.producer.runner.loops import Loops
 from blockq.producer.runner.pool import Pool
 from blockq.producer.runner.rq_migration import migrate_webhooks
@@ -24,6 +25,7 @@ from blockq.store import webhook_hosts
 from blockq.store.batch_api.adoption import adopt_batches
 from blockq.store.batch_api.record import BATCH
 from blockq.store.durability import server_info
+from blockq.store.kept.parts import KEPT
 from blockq.store.link import Link
 from blockq.store.queue.roster import process_name, runner_has_left, runner_is_here
 
@@ -43,9 +45,11 @@ def run_jobs(queue: QueueSettings, settings: JobsSettings, stop: threading.Event
         closing(Core(queue.redis or default_url(), queue.queue)) as core,
         _open_view(core.link, settings, stop) as view,
     ):
-        log.info("running the batches and webhooks of queue %r", queue.queue)
+        log.info("running the kept jobs, batches and webhooks of queue %r", queue.queue)
         link = core.link
-        pool = Pool(link, name, loops, {BATCH: BatchHost(core, view)})
+        kept = KeptHost(core, name, settings)
+        kept.start(loops)
+        pool = Pool(link, name, loops, {BATCH: BatchHost(core, view), KEPT: kept})
         pool.start()
         loops.start(partial(adopt_batches, link), _MIGRATION_SECONDS)
         Deliveries(link, webhooks, loops, view, settings.max_webhooks_mb).start()
