@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from blockq.monitor.jobs import JobStatus, NoSuchJob, find_job, job_store, show_job, sorted_jobs
-from blockq.protocol.errors import SetupError, Unavailable, shown
+from blockq.protocol.errors import BlockqError, SetupError, Unavailable, shown
 from blockq.protocol.fields import Priority
 from blockq.settings.deadlines import Deadline, parse_deadline
 from blockq.store.jobs import controls
@@ -63,9 +63,20 @@ class JobHandle:
             return False
         return deadline is None or self._control(controls.set_deadline, moment)
 
+    def retry(self) -> None:
+        """Run a kept job's failed rows again."""
+        from blockq.producer.kept.upkeep import retry
+
+        self._with_record(retry)
+
     def remove(self) -> None:
         """With its rows and results, if it is kept. Any other job must have ended."""
-        self._with_record(controls.unlist)
+        if self._heading.kind == "kept":
+            from blockq.producer.kept.upkeep import remove
+
+            self._with_record(remove)
+        else:
+            self._with_record(controls.unlist)
 
     def wait(self, timeout: float | None = None) -> JobStatus:
         """Until it has ended, or has paused itself. TimeoutError leaves it running."""
@@ -73,6 +84,22 @@ class JobHandle:
         while not (status := waiting.look()):
             time.sleep(waiting.pause())
         return status
+
+    def table(self, partial: bool = False, timeout: float | None = None) -> Any:
+        """What `Client.table` would give for a kept job. It waits, unless it may be `partial`."""
+        self._check_is_kept()
+        return self._table(None if partial else self.wait(timeout))
+
+    def _check_is_kept(self) -> None:
+        if self._heading.kind != "kept":
+            raise SetupError(f"job {shown(self.name)} is not kept: only its caller has its results")
+
+    def _table(self, awaited: JobStatus | None) -> Any:
+        from blockq.producer.kept.results import job_table
+
+        if awaited and awaited.state == "paused":
+            raise BlockqError(f"job {shown(self.name)} has paused itself: {awaited.why}")
+        return job_table(self._link, self._link.retry(self._record), awaited is None)
 
     def _record(self) -> JobRecord:
         if record := Jobs(self._link).get(self._heading.id):
@@ -121,6 +148,9 @@ class AsyncJobHandle:
     ) -> bool:
         return await asyncio.to_thread(self._handle.set, priority=priority, deadline=deadline)
 
+    async def retry(self) -> None:
+        await asyncio.to_thread(self._handle.retry)
+
     async def remove(self) -> None:
         await asyncio.to_thread(self._handle.remove)
 
@@ -129,6 +159,11 @@ class AsyncJobHandle:
         while not (status := await asyncio.to_thread(waiting.look)):
             await asyncio.sleep(waiting.pause())
         return status
+
+    async def table(self, partial: bool = False, timeout: float | None = None) -> Any:
+        self._handle._check_is_kept()
+        awaited = None if partial else await self.wait(timeout)
+        return await asyncio.to_thread(self._handle._table, awaited)
 
 
 class _JobWait:

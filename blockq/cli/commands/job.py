@@ -8,7 +8,7 @@ from blockq.cli.output import print_json
 from blockq.cli.parser import Arguments, Only, Positional, command
 from blockq.cli.signals import interrupt_on_sigterm
 from blockq.cli.views import print_view
-from blockq.monitor.jobs import JobStatus, list_jobs
+from blockq.monitor.jobs import JobStatus, find_job, list_jobs
 from blockq.producer.sdk.job_handle import JobHandle, job_handle
 from blockq.protocol.errors import SetupError, shown
 from blockq.protocol.request import check_name
@@ -46,6 +46,11 @@ def job_command(arguments: Arguments) -> int:
         check_name("tenant", settings.tenant)
     if action == "list":
         return _list(link, settings)
+    if action == "get":
+        from blockq.cli.kept import write_job
+
+        record = link.retry(lambda: find_job(link, arguments.names[0], settings.tenant))
+        return int(write_job(arguments, link, record, settings.partial))
     jobs = [job_handle(link, name, settings.tenant) for name in dict.fromkeys(arguments.names)]
     if action == "wait":
         return _wait(jobs[0], settings)
