@@ -77,6 +77,8 @@ class Flight:
 
     def unsent(self, to_come: int) -> dict[str, int]:
         """By partition. Those `to_come` are shared out as the expected ones are."""
+        if not (to_come or self._unsent):
+            return {}
         counts = Counter(_destination(each.request) for each in self._unsent.values())
         weights = +self._expected or Counter(dict.fromkeys(self._expected, 1))
         total = weights.total()

@@ -17,12 +17,11 @@ from blockq.producer.job.flight import Steering
 from blockq.producer.job.job import Job
 from blockq.producer.job.precedence import Precedence
 from blockq.producer.job.rate import RowRate
-from blockq.protocol.errors import BlockqError, SetupError, shown
+from blockq.protocol.errors import BlockqError, InvalidRequest, SetupError, shown
 from blockq.protocol.fields import Priority
-from blockq.protocol.request import check_name
+from blockq.protocol.request import Request, check_name, parse_request
 from blockq.store.jobs import urgency
 from blockq.store.jobs.record import (
-    DEFAULT_TENANT,
     SILENT_SECONDS,
     Controls,
     Heading,
@@ -250,13 +249,20 @@ def attached_heading(
     kind: Kind, name: str | None, fields: Mapping[str, Any], priority: Priority = "bulk"
 ) -> Heading:
     """`fields` are those that all rows have. With no `name`, it is the kind and a few digits."""
-    job_id = new_id()
+    job_id, given = (
+        new_id(),
+        {key: fields[key] for key in ("tenant", "priority") if fields.get(key)},
+    )
+    try:
+        request = parse_request({"prompt": "-", "priority": priority, **given})
+    except InvalidRequest:  # which each row then fails with
+        request = Request(priority=priority)
     return Heading(
         id=job_id,
         kind=kind,
-        tenant=fields.get("tenant") or DEFAULT_TENANT,
+        tenant=request.tenant,
         name=name or f"{kind}-{job_id[-8:]}",
-        priority=fields.get("priority") or priority,
+        priority=request.priority,
         process=f"{socket.gethostname()}:{os.getpid()}",
     )
 

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from blockq.monitor.jobs import JobStatus, NoSuchJob, find_job, job_store, show_job, sorted_jobs
 from blockq.protocol.errors import BlockqError, SetupError, Unavailable, shown
 from blockq.protocol.fields import Priority
+from blockq.protocol.request import check_name
 from blockq.settings.deadlines import Deadline, parse_deadline
 from blockq.store.jobs import controls
 from blockq.store.jobs.record import SILENT_SECONDS, JobRecord
@@ -211,9 +212,16 @@ class _JobWait:
 def job_handle(link: Link, name: str, tenant: str | None) -> JobHandle:
     if not isinstance(name, str):
         raise SetupError(f"a job's name must be text, not {shown(name)}")
+    _check_tenant(tenant)
     return JobHandle(link, link.retry(lambda: find_job(link, name, tenant)))
 
 
 def job_handles(link: Link, tenant: str | None) -> list[JobHandle]:
+    _check_tenant(tenant)
     records = link.retry(lambda: job_store(link).newest(tenant))
     return [JobHandle(link, record) for record in sorted_jobs(records)]
+
+
+def _check_tenant(tenant: str | None) -> None:
+    if tenant is not None:
+        check_name("tenant", tenant)

@@ -229,3 +229,10 @@ def test_run_says_that_it_is_paused_exits_when_cancelled_and_goes_on(
     (listed,) = json.loads(blockq("job", "list", "--json").out)
     assert (listed["name"], listed["kind"], listed["done"]) == (job.name, "run", 3)
     assert client.job(job.name).status().provenance["input"]["rows"] == 3
+
+
+def test_map_with_a_bad_tenant_does_not_spoil_the_list(client, monkeypatch):
+    monkeypatch.setattr(listing, "_REPORT_SECONDS", 0)
+    chat = [{"role": "user", "content": "x"}]
+    assert [result.status for result in client.map([{}], messages=chat, tenant=7)] == ["error"]
+    assert [job.status().tenant for job in client.jobs()] == ["default"]

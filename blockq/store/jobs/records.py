@@ -6,15 +6,15 @@ under its tenant and kind, and once more under its kind alone. Another finds it 
 
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, NamedTuple, cast, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 import msgspec
 
 from blockq.protocol.fields import Priority
 from blockq.store.batch_api import catalog
+from blockq.store.jobs import parts
 from blockq.store.jobs.record import (
     ATTACHED,
-    FORMAT,
     SILENT_SECONDS,
     Controls,
     Heading,
@@ -30,23 +30,6 @@ from blockq.store.queue.script import Key, script
 KINDS: tuple[Kind, ...] = get_args(Kind)
 
 
-class _Retention(NamedTuple):
-    """How long a job that has ended is listed, and how many of a tenant's are. 0 is no limit."""
-
-    seconds: int
-    most: int
-
-
-_RETENTION: dict[Kind, _Retention] = {
-    "kept": _Retention(0, 0),
-    "batch": _Retention(catalog.KEEP_SECONDS, 1000),
-    "run": _Retention(7 * catalog.DAY, 50),
-    "table": _Retention(catalog.DAY, 20),
-    "map": _Retention(catalog.DAY, 20),
-}
-_CONTROLS = ("paused", "cancelled", "priority", "deadline")
-_READ = ("heading", "progress", "outcome", "created", "seen", *_CONTROLS)
-_PARTS = (*_READ, "provenance", "place", "rank")
 _PAGE = 256
 
 
@@ -66,7 +49,7 @@ class _Entry(NamedTuple):
     heading: bytes
     attached: bool
     silent_ms: int
-    retention: _Retention
+    retention: parts.Retention
 
 
 class Fence(NamedTuple):
@@ -145,7 +128,7 @@ class Jobs:
         An attached job that is not listed, as after a loss of data, is listed by this.
         """
         written = self._write(heading, False, progress, provenance, outcome, fence)
-        return None if written.verdict == "refused" else _controls(written.controls)
+        return None if written.verdict == "refused" else parts.controls_of(written.controls)
 
     def pause(self, job_id: str, why: str = "") -> bool:
         return self._control(job_id, "paused", f"!{clipped(why)}")
@@ -164,10 +147,10 @@ class Jobs:
 
     def reopen(self, job_id: str, progress: Progress) -> bool:
         """A job that a runner drives is running again, whatever it was. False if it is removed."""
-        return _reopen_job(self._link, self._keys, job_id, _encoded(progress))
+        return _reopen_job(self._link, self._keys, job_id, parts.encoded(progress))
 
     def remove(self, *ids: str) -> None:
-        _remove_jobs(self._link, self._keys, list(ids), _PARTS)
+        _remove_jobs(self._link, self._keys, list(ids), parts.ALL)
 
     def get(self, job_id: str) -> JobRecord | None:
         return next(iter(self.load([job_id])), None)
@@ -203,13 +186,17 @@ class Jobs:
         """Those that exist."""
         ids, records = list(dict.fromkeys(ids)), []
         for start in range(0, len(ids), _PAGE):
-            fields = [f"{each}:{part}" for each in ids[start : start + _PAGE] for part in _READ]
+            fields = [
+                f"{each}:{part}" for each in ids[start : start + _PAGE] for part in parts.READ
+            ]
             reads = [("HMGET", self._keys.records, *fields), ("TIME",)]
             values, (seconds, microseconds) = self._link.pipeline(reads)
             now = int(seconds) + int(microseconds) / 1e6
-            parts = (values[at : at + len(_READ)] for at in range(0, len(values), len(_READ)))
-            records += [_record(each, now) for each in parts if each[0]]
-        return [record for record in records if not _has_expired(record)]
+            stored = (
+                values[at : at + len(parts.READ)] for at in range(0, len(values), len(parts.READ))
+            )
+            records += [parts.record_of(each, now) for each in stored if each[0]]
+        return [record for record in records if not parts.has_expired(record)]
 
     def _control(self, job_id: str, part: str, value: str) -> bool:
         return _control_job(self._link, self._keys, job_id, part, value)
@@ -225,23 +212,17 @@ class Jobs:
     ) -> _Written:
         kind = heading.kind
         names = heading.id, kind, heading.tenant, heading.name, msgspec.json.encode(heading)
-        entry = _Entry(*names, kind in ATTACHED, SILENT_SECONDS * 1000, _RETENTION[kind])
-        parts = (
-            _encoded(progress) if progress else b"",
-            _encoded(provenance) if provenance else b"",
+        entry = _Entry(*names, kind in ATTACHED, SILENT_SECONDS * 1000, parts.RETENTION[kind])
+        values = (
+            parts.encoded(progress) if progress else b"",
+            parts.encoded(provenance) if provenance else b"",
             outcome or "",
         )
         fences = [fence] if fence else []
-        written = _write_job(self._link, self._keys, entry, is_new, *parts, fences)
+        written = _write_job(self._link, self._keys, entry, is_new, *values, fences)
         if written.stale:
             self.remove(*written.stale)
         return written
-
-
-def _encoded(value: object) -> bytes:
-    """Users' text may hold half of a surrogate pair, which msgspec would refuse."""
-    plain = msgspec.to_builtins(value, enc_hook=str)
-    return json.dumps(plain, ensure_ascii=False, separators=(",", ":")).encode(errors="replace")
 
 
 def _starting(key: str, start: str, most: int) -> tuple[Any, ...]:
@@ -251,33 +232,3 @@ def _starting(key: str, start: str, most: int) -> tuple[Any, ...]:
 
 def _id_in(member: bytes) -> str:
     return member.rpartition(b"\t")[2].decode()
-
-
-def _controls(values: Sequence[bytes | None]) -> Controls:
-    paused, cancelled, priority, deadline = ((value or b"").decode() for value in values)
-    return Controls(
-        paused=bool(paused),
-        why_paused=paused[1:],
-        cancelled=bool(cancelled),
-        priority=cast(Priority, priority) or None,
-        deadline=float(deadline) if deadline else None,
-    )
-
-
-def _record(parts: Sequence[Any], now: float) -> JobRecord:
-    heading, progress, outcome, created_ms, seen_ms, *controls = parts
-    return JobRecord(
-        heading=catalog.decode(heading, Heading, FORMAT),
-        controls=_controls(controls),
-        progress=msgspec.json.decode(progress or b"{}", type=Progress),
-        outcome=outcome and outcome.decode(),
-        created_at=int(created_ms) / 1000,
-        seen_at=int(seen_ms) / 1000,
-        read_at=now,
-    )
-
-
-def _has_expired(record: JobRecord) -> bool:
-    """Then the next new job removes it."""
-    seconds = _RETENTION[record.heading.kind].seconds
-    return record.ended and 0 < seconds < record.read_at - record.seen_at
