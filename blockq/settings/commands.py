@@ -76,6 +76,7 @@ class OutputSettings(Settings):
 
 
 class JobSettings(Settings):
+    detach: bool = setting(False, "hand the rows over as a kept job, print its name, and return")
     name: str | None = setting(None, "of the job, for `blockq job`; by default after its file")
     deadline: str | None = setting(None, "when the job should be done, as in `07:00` or `90m`")
 

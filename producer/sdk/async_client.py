@@ -9,12 +9,13 @@ from blockq.producer.job.map import MapOptions, chat_settings, map_rows_async
 from blockq.producer.job.pooled import pooled_values_async
 from blockq.producer.job.table.options import TableOptions
 from blockq.producer.sdk.core import Core, succeeded
-from blockq.producer.sdk.job_handle import AsyncJobHandle, job_handle, job_handles
+from blockq.producer.sdk.job_handle import AsyncJobHandle, JobHandle, job_handle, job_handles
 from blockq.producer.sdk.signatures import taking
 from blockq.producer.sdk.ticket import Ticket
 from blockq.producer.tables.prompts.chats import with_chat
 from blockq.protocol.result import Result
 from blockq.protocol.vectors import Vector
+from blockq.settings.deadlines import Deadline
 
 
 class AsyncHandle:
@@ -95,6 +96,21 @@ class AsyncClient:
             return await asyncio.to_thread(run_table, self._core, options, stop)
         finally:
             stop.set()  # if this task was cancelled, the thread is still running
+
+    async def start(
+        self,
+        rows: Any,
+        template: str | None = None,
+        *,
+        name: str | None = None,
+        deadline: Deadline | None = None,
+        **options: Any,
+    ) -> AsyncJobHandle:
+        from blockq.producer.kept.start import start_table
+
+        table = TableOptions(rows, template, **options)
+        record = await asyncio.to_thread(start_table, self._core, table, name, deadline)
+        return AsyncJobHandle(JobHandle(self._core.link, record))
 
     async def job(self, name: str, *, tenant: str | None = None) -> AsyncJobHandle:
         return AsyncJobHandle(await asyncio.to_thread(job_handle, self._core.link, name, tenant))

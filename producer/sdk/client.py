@@ -13,6 +13,7 @@ from blockq.producer.sdk.ticket import Ticket
 from blockq.producer.tables.prompts.chats import with_chat
 from blockq.protocol.result import Result
 from blockq.protocol.vectors import Vector
+from blockq.settings.deadlines import Deadline
 
 
 class Handle:
@@ -109,6 +110,24 @@ class Client:
         from blockq.producer.job.table.in_memory import run_table
 
         return run_table(self._core, options)
+
+    def start(
+        self,
+        rows: Any,
+        template: str | None = None,
+        *,
+        name: str | None = None,
+        deadline: Deadline | None = None,
+        **options: Any,
+    ) -> JobHandle:
+        """Hand over a table or a path as a kept job, and return once it is safe.
+
+        It takes the options of `table`. A job with this `name` and the same content is joined.
+        """
+        from blockq.producer.kept.start import start_table
+
+        record = start_table(self._core, TableOptions(rows, template, **options), name, deadline)
+        return JobHandle(self._core.link, record)
 
     def job(self, name: str, *, tenant: str | None = None) -> JobHandle:
         """Any job of the list, by its name. `tenant` chooses among tenants that use that name."""

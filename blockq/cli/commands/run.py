@@ -58,6 +58,10 @@ _CHOOSE_THE_WEIGHTS = ("lora", "upstream", "quantize", "dtype")
 )
 def run_command(arguments: Arguments) -> int:
     interrupt_on_sigterm()
+    if detached := arguments.read(JobSettings).detach:
+        from blockq.cli import kept
+
+        kept.prepare_to_detach(arguments)
     fields, settings = request_fields(arguments), arguments.read(InputSettings)
     if not arguments.read(QueueSettings).redis:
         fields.pop("model", None)  # it is the model to load
@@ -85,6 +89,8 @@ def run_command(arguments: Arguments) -> int:
         output = earlier_output(arguments.read(OutputSettings).output, arguments.file)
         source = cleanup.enter_context(Input(origin, settings, output))
         backend = _backend(arguments, fields, cleanup)
+        if detached:
+            return kept.detach(arguments, source, fields, backend)
         read = partial(read_rows, source, arguments, fields, backend)
         if arguments.read(OutputSettings).dry_run:
             say_model(arguments)
