@@ -13,6 +13,8 @@ from blockq import Client
 from blockq.store.link import Link
 from tests.selection import LONGEST
 from tests.support.roles import Roles
+from tests.support.s3 import s3 as s3
+from tests.support.s3 import s3_server as s3_server
 from tests.support.servers import RedisServer
 
 # Triton reads this when it is first imported, which transformers may cause at any time.

@@ -2,21 +2,28 @@
 
 import logging
 import time
-from collections import deque
+from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import closing
-from functools import partial
-from typing import Any
+from functools import cache, partial
+from itertools import count
+from typing import Any, NamedTuple
 
 from blockq.cli.backends import Private, Shared
 from blockq.cli.output import print_json
 from blockq.monitor.words import duration
 from blockq.producer.job.forecast.advice import most_repeated, moved_first
 from blockq.producer.job.forecast.census import Census
-from blockq.producer.job.forecast.counters import TokenCounter, WordCounter, prefix_text
+from blockq.producer.job.forecast.counters import ByModel, TokenCounter, WordCounter, prefix_text
+from blockq.producer.job.forecast.rehearsal import Rehearsal
 from blockq.producer.job.forecast.sample import Sample, time_sample, warm_up
 from blockq.producer.job.order import Entry, Order
-from blockq.producer.tables.prompts.rows import Rows
+from blockq.producer.job.table.backend import check_models, route_of
+from blockq.producer.sdk.client import Client
+from blockq.producer.tables.prompts.rows import Row, Rows
+from blockq.protocol import codec
+from blockq.protocol.errors import shown
+from blockq.protocol.request import Request
 from blockq.settings.engine import EngineSettings, is_echo
 from blockq.store.queue.roster import live_workers
 
@@ -33,39 +40,37 @@ def dry_run(
     began = time.monotonic()
     rows = read_rows(None)
     seconds = time.monotonic() - began
-    if isinstance(backend, Shared):
-        core = backend.connect()
-        catalog = backend.catalog()
-        route = catalog.find(catalog.answering(next(iter(rows)).request))
-        model = catalog.models[route.partition].name if route else engine.model
-        counter = _counter(model, core.list_prompts())
-    else:
-        # Only its worker knows if it can chat.
-        if rows.template and not backend.catalog().default_name:
-            backend.connect()
-            backend.catalog(fresh=True)
-        counter = _counter(engine.model, {})
+    has_templates = any(step.template for step in rows.steps)
+    if isinstance(backend, Private) and has_templates and not backend.catalog().default_name:
+        backend.connect()  # only its worker knows if it can chat
+        backend.catalog(fresh=True)
+    check_models(backend, rows.recipe)
+    rehearsal, workers = Rehearsal(rows, backend), cache(partial(_workers, backend))
+    if rehearsal.needs_answers and (ready := workers()):
+        log.info("taking a few rows through all steps, for answers that stand in for the others")
+        rehearsal.pilot(ready.client)
 
-    with closing(counter), closing(Order()) as order:
-        began, census = time.monotonic(), Census()
-        _plan(rows, census, counter, order)
+    with closing(_counters(backend, engine)) as counter, closing(Order()) as order:
+        began = time.monotonic()
+        census = _plan(rehearsal, counter, order)
         seconds += time.monotonic() - began - census.counting_seconds
         for failure in census.first_failures:
             log.warning("%s", failure)
-        advice = _advice(read_rows, rows, census, counter)
+        advice = _advice(read_rows, rows, census, counter, backend)
 
-        began, sample = time.monotonic(), None
-        if order.length and live_workers(backend.connect().link):
-            warm_up(client := backend.client())
-            seconds += time.monotonic() - began
+        sample = None
+        if order.length and (ready := workers()):
             log.info("timing a sample")
-            sample = time_sample(client, order, counter)
-            seconds += sample.job_seconds(order.length, census.distinct_tokens)
+            sample = time_sample(ready.client, order, counter)
+            expected = sample.job_seconds(order.length, census.distinct_tokens)
+            # A pilot that was the whole job has left the sample nothing to read.
+            is_whole = rehearsal.piloted_rows == rows.count
+            seconds += ready.seconds + (rehearsal.pilot_seconds if is_whole else expected)
         elif order.length:
             log.warning("the queue has no worker, so the time is not known")
 
     scale = _tokens_for_each(sample) if sample and not counter.exact else 1.0
-    report = {
+    report: dict[str, Any] = {
         "rows": rows.count,
         "prompt_tokens": round(census.prompt_tokens * scale),
         "distinct_tokens": round(census.distinct_tokens * scale),
@@ -74,6 +79,8 @@ def dry_run(
         "too_long_rows": census.too_long,
         "copies": order.copy_count,
     }
+    if rows.recipe.listed:
+        report["steps"] = _steps(rehearsal, census, scale)
     _describe(report, sample)
     if advice:
         column, template, distinct = advice
@@ -85,6 +92,28 @@ def dry_run(
         )
     print_json(report)
     return 0
+
+
+class _Workers(NamedTuple):
+    client: Client
+    seconds: float  # that they took to get ready
+
+
+def _workers(backend: Private | Shared) -> _Workers | None:
+    began = time.monotonic()
+    if not live_workers(backend.connect().link):
+        return None
+    warm_up(client := backend.client())
+    return _Workers(client, time.monotonic() - began)
+
+
+def _counters(backend: Private | Shared, engine: EngineSettings) -> TokenCounter:
+    def model_of(request: Request) -> str:
+        model = backend.catalog().models.get(route_of(backend, request).partition)
+        return model.name if model else engine.model
+
+    named_prompts = backend.connect().list_prompts() if isinstance(backend, Shared) else {}
+    return ByModel(model_of, partial(_counter, named_prompts=named_prompts))
 
 
 def _counter(model: str, named_prompts: Mapping[str, str]) -> TokenCounter:
@@ -102,12 +131,33 @@ def _counter(model: str, named_prompts: Mapping[str, str]) -> TokenCounter:
     return WordCounter(named_prompts)
 
 
-def _plan(rows: Rows, census: Census, counter: TokenCounter, order: Order) -> None:
-    for number, (row, request, packed) in enumerate(census.runnable(rows, counter)):
-        if number < _SHOWN_PROMPTS:
-            log.info("%s, as the model sees it: %r", row.place, _shortened(counter.text(request)))
-        order.add(Entry.of(number, request), packed)
+def _plan(rehearsal: Rehearsal, counter: TokenCounter, order: Order) -> Census:
+    """It shows the first prompts, or for several steps, the first of each."""
+    steps, seen, numbers = rehearsal.rows.recipe.steps, Counter[int](), count()
+
+    def take(row: Row, step: int, request: Request) -> None:
+        seen[step] += 1
+        if seen[step] <= (1 if steps[1:] else _SHOWN_PROMPTS):
+            place = f"{row.place}, step {shown(steps[step].column)}" if steps[1:] else row.place
+            log.info("%s, as the model sees it: %r", place, _shortened(counter.text(request)))
+        order.add(Entry.of(next(numbers), request), codec.encode_entry(request))
+
+    census = Census.of(rehearsal, counter, take)
     order.sort()
+    return census
+
+
+def _steps(rehearsal: Rehearsal, census: Census, scale: float) -> list[dict[str, Any]]:
+    found: list[dict[str, Any]] = []
+    for at, step in enumerate(rehearsal.rows.recipe.steps):
+        requests, tokens = census.requests[at], round(census.step_tokens[at] * scale)
+        if rehearsal.piloted_rows or not rehearsal.rows.links[at].needs:
+            found.append({"column": step.column, "requests": requests, "prompt_tokens": tokens})
+            log.info("%s: %s", step.column, f"{requests:,} requests, {tokens:,} prompt tokens")
+        else:
+            found.append({"column": step.column, "requests": None, "prompt_tokens": None})
+            log.warning("%s: not counted, since it needs answers, and so a worker", step.column)
+    return found
 
 
 def _shortened(text: str) -> str:
@@ -116,16 +166,25 @@ def _shortened(text: str) -> str:
 
 
 def _advice(
-    read_rows: Callable[[str | None], Rows], rows: Rows, census: Census, counter: TokenCounter
+    read_rows: Callable[[str | None], Rows],
+    rows: Rows,
+    census: Census,
+    counter: TokenCounter,
+    backend: Private | Shared,
 ) -> tuple[str, str, int] | None:
     """The column to move, the template with it moved, and that one's distinct tokens."""
     template = rows.template
-    if not template or len(template.columns) < 2:
+    if (
+        rows.recipe.listed
+        or rows.recipe.steps[0].most_tries > 1
+        or not template
+        or len(template.columns) < 2
+    ):
         return None
     if (column := most_repeated(template, rows)) == template.columns[0]:
         return None
-    moved, other = moved_first(template, column), Census()
-    deque(other.runnable(read_rows(moved), counter), maxlen=0)
+    moved = moved_first(template, column)
+    other = Census.of(Rehearsal(read_rows(moved), backend), counter)
     pays = 0 < other.distinct_tokens <= (1 - _WORTH_ADVICE) * census.distinct_tokens
     return (column, moved, other.distinct_tokens) if pays else None
 

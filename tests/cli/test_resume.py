@@ -197,7 +197,7 @@ def test_resume_file_of_a_later_release_is_refused(blockq, engine):
     assert "upgrade blockq" in blockq(*RUN).err
 
 
-@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.parametrize("version", [1, 2, 3, 4])
 def test_stored_resume_file_still_resumes(blockq, version):
     samples = Path(__file__).parents[1] / f"samples/run-{version}"
     shutil.copy(samples / "a.csv", "a.csv")

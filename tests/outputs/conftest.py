@@ -4,5 +4,3 @@ from tests.cli.conftest import on_queue as on_queue
 from tests.cli.conftest import own_surroundings as own_surroundings
 from tests.cli.conftest import start as start
 from tests.files.counting import engine as engine
-from tests.support.s3 import s3 as s3
-from tests.support.s3 import s3_server as s3_server

@@ -6,7 +6,6 @@ import socket
 import subprocess
 import sys
 
-import fsspec
 import pytest
 
 from tests.support.servers import eventually, free_port
@@ -16,7 +15,7 @@ _BUCKET_NUMBERS = itertools.count()
 
 @pytest.fixture(scope="session")
 def s3_server():
-    """Its address. Import it together with `s3`."""
+    """Its address."""
     port = free_port()
     command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
@@ -50,6 +49,8 @@ def s3(s3_server, monkeypatch):
     }
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
+    import fsspec
+
     kind, bucket = fsspec.get_filesystem_class("s3"), f"bucket-{next(_BUCKET_NUMBERS)}"
     kind.clear_instance_cache()
     kind(endpoint_url=s3_server, skip_instance_cache=True).mkdir(bucket)

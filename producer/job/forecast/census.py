@@ -3,17 +3,20 @@
 import logging
 import time
 from array import array
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, field
 
 from blockq.producer.job.forecast.counters import TokenCounter
+from blockq.producer.job.forecast.rehearsal import Rehearsal
 from blockq.producer.job.likeness import shared_bytes
 from blockq.producer.job.scratch import Scratch
 from blockq.producer.tables.prompts.rows import Row
 from blockq.protocol import codec
-from blockq.protocol.errors import Code, InvalidRequest
+from blockq.protocol.errors import Code
 from blockq.protocol.request import Request
+from blockq.protocol.result import Result
 
 log = logging.getLogger(__name__)
 
@@ -57,36 +60,43 @@ class Census:
     too_long: int = 0  # of the failing
     first_failures: list[str] = field(default_factory=list)
     counting_seconds: float = 0.0  # which a real run does not spend
+    requests: Counter[int] = field(default_factory=Counter)  # by step, like the next
+    step_tokens: Counter[int] = field(default_factory=Counter)
 
-    def runnable(
-        self, rows: Iterable[Row], counter: TokenCounter
-    ) -> Iterator[tuple[Row, Request, bytes]]:
-        """Each with its request, also packed. The counts are complete once this has ended."""
-        log_at = time.monotonic() + _LOG_SECONDS
-        with closing(Prompts()) as prompts:
-            for number, row in enumerate(rows):
-                if (began := time.monotonic()) >= log_at:
-                    log_at = began + _LOG_SECONDS
-                    log.info("checked %d rows", number)
-                packed = self._count(row, counter, prompts)
-                self.counting_seconds += time.monotonic() - began
-                if row.request and packed:
-                    yield row, row.request, packed
+    @classmethod
+    def of(
+        cls,
+        rehearsal: Rehearsal,
+        counter: TokenCounter,
+        take: Callable[[Row, int, Request], None] = lambda row, step, request: None,
+    ) -> "Census":
+        """`take` gets each request that can run, with its row and its step."""
+        census, log_at = cls(), time.monotonic() + _LOG_SECONDS
+
+        def ask(row: Row, step: int, request: Request) -> None:
             began = time.monotonic()
-            self.prompt_tokens, self.distinct_tokens = prompts.tokens, prompts.distinct_tokens()
-            self.counting_seconds += time.monotonic() - began
-
-    def _count(self, row: Row, counter: TokenCounter, prompts: Prompts) -> bytes | None:
-        failure = row.result.error if row.result else None
-        if row.request:
             try:
-                packed = codec.encode_entry(row.request)
-                prompts.add(row.request, counter.tokens(row.request))
-                return packed
-            except InvalidRequest as error:
-                failure = str(error)
-                self.too_long += error.error_code == Code.CONTEXT_LENGTH
+                prompts.add(request, tokens := counter.tokens(request))
+            finally:
+                census.counting_seconds += time.monotonic() - began
+            census.requests[step] += 1
+            census.step_tokens[step] += len(tokens)
+            take(row, step, request)
+
+        with closing(Prompts()) as prompts:
+            for number, (row, failure) in enumerate(rehearsal.walk(ask)):
+                if time.monotonic() >= log_at:
+                    log_at = time.monotonic() + _LOG_SECONDS
+                    log.info("checked %d rows", number)
+                if failure:
+                    census._fail(row, failure)
+            began = time.monotonic()
+            census.prompt_tokens, census.distinct_tokens = prompts.tokens, prompts.distinct_tokens()
+            census.counting_seconds += time.monotonic() - began
+        return census
+
+    def _fail(self, row: Row, failure: Result) -> None:
         self.failing += 1
+        self.too_long += failure.error_code == Code.CONTEXT_LENGTH
         if len(self.first_failures) < _SHOWN_FAILURES:
-            self.first_failures.append(f"{row.place}: {failure}")
-        return None
+            self.first_failures.append(f"{row.place}: {failure.error}")

@@ -1,7 +1,7 @@
 """What counts a request's tokens, and the guess where the model's tokenizer is not at hand."""
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Protocol
 
 from blockq.protocol.images import outline_of
@@ -42,6 +42,33 @@ class WordCounter:
 
     def close(self) -> None:
         """It holds nothing."""
+
+
+class ByModel:
+    """Each request is counted by its own model's counter, which `make` gives at first need."""
+
+    def __init__(
+        self, model_of: Callable[[Request], str], make: Callable[[str], TokenCounter]
+    ) -> None:
+        self.exact = True
+        self._model_of, self._make = model_of, make
+        self._counters: dict[str, TokenCounter] = {}
+
+    def tokens(self, request: Request) -> list[int]:
+        return self._of(request).tokens(request)
+
+    def text(self, request: Request) -> str:
+        return self._of(request).text(request)
+
+    def close(self) -> None:
+        for counter in self._counters.values():
+            counter.close()
+
+    def _of(self, request: Request) -> TokenCounter:
+        if (model := self._model_of(request)) not in self._counters:
+            self._counters[model] = self._make(model)
+            self.exact &= self._counters[model].exact
+        return self._counters[model]
 
 
 def prefix_text(named_prompts: Mapping[str, str], request: Request) -> str | None:

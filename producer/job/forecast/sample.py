@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from blockq.producer.job.forecast.census import Prompts
 from blockq.producer.job.forecast.counters import TokenCounter
+from blockq.producer.job.forecast.rehearsal import NOT_SAMPLED
 from blockq.producer.job.order import Order
 from blockq.producer.job.plan import unpack
 from blockq.producer.sdk.client import Client
@@ -25,7 +26,6 @@ from blockq.protocol.result import Result
 _NEIGHBOURS = 8  # rows that are taken together, so that they share as they will in the job
 _ENOUGH_ROWS, _MOST_ROWS = 32, 2048
 _ENOUGH_SECONDS, _MOST_SECONDS = 4.0, 20.0  # of reading prompts
-_NOT_SAMPLED = {"id": None, "webhook": None, "timeout": None, "stream": None, "ttl": 600}
 _ONE_TOKEN = {"max_tokens": 1, **dict.fromkeys(with_trait("prolongs"))}
 
 
@@ -61,7 +61,7 @@ class Sample(NamedTuple):
 
 
 def warm_up(client: Client) -> None:
-    list(client.map([{"prompt": "Hello", "max_tokens": 2, **_NOT_SAMPLED}]))
+    list(client.map([{"prompt": "Hello", "max_tokens": 2, **NOT_SAMPLED}]))
 
 
 def time_sample(client: Client, order: Order, counter: TokenCounter) -> Sample:
@@ -102,7 +102,7 @@ def _timed(
     client: Client, requests: Sequence[Request], changes: dict[str, Any]
 ) -> tuple[float, list[Result]]:
     rows = [
-        request.fields() | _NOT_SAMPLED | (changes if request.kind == "generate" else {})
+        request.fields() | NOT_SAMPLED | (changes if request.kind == "generate" else {})
         for request in requests
     ]
     began = time.monotonic()

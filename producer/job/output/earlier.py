@@ -81,7 +81,8 @@ def other_format(
     beside = _matching(place.path.parent, pattern) if place.path else []
     for journal in _opened([*beside, *_linked(inputs)], place):
         with closing(journal), suppress(SetupError):
-            if not (stored := journal.noted("provenance")) or journal.is_empty():
+            stored = journal.noted("provenance")
+            if not stored or (journal.is_empty() and not journal.in_flight()):
                 continue
             earlier, same_stem = Provenance.read(stored), _stem(journal.noted("output")) == stem
             same_input = not set(inputs).isdisjoint(journal.noted("inputs").split())

@@ -1,5 +1,6 @@
 """Is it any good? How often each label was the answer, and how often the answer was right."""
 
+import heapq
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -66,7 +67,7 @@ class AnswerCounts:
         """Plain data, which is empty if there is nothing to say. A failed row counts as wrong."""
         report: dict[str, Any] = {}
         for name, counts in self._counts.items():
-            commonest = dict(counts.most_common(_REPORTED_ANSWERS))
+            commonest = dict(_commonest(counts, _REPORTED_ANSWERS))
             if commonest:
                 entry = {"property": name} if name else {}
                 total = {"rows": counts.total(), "answers": commonest}
@@ -83,7 +84,7 @@ class AnswerCounts:
                 "interval": [round(end, 4) for end in wilson(self._right, rows)] if rows else None,
                 "confusions": [
                     {"gold": gold, "answer": answer, "rows": count}
-                    for (gold, answer), count in self._confusions.most_common(_CONFUSIONS)
+                    for (gold, answer), count in _commonest(self._confusions, _CONFUSIONS)
                 ],
             }
         return report
@@ -198,6 +199,11 @@ def _short(text: str) -> str:
     text = text.strip()
     text = text if len(text) <= _CHARACTERS else f"{text[: _CHARACTERS - 3]}..."
     return text.encode(errors="replace").decode()
+
+
+def _commonest(counts: Counter[Any], most: int) -> list[tuple[Any, int]]:
+    """Ties do not go by the order in which the rows happened to finish."""
+    return heapq.nsmallest(most, counts.items(), key=lambda each: (-each[1], each[0]))
 
 
 def _count(counts: Counter[Any], key: object) -> None:
