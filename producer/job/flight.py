@@ -3,6 +3,7 @@
 import logging
 import time
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from typing import NamedTuple
 from blockq.producer.sdk.core import Core
 from blockq.producer.sdk.sender import BATCH_REQUESTS, Outgoing
 from blockq.producer.sdk.ticket import Ticket
+from blockq.protocol import cost
 from blockq.protocol.catalog import DEFAULT_PARTITION
 from blockq.protocol.errors import Code, InvalidRequest, QueueFull
 from blockq.protocol.fields import PRIORITIES, Priority
@@ -23,6 +25,7 @@ _CHECK_SECONDS = 2.0
 _CHECKED = 256  # the oldest requests: a Redis that has lost any has most likely lost one of them
 _MOST_DESTINATIONS = 32
 _PROBING = 64  # a full queue is asked with these few, until it takes them
+_LARGE_BYTES, _COLLECTED_BYTES = 32 << 10, 8 << 20  # of a result; of such ones in one turn
 
 _Destination = tuple[str | None, str]  # a request's model and kind, which choose its partition
 
@@ -55,6 +58,7 @@ class Flight:
         self._open: dict[int, Ticket] = {}  # in the order in which they were added
         self._unsent: dict[int, Outgoing] = {}
         self._looked_for = set[int]()  # of those, the ones that no earlier process has left
+        self._large: dict[int, int] = {}  # the likely bytes of results, where they are many
         self._landed: list[tuple[int, Result]] = []
         self._flushed, self._recall_is_due, self._send_is_in_doubt = True, False, False
         self._check_at = time.monotonic() + _CHECK_SECONDS
@@ -67,6 +71,8 @@ class Flight:
         self._open[number] = Ticket(self._sender, self.core.watcher, outgoing.id, outgoing)
         self._unsent[number] = outgoing
         self._expected[_destination(outgoing.request)] -= 1
+        if (size := cost.result_bytes(outgoing.request, len(outgoing.packed))) > _LARGE_BYTES:
+            self._large[number] = size
 
     def expect(self, request: Request) -> None:
         """It may be added later."""
@@ -119,8 +125,7 @@ class Flight:
         """
         tickets = self._open.values()
         self._sender.cancel_sent([ticket.outgoing for ticket in tickets if ticket.outgoing])
-        self._collect(list(self._open))
-        for number in list(self._open):
+        for number in list(self._open) if self._collect(list(self._open)) else ():
             self._fail(number, Code.CANCELLED, "the request was cancelled")
         self.full = None
         return self._hand_over()
@@ -177,11 +182,26 @@ class Flight:
     def _sent(self, most: int | None = None) -> list[int]:
         return [number for number in islice(self._open, most) if number not in self._unsent]
 
-    def _collect(self, numbers: list[int]) -> None:
-        results = self._sender.results([self._open[number].id for number in numbers])
-        for number, result in zip(numbers, results, strict=True):
-            if result:
-                self._land(number, result)
+    def _collect(self, numbers: list[int]) -> bool:
+        """Returns whether it has looked for all. Large results come a few at a time."""
+        taken = 0
+        for part in self._parts(numbers) if self._large else [numbers]:
+            if taken >= _COLLECTED_BYTES:
+                return False
+            results = self._sender.results([self._open[number].id for number in part])
+            for number, result in zip(part, results, strict=True):
+                if result:
+                    taken += self._large.get(number, 0) if result.status == "done" else 0
+                    self._land(number, result)
+        return True
+
+    def _parts(self, numbers: list[int]) -> Iterator[list[int]]:
+        start = size = 0
+        for end, number in enumerate(numbers, 1):
+            size += self._large.get(number, 0)
+            if size >= _COLLECTED_BYTES or end == len(numbers):
+                yield numbers[start:end]
+                start, size = end, 0
 
     def _missing(self, numbers: list[int]) -> list[int]:
         ids = [self._open[number].id for number in numbers]
@@ -207,6 +227,7 @@ class Flight:
 
     def _land(self, number: int, result: Result) -> None:
         del self._open[number]
+        self._large.pop(number, None)
         self._unsent.pop(number, None)
         self._landed.append((number, result))
 

@@ -64,6 +64,7 @@ class Sender:
 
     def __init__(self, link: Link, replicas: int = 0) -> None:
         self.link = link
+        self.decode = codec.decode_result  # a server may leave parts of a large result encoded
         self.replicas = replicas
         self._warn_at = 0.0
 
@@ -79,7 +80,8 @@ class Sender:
 
     def results(self, ids: Sequence[str]) -> list[Result | None]:
         """The results that are there now."""
-        return list(map(self.link.retry(lambda: results.read_results(self.link, ids)).get, ids))
+        found = self.link.retry(lambda: results.read_results(self.link, ids, self.decode))
+        return list(map(found.get, ids))
 
     def locate(self, ids: list[str]) -> Whereabouts:
         """It also warns if these wait in vain."""

@@ -12,7 +12,7 @@ from blockq.protocol import codec
 from blockq.protocol.catalog import DEFAULT_PARTITION
 from blockq.protocol.fields import PRIORITIES
 from blockq.protocol.result import Piece, Result
-from blockq.store.batch_api import catalog
+from blockq.store.batch_api.transaction import transact
 from blockq.store.queue import claims, dead, inbox, results, roster, upkeep, view
 from blockq.store.queue.models import read_catalog
 from blockq.store.queue.named_prompts import NamedPrompts, Versions
@@ -288,8 +288,8 @@ def test_replaced_prompt_stays_until_earlier_entries_are_sealed(q):
 
 def test_transact_runs_only_after_the_expected_reply(q):
     key = q.link.keys["counter"]
-    assert not q.do(catalog.transact, ("GET", key), 0, [("INCR", key)])
-    assert q.do(catalog.transact, ("EXISTS", key), 0, [("INCRBY", key, 2)])
+    assert not q.do(transact, "ann", ("GET", key), 0, [("INCR", key)])
+    assert q.do(transact, "ann", ("EXISTS", key), 0, [("INCRBY", key, 2)])
     assert q.link.call("GET", key) == b"2"
 
 

@@ -1,7 +1,7 @@
 """Results: reading them, and ending a request from outside its worker."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from redis import ResponseError
@@ -74,11 +74,13 @@ def read_entries(
     return found
 
 
-def read_results(link: Link, ids: Sequence[str]) -> dict[str, Result]:
+def read_results(
+    link: Link, ids: Sequence[str], decode: Callable[[codec.Flat], Result] = codec.decode_result
+) -> dict[str, Result]:
     """Those that are there now."""
     found = read_entries(link, dict.fromkeys(ids, BEFORE_RESULT), 1)
     return {
-        request_id: codec.decode_result(flat)
+        request_id: decode(flat)
         for request_id, ((entry, flat),) in found.items()
         if entry == RESULT_ENTRY
     }
