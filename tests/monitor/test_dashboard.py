@@ -15,6 +15,7 @@ from playwright.sync_api import expect, sync_playwright
 from blockq.store.queue.dead import dead_letters
 from tests.cli.shell import child
 from tests.http.services import GatedEngine, Services, await_batch, row, start_batch
+from tests.kept.staff import WatchedEcho, prompts
 from tests.monitor.states import await_sealed, bury, frozen, full_disk, survive_a_full_disk
 from tests.support.programs import require
 from tests.support.roles import Roles
@@ -66,7 +67,7 @@ def test_page_follows_a_batch_through_the_pipeline(visit, services, roles):
     expect(counts).to_have_text(["3", "0", "0", "0"])
     roles.aggregator()
     expect(counts).to_have_text(["0", "3", "0", "0"])
-    expect(page.locator("#batches")).to_contain_text("0 / 3")
+    expect(page.locator("#jobs")).to_contain_text("0 / 3")
     bars = page.locator("#blocks rect.prompt")
     expect(bars).to_have_count(3)
     short, middle, long = (bar.bounding_box()["height"] for bar in bars.all())
@@ -77,7 +78,7 @@ def test_page_follows_a_batch_through_the_pipeline(visit, services, roles):
     expect(page.locator("#workers")).to_contain_text("blockq:echo")
     engine.open.set()
     expect(counts).to_have_text(["0", "0", "0", "3"])
-    expect(page.locator("#batches")).to_contain_text("3 / 3")
+    expect(page.locator("#jobs")).to_contain_text("3 / 3")
     expect(page.locator("#latency .curve")).to_have_class(["curve blue"])
     expect(page.locator("#percentiles .dot")).to_have_text(["bulk"])
     expect(page.locator("#throughput .legend")).to_contain_text(re.compile(r"output [0.]*[1-9]"))
@@ -171,7 +172,7 @@ def test_long_names_can_be_read_and_retry_is_in_view_and_keeps_the_focus(
     buttons = page.get_by_role("button", name="Retry")
     expect(buttons).to_have_count(3)
     expect(page.locator("#tenants")).to_contain_text(tenant)
-    expect(page.locator("#batches")).to_contain_text(tenant)
+    expect(page.locator("#jobs")).to_contain_text(tenant)
     cut = "all => all.filter(e => e.scrollWidth > e.clientWidth).map(e => e.outerHTML)"
     for width in (1400, 1100, 920, 1024):
         page.set_viewport_size({"width": width, "height": 768})
@@ -193,22 +194,54 @@ def test_long_names_can_be_read_and_retry_is_in_view_and_keeps_the_focus(
     expect(page.locator("#retried")).to_be_empty()
 
 
-def test_large_batch_stays_in_sight_and_misses_its_job_runner(visit, services, roles):
+def test_large_batch_stays_in_sight_when_it_ends_and_misses_its_job_runner(visit, services, roles):
     roles.aggregator()
     roles.worker(GatedEngine())
     gateway, stop_jobs = services.gateway(), services.jobs()
     api, page = gateway.api(), visit(gateway)
     large = start_batch(api, [row(str(n), "hold") for n in range(600)])
     await_batch(api, start_batch(api, [row("twice", "hi")] * 2))
-    expect(page.locator("#batches .note")).to_contain_text("line 2: ")
+    expect(page.locator("#jobs .note", has_text="line 2: ")).to_be_visible()
     for _ in range(21):
         start_batch(api, [row("1", "hold")])
     expect(page.locator("#summary")).to_contain_text("621 requests to go")
-    expect(page.locator("#batches tbody tr").first).to_contain_text(large.id)
-    expect(page.locator("#batches")).to_contain_text("and 2 more unfinished batches")
+
+    api.batches.cancel(large.id)
+    line = page.locator("#jobs tr", has_text=large.id)
+    await_batch(api, large)
+    expect(line.locator(".tag")).to_have_text("cancelled")
+    expect(line).to_contain_text("0 / 600")
     stop_jobs()
     expect(page.locator("#health")).to_have_text("Not healthy")
-    expect(page.locator("#problems")).to_contain_text("22 batches cannot go on: start blockq jobs")
+    expect(page.locator("#problems")).to_contain_text("21 batches cannot go on: start blockq jobs")
+
+
+def test_jobs_show_their_failures_and_obey_the_controls(visit, services, roles, client, tmp_path):
+    roles.aggregator()
+    roles.worker(engine := WatchedEcho())
+    services.jobs(job_store=str(tmp_path))
+    page = visit(services.gateway(), viewport={"width": 920, "height": 768})
+    for name, rows in {"typo": prompts(2, "bad"), "mixed": prompts(1, "bad") + prompts(2)}.items():
+        client.start(rows, name=name).table(timeout=60)
+    expect(page.locator("#jobs tr", has_text="typo").locator(".tag")).to_have_class("tag critical")
+    expect(page.locator("#jobs tr", has_text="mixed").locator(".tag")).to_have_class("tag warning")
+    expect(page.locator("#jobs .failure").first).to_contain_text("it is refused")
+
+    engine.allowed = 0
+    job = client.start(prompts(50, "slow"), name=MARKUP)
+    line = page.locator("#jobs tr", has_text=MARKUP)
+    line.get_by_role("button", name="Pause").dblclick(delay=50)
+    expect(line.locator(".tag")).to_have_text("paused")
+    expect(page.locator("#steered")).to_have_text(f"Paused '{MARKUP}'.")
+    line.get_by_role("combobox").select_option("normal")
+    line.get_by_role("button", name="Resume").click()
+    eventually(lambda: (job.status().state, job.status().priority) == ("running", "normal"))
+    assert page.locator("#jobs").evaluate("list => list.scrollWidth <= list.clientWidth")
+
+    page.once("dialog", lambda dialog: dialog.accept())
+    line.get_by_role("button", name="Cancel").click()
+    expect(line.locator(".tag")).to_have_text("cancelled")
+    expect(line.get_by_role("button")).to_have_count(0)
 
 
 def test_failing_webhook_host_is_shown(visit, services, echo_pipeline, client):
@@ -253,7 +286,11 @@ def test_key_opens_the_page_and_retries_only_its_own(visit, services, echo_pipel
     bury(link, id="ours", tenant="a", prompt="second chance")
     bury(link, id="theirs", tenant="b", prompt="a secret")
     gateway = services.gateway(api_keys="a:key-a,b:key-b")
-    start_batch(gateway.api("key-b"), [row("1", "hi")])
+    theirs = start_batch(gateway.api("key-b"), [row("1", "hi")])
+    for key, status in (("key-a", 400), ("key-b", 200)):
+        control = {"id": theirs.id, "action": "pause"}
+        reply = gateway.http.post("/dashboard/job", json=control, auth=("", key))
+        assert reply.status_code == status
     for path in ("/", "/metrics", "/dashboard/state", "/dashboard/dead"):
         assert gateway.http.get(path).status_code == 401
     refused = gateway.http.post("/dashboard/retry", json={"id": "theirs"}, auth=("", "key-a"))
@@ -263,7 +300,7 @@ def test_key_opens_the_page_and_retries_only_its_own(visit, services, echo_pipel
         assert reply.status_code == 400
 
     page = visit(gateway, http_credentials={"username": "me", "password": "key-a"})
-    expect(page.locator("#batches")).to_contain_text("None yet")
+    expect(page.locator("#jobs")).to_contain_text("None yet")
     expect(page.locator("#dead")).to_contain_text("second chance")
     assert "a secret" not in page.content()
     page.get_by_role("button", name="Retry").click()
