@@ -2,7 +2,10 @@
 
 import inspect
 import marshal
+import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 from blockq.protocol import codec
@@ -39,19 +42,22 @@ class Check:
 
     def _mismatch(self, answer: str) -> str | None:
         assert self._pattern
-        try:
-            # It lets go of the GIL, so that a runner's other jobs go on.
-            if self._pattern.search(answer, timeout=PATTERN_SECONDS, concurrent=True):
-                return None
-        except (TimeoutError, MemoryError):
-            return f"the check's pattern took over {PATTERN_SECONDS:g} s on the answer; simplify it"
-        return f"the answer does not match the check {self._pattern.pattern[:100]}"
+        # Its timeout counts the time of other threads too, which must fail no answer.
+        until = time.thread_time() + PATTERN_SECONDS / 4
+        while time.thread_time() < until:
+            with suppress(TimeoutError, MemoryError):
+                # It lets go of the GIL, so that a runner's other jobs go on.
+                if self._pattern.search(answer, timeout=PATTERN_SECONDS, concurrent=True):
+                    return None
+                return f"the answer does not match the check {self._pattern.pattern[:100]}"
+        return "the check's pattern takes too long on the answer; simplify it"
 
 
 def is_model_class(value: object) -> bool:
     return isinstance(value, type) and hasattr(value, "model_validate_json")
 
 
+@lru_cache(64)
 def has_validators(model_class: Any) -> bool:
     """Whether validating calls any function that is not Pydantic's own."""
     return bool(model_class and _validators(model_class))

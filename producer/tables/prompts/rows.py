@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from blockq.producer.openai.batch import parse_batch_row
 from blockq.producer.openai.calls import EMBEDDINGS, Call
-from blockq.producer.tables.cells import cell_text, to_json
+from blockq.producer.tables.cells import cell_text, json_value, to_json
 from blockq.producer.tables.prompts.asking import Asker
 from blockq.producer.tables.prompts.columns import COLUMNS
 from blockq.producer.tables.prompts.fields import check_fields, without_gaps
@@ -105,7 +105,7 @@ class Rows:
             if not self.recipe.in_memory:
                 record = _keep(row, record)
             if self._keeps_records:
-                row.record = record
+                row.record = _for_disk(record) if self.recipe.in_memory else record
             yield _with_first(row, self._ask(row, record, 0, {}))
 
     def records(self) -> Iterator[Record]:
@@ -253,6 +253,18 @@ def _call(row: Row, record: Record) -> Call:
         raise record.problem
     _name(row, record.values.get("custom_id"))
     return parse_batch_row(without_gaps(record.values) if record.typed else record.values)
+
+
+def _for_disk(record: Record) -> Record:
+    """A frame's cell may hold any object. One that cannot wait on disk does so as its text."""
+    values = dict(record.values)
+    for name, value in values.items():
+        if not isinstance(value, str | bytes | int | float | None):
+            try:
+                pickle.dumps([[[[[value]]]]])
+            except Exception:  # whatever its class raises
+                values[name] = json_value(value)
+    return record._replace(values=values)
 
 
 def _keep(row: Row, record: Record) -> Record:
