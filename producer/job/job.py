@@ -115,7 +115,8 @@ class Job(Generic[NoteT, OutputT]):
     def unsent(self) -> dict[str, int]:
         """The requests that are yet to go into the queue, by partition."""
         schedule = self.schedule
-        rows = max((self._total or 0) - schedule.rows, 0) + len(schedule.waiting)
+        unread = 0 if schedule.all_read else max((self._total or 0) - schedule.rows, 0)
+        rows = unread + len(schedule.waiting)
         for_each = max(schedule.requests / max(schedule.started, 1), 1)
         return self._flight.unsent(round(rows * for_each)) if self._flight else {}
 

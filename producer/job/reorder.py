@@ -3,6 +3,7 @@
 import pickle
 from typing import Generic, TypeVar
 
+from blockq.producer.job.plan import pickled
 from blockq.producer.job.scratch import Scratch
 
 OutputT = TypeVar("OutputT")
@@ -48,8 +49,8 @@ class ReorderBuffer(Generic[OutputT]):
         if self._in_memory:
             schema = "CREATE TABLE outputs (number INTEGER PRIMARY KEY, output BLOB);"
             self._disk = self._disk or Scratch(schema)
-            pickled = ((number, pickle.dumps(each)) for number, each in self._in_memory.items())
-            self._disk.run_for_each("INSERT INTO outputs VALUES (?, ?)", pickled)
+            rows = ((number, pickled(each)) for number, each in self._in_memory.items())
+            self._disk.run_for_each("INSERT INTO outputs VALUES (?, ?)", rows)
             self._in_memory.clear()
 
     def close(self) -> None:

@@ -1,14 +1,15 @@
 """What answers the rows of a run, and a running queue as such."""
 
 from collections.abc import Callable
-from functools import cached_property
-from typing import Protocol
+from functools import cached_property, lru_cache
+from typing import Any, Protocol
 
 from blockq.producer.sdk.core import Core
 from blockq.producer.tables.prompts.recipe import Recipe
 from blockq.protocol import codec
 from blockq.protocol.catalog import DEFAULT_PARTITION, Catalog, Route
 from blockq.protocol.errors import InvalidRequest
+from blockq.protocol.fields import INPUTS, Kind, kind_of
 from blockq.protocol.request import Request
 from blockq.store.queue.models import read_catalog
 from blockq.store.queue.roster import workers_of
@@ -74,15 +75,21 @@ class QueueBackend:
 
 def route_of(backend: RunBackend, request: Request) -> Route:
     """Where there is none, it says nothing, and the queue gives the row its error."""
+    return _route(backend.catalog(), request.model, request.kind)
+
+
+@lru_cache(256)
+def _route(catalog: Catalog, model: str | None, kind: Kind = "generate") -> Route:
+    inputs: dict[str, Any] = {INPUTS[kind][0]: ""}
     try:
-        return backend.catalog().route(request)
+        return catalog.route(Request(model=model, **inputs))
     except InvalidRequest:
         return Route(DEFAULT_PARTITION, "", None)
 
 
 def can_chat(backend: RunBackend, model: str | None) -> bool:
     """Most models can, so that is the guess until a worker has said."""
-    return route_of(backend, Request(prompt="", model=model)).chat is not False
+    return _route(backend.catalog(), model).chat is not False
 
 
 def check_models(backend: RunBackend, recipe: Recipe) -> None:
@@ -96,7 +103,8 @@ def check_models(backend: RunBackend, recipe: Recipe) -> None:
 
 def kv_tokens(backend: RunBackend, recipe: Recipe) -> int:
     """What the workers' caches keep, for that model of the recipe which has least. 0 if unknown."""
-    link, models = backend.connect().link, {step.defaults.get("model") for step in recipe.steps}
-    partitions = {route_of(backend, Request(prompt="", model=name)).partition for name in models}
+    link = backend.connect().link
+    asked = {(step.defaults.get("model"), kind_of(step.defaults)) for step in recipe.steps}
+    partitions = {_route(backend.catalog(), *each).partition for each in asked}
     sizes = (sum(worker.kv_tokens for worker in workers_of(link, each)) for each in partitions)
     return min(filter(None, sizes), default=0)

@@ -8,7 +8,7 @@ from blockq.producer.job.listing import AttachedListing, attached_heading
 from blockq.producer.job.table.run import TableRun
 from blockq.producer.job.table.tally import Tally
 from blockq.producer.tables.prompts.rows import Rows
-from blockq.store.jobs.record import Progress, RowFailure, StepCount
+from blockq.store.jobs.record import Progress, StepCount
 from blockq.store.link import Link
 
 
@@ -28,7 +28,7 @@ def progress_of(tally: Tally, rows: int) -> Progress:
             )
             for step in tally.steps
         ],
-        failures=[RowFailure.of(*failure) for failure in tally.first_failures],
+        failures=list(tally.first_failures),
         prompt_tokens=tally.prompt_tokens,
         completion_tokens=tally.completion_tokens,
     )

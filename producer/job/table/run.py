@@ -125,11 +125,13 @@ class TableRun:
         if not state.open:
             return self._stepper.lines(state)
         first = state.unsent.pop(0)
-        self._window.expect(len(first.packed))
+        if state.places:  # it has later steps
+            self._window.expect(len(first.packed))
         return Item(state, first)
 
     def _finish(self, state: RowState, result: Result) -> list[Line] | GoesOn:
-        self._window.note(result, state.open[result.id].shared)
+        if state.places:
+            self._window.note(result, state.open[result.id].shared)
         self._stepper.land(state, result)
         return GoesOn(state.take_unsent()) if state.open else self._stepper.lines(state)
 

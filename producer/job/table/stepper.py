@@ -99,11 +99,11 @@ class Stepper:
                 if answer and answer.result.status != "done":
                     return self._settle(state, step, path, [self._failed_with(at, answer)], after)
             if None in needed.values():
-                return self._settle(state, step, path, [None], after)
+                return self._settle(state, step, path, [], after)
             values = {name: _value(needed[at], of) for name, (at, of) in links.answers.items()}
         request = self._rows.ask(row, step, values)
         if not isinstance(request, Request):
-            return self._settle(state, step, path, [Answer(request) if request else None], after)
+            return self._settle(state, step, path, [Answer(request)] if request else [], after)
         asked = Asked(request, row.id if row.named else "", row.overruled_model)
         found = self._ledger.look_up(asked, self._place_in(state, step, path))
         question = Question(step, path, found.key, found.request, found.request_id)
@@ -167,16 +167,17 @@ class Stepper:
         answers: list[Answer | None],
         request: Request | None,
     ) -> None:
+        """With no `answers` it is skipped. `request` is the one whose KV the next steps may use."""
         spot, tally = self.branches.spot(step, path), self._tally.steps[step]
+        if not answers:
+            tally.skipped, answers = tally.skipped + 1, [None]
+        elif all(each is None or each.result.status == "done" for each in answers):
+            tally.done += 1
+        else:
+            tally.failed += 1
         state.answers[spot] = answers
         if self._steps[step].explode:
             state.items[spot] = _told_apart(answers)
-        if any(each and each.result.status != "done" for each in answers):
-            tally.failed += 1
-        elif any(answers):
-            tally.done += 1
-        else:
-            tally.skipped += 1
         for later, its_path in (
             self.branches.ready(state.answers, step, path) if self._later else ()
         ):

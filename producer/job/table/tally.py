@@ -1,20 +1,12 @@
 """The counts of a run, for its progress and its summary."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from blockq.producer.job.table.answers import AnswerCounts
 from blockq.producer.tables.prompts.rows import Finished, Rows
 from blockq.producer.tables.unusable import is_cut_off
 from blockq.producer.tables.write.layout import first_failure
-
-_FAILURES = 5
-
-
-class RowFailure(NamedTuple):
-    place: str
-    error_code: str
-    error: str
+from blockq.store.jobs.record import MOST_FAILURES, RowFailure
 
 
 @dataclass(slots=True)
@@ -44,6 +36,7 @@ class Tally:
     prompt_tokens: int = 0  # in this run
     completion_tokens: int = 0
     started_at: float | None = None  # once the model was ready
+    first_failure: str = ""  # in full, which the list's are not
     first_failures: list[RowFailure] = field(default_factory=list)
     steps: list[StepTally] = field(default_factory=list)
 
@@ -52,10 +45,6 @@ class Tally:
         steps = rows.recipe.steps
         counts = (AnswerCounts(step.defaults, step.gold) for step in steps)
         return cls(steps=list(map(StepTally, (step.column or "text" for step in steps), counts)))
-
-    @property
-    def first_failure(self) -> str:
-        return "".join(f"{each.place}: {each.error}" for each in self.first_failures[:1])
 
     def count(self, rows: Rows, lines: Finished, sent: bool, recalled: bool) -> None:
         """One row of the input. It was `sent` to a model, or `recalled` from the journal."""
@@ -74,6 +63,7 @@ class Tally:
         if failure:
             self.failed += 1
             self.refused += not (sent or recalled)
-            if len(self.first_failures) < _FAILURES:
-                code, error = failure.error_code or "", failure.error or ""
-                self.first_failures.append(RowFailure(lines[0].row.place, code, error))
+            place = lines[0].row.place
+            self.first_failure = self.first_failure or f"{place}: {failure.error}"
+            if len(self.first_failures) < MOST_FAILURES:
+                self.first_failures.append(RowFailure.of(place, failure.error_code, failure.error))

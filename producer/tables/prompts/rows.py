@@ -3,9 +3,11 @@
 import pickle
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any, NamedTuple
+
+import msgspec
+from msgspec.structs import replace
 
 from blockq.producer.openai.batch import parse_batch_row
 from blockq.producer.openai.calls import EMBEDDINGS, Call
@@ -26,8 +28,7 @@ from blockq.protocol.values import plain_text
 _SCHEMAS = {"json_schema", "response_format"}
 
 
-@dataclass(slots=True)
-class Row:
+class Row(msgspec.Struct):
     """For the first step it has a request, or a result that says what is wrong with it.
 
     It has neither if that step's `when` skips it.
@@ -41,7 +42,7 @@ class Row:
     request: Request | None = None
     result: Result | None = None
     record: Record | None = None  # if later steps, a check or `gold` need it
-    columns: dict[str, Any] = field(default_factory=dict)  # to give back; they can be pickled
+    columns: dict[str, Any] = {}  # to give back; they can be pickled
     size: int = 0  # of the columns, roughly in bytes
     call: Call | None = None  # in an OpenAI Batch file
     continued: bool = False  # the next row is another text of the same call; the last has `call`

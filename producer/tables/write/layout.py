@@ -109,7 +109,8 @@ class Layout:
                 found["partial_text"] = result.text
         if result.status != "done" or not only:
             found |= {name: None for name in self._answers if name in (self._answers[0], "text")}
-        values = {self._results[name]: value for name, value in found.items() if self.has(name)}
+        names = self._results
+        values = {names[name]: value for name, value in found.items() if name in names}
         for at, spread in enumerate(self._spread):
             for name, (step, part) in self._of_steps.items():
                 if step == at:
