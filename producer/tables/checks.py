@@ -127,6 +127,9 @@ def _compiled(pattern: str) -> Any:
 
     if not pattern:
         raise SetupError("the check is empty, and so would pass every answer")
+    if "\b" in pattern:
+        cure = "in TOML put it into single quotes, and in Python write r'...'"
+        raise SetupError(f"the check {shown(pattern)} holds a backspace, for a \\b; {cure}")
     try:
         if len(pattern) > _PATTERN_LENGTH or _unrolled(pattern) > _UNROLLED:
             raise SetupError(f"the check {shown(pattern)} is too long, or repeats too often")
