@@ -9,11 +9,16 @@ from blockq.protocol.request import Request
 
 
 class InFlight:
-    """Rows go on in the queue while their run is away. The next run may ask for other ones."""
+    """Rows go on in the queue while their run is away. The next run may ask for other ones.
+
+    An id is noted from before it is sent until its result has left Redis, so a kill at any moment
+    leaves nothing there that the next run does not know of.
+    """
 
     def __init__(self, journal: Journal, core: Core) -> None:
         self._journal, self._sender = journal, core.sender
-        self._earlier = journal.in_flight()
+        self._earlier = journal.in_flight()  # but for those that this run has sent too
+        self._own: dict[str, str | None] = {}
         self._unwanted = set(self._earlier)
 
     def drop_answers_of_others(self, identities: Collection[str]) -> None:
@@ -27,14 +32,31 @@ class InFlight:
 
     def cancel_unwanted(self) -> None:
         """Call it once `want` has seen every row."""
-        unwanted = [Request(id=each, webhook=self._earlier[each]) for each in self._unwanted]
-        self._sender.cancel_sent([Outgoing(each.id or "", each, b"") for each in unwanted])
-        self._sender.forget([each.id or "" for each in unwanted if not each.webhook])
-        while self._unwanted:
-            del self._earlier[self._unwanted.pop()]
+        self._clear(self._unwanted)
+        self._unwanted = set()
 
     def note(self, requests: Iterable[Outgoing]) -> None:
-        """All that this run has in the queue, with those that it is about to send."""
-        own = {outgoing.id: outgoing.request.webhook for outgoing in requests}
-        self._earlier = {each: url for each, url in self._earlier.items() if each not in own}
-        self._journal.set_in_flight(self._earlier | own)
+        """Before they are sent."""
+        for outgoing in requests:
+            self._own[outgoing.id] = outgoing.request.webhook
+            self._earlier.pop(outgoing.id, None)
+        self._journal.set_in_flight(self._earlier | self._own)
+
+    def release(self, stored: Iterable[tuple[str, str | None]]) -> None:
+        """Take stored results out of Redis. Each id has its webhook, which has yet to read it."""
+        webhooks = dict(stored)
+        self._sender.forget([each for each, url in webhooks.items() if not url])
+        for each in webhooks:
+            self._own.pop(each, None)
+
+    def end(self) -> None:
+        """What is left is an earlier run's, of rows that equal ones have answered in this run."""
+        self._clear(list(self._earlier))
+        self._journal.set_in_flight({})
+
+    def _clear(self, ids: Collection[str]) -> None:
+        requests = [Request(id=each, webhook=self._earlier.get(each)) for each in ids]
+        self._sender.cancel_sent([Outgoing(each.id or "", each, b"") for each in requests])
+        self._sender.forget([each.id or "" for each in requests if not each.webhook])
+        for each in ids:
+            self._earlier.pop(each, None)

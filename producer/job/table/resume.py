@@ -50,7 +50,7 @@ class Ledger:
         self.confirmed = False
         self._assumed, self._resuming, self._tidied = Catalog({}), False, False
         self._unstored: list[tuple[str, Request, Result]] = []
-        self._spent: list[str] = []
+        self._spent: list[tuple[str, str | None]] = []  # stored, each with its webhook
         self._swapped = False
         self._answering: dict[str, str] = {}  # the identity behind each model's name
 
@@ -133,12 +133,13 @@ class Ledger:
             kept.append((key, Stored(result, request.output_limit, identity)))
         if kept:
             self._journal.add_results(kept, self._backend.model())
-        # A webhook has yet to read its result.
-        self._spent += [result.id for _, request, result in self._unstored if not request.webhook]
+        self._spent += [(result.id, request.webhook) for _, request, result in self._unstored]
         self._unstored = []
-        if self._spent:
-            self._backend.connect().sender.forget(self._spent)
-            self._spent = []
+        if self.in_flight:
+            self.in_flight.release(self._spent)
+        elif self._spent:
+            self._backend.connect().sender.forget([each for each, _ in self._spent])
+        self._spent = []
         if self._swapped:
             raise SetupError(
                 "the queue's model has changed during the run, and one table must not mix two "
@@ -147,7 +148,7 @@ class Ledger:
 
     def end(self) -> None:
         if self.in_flight:
-            self._journal.set_in_flight({})
+            self.in_flight.end()
 
     def _content(self, asked: Asked) -> tuple[RowContent, Route]:
         request, name, overruled = asked

@@ -76,13 +76,13 @@ class TableRun:
                 self.job, self.tally = None, Tally.of(self._rows)
                 return 0.0
             self._ledger.store()
+            if job.all_finished:
+                self._ledger.end()
         except Unavailable:
             return _OUTAGE_PAUSE
         ready = job.ready(WINDOW if self._ledger.confirmed or job.all_finished else 0)
         _give([line for lines in ready for line in lines], self._deliver, self._backend)
-        if job.done:
-            self._ledger.end()
-            self.done = True
+        self.done = job.done
         return job.pause()
 
     def abandon(self) -> None:
