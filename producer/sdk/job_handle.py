@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+import re
 import time
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -192,9 +193,10 @@ class _JobWait:
         if time.monotonic() - self._began >= self._timeout:
             late = f"job {shown(handle.name)} has not ended within {self._timeout:g} s"
             raise TimeoutError(f"{late}: {obstacle}" if obstacle else late)
-        if obstacle not in ("", self._said) and time.monotonic() - self._began > 1:
+        news = re.sub(r"[\d,]+", "", obstacle)  # a count that moves is none
+        if news not in ("", self._said) and time.monotonic() - self._began > 1:
             log.warning("still waiting for job %s: %s", shown(handle.name), obstacle)
-            self._said = obstacle
+            self._said = news
         return None
 
     def pause(self) -> float:

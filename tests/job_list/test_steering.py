@@ -199,6 +199,8 @@ def test_async_client_steers_its_own_call(redis_url, queue, roles):
             assert await job.pause() and (await job.status()).state == "paused"
             with pytest.raises(TimeoutError):
                 await job.wait(0)
+            with pytest.raises(BlockqError, match="is not kept"):
+                await job.table()
             await job.resume()
             roles.aggregator()
             roles.worker()
