@@ -28,6 +28,7 @@ class Offer(msgspec.Struct, frozen=True):
     id: str
     tenant: str
     size: int = 0  # the bytes of its rows and results, from which a runner guesses its memory
+    longest: int = 0  # and those of the longest among them, if it is known
     stamp: str = msgspec.field(default_factory=lambda: catalog.new_id(""))  # new for each offering
     format: int = catalog.FORMAT
 

@@ -7,6 +7,7 @@ from contextlib import suppress
 
 import msgspec
 
+from blockq.producer.openai import large_lists
 from blockq.producer.runner.loops import Loops
 from blockq.producer.runner.rq_view import FAILED_SECONDS, RqView
 from blockq.producer.runner.webhooks import NotDelivered, Webhooks
@@ -111,7 +112,8 @@ class Deliveries:
     def _send(self, webhook: Webhook) -> None:
         request_id = webhook.request_id
         body = webhook.body.encode() or _body(
-            request_id, read_results(self._link, [request_id]).get(request_id)
+            request_id,
+            read_results(self._link, [request_id], large_lists.decode_result).get(request_id),
         )
         try:
             self._webhooks.deliver(webhook.id, webhook.url, body)

@@ -12,6 +12,7 @@ from blockq.store.leases import Offer
 # Places are measured in MB of the runner's memory. A job keeps its rows in flight there, and the
 # others in temporary files, so even the largest needs no more than this.
 _SMALLEST_PLACE, _LARGEST_PLACE, _MB_FOR_EACH_MB = 10, 100, 4
+_COPIES = 12  # but one row of megabytes is in memory many times over, while it is parsed
 TENANT_MB = 340  # three large jobs and a few small ones
 SHARED_MB, MOST_MB = 700, 1000  # between these, only a tenant who has no place gets one
 _NEW_AT_ONCE = 4  # of one tenant, so that runners share them
@@ -131,4 +132,5 @@ class Places:
 
 
 def _megabytes(offer: Offer) -> int:
-    return min(_SMALLEST_PLACE + (_MB_FOR_EACH_MB * offer.size >> 20), _LARGEST_PLACE)
+    for_all = min(_SMALLEST_PLACE + (_MB_FOR_EACH_MB * offer.size >> 20), _LARGEST_PLACE)
+    return for_all + min(_COPIES * offer.longest >> 20, 2 * _LARGEST_PLACE)

@@ -1,6 +1,7 @@
 """`blockq jobs`: runs a queue's kept jobs and batches, and sends its webhooks."""
 
 import logging
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
@@ -38,18 +39,20 @@ _EXIT_SECONDS = 2.0  # what is cut off after this is taken up as after a kill
 def run_jobs(queue: QueueSettings, settings: JobsSettings, stop: threading.Event) -> None:
     """Return when `stop` is set. It waits for a Redis that is not there yet."""
     logging.getLogger("httpx").setLevel(logging.WARNING)  # it logs whole URLs
+    sys.setswitchinterval(0.001)  # a short round makes many calls, and waits for the GIL after each
     name, loops = process_name(), Loops(stop)
     with (
         suppress(Unavailable),  # raised only once `stop` is set
         closing(Webhooks(settings)) as webhooks,
         closing(Core(queue.redis or default_url(), queue.queue)) as core,
         _open_view(core.link, settings, stop) as view,
+        closing(BatchHost(core.link, view)) as batches,
     ):
         log.info("running the kept jobs, batches and webhooks of queue %r", queue.queue)
         link = core.link
         kept = KeptHost(core, name, settings)
         kept.start(loops)
-        pool = Pool(link, name, loops, {BATCH: BatchHost(core, view), KEPT: kept})
+        pool = Pool(link, name, loops, {BATCH: batches, KEPT: kept})
         pool.start()
         loops.start(partial(adopt_batches, link), _MIGRATION_SECONDS)
         Deliveries(link, webhooks, loops, view, settings.max_webhooks_mb).start()

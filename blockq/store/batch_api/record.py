@@ -84,6 +84,7 @@ class Batch(msgspec.Struct, kw_only=True):
     failures: list[RowFailure] = []  # the first few
     cut_short: bool = False  # whether a cancel, the window's end or the quota has cost it a row
     has_lists: bool = False  # whether a row embeds several texts
+    longest: int = 0  # the bytes of its longest row, or of what one expands to
     expansion: Expansion = Expansion()
     dimensions: int = 0  # of its model's vectors, once one has come
     line_bytes: int = 0  # in its files or held back
@@ -120,7 +121,8 @@ class Batch(msgspec.Struct, kw_only=True):
 
     @property
     def offer(self) -> leases.Offer:
-        return leases.Offer(BATCH, self.id, self.tenant, max(self.input.size, self.reserved))
+        size = max(self.input.size, self.reserved)
+        return leases.Offer(BATCH, self.id, self.tenant, size, self.longest)
 
     def enter(self, status: BatchStatus) -> None:
         self.status = status

@@ -2,6 +2,7 @@
 
 import logging
 
+from blockq.producer.openai import large_lists
 from blockq.producer.runner.batch.run import BatchRun
 from blockq.producer.runner.rq_view import RqView
 from blockq.producer.sdk.core import Core
@@ -9,6 +10,7 @@ from blockq.store import leases
 from blockq.store.batch_api.batches import Batches
 from blockq.store.batch_api.listed import enlist
 from blockq.store.jobs.records import Jobs
+from blockq.store.link import Link
 
 log = logging.getLogger(__name__)
 
@@ -16,14 +18,18 @@ _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5  # between the rounds of a batch tha
 
 
 class BatchHost:
-    def __init__(self, core: Core, view: RqView | None) -> None:
-        self._core, self._view = core, view
+    def __init__(self, link: Link, view: RqView | None) -> None:
+        self._core, self._view = Core(link.url, link.keys.queue), view
+        self._core.sender.decode = large_lists.decode_result
 
     def accepts(self, offer: leases.Offer) -> bool:
         return True
 
     def open(self, offer: leases.Offer) -> "HostedBatch":
         return HostedBatch(self._core, self._view, offer)
+
+    def close(self) -> None:
+        self._core.close()
 
 
 class HostedBatch:

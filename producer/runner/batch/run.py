@@ -112,6 +112,7 @@ class BatchRun:
             return None
         self._validation, batch.errors = None, found.errors
         batch.total, batch.expansion, batch.has_lists = found.rows, found.expansion, found.has_lists
+        batch.longest = found.longest
         if batch.errors or not make_room(self._batches, batch):
             batch.total = 0
             return batch.enter("failed")
@@ -146,9 +147,11 @@ class _Work:
             job.read(self._items)
             job.advance()
             self._ready += (row for row in job.ready() if row is not None)
+        before = batch.line_bytes
         self._write(batch, written)
         batch.in_flight = len(schedule.in_flight)
-        return bool(self._ready or unsaved) or not job.pause()
+        more_may_wait = batch.line_bytes - before >= _WRITTEN_BYTES  # large results come in parts
+        return bool(self._ready or unsaved) or more_may_wait or not job.pause()
 
     def _window(self) -> int:
         schedule = self.job.schedule

@@ -29,7 +29,8 @@ class Validation:
     """A bad body is no fault of the file: it fails only its own row, later."""
 
     def __init__(self, files: Files, batch: Batch) -> None:
-        self.rows, self.expansion, self.has_lists = 0, Expansion(), False
+        self.rows = self.longest = 0
+        self.expansion, self.has_lists = Expansion(), False
         self.errors: list[Json] = []
         self._endpoint, self._hash = batch.endpoint, hashlib.sha256()
         self._chunks = read_lines(map(self._hashed, read_chunks(files, batch.input)))
@@ -57,7 +58,7 @@ class Validation:
 
     def _check(self, line: InputLine) -> bool:
         """Returns whether to go on."""
-        self.rows += 1
+        self.rows, self.longest = self.rows + 1, max(self.longest, len(line.content))
         for start, kind in _OTHER_FORMATS.items() if self.rows == 1 else ():
             if line.content.startswith(start):
                 message = f"the file is {kind}; it must be UTF-8 with one JSON object on each line"
@@ -84,6 +85,7 @@ class Validation:
                 own = expansion_of(call, parse_request(call.requests[0]))
                 check_line_size(call, own.size(0))
                 self.expansion = Expansion(*map(sum, zip(self.expansion, own, strict=True)))
+                self.longest = max(self.longest, own.size(0))
                 self.has_lists |= len(call.requests) > 1
 
 
