@@ -6,7 +6,7 @@ from pathlib import Path
 
 from blockq.settings.engine import ECHO_MODEL
 from blockq.store.link import Link
-from blockq.store.queue.roster import live_aggregators, live_workers
+from blockq.store.queue.roster import live_aggregators, live_runners, live_workers
 from tests.support.servers import eventually
 
 
@@ -43,6 +43,11 @@ class Processes:
             flags = ("--model", ECHO_MODEL, "--lease-seconds", lease_seconds)
             process = self._start("blockq", "worker", *self._place, *flags)
         self._until(lambda: process.pid in [w.pid for w in live_workers(self.link)], process)
+        return process
+
+    def runner(self, *flags):
+        process = self._start("blockq", "jobs", *self._place, *flags)
+        self._until(lambda: f":{process.pid}:" in str(live_runners(self.link)), process)
         return process
 
     def go(self):
