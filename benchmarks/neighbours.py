@@ -36,8 +36,8 @@ def batch_file(url, bodies):
 def images(bench):
     from PIL import Image
 
-    def part(shade):
-        Image.new("RGB", (7000, 7000), (shade, 0, 0)).save(file := io.BytesIO(), "PNG")
+    def part(shade, mode="RGB"):
+        Image.new(mode, (7000, 7000), (shade, 0, 0)).save(file := io.BytesIO(), "PNG")
         url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
         return {"type": "image_url", "image_url": {"url": url}}
 
@@ -45,6 +45,9 @@ def images(bench):
     with neighbours(SEEING_MODEL) as pair:
         load = partial(pair.heavy.many, 1, CHAT, body, leave_after=2)
         yield from pair.beside("four PNGs of 7,000 x 7,000, cancelled", load, settle=10)
+        most = encoded(chat([part(0, "RGBA")] * limits.IMAGES))
+        load = partial(pair.heavy.many, bench.scaled(16), CHAT, most, leave_after=5)
+        yield from pair.beside("calls of 32 such PNGs with alpha, cancelled", load, settle=10)
 
 
 def spaces(bench):
@@ -53,6 +56,10 @@ def spaces(bench):
     with neighbours(RERANKER) as pair:
         load = partial(pair.heavy.many, 1, "/v1/rerank", body)
         yield from pair.beside("a document of 15 million spaces", load, short)
+        prose = {"query": "a", "documents": ["So it goes. " * 330_000]}
+        prose["max_chunks_per_doc"] = limits.CHUNKS
+        load = partial(pair.heavy.many, bench.scaled(16), "/v1/rerank", prose, leave_after=10)
+        yield from pair.beside("documents of 4 MB in 1,000 parts, cancelled", load, short)
 
 
 def tools(bench):
@@ -68,6 +75,49 @@ def tools(bench):
         yield from pair.refusal("6 MB of tools", CHAT, offering(6_000_000))
         load = partial(pair.heavy.many, bench.scaled(4), CHAT, offering(limits.TOOLS_BYTES))
         yield from pair.beside("tools at their limit", load)
+
+
+def generation(bench):
+    long, words = "So it goes. " * 1000, [f"w{number}" for number in range(80_000)]
+    shapes = {
+        "chats of 20,000 messages": {"messages": turns(limits.MESSAGES)},
+        "prompts of 16 MB": chat("So it goes. " * 1_390_000),
+        "schemas of 80,000 choices": chat("Hi", json_schema={"enum": words}),
+        "1,024 labels after 4,000 tokens": chat(long, labels=words[: limits.LABELS]),
+        "128 variants with 64 long stops": chat(
+            "Hi", n=limits.VARIANTS, stop=[word.ljust(1024, "a") for word in words[: limits.STOPS]]
+        ),
+        "20 alternatives for 8,000 prompt tokens": chat(long * 2, prompt_logprobs=20),
+    }
+    with neighbours(bench.model) as pair:
+        for case, body in shapes.items():
+            load = partial(pair.heavy.many, bench.scaled(16), CHAT, encoded(body), leave_after=10)
+            yield from pair.beside(f"{case}, cancelled", load)
+
+
+def batch_lines(bench):
+    copies = {"prompt": "a" * 100_000, "n": limits.VARIANTS, "seed": 1}
+    files = {
+        "a batch of 100 MB of newlines": b"\n" * 100 * MB,
+        "a batch with a line of 17 MB": batch_file(COMPLETIONS, [{"prompt": "a" * 17 * MB}]),
+        "a batch of copies with results of 13 MB": batch_file(
+            COMPLETIONS, [copies] * bench.scaled(100)
+        ),
+    }
+    with neighbours(ECHO_MODEL) as pair:
+        heavy, other = pair.heavy, pair.other
+        small_id = other.upload(batch_file(CHAT, [SHORT_CHAT[1]]))
+
+        def run(content):
+            return heavy.await_batch(heavy.start_batch(heavy.upload(content), COMPLETIONS))[
+                "status"
+            ]
+
+        def short():
+            other.await_batch(other.start_batch(small_id, CHAT))
+
+        for case, content in files.items():
+            yield from pair.beside(f"{case}, and a short batch", partial(run, content), short)
 
 
 def batch_output(bench):
@@ -152,4 +202,4 @@ def stored_results(bench):
 
 if __name__ == "__main__":
     cases = images, spaces, batch_output, conversations, batches, tools
-    run_parts(__doc__, *cases, bodies, expansions, stored_results)
+    run_parts(__doc__, *cases, generation, batch_lines, bodies, expansions, stored_results)

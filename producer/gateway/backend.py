@@ -45,6 +45,7 @@ class Backend:
         self.bulk_watcher = Watcher(core.sender)  # so that no short call is read behind thousands
         self.catalog = Catalog({})
         self.workers = self.aggregators = 0
+        self.redis_bytes = 0  # its maxmemory, as it was when it last had room; 0 for none
         self.unserved: dict[str, float] = {}  # the partitions with no worker, and since when
         self.reachable = self._disk_full = False
         self._outage: tuple[str, str] | None = None  # code, message
@@ -161,7 +162,10 @@ class Backend:
         self.workers, now = sum(workers.values()), time.monotonic()
         self.unserved = {at: self.unserved.get(at, now) for at in workers if not workers[at]}
         self.aggregators = len(live_aggregators(self.link))
-        self._disk_full = not self.aggregators and cannot_save(server_info(self.link))
+        info = server_info(self.link)
+        self._disk_full = not self.aggregators and cannot_save(info)
+        used, most = (int(info.get(name, 0)) for name in ("used_memory", "maxmemory"))
+        self.redis_bytes = most if not most or used < most else self.redis_bytes
 
     def _lack_of(self, roles: list[str], partition: str) -> tuple[str, str]:
         return f"no_{roles[0]}", absence(self.link.keys, partition, roles)

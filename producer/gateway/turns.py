@@ -12,7 +12,7 @@ from blockq.store.gateways import TenantWork
 _LIGHT_THREADS, _HEAVY_THREADS = 32, 2
 _TENANTS_LIGHT_THREADS = 6
 # The server buffers up to 320 KiB of a large body before anybody has asked for it.
-_WAITING_BODIES, WAITING_CALLS = 1024, 8192
+_WAITING_BODIES, WAITING_CALLS = 1024, 4096
 
 
 class Allowance:

@@ -1,6 +1,7 @@
 """How tenants share a gateway's allowances, and Redis's memory."""
 
 import asyncio
+from pathlib import Path
 
 import msgspec
 import pytest
@@ -14,7 +15,9 @@ from blockq.producer.openai.replies import reply
 from blockq.producer.sdk.sender import Outgoing, Sender
 from blockq.protocol import codec
 from blockq.protocol.result import Result
+from blockq.store.gateways import TenantWork, gateway_work
 from blockq.store.queue import upkeep
+from tests.http.test_samples import load
 from tests.support.servers import eventually
 
 MB = 1 << 20
@@ -87,6 +90,21 @@ def test_tenants_results_cannot_fill_redis(own_redis, echo_pipeline, client, lin
     link.call("DEL", *map(link.keys.out, ids[10:]))  # which leaves them charged
     for _ in range(20):
         client.generate("a" * 50_000, n=8, tenant="ann")
+
+
+def test_stored_responses_take_no_more_than_an_eighth_of_redis(own_redis, services, link):
+    own_redis.admin.config_set("maxmemory", 16 * MB)
+    gateway, body = services.gateway(), {"input": "a" * 800_000, "background": True}
+    statuses = [gateway.http.post("/v1/responses", json=body).status_code for _ in range(3)]
+    assert statuses == [200, 200, 413]
+
+
+def test_stored_charges_and_reports_open(link):
+    load(link, (Path(__file__).parents[1] / "samples/bounds-1.jsonl").read_text())
+    assert gateway_work(link) == [TenantWork("ann", 1, 7)]  # and not that of a later format
+    assert charged(link, "ann") == 300_000
+    upkeep.tend(link, "aggregator", 100, {})
+    assert charged(link, "ann") == 100_000
 
 
 def test_charge_ends_with_its_result(echo_pipeline, client, link):

@@ -78,8 +78,7 @@ class Conversations:
         unfinished, result = self.unfinished(stored), stored.result
         if not result:
             link, retry, key = self._backend.link, self._backend.retry, stored.request_id
-            progress = retry(lambda: results.progress(link, key))
-            if progress in ("waiting", "running"):
+            if (progress := self.progress(stored)) in ("waiting", "running"):
                 return unfinished | {"status": "queued"} if progress == "waiting" else unfinished
             self._visit.expect(stored.result_bytes, kept=False)
             found = retry(lambda: results.read_entries(link, {key: BEFORE_RESULT}, 1))
@@ -89,6 +88,9 @@ class Conversations:
         result = result or error_result(stored.id, Code.NOT_FOUND, _GONE)
         shortened = result if scored else msgspec.structs.replace(result, logprobs=None)
         return finished_response(unfinished, shortened)
+
+    def progress(self, stored: StoredResponse) -> results.Stage:
+        return self._backend.retry(lambda: results.progress(self._backend.link, stored.request_id))
 
     def unfinished(self, stored: StoredResponse) -> Json:
         return unfinished_response(

@@ -43,6 +43,7 @@ from blockq.store.responses import Responses, StoredResponse
 T = TypeVar("T")
 
 _FOLLOWER_COST = 256 << 10  # the pieces that it reads ahead of its caller
+_POOLS_IN_REDIS = 8
 _ITEM_COST = 1024  # as it is stored, and as a message
 
 
@@ -131,14 +132,13 @@ class _ResponseHandler:
             raise InvalidRequest(
                 "only a response that was created with 'background' can be cancelled"
             )
-        self._backend.core.sender.cancel(stored.request_id)  # safe to repeat in a heavy turn
+        self._cancel(stored)  # which is safe to repeat in a heavy turn
         return json_response(self._stored.described(stored))
 
     def delete(self) -> Response:
-        stored, sender = self._find(), self._backend.core.sender
-        if stored.background:
-            sender.cancel(stored.request_id)
-        sender.forget([stored.request_id])
+        if (stored := self._find()).background:
+            self._cancel(stored)
+        self._backend.core.sender.forget([stored.request_id])
         self._backend.retry(lambda: self._store.delete(stored))
         return json_response({"id": stored.id, "object": "response", "deleted": True})
 
@@ -185,7 +185,8 @@ class _ResponseHandler:
         if not self._keep(stored):
             message = (
                 f"the background responses of tenant {shown(owner(self._request))} are at the "
-                "limit of --max-responses-mb: delete those that you have read"
+                "limit of --max-responses-mb, or of an eighth of Redis's memory: "
+                "delete those that you have read"
             )
             raise Refusal(413, "quota_exceeded", message)
         try:
@@ -209,6 +210,11 @@ class _ResponseHandler:
         stream = ResponseStream(self._backend, self._stored.unfinished(stored), finish, skipped)
         return Exchange(self._backend, [ticket], stream)
 
+    def _cancel(self, stored: StoredResponse) -> None:
+        """To cancel an id that the queue does not know would search all its inboxes."""
+        if self._stored.progress(stored) in ("waiting", "running"):
+            self._backend.core.sender.cancel(stored.request_id)
+
     def _find(self) -> StoredResponse:
         response_id = self._request.path_params["response_id"]
         if stored := self._stored.find(response_id):
@@ -222,4 +228,6 @@ class _ResponseHandler:
 
     def _keep(self, stored: StoredResponse) -> bool:
         most_bytes = int(self._backend.settings.max_responses_mb * 2**20)
+        if redis_bytes := self._backend.redis_bytes:
+            most_bytes = min(most_bytes, redis_bytes // _POOLS_IN_REDIS)
         return self._backend.retry(lambda: self._store.keep(stored, most_bytes))
