@@ -17,7 +17,7 @@ from blockq.protocol.values import JsonSize, json_size
 
 T = TypeVar("T")
 
-LIGHT_COST = 1 << 20  # ten milliseconds at worst
+_LIGHT_COST = 1 << 20  # ten milliseconds at worst
 _VALUE_COST = 100
 _TINY_BYTES, _LIGHT_BYTES = 8 << 10, 256 << 10  # of JSON to convert
 _TINY_IN_A_ROW = 64
@@ -105,9 +105,9 @@ class Visit:
             self.expect_json(body)
             return work()
 
-        if 2 * len(body) <= LIGHT_COST:
+        if 2 * len(body) <= _LIGHT_COST:
             try:
-                return await self._prepare(weighed, self._turns.small_calls, LIGHT_COST)
+                return await self._prepare(weighed, self._turns.small_calls, _LIGHT_COST)
             except _Heavy:
                 self._keep(self._turns.small_calls, 0)
         self._heavy, self._gone = True, self.gone
@@ -119,7 +119,7 @@ class Visit:
         assert self._preparing
         self._cost += cost
         self._kept += cost * kept
-        if self._cost > LIGHT_COST and not self._heavy:
+        if self._cost > _LIGHT_COST and not self._heavy:
             raise _Heavy
         if self._heavy and self._gone and self._gone.done():
             raise ClientDisconnect
@@ -151,17 +151,20 @@ class Visit:
         """Light work is done even for a caller who has gone, since it may be to tidy up."""
         allowance = self._turns.heavy if heavy else self._turns.light
         await self._take(allowance, 1, while_wanted=heavy)
-        started, loop = time.monotonic(), asyncio.get_running_loop()
+        started, running = time.monotonic(), self._turns.threads.submit(copy_context().run, work)
 
-        def ended(done: asyncio.Future[T]) -> None:
+        def end_turn(unwanted: asyncio.Future[T] | None = None) -> None:
+            if unwanted and not unwanted.cancelled():
+                unwanted.exception()  # which nobody else asks for
             allowance.give_back(self._tenant, 1, time.monotonic() - started)
-            done.exception()  # its task may have been cancelled
 
-        running = loop.run_in_executor(self._turns.threads, copy_context().run, work)
-        running.add_done_callback(ended)
         try:
-            return await asyncio.shield(running)
+            return await asyncio.wrap_future(running)
         finally:
+            if running.done():
+                end_turn()
+            else:  # its task is cancelled, but a thread cannot be
+                asyncio.wrap_future(running).add_done_callback(end_turn)
             del running  # or an exception's traceback would keep the call in a cycle
 
     async def _take(self, allowance: Allowance, amount: int, while_wanted: bool = True) -> None:

@@ -43,7 +43,7 @@ from blockq.store.responses import Responses, StoredResponse
 T = TypeVar("T")
 
 _FOLLOWER_COST = 256 << 10  # the pieces that it reads ahead of its caller
-_POOLS_IN_REDIS = 8
+_POOLS_IN_REDIS = 8  # at least so many of a tenant's pools of responses fit its maxmemory
 _ITEM_COST = 1024  # as it is stored, and as a message
 
 
