@@ -13,7 +13,7 @@ from redis import Redis, SSLConnection
 from rq import get_current_job
 from rq.job import Job
 
-from blockq.producer.job.map import TextOrFields
+from blockq.producer.job.map.options import TextOrFields
 from blockq.producer.sdk.client import Client
 from blockq.settings.queue import QueueSettings
 

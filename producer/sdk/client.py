@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
-from blockq.producer.job.map import MapOptions, chat_settings, map_rows
-from blockq.producer.job.pooled import pooled_values
+from blockq.producer.job.map.options import MapOptions, chat_settings
+from blockq.producer.job.map.pooled import pooled_values
+from blockq.producer.job.map.run import map_rows
 from blockq.producer.job.table.options import TableOptions
 from blockq.producer.sdk.core import Core, succeeded
 from blockq.producer.sdk.job_handle import JobHandle, job_handle, job_handles

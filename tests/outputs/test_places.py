@@ -61,9 +61,9 @@ def test_shards_are_read_back_and_none_is_left_of_an_earlier_run(blockq, engine,
     assert read_back(blockq, parts) == ["a", "b"]
 
 
-def test_stopped_run_leaves_no_shard_of_the_run_before_it(blockq, engine, root, monkeypatch):
+def test_stopped_run_leaves_no_shard_of_the_run_before_it(blockq, engine, monkeypatch):
     write(*"abcde")
-    words, add = (*SHARDS, f"{root}/parts/"), Output.add
+    words, add = (*SHARDS, "parts/"), Output.add
     blockq(*words)
 
     def stop_after_a_shard(self, finished, model):
@@ -75,13 +75,17 @@ def test_stopped_run_leaves_no_shard_of_the_run_before_it(blockq, engine, root, 
     with monkeypatch.context() as patch:
         patch.setattr(Output, "add", stop_after_a_shard)
         assert blockq(*words, "--template", "{prompt}!").status == 130
-    assert names(f"{root}/parts") == ["part-00000.jsonl"]
+    assert names("parts") == ["part-00000.jsonl"]
     assert blockq(*words, "--template", "{prompt}!").status == 0
     assert len(engine.prompts) == 10
-    assert read_back(blockq, f"{root}/parts/") == [f"{letter}!" for letter in "abcde"]
+    assert read_back(blockq, "parts") == [f"{letter}!" for letter in "abcde"]
 
 
-@pytest.mark.parametrize(("output", "file"), [("o.csv", "o.csv"), ("p/", "p/part-00000.jsonl")])
+@pytest.mark.parametrize(
+    ("root", "output", "file"),
+    [("s3", "o.csv", "o.csv"), ("here", "p/", "p/part-00000.jsonl")],
+    indirect=["root"],
+)
 def test_what_blockq_has_not_written_is_left_alone(blockq, engine, root, output, file):
     write("a")
     words, file = (*SHARDS, f"{root}/{output}"), f"{root}/{file}"

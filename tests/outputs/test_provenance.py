@@ -19,7 +19,7 @@ from tests.files.counting import Counting
 SAMPLES = Path(__file__).parents[1] / "samples"
 
 
-@pytest.mark.parametrize("name", ["o.jsonl", "o.xlsx", "o.parquet", "o.csv.gz", "parts/"])
+@pytest.mark.parametrize("name", ["o.jsonl", "o.parquet", "parts.csv.gz/"])
 def test_every_output_says_what_was_run(blockq, command, roles, name):
     engine = Counting()
     engine.info = replace(

@@ -8,6 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests.cli.test_resume import texts, write
+from tests.support.servers import eventually
 
 
 @pytest.fixture
@@ -93,3 +94,17 @@ def test_answers_lie_only_beside_their_outputs_and_only_for_their_user(run):
     assert all(path.is_symlink() or path.is_dir() for path in Path("state").rglob("*"))
     private = (".o.jsonl.blockq", ".o.csv.blockq", "state/blockq/outputs")
     assert not any(Path(name).stat().st_mode & 0o077 for name in private)
+
+
+def test_output_of_a_killed_run_goes_on_under_another_name(run, start, on_queue, engine):
+    write("a", "slow")
+    engine.holding = True
+    killed = start("run", "a.csv", "-o", "o.jsonl", *on_queue)
+    eventually(lambda: engine.held and Path("o.jsonl").stat().st_size)
+    eventually(lambda: list(Path("state").glob("blockq/outputs/*")))
+    killed.kill()
+    killed.wait()
+    engine.holding = False
+    Path("o.jsonl").rename("far/n.jsonl")
+    assert (run("far/n.jsonl"), texts(Path("far/n.jsonl"))) == (0, ["a", "slow"])
+    assert not list(Path().glob(".o*"))

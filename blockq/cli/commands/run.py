@@ -10,11 +10,11 @@ from typing import Any
 from blockq.cli.backends import Private, Shared
 from blockq.cli.commands.requests import chat_settings, request_fields
 from blockq.cli.commands.up import read_plan
-from blockq.cli.dry_run import dry_run
-from blockq.cli.one_prompt import answer_prompt
 from blockq.cli.parser import Arguments, Positional, command
 from blockq.cli.rows import read_rows, with_step_models
-from blockq.cli.run_file import answer_file, say_model
+from blockq.cli.run.dry_run import dry_run
+from blockq.cli.run.one_prompt import answer_prompt
+from blockq.cli.run.whole_file import answer_file, say_model
 from blockq.cli.signals import interrupt_on_sigterm
 from blockq.producer.job.output.place import earlier_output
 from blockq.producer.sdk.client import Client

@@ -25,12 +25,10 @@ class Claim:
     provenance: Provenance
     form: str  # two outputs of one run differ in this
     grows: bool  # whether the output is there from the run's start
+    resumes: bool  # whether the journal has the answers, and not only what was written
 
-    def make(self, overwrite: bool, borrow: bool) -> None:
-        """Raises SetupError rather than touch a file that is not this input's own output.
-
-        With `borrow`, a new output starts from the answers of the same run in another format.
-        """
+    def make(self, overwrite: bool) -> None:
+        """Raises SetupError rather than touch a file that is not this input's own output."""
         place, journal = self.place, self.journal
         files, origin = place.files(), place.origin(self.source)
         occupied = [name for name, size in files.items() if size]
@@ -50,7 +48,7 @@ class Claim:
         if (overwrite and journal.was_complete) if own else not is_moved:
             self._clear(occupied)
             journal.restart()
-            if is_new and borrow and not overwrite:
+            if is_new and self.resumes and not overwrite:
                 self._borrow()
         inputs = " ".join(self._inputs)
         journal.note(output=place.address, form=self.form, inputs=inputs)
@@ -62,9 +60,10 @@ class Claim:
 
     @property
     def _inputs(self) -> list[str]:
-        """It may have been edited, or moved."""
-        used = self.provenance.input
-        return [digest(self.source.identity()), digest((used.sha256 or used.rows_sha256).encode())]
+        """A run's is known by its place and by its content, as either may have changed."""
+        names, used = [self.source.identity()], self.provenance.input
+        names += [(used.sha256 or used.rows_sha256).encode()] * self.resumes
+        return list(map(digest, names))
 
     def _has_same_input(self, journal: Journal) -> bool:
         noted = (journal.noted("inputs") or "").split()

@@ -95,8 +95,10 @@ class Output:
             is_new = journal.source is None
             try:
                 with self._explained():
-                    claim = Claim(place, journal, self._source, self._provenance, form, grows)
-                    claim.make(settings.overwrite, borrow=resumes)
+                    claim = Claim(
+                        place, journal, self._source, self._provenance, form, grows, resumes
+                    )
+                    claim.make(settings.overwrite)
                     self._unremembered = claim
                     self._publish_record(place)
                     self._target: Stream | GrowingFile | WholeFiles = (

@@ -9,7 +9,8 @@ from typing import Any
 
 import msgspec
 
-from blockq.producer.job.map import MapOptions, map_rows, map_rows_async
+from blockq.producer.job.map.options import MapOptions
+from blockq.producer.job.map.run import map_rows, map_rows_async
 from blockq.producer.sdk.core import Core
 from blockq.producer.sdk.sender import BATCH_REQUESTS
 from blockq.protocol.errors import Code, InvalidRequest, bad_field, shown

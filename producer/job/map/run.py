@@ -1,7 +1,6 @@
 """`map`: a result for each row, in input order. A collection is planned, and a stream is not."""
 
 import asyncio
-import os
 import sys
 import time
 from collections.abc import (
@@ -19,58 +18,24 @@ from typing import TYPE_CHECKING, Any
 
 from blockq.producer.job.job import Job
 from blockq.producer.job.listing import AttachedListing, attached_heading
+from blockq.producer.job.map.options import MapOptions, TextOrFields
 from blockq.producer.job.plan import Item
 from blockq.producer.sdk.core import Core
 from blockq.producer.sdk.image_files import with_image_data
 from blockq.producer.sdk.sender import Outgoing
-from blockq.producer.tables.frames import refuse_unless_rows
 from blockq.producer.tables.prompts.chats import with_chat
 from blockq.protocol import codec
-from blockq.protocol.errors import InvalidRequest, SetupError, Unavailable, shown
-from blockq.protocol.fields import INPUTS, applies, over_defaults, owner
+from blockq.protocol.errors import InvalidRequest, Unavailable, shown
+from blockq.protocol.fields import over_defaults
 from blockq.protocol.request import parse_request
 from blockq.protocol.result import Result, refusal_result
-from blockq.settings.commands import ChatSettings
 from blockq.store.jobs.record import MOST_FAILURES, Progress, RowFailure
 
 if TYPE_CHECKING:
-    from blockq.producer.job.table.map_ledger import MapLedger
+    from blockq.producer.job.map.ledger import MapLedger
 
-TextOrFields = str | Mapping[str, Any]
 _Note = tuple[int, Any]  # the row's number, and what a ledger has noted of it
 _Checked = Item[_Note] | Result
-
-
-class MapOptions:
-    def __init__(
-        self,
-        rows: Iterable[TextOrFields] | AsyncIterable[TextOrFields],
-        *,
-        chat: bool | None = None,
-        system: str | None = None,
-        resume: str | os.PathLike[str] | None = None,
-        **defaults: Any,
-    ) -> None:
-        """A wrong default is the caller's mistake, and no row's."""
-        refuse_unless_rows(rows)
-        self.rows, self.resume, self.defaults = rows, resume, defaults
-        self.chat = chat_settings(chat, system)
-        if "messages" not in defaults and "prompt_token_ids" not in defaults:
-            for kind in {owner(name) for name in defaults}:
-                inputs = dict.fromkeys(("prompt",) if kind == "generate" else INPUTS[kind], "-")
-                own = {name: value for name, value in defaults.items() if applies(name, kind)}
-                parse_request(with_chat(inputs | own, self.chat))
-
-
-def chat_settings(chat: bool | None, system: str | None) -> ChatSettings:
-    if not isinstance(system, str | None):
-        raise InvalidRequest(f"system= must be text, not {shown(system)}")
-    if chat not in (None, True, False):
-        raise InvalidRequest(f"chat= must be True or False, not {shown(chat)}")
-    try:
-        return ChatSettings(chat=chat, system=system)
-    except SetupError as error:
-        raise InvalidRequest(str(error)) from None
 
 
 def map_rows(core: Core, options: MapOptions) -> Generator[Result]:
@@ -125,9 +90,9 @@ class _MapRun:
 
     def open(self) -> None:
         if self._options.resume is not None:
-            from blockq.producer.job.table import map_ledger
+            from blockq.producer.job.map.ledger import MapLedger
 
-            self._ledger = map_ledger.MapLedger(self._core, self._options.resume, self._cleanup)
+            self._ledger = MapLedger(self._core, self._options.resume, self._cleanup)
         ledger = self._ledger
         self.job = Job[_Note, Result](
             lambda: self._core,

@@ -1,0 +1,1 @@
+"""`map`, and what is made of it: `embed` and `rerank`."""
