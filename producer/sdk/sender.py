@@ -12,7 +12,7 @@ import msgspec
 from blockq.monitor.words import start_command
 from blockq.protocol import codec
 from blockq.protocol.errors import BlockqError, Code, InvalidRequest, QueueFull, id_conflict
-from blockq.protocol.fields import Priority
+from blockq.protocol.fields import PRIORITIES, Priority
 from blockq.protocol.request import Request, parse_request
 from blockq.protocol.result import Result
 from blockq.store import webhook_hosts
@@ -53,9 +53,11 @@ class Outgoing(msgspec.Struct, frozen=True):
         return cls(request_id, request, codec.encode_entry(request), caller)
 
     def with_priority(self, priority: Priority | None) -> "Outgoing":
-        if priority in (None, self.request.priority):
+        if priority is None or priority == self.request.priority:
             return self
-        request = msgspec.structs.replace(self.request, priority=priority)
+        # msgspec knows a default by its identity, and the aggregator must get the same fingerprint.
+        declared = PRIORITIES[PRIORITIES.index(priority)]
+        request = msgspec.structs.replace(self.request, priority=declared)
         return Outgoing(self.id, request, codec.encode_entry(request), self.caller)
 
 

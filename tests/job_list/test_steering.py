@@ -178,6 +178,16 @@ def test_rows_whose_sending_was_not_confirmed_obey_too(redis_url, queue, link, m
         assert (flight.advance(False), backlog(link)) == ([], {"bulk": 1})
 
 
+@pytest.mark.parametrize("priority", [b"interactive", b"normal", b"bulk"])
+def test_row_with_a_new_priority_can_be_sent_twice(redis_url, queue, link, roles, priority):
+    roles.aggregator()
+    row = Outgoing.of({"prompt": "x", "priority": "bulk"}).with_priority(priority.decode())
+    with closing(Core(redis_url, queue)) as core:
+        core.sender.send([row])
+        await_sealed(link, 1)
+        assert core.sender.send([row]) == [None]
+
+
 def test_driver_that_takes_over_a_paused_job_takes_its_rows_out(redis_url, queue, link):
     with closing(Core(redis_url, queue)) as core:
         core.sender.send([left := Outgoing.of({"prompt": "x"})])

@@ -16,6 +16,7 @@ from blockq.protocol.catalog import ServedModel
 from blockq.protocol.errors import QueueFull, SetupError, Unavailable
 from blockq.protocol.fields import PRIORITIES
 from blockq.protocol.result import Result
+from blockq.store.gateways import TenantWork
 from blockq.store.jobs.record import RowFailure
 from blockq.store.queue.roster import WorkerReport
 from blockq.store.queue.usage import TIMINGS, count_result
@@ -175,6 +176,23 @@ def test_time_left_counts_the_unsent_rows_of_files_and_of_every_batch():
 def test_work_that_cannot_go_on_is_neither_idle_nor_promised_an_end(facts, summary):
     status = status_of(minute(lambda second: 0, done=10), **facts)
     assert (status.summary, status.drain_seconds) == (summary, None)
+
+
+@pytest.mark.parametrize(
+    ("load", "cancelled", "gateway_work", "summary"),
+    [
+        ({"preparing": 4}, 0, [], "Workers are still stopping 4 requests."),
+        ({"running": 2}, 1, [], "Workers are still stopping 2 requests."),
+        ({"running": 2}, 0, [], "Idle: no request is waiting."),  # the report is a moment old
+        ({}, 0, [TenantWork("ann", 1, 7)], "A gateway is at work on large calls."),
+    ],
+)
+def test_work_outside_the_queue_shows(load, cancelled, gateway_work, summary):
+    facts = {"workers": [msgspec.structs.replace(WORKER, **load)], "gateway_work": gateway_work}
+    samples = minute(lambda second: 0, cancelled=cancelled)
+    status = status_of(samples, **facts)
+    assert (status.summary, status.gateway_work) == (summary, gateway_work)
+    assert status_of(samples, tenant="bob", **facts).gateway_work == []
 
 
 def test_batch_says_why_it_or_its_rows_failed():
