@@ -8,6 +8,7 @@ from dataclasses import replace
 from itertools import islice
 from typing import IO
 
+from blockq.producer.tables.read.bounds import COLUMNS
 from blockq.producer.tables.read.headers import HEADER_LINES, Header, misfit, repeats
 from blockq.producer.tables.read.records import FENCE, RECORD_CHARACTERS, Record, TextLine, lines
 from blockq.producer.tables.spreadsheets import is_output, unguard
@@ -16,6 +17,12 @@ from blockq.protocol.errors import Code, InvalidRequest, SetupError
 DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"  # for a single column, whose commas are text
 _HINT = re.compile(r'"?sep=([^"])"?\W*$', re.MULTILINE)  # Excel's own
+_MOST_LINES = 500_000  # of one record
+_MOST_CELLS = 4_000_000  # in one record, quoted or not: a cell may hold a long list of token ids
+
+
+class _TooManyCells(Exception):
+    pass
 
 
 def quotes_are_text(file: IO[str], header: Header, name: str) -> bool:
@@ -61,7 +68,7 @@ def _split(
 ) -> Iterator[tuple[list[str] | None, list[TextLine]]]:
     """The cells of each record, with its lines. None stands for a line with a stray quote."""
     csv.field_size_limit(RECORD_CHARACTERS)
-    feed = _Feed(islice(lines(file), header.line, None))
+    feed = _Feed(islice(lines(file), header.line, None), header.delimiter)
     reader = csv.reader(
         feed,
         delimiter=header.delimiter,
@@ -70,11 +77,18 @@ def _split(
         quoting=csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE,
     )
     while True:
-        feed.taken.clear()
+        feed.start_record()
         try:
             yield next(reader), feed.taken
         except StopIteration:
             return
+        except _TooManyCells:
+            feed.give_back()
+            message = f"the row has {header.delimiter!r} over {_MOST_CELLS:,} times"
+            yield (
+                [],
+                [feed.taken[0]._replace(text="", problem=InvalidRequest(message, Code.TOO_LARGE))],
+            )
         except csv.Error:
             feed.give_back()  # an open quote has swallowed the lines after it, which may be good
             yield None, feed.taken
@@ -95,7 +109,7 @@ def read_table(file: IO[str], header: Header, names: list[str], quotes: bool) ->
         if not problem and cells == [FENCE]:
             continue
         if not problem and not any(cell.strip() for cell in cells):
-            yield Record(taken[0].number, {}, blank=True)
+            yield Record(taken[0].number, {}, blank=1)
             continue
         if guarded:
             cells = list(map(unguard, cells))
@@ -117,17 +131,34 @@ def read_table(file: IO[str], header: Header, names: list[str], quotes: bool) ->
 class _Feed:
     """Lines for the csv module, with a note of those that the current row has taken."""
 
-    def __init__(self, source: Iterator[TextLine]) -> None:
+    def __init__(self, source: Iterator[TextLine], delimiter: str) -> None:
         self.taken: list[TextLine] = []
-        self._source = source
+        self._source, self._delimiter = source, delimiter
         self._returned: deque[TextLine] = deque()
+        self._characters = self._cells = 0
 
     def __iter__(self) -> Iterator[str]:
         return self
 
     def __next__(self) -> str:
         self.taken.append(self._returned.popleft() if self._returned else next(self._source))
-        return self.taken[-1].text
+        text = self.taken[-1].text
+        self._characters += len(text)
+        if self._characters > COLUMNS:
+            self._check(text)
+        return text
+
+    def start_record(self) -> None:
+        self.taken.clear()
+        self._characters = self._cells = 0
+
+    def _check(self, text: str) -> None:
+        """Before the csv module makes a string of each cell."""
+        if self._characters > RECORD_CHARACTERS or len(self.taken) > _MOST_LINES:
+            raise csv.Error  # only an open quote goes on so far
+        self._cells += text.count(self._delimiter)
+        if self._cells > _MOST_CELLS:
+            raise _TooManyCells
 
     def give_back(self) -> None:
         self._returned.extendleft(reversed(self.taken[1:]))
@@ -135,6 +166,7 @@ class _Feed:
 
 
 def candidates(sample: str, delimiters: str) -> Iterator[Header]:
+    csv.field_size_limit(RECORD_CHARACTERS)
     texts = sample.split("\n")[:HEADER_LINES]
     for at, text in enumerate(texts):
         if declared := _HINT.match(text):

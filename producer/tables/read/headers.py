@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from blockq.producer.tables.prompts.fields import kind_asked, plain_name
+from blockq.producer.tables.read.bounds import check_width
 from blockq.producer.tables.read.records import Needed
 from blockq.protocol.errors import SetupError, listed, shown
 from blockq.protocol.fields import FIELDS, PROMPT_FIELDS, applies
@@ -115,6 +116,7 @@ def _likeliest_header(candidates: Iterable[Header]) -> Header | None:
 
 
 def column_names(header: Header, name: str, needed: Needed) -> list[str]:
+    check_width(name, len(header.cells))
     kind = kind_asked(header.names) or "generate"
     meaningful = {field for field in FIELDS if applies(field, kind)}
     meaningful |= {plain_name(column) for choices in needed for column in choices}

@@ -22,7 +22,9 @@ from blockq.producer.tables.read.records import (
     lines,
     undecodable,
 )
+from blockq.protocol import limits
 from blockq.protocol.errors import Code, InvalidRequest, SetupError, listed, shown
+from blockq.protocol.values import JsonSize, json_size, most_values
 
 log = logging.getLogger(__name__)
 
@@ -85,19 +87,30 @@ def read_json(
     start = 1
     depth = outside = 0  # a row is a value at the depth `outside`
     row, problem = ijson.ObjectBuilder(), None
+    events = containers = texts = characters = 0  # of the row
     stream = _events(file, name)
     for line, event, value in stream if key is None else _under(key, stream):
         if depth == 0:
             outside = int(event == "start_array")
         if depth == outside:
             row, problem, start = ijson.ObjectBuilder(), None, line
+            events = containers = texts = characters = 0
         if isinstance(value, str) and value.startswith(_WRAPPED):
             value = json.loads(value[1:])
             problem = problem or undecodable(value)
         before = depth
         depth += event.startswith("start") - event.startswith("end")
         if min(before, depth) >= outside:
-            row.event(event, float(value) if isinstance(value, Decimal) else value)
+            events, containers = events + 1, containers + (depth > before)
+            if isinstance(value, str):
+                texts, characters = texts + 1, characters + len(value)
+            if not problem and (events > limits.VALUES or characters > RECORD_CHARACTERS):
+                size = JsonSize(containers, texts, events - containers - texts // 2)
+                problem = (
+                    _too_large() if size.is_too_large or characters > RECORD_CHARACTERS else None
+                )
+            if not problem:
+                row.event(event, float(value) if isinstance(value, Decimal) else value)
             if depth == outside and problem:
                 yield Record(start, {}, problem)
             elif depth == outside:
@@ -117,7 +130,7 @@ def find_key(
 ) -> str | None:
     """None for a file whose objects are its rows. `of_lists` says that rows are lists."""
     try:
-        outline = _outline(file, name)
+        outline = _outline(file, name, None if given is not None or of_lists else needed)
     except SetupError:
         if given is not None:
             raise
@@ -150,8 +163,8 @@ def _suffice(names: set[str], needed: Needed) -> bool:
     return all(not present.isdisjoint(map(plain_name, choices)) for choices in wanted)
 
 
-def _outline(file: IO[str], name: str) -> _Outline | None:
-    """None if the file is anything but one object."""
+def _outline(file: IO[str], name: str, needed: Needed | None) -> _Outline | None:
+    """None if the file is anything but one object, or if that has the `needed` keys of a row."""
     outline = _Outline()
     path: list[str] = []  # the present key of each open object, down to the first list
     inside = item = 0  # how deep in that list, and how many of its items have begun
@@ -167,9 +180,12 @@ def _outline(file: IO[str], name: str) -> _Outline | None:
                 elif event == "start_array":
                     outline.lists.append(".".join(path))
             elif (inside, item, event) == (2, 1, "map_key"):
-                outline.objects.get(".".join(path), set()).add(value)
+                keys = outline.objects.get(".".join(path), set())
+                keys.update([value] if len(keys) < COLUMNS else ())
             inside += event.startswith("start") - event.startswith("end")
         elif event == "start_array":
+            if needed is not None and len(path) == 1 and _suffice(set(outline.keys[:50]), needed):
+                return None  # without reading the list, which may be long
             inside, item = 1, 0
         elif event == "start_map":
             path.append("")
@@ -200,6 +216,8 @@ def _events(file: IO[str], name: str) -> Iterator[Event]:
                 depth += event.startswith("start") - event.startswith("end")
                 yield line, event, value
             found.clear()
+            if depth > limits.VALUES:
+                raise ValueError("nested too deeply")
             line += text.endswith("\n")
     except (ijson.JSONError, ValueError) as error:
         cause = str(error).partition("\n")[0].rstrip(".")
@@ -233,6 +251,10 @@ def _strict_lines(file: IO[str]) -> Iterator[str]:
         end = _matched(_WHOLE_TOKENS, text)
         yield from _LINE.findall(_TOKEN.sub(_strict, text[:end]))
         rest = text[end:]
+    if len(rest) >= RECORD_CHARACTERS and not re.match(_STRING, rest):
+        raise ValueError(
+            f"a text is over the limit of {RECORD_CHARACTERS} characters, or not closed"
+        )
     yield from _LINE.findall(_TOKEN.sub(_strict, rest) + " ")
 
 
@@ -250,7 +272,14 @@ def _matched(pattern: re.Pattern[str], text: str) -> int:
     return found.end() if found else 0
 
 
+def _too_large() -> InvalidRequest:
+    message = f"the row is over {RECORD_CHARACTERS} characters, or {most_values()}"
+    return InvalidRequest(message, Code.TOO_LARGE)
+
+
 def _decode_line(number: int, text: str, column: str, names: Sequence[str]) -> Record:
+    if len(text) > limits.VALUES and json_size(text.encode(errors="replace")).is_too_large:
+        return Record(number, {}, _too_large())
     try:
         return _record(number, msgspec.json.decode(text), column, names)
     except (msgspec.DecodeError, RecursionError):

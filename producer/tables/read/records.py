@@ -22,7 +22,7 @@ class Record(NamedTuple):
     cells: bool = False  # whether text has yet to get its type, and an empty cell is empty text
     typed: bool = False  # whether a gap may be NaN, and each object has the keys of all the others
     unit: str = "line"  # what `line` counts; among several files, it also names the file
-    blank: bool = False  # it only holds a place among the rows
+    blank: int = 0  # it only holds the places of so many rows
 
     @property
     def place(self) -> str:
@@ -67,7 +67,7 @@ def blanks_failed(records: Iterable[Record]) -> Iterator[Record]:
     first = count = 0
     for record in records:
         if record.blank:
-            first, count = first or record.line, count + 1
+            first, count = first or record.line, count + record.blank
             continue
         for line in range(first, first + count):
             problem = InvalidRequest("the row is blank", Code.EMPTY_PROMPT)

@@ -1,36 +1,19 @@
-"""A sheet of a workbook: xlsx, and also xls and ods. Its cells keep their types."""
+"""A sheet of a workbook: which one has the rows, and what its cells mean. They keep their types."""
 
-import io
 import logging
-import zlib
 from collections.abc import Iterator
-from functools import partial
-from itertools import islice, zip_longest
+from itertools import islice
 from typing import Any
-from xml.parsers.expat import ExpatError
-from zipfile import BadZipFile
-
-from python_calamine import (
-    CalamineError,
-    CalamineWorkbook,
-    CellError,
-    SheetTypeEnum,
-    SheetVisibleEnum,
-)
 
 from blockq.producer.tables.cells import cell_text
 from blockq.producer.tables.prompts.fields import PROMPT_COLUMNS, plain_name
 from blockq.producer.tables.read import headers
+from blockq.producer.tables.read.bounds import VALUE_BYTES, Expansion, mebibytes
 from blockq.producer.tables.read.headers import Header
 from blockq.producer.tables.read.records import Needed, Reader, Record
-from blockq.producer.tables.read.sheet_survey import (
-    Survey,
-    Valueless,
-    cell_name,
-    error_cell,
-    survey_sheets,
-)
 from blockq.producer.tables.read.source import Source
+from blockq.producer.tables.read.workbook.loading import explained, sheets
+from blockq.producer.tables.read.workbook.sheet import Cells, Row, Sheet, Valueless, cell_name
 from blockq.producer.tables.spreadsheets import continued, is_output
 from blockq.protocol.errors import Code, InvalidRequest, SetupError, listed, shown
 from blockq.protocol.fields import FIELDS
@@ -38,153 +21,157 @@ from blockq.settings.commands import InputSettings
 
 log = logging.getLogger(__name__)
 
-_DAMAGE = (CalamineError, BadZipFile, ExpatError, zlib.error, KeyError, ValueError, RuntimeError)
-
-
-class _Sheet:
-    def __init__(self, book: CalamineWorkbook, name: str, survey: Survey) -> None:
-        cells = book.get_sheet_by_name(name, load_merged_cells=not survey.is_ods)
-        self.name, self._cells, self._valueless = name, cells, survey.valueless
-        self.left = cells.start[1] if cells.start else 0  # the column of each row's first cell
-        self.merged = sorted(survey.merged if survey.is_ods else cells.merged_cell_ranges)
-
-    def rows(self) -> Iterator[tuple[int, list[Any]]]:
-        """With the numbers that a spreadsheet shows. A blank row has no cells."""
-        found: Iterator[list[Any]] = iter(())
-        if self._cells.start:
-            found = self._cells.iter_rows(preserve_errors=True)
-        last = max(self._valueless, default=-1)  # calamine's rows may end before such a cell
-        at = 0
-        while (cells := next(found, None)) is not None or at <= last:
-            row = cells or []
-            if CellError in map(type, row):
-                row = [error_cell(c.value) if isinstance(c, CellError) else c for c in row]
-            for column, cell in self._valueless.get(at, {}).items():
-                if column >= self.left:
-                    row += [""] * (column - self.left + 1 - len(row))
-                    row[column - self.left] = cell
-            at += 1
-            blank = row.count("") == len(row)  # the quick way, for a sheet that is mostly empty
-            blank = blank or all(isinstance(cell, str) and not cell.strip() for cell in row)
-            yield at, [] if blank else row
-
-    def candidates(self) -> list[Header]:
-        rows = islice(((n, row) for n, row in self.rows() if row), headers.HEADER_LINES)
-        return [Header(n, [cell_text(_value(cell)) for cell in row]) for n, row in rows]
+_NAME_CHARACTERS = 1000  # of a column
+_STRAY_GAP = 10  # columns between a table and what is no part of it
 
 
 def open_reader(source: Source, settings: InputSettings, needed: Needed) -> Reader:
     """Of the sheet that --sheet names, or else of the only one that has the columns."""
-    name, given = settings.sheet, headers.given_names(settings)
-    sheets = [(sheet, rows) for sheet in _sheets(source, name) if (rows := sheet.candidates())]
-    if not sheets:
-        raise SetupError(f"{source.name} holds no rows")
+    given, offered = headers.given_names(settings), sheets(source, settings.sheet)
+    with explained(source.name):
+        sheet, header = _choose(offered, source.name, given, needed)
+    _check(sheet, source.name)
+    names = headers.column_names(header, source.name, needed)
+    used = {plain_name(each) for choices in needed for each in choices}
+    named = {at: name for at, name in enumerate(names, sheet.columns.start) if name}
+    return _Table(source, sheet, header.line, named, used or {*FIELDS, *PROMPT_COLUMNS}).records
+
+
+def _choose(
+    offered: list[Sheet], name: str, given: list[str], needed: Needed
+) -> tuple[Sheet, Header]:
+    """A sheet that is damaged or too large matters only if it is the one, or if none is."""
+    filled = [(sheet, rows) for sheet in offered if (rows := _candidates(sheet))]
     found = [
-        (sheet, _given_header(rows[0], given) if given else headers.find_header(rows, needed))
-        for sheet, rows in sheets
+        (
+            sheet,
+            _given_header(rows[0], sheet, given) if given else headers.find_header(rows, needed),
+        )
+        for sheet, rows in filled
     ]
     fitting = [(sheet, header) for sheet, header in found if header]
     if not fitting:
-        sheet, rows = sheets[0]
-        where = f"sheet {shown(sheet.name)} of {source.name}"
+        for sheet in offered:
+            _check(sheet, name)
+        if not filled:
+            raise SetupError(f"{name} holds no rows")
+        sheet, rows = filled[0]
+        where = f"sheet {shown(sheet.name)} of {name}"
         if given:
-            raise headers.misfit(where, given, f"row {rows[0].line}", len(rows[0].cells))
+            raise headers.misfit(where, given, f"row {rows[0].line}", len(sheet.columns))
         raise headers.no_header(where, rows, needed, unit="row")
     if len(fitting) > 1:
         names = listed([sheet.name for sheet, _ in fitting])
-        raise SetupError(f"{source.name} has rows in the sheets {names}; choose one with --sheet")
-    ((sheet, header),) = fitting
-    if len(sheets) > 1:
-        log.info("reading the sheet %s", shown(sheet.name))
-    used = {plain_name(each) for choices in needed for each in choices}
-    columns = headers.column_names(header, source.name, needed)
-    return partial(_records, sheet, header, columns, used or {*FIELDS, *PROMPT_COLUMNS})
+        raise SetupError(f"{name} has rows in the sheets {names}; choose one with --sheet")
+    if len(filled) + sum(bool(sheet.refusal) for sheet in offered if not sheet.columns) > 1:
+        log.info("reading the sheet %s", shown(fitting[0][0].name))
+    return fitting[0]
 
 
-def _sheets(source: Source, name: str | None) -> list[_Sheet]:
-    with source.binary() as file:
-        content = file.read()
-    try:
-        surveys = survey_sheets(content, name)
-        for each, survey in surveys.items():
-            if stray := survey.stray_cells():
-                raise SetupError(
-                    f"sheet {shown(each)} of {source.name} is nearly empty, but reaches as far as "
-                    f"{' and '.join(stray)}; delete what lies that far from the table"
-                )
-        book = CalamineWorkbook.from_filelike(io.BytesIO(content))
-        if name is not None and name not in book.sheet_names:
-            names = listed(book.sheet_names)
-            raise SetupError(f"{source.name} has no sheet {shown(name)}, only {names}")
-        visible = [
-            sheet.name
-            for sheet in book.sheets_metadata
-            if sheet.typ == SheetTypeEnum.WorkSheet and sheet.visible == SheetVisibleEnum.Visible
-        ]
-        return [
-            _Sheet(book, each, surveys.get(each) or Survey())
-            for each in (visible if name is None else [name])
-        ]
-    except _DAMAGE as error:
-        raise SetupError(
-            f"{source.name} cannot be read as a workbook ({error}). If it is a ZIP archive, unpack "
-            "it; if it has a password, save it without"
-        ) from None
+def _candidates(sheet: Sheet) -> list[Header]:
+    found, left = [], sheet.columns.start
+    for number, cells in islice(sheet.rows(), headers.HEADER_LINES):
+        texts = [""] * (max(cells) + 1 - left)
+        for at, cell in cells.items():
+            texts[at - left] = cell_text(_value(cell))[:_NAME_CHARACTERS]
+        found.append(Header(number + 1, texts))
+    return found
 
 
-def _given_header(first: Header, names: list[str]) -> Header | None:
-    width = len(first.cells)
-    if width < len(names) or any(cell.strip() for cell in first.cells[len(names) :]):
+def _given_header(first: Header, sheet: Sheet, names: list[str]) -> Header | None:
+    if len(sheet.columns) < len(names) or any(cell.strip() for cell in first.cells[len(names) :]):
         return None
     return Header(first.line - (not headers.repeats(first.cells[: len(names)], names)), names)
 
 
-def _records(sheet: _Sheet, header: Header, names: list[str], used: set[str]) -> Iterator[Record]:
-    """A cell without a value fails its row if its column is `used`, and else is what it shows."""
-    ours = is_output(names)
-    for number, row in _below(sheet, header, used):
-        if not row:
-            yield Record(number, {}, unit="row", blank=True)
-            continue
+def _check(sheet: Sheet, name: str) -> None:
+    if sheet.refusal:
+        raise SetupError(f"sheet {shown(sheet.name)} of {name} {sheet.refusal}")
+
+
+class _Table:
+    """The rows below a header. A cell without a value fails its row if its column is `used`."""
+
+    def __init__(
+        self, source: Source, sheet: Sheet, line: int, names: dict[int, str], used: set[str]
+    ) -> None:
+        self._source, self._sheet, self._names = source, sheet, names
+        self._used = {at for at, name in names.items() if plain_name(name) in used}
+        self._ours = is_output(names.values())
+        self._near = range(
+            min(names, default=0) - _STRAY_GAP, max(names, default=0) + _STRAY_GAP + 1
+        )
+        self._warned = False
+        # The name of a column may be more than one row high.
+        heads = {(line - 1, at) for at in self._used}
+        self._top = max((end[0] + 1 for start, end in sheet.merged if start in heads), default=line)
+
+    def records(self) -> Iterator[Record]:
+        expansion, last = Expansion(self._source.name, self._source.size), self._top
+        for row, cells in self._rows():
+            if self._names.keys().isdisjoint(cells) and self._is_stray(row, cells):
+                continue
+            if row > last:
+                yield Record(last + 1, {}, unit="row", blank=row - last)
+            last = row + 1
+            texts = [len(cell) for cell in cells.values() if type(cell) is str]
+            expansion.add(size := sum(texts) + VALUE_BYTES * max(len(cells), len(self._names)))
+            if size > expansion.row_bytes:
+                message = f"the row is over the limit of {mebibytes(expansion.row_bytes)}"
+                yield Record(last, {}, InvalidRequest(message, Code.TOO_LARGE), unit="row")
+            else:
+                yield self._record(row, cells)
+
+    def _record(self, row: int, cells: Cells) -> Record:
         values: dict[str, Any] = {}
-        problem = None
-        for at, (name, cell) in enumerate(zip_longest(names, row, fillvalue="")):
-            if isinstance(cell, Valueless) and plain_name(name) in used:
-                where = cell_name((number - 1, sheet.left + at))
-                problem = problem or InvalidRequest(f"cell {where} {cell.cause}", Code.MALFORMED)
-            value = _value(cell, keep_line_ends=ours)
-            if ours and (begun := continued(name)) in values:
+        problem, names = None, self._names
+        for at in names if cells.keys() <= names.keys() else sorted({*names, *cells}):
+            cell = cells.get(at)
+            if isinstance(cell, Valueless) and at in self._used:
+                cause = f"cell {cell_name((row, at))} {cell.cause}"
+                problem = problem or InvalidRequest(cause, Code.MALFORMED)
+            value = _value(cell, keep_line_ends=self._ours)
+            name = names.get(at) or f"column_{at + 1 - self._sheet.columns.start}"
+            if self._ours and (begun := continued(name)) in values:
                 if value is not None:
                     values[begun] = cell_text(values[begun]) + cell_text(value)
-            elif name or value is not None:
-                values[name or f"column_{at + 1}"] = value
-        yield Record(number, values, problem, cells=True, unit="row")
+            else:
+                values[name] = value
+        return Record(row + 1, values, problem, cells=True, unit="row")
 
+    def _rows(self) -> Iterator[Row]:
+        """A merged cell's value is in each named column that it covers, but not in a blank row."""
+        waiting = sorted((a for a in self._sheet.merged if a[0][0] >= self._top), reverse=True)
+        covering: dict[int, tuple[int, Any]] = {}  # for a column, the last row and the value
+        with explained(self._source.name):
+            for row, cells in self._sheet.rows():
+                while waiting and waiting[-1][0][0] <= row:
+                    (top, first), (bottom, last) = waiting.pop()
+                    if top == row and first in cells:
+                        covered = (at for at in self._names if first <= at <= last)
+                        covering |= dict.fromkeys(covered, (bottom, cells[first]))
+                if covering:
+                    covering = {at: each for at, each in covering.items() if row <= each[0]}
+                    cells = cells | {at: value for at, (_, value) in covering.items()}
+                if row >= self._top:
+                    yield row, cells
 
-def _below(sheet: _Sheet, header: Header, used: set[str]) -> Iterator[tuple[int, list[Any]]]:
-    """The rows below the header. A merged cell's value is in each named column that it covers."""
-    # The name of a column may be more than one row high.
-    cells = enumerate(header.cells, sheet.left)
-    names = {(header.line - 1, at) for at, name in cells if plain_name(name) in used}
-    top = max((end[0] + 1 for start, end in sheet.merged if start in names), default=header.line)
-    named = [at for at, name in enumerate(header.cells) if name.strip()]
-    waiting = [area for area in reversed(sheet.merged) if area[0][0] >= top]
-    covering: dict[int, tuple[int, Any]] = {}  # for a column, the last row and the value
-    for number, row in islice(sheet.rows(), top, None):
-        while waiting and waiting[-1][0][0] < number:
-            (_, first), (bottom, last) = waiting.pop()
-            first, last = first - sheet.left, last - sheet.left
-            if 0 <= first < len(row):
-                covering |= {at: (bottom + 1, row[first]) for at in named if first <= at <= last}
-        for at, (until, value) in covering.items():
-            if number <= until and at < len(row):
-                row[at] = value
-        yield number, row
+    def _is_stray(self, row: int, cells: Cells) -> bool:
+        """Whether all that a row holds is far to the side of the table."""
+        if any(at in self._near for at in cells):
+            return False
+        if not self._warned:
+            self._warned = True
+            log.warning(
+                "%s: leaving out cell %s, and any other row that has only cells far from the table",
+                *(self._source.name, cell_name((row, min(cells)))),
+            )
+        return True
 
 
 def _value(cell: Any, keep_line_ends: bool = False) -> Any:
     if isinstance(cell, float) and cell.is_integer() and abs(cell) <= 2**53:
         return int(cell)  # a workbook has only one kind of number
     if isinstance(cell, str):
-        return (cell if keep_line_ends else cell.replace("\r\n", "\n")) or None
+        return cell if keep_line_ends or "\r" not in cell else cell.replace("\r\n", "\n")
     return cell.shown if isinstance(cell, Valueless) else cell

@@ -62,6 +62,8 @@ class Source:
         self._digest: bytes | None = None
         self._copy = self._copy_unless_regular(origin)
         self._saved = None if self._copy else os.stat(origin)
+        with self._saved_bytes() as file:
+            self.size = file.seek(0, os.SEEK_END)  # as it is saved
         with self.binary() as file:
             start = file.read(max(map(len, _NOT_TEXT)))
         self.is_empty = not start
@@ -117,6 +119,15 @@ class Source:
                 yield gzip.GzipFile(None, "rb", fileobj=file) if zipped else file  # type: ignore[misc]
             except (gzip.BadGzipFile, EOFError, zlib.error) as error:
                 raise SetupError(f"{self.name} is a damaged or cut gzip file: {error}") from None
+
+    @contextmanager
+    def seekable(self) -> Iterator[IO[bytes]]:
+        """A real file, for a reader that jumps about: gzip would start anew at each step back."""
+        with self.binary() as file, ExitStack() as cleanup:
+            if isinstance(file, gzip.GzipFile | io.BytesIO):
+                file = cleanup.enter_context(_temporary_copy(file, self.name))
+                file.seek(0)
+            yield file
 
     def content_digest(self) -> bytes:
         """SHA-256 of the file as it is saved."""

@@ -8,6 +8,7 @@ from itertools import islice
 from typing import IO
 
 from blockq.producer.tables.read import csv_reader, headers, json_reader
+from blockq.producer.tables.read.bounds import COLUMNS
 from blockq.producer.tables.read.headers import Header
 from blockq.producer.tables.read.records import Needed, Reader, Record, lines
 from blockq.producer.tables.read.source import Source
@@ -21,6 +22,7 @@ log = logging.getLogger(__name__)
 TextReader = Callable[[IO[str]], Iterator[Record]]
 
 _SAMPLE_CHARACTERS = 100_000
+_HEADER_CHARACTERS = 64 * COLUMNS  # of the widest table
 _JSON_ROWS = re.compile(r'\{\s*"|\[\s*(\{|"|\[\s*"|\]\s*$)')
 _ARRAY_AMONG_LINES = re.compile(r"\[.*\][ \t]*\n\s*[\[{\"]")
 
@@ -31,6 +33,8 @@ def open_reader(source: Source, settings: InputSettings, needed: Needed) -> Read
         kind = None  # a `.txt` file may hold any of the formats
     with source.open() as file:
         sample = file.read(_SAMPLE_CHARACTERS)
+        if "\n" not in sample:
+            sample += file.readline(_HEADER_CHARACTERS)
     if sample.count("\0") > 8 + len(sample) // 1000 and settings.input_format == "auto":
         raise SetupError(f"{source.name} is not text; if it is, give --encoding and --input-format")
     column = (names or (needed[0] if needed else ["prompt"]))[0]  # for a row that is only text
@@ -105,7 +109,7 @@ def _read_lines(file: IO[str], column: str) -> Iterator[Record]:
         if problem or text.strip():
             yield Record(number, {} if problem else {column: text.rstrip(" \t\n")}, problem)
         else:
-            yield Record(number, {}, blank=True)
+            yield Record(number, {}, blank=1)
 
 
 def _records(source: Source, read: TextReader, keep_line_ends: bool = False) -> Iterator[Record]:

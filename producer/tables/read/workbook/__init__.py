@@ -1,0 +1,1 @@
+"""Workbooks: which library can read one in bounded memory, and its sheets as rows of cells."""
