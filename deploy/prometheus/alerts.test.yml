@@ -160,16 +160,26 @@ tests:
         eval_time: 1m
         exp_samples: [{labels: '{queue="ill"}', value: 1}]
 
-  - name: a queue without batches needs no job runner
+  - name: a queue without running jobs needs no job runner
     interval: 1m
     input_series:
       - {series: 'blockq_job_runners{queue="ill"}', values: 0x5}
-      - {series: 'blockq_unfinished_batches{queue="ill"}', values: 1x5}
+      - {series: 'blockq_unfinished_jobs{queue="ill",kind="kept",state="running"}', values: 1x5}
       - {series: 'blockq_job_runners{queue="well"}', values: 0x5}
-      - {series: 'blockq_unfinished_batches{queue="well"}', values: 0x5}
+      - {series: 'blockq_unfinished_jobs{queue="well",kind="kept",state="paused"}', values: 1x5}
     promql_expr_test:
       - expr: count by (queue) (ALERTS{alertname="BlockqNoJobRunner", alertstate="firing"})
         eval_time: 3m
+        exp_samples: [{labels: '{queue="ill"}', value: 1}]
+
+  - name: a job store may be away for a moment
+    interval: 1m
+    input_series:
+      - {series: 'blockq_stuck_jobs{queue="ill"}', values: 1x7}
+      - {series: 'blockq_stuck_jobs{queue="well"}', values: 0x4 1x2}
+    promql_expr_test:
+      - expr: count by (queue) (ALERTS{alertname="BlockqJobStuck", alertstate="firing"})
+        eval_time: 6m
         exp_samples: [{labels: '{queue="ill"}', value: 1}]
 
   - name: a webhook host may restart

@@ -27,12 +27,22 @@ groups:
           action: Free space in its folder. The roles go on by themselves.
 
       - alert: BlockqNoJobRunner
-        expr: max by (queue) (blockq_job_runners) == 0 and on (queue) blockq_unfinished_batches > 0
+        expr: >-
+          max by (queue) (blockq_job_runners) == 0 and on (queue)
+          max by (queue) (blockq_unfinished_jobs{kind=~"kept|batch", state="running"}) > 0
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: Batches wait in queue {{ $labels.queue }}, which has no job runner.
+          summary: Jobs wait in queue {{ $labels.queue }}, which has no job runner.
           action: Start `blockq jobs`.
+
+      - alert: BlockqJobStuck
+        expr: max by (queue) (blockq_stuck_jobs) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: A job of queue {{ $labels.queue }} waits for something to be mended, such as its store.
+          action: See `blockq job list`.
 
       - alert: BlockqNoAggregator
         expr: max by (queue) (blockq_aggregators) == 0
