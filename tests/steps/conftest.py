@@ -13,11 +13,11 @@ from tests.files.counting import Counting, prompt_of
 
 
 class Scripted(Counting):
-    """`answer(prompt, request)` gives the text, or a list with that of each variant."""
+    """`answer(prompt, request)` gives the text, a list of variants, or None for an echo."""
 
     def __init__(self):
         super().__init__()
-        self.answer = lambda prompt, request: prompt
+        self.answer = lambda prompt, request: None
 
     def prepare(self, task):
         plain = msgspec.structs.replace(task.request, labels=None)
@@ -25,9 +25,9 @@ class Scripted(Counting):
 
     def _finish(self, echo):
         event, request = super()._finish(echo), echo.task.request
-        if not isinstance(event, Finished):
+        texts = self.answer(prompt_of(request), request) if isinstance(event, Finished) else None
+        if texts is None:
             return event
-        texts = self.answer(prompt_of(request), request)
         texts = [texts] * request.n if isinstance(texts, str) else texts
         choices = [
             Choice(**each | {"text": t}) for each, t in zip(event.choices, texts, strict=True)

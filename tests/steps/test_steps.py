@@ -123,6 +123,21 @@ def test_edit_runs_only_that_step_and_the_prompts_that_it_changes(client, engine
     assert run("wyx", step("b", "B {a}")) == ["B a w", "a w", "c b a w", "d w a w"]
 
 
+def test_later_step_is_kept_when_an_earlier_one_reads_other_columns(client, engine, tmp_path):
+    def run(template):
+        steps = [step("a", template, max_tokens=1), step("b", "b {a}")]
+        return columns(client.table(rows, steps=steps, resume=tmp_path / "kept"), "b")
+
+    draws = itertools.count()
+    engine.answer = lambda prompt, _: f"{next(draws)}" if prompt[0] == "b" else None
+    rows = [{"x": f"a {at}", "y": f"{kind} y{at}"} for at, kind in enumerate("aac")]
+    before, _ = run("{x}"), engine.asked()
+    after = run("{y}")
+    assert engine.asked() == ["a y0", "a y1", "b c", "c y2"]
+    assert len(set(after[:2]) & set(before)) == 2
+    assert run("{y}") == after and engine.asked() == []
+
+
 def test_template_and_first_step_share_their_results(client, engine, tmp_path):
     client.table(texts("x"), "a {text}", resume=tmp_path / "kept")
     steps = [step("a", "a {text}"), step("b", "b {a}")]

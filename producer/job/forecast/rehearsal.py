@@ -12,10 +12,10 @@ from contextlib import closing, contextmanager
 
 from msgspec.structs import replace
 
+from blockq.producer.job.steps.stepper import RowState, Stepper
 from blockq.producer.job.table.backend import RunBackend
 from blockq.producer.job.table.journal import Journal
 from blockq.producer.job.table.resume import Ledger
-from blockq.producer.job.table.stepper import RowState, Stepper
 from blockq.producer.job.table.tally import Tally
 from blockq.producer.sdk.client import Client
 from blockq.producer.tables.prompts.rows import Row, Rows
@@ -98,4 +98,4 @@ class Rehearsal:
     def _stepper(self) -> Iterator[Stepper]:
         with closing(Journal(None)) as journal, journal.explained():
             ledger, tally = Ledger(journal, self._backend), Tally.of(self.rows)
-            yield Stepper(self.rows, journal, ledger, tally, replay=True)
+            yield Stepper(self.rows, ledger, tally, replay=True)

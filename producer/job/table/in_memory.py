@@ -1,6 +1,7 @@
 """`Client.table`: a run over a table in memory."""
 
 import logging
+import pickle
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
@@ -18,12 +19,14 @@ from blockq.producer.job.table.recorder import Recorder
 from blockq.producer.job.table.run import TableRun
 from blockq.producer.job.table.tally import Tally
 from blockq.producer.sdk.core import Core
+from blockq.producer.tables.cells import json_value
 from blockq.producer.tables.frames import Frame, as_frame
 from blockq.producer.tables.prompts.asking import Asker
 from blockq.producer.tables.prompts.fields import PROMPT_COLUMNS, plain_name
+from blockq.producer.tables.prompts.outputs import free_name
 from blockq.producer.tables.prompts.read_steps import read_steps
 from blockq.producer.tables.prompts.recipe import Recipe
-from blockq.producer.tables.prompts.rows import Answer, Finished, Line, Rows, free_name
+from blockq.producer.tables.prompts.rows import Answer, Finished, Line, Rows
 from blockq.producer.tables.read.records import Record
 from blockq.producer.tables.write.layout import (
     DETAILS,
@@ -118,6 +121,8 @@ def frame_records(frame: Frame, recipe: Recipe) -> Callable[[], Iterator[Record]
     def records() -> Iterator[Record]:
         for at, values in enumerate(frame.rows(wanted)):
             unread = {} if at else dict.fromkeys(frame.names)
+            if recipe.needs_records:
+                values = {name: _for_disk(value) for name, value in values.items()}
             yield Record(at, {**unread, **values}, typed=True, unit="row")
 
     return records
@@ -135,7 +140,7 @@ def extended(frame: Frame, rows: Rows, lines: Finished) -> Any:
         answers, column, spread = (
             [ln.answers[at] for ln in lines],
             asker.step.column,
-            rows.spread[at],
+            rows.outputs.spread[at],
         )
         answer, *parts = _parts(asker, answers)
         added[column or ""] = [part_of(each, answer) for each in answers]
@@ -144,12 +149,22 @@ def extended(frame: Frame, rows: Rows, lines: Finished) -> Any:
             added[name] = [values[place] for values in fields]
         for part in parts:
             name = free_name(
-                f"{column}_{part}", column or "", {*frame.names, *rows.outputs, *added}
+                f"{column}_{part}", column or "", {*frame.names, *rows.outputs.columns, *added}
             )
             added[name] = [part_of(each, part) for each in answers]
     numbers = [line.row.number for line in lines]
     in_place = rows.batch or numbers == list(range(len(numbers)))
     return frame.extended(range(len(numbers)) if in_place else numbers, added)
+
+
+def _for_disk(cell: Any) -> Any:
+    """It may be any object. One that cannot wait on disk with its row does so as its text."""
+    try:
+        if not isinstance(cell, str | bytes | int | float | None):
+            pickle.dumps([[[[[cell]]]]])
+    except Exception:  # whatever its class raises
+        return json_value(cell)
+    return cell
 
 
 def _parts(asker: Asker, answers: Sequence[Answer | None]) -> list[str]:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import msgspec
 from msgspec.structs import replace
 
+from blockq.producer.job.steps.places import Places
 from blockq.producer.job.table.backend import RunBackend, route_of
 from blockq.producer.job.table.content import DELIVERY, RowContent
 from blockq.producer.job.table.in_flight import InFlight
@@ -45,6 +46,7 @@ class Ledger:
 
     def __init__(self, journal: Journal, backend: RunBackend) -> None:
         self._journal, self._backend = journal, backend
+        self.places = Places(journal)
         self.in_flight: InFlight | None = None
         self.left_in_queue = False  # whether an earlier run's requests may be there
         self.confirmed = False
@@ -78,6 +80,9 @@ class Ledger:
         journal, request, digest = self._journal, content.sent, content.digest()
         key = f"{digest}/{place}" if place else journal.key(digest)
         stored, limit = journal.earlier(key), request.output_limit
+        if place and not stored and (orphan := self.places.take_orphan(digest)):
+            stored = [each for each in journal.earlier(orphan) if each.result.status == "done"]
+            journal.add_results([(key, each) for each in stored], self._backend.model())
         identity = self._with_precision(route.identity)
         ours = [each for each in stored if self._is_by(each, identity)]
         delivery = [journal.nonce, key, limit, *(getattr(request, field) for field in DELIVERY)]
@@ -107,6 +112,8 @@ class Ledger:
 
     def tidy(self, all_read: bool) -> None:
         """Clears up after an earlier run. Call it before anything is sent."""
+        if all_read:
+            self.places.end_input()
         if self.in_flight and not self._tidied:
             self.in_flight.drop_answers_of_others(_identities(self._assumed))
             self._tidied = True

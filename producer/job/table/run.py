@@ -11,10 +11,10 @@ from blockq.producer.job.job import Job
 from blockq.producer.job.plan import Item
 from blockq.producer.job.reorder import TURN_BYTES
 from blockq.producer.job.schedule import WINDOW, GoesOn
+from blockq.producer.job.steps.stepper import RowState, Stepper
 from blockq.producer.job.table.backend import RunBackend, check_models, kv_tokens
 from blockq.producer.job.table.journal import Journal
 from blockq.producer.job.table.resume import Asked, Ledger
-from blockq.producer.job.table.stepper import RowState, Stepper
 from blockq.producer.job.table.tally import Tally
 from blockq.producer.job.window import Window
 from blockq.producer.sdk.core import Core
@@ -101,7 +101,7 @@ class TableRun:
         check_models(self._backend, rows.recipe)
         if any("prefix" in asker.fields for asker in rows.steps):
             self._backend.prefix_digest("")  # now, since an outage must not break into a row
-        self._stepper = Stepper(rows, self._journal, self._ledger, self.tally)
+        self._stepper = Stepper(rows, self._ledger, self.tally)
         self._items = map(self._item, map(self._stepper.begin, rows))
         has_several = len(rows.steps) > 1
         self.job = Job(
@@ -160,7 +160,7 @@ def replay(
     """
     tally, ledger = Tally.of(rows), Ledger(journal, backend)
     ledger.open(_first_steps(rows), sends=False)
-    stepper = Stepper(rows, journal, ledger, tally, replay=True)
+    stepper = Stepper(rows, ledger, tally, replay=True)
     lines, size = list[Line](), 0
     for state in map(stepper.begin, rows):
         while unfinished and state.open:

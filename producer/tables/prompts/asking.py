@@ -1,6 +1,7 @@
 """How one step makes a request of a record."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 
@@ -29,6 +30,8 @@ from blockq.protocol.fields import (
 from blockq.protocol.request import Request, closest_field, parse_request, respelled
 from blockq.protocol.result import Result, refusal_result
 from blockq.settings.commands import ChatSettings
+
+_SCHEMAS = {"json_schema", "response_format"}
 
 
 class Asker:
@@ -103,6 +106,15 @@ class Asker:
         if not of_batch:
             merged = chats.without_recorded_answer(merged)
         return parse_request(with_image_data(chats.with_chat(merged, self._chat_for(merged))))
+
+    def schemas(self, records: Iterable[Record]) -> Iterator[dict[str, Any] | None]:
+        """The step's, and those that rows have of their own."""
+        yield self.step.schema
+        has_own = not _SCHEMAS.isdisjoint(map(self.columns.field, self.columns.names))
+        for record in records if has_own else ():
+            self.read_fields(record, fields := dict[str, Any]())
+            with suppress(InvalidRequest):
+                yield check_fields({n: fields[n] for n in _SCHEMAS & fields.keys()}).json_schema
 
     def refusal(self, row_id: str, fields: dict[str, Any], error: InvalidRequest) -> Result:
         return refusal_result(row_id, error, codec.salvage(self._defaults | fields).metadata)

@@ -1,7 +1,7 @@
 """What a step reads: columns of the table, and earlier answers. Its `when` goes by those too."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
@@ -9,16 +9,10 @@ from blockq.producer.tables.cells import cell_text, is_gap
 from blockq.producer.tables.prompts.asking import Asker
 from blockq.producer.tables.prompts.columns import COLUMNS
 from blockq.producer.tables.prompts.fields import kind_asked, plain_name
+from blockq.producer.tables.prompts.outputs import Output
 from blockq.producer.tables.prompts.recipe import Step
 from blockq.producer.tables.prompts.schemas import may_be_array, possible_values
 from blockq.protocol.errors import SetupError, listed, shown
-
-
-class Output(NamedTuple):
-    """A column that a step adds, and that later steps can read."""
-
-    step: int
-    field: str | None = None  # of a spread answer
 
 
 class Links:
@@ -114,8 +108,7 @@ def check_shape(step: Step, fields: Collection[str], kinds: Collection[str]) -> 
 def _refuse_impossible(name: str, wanted: Iterable[Any], step: Step, field: str | None) -> None:
     possible = step.defaults.get("labels")
     if possible is None and step.schema:
-        items = step.explode and step.defaults.get("n", 1) == 1
-        possible = possible_values(step.schema, items, field)
+        possible = possible_values(step.schema, step.explodes_items, field)
     if possible is None or step.fields:  # with which a row may have labels of its own
         return
     for value in wanted:

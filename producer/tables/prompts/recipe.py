@@ -56,6 +56,11 @@ class Step(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         return schema if isinstance(schema, dict) else None
 
     @property
+    def explodes_items(self) -> bool:
+        """Of an array, and not variants."""
+        return self.explode and self.defaults.get("n", 1) == 1
+
+    @property
     def runs_code(self) -> bool:
         """Whether a user's own code judges its answers."""
         return callable(self.check) or has_validators(self.model_class)
@@ -70,7 +75,7 @@ class Step(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     def outputs(self) -> list[str]:
         """The names under which later steps may know its answer, before the table is known."""
-        spread = properties(self.schema or {}, self.explode) if self.spread else []
+        spread = properties(self.schema or {}, self.explodes_items) if self.spread else []
         return [self.column or "", *spread, *(f"{self.column}_{name}" for name in spread)]
 
 
@@ -97,6 +102,11 @@ class Recipe:
     can_chat: Callable[[str | None], bool] = lambda model: False
     own_model: bool = False  # whether the user has chosen the one model that the run loads
     whole_row: Callable[[int], Mapping[str, Any]] | None = None  # if records lack some columns
+
+    @property
+    def needs_records(self) -> bool:
+        """Whether a row's cells are read again after its first request is made."""
+        return len(self.steps) > 1 or self.steps[0].gold is not None
 
     def needed(self, steps: int | None = None) -> list[list[str]]:
         """For each place that no answer fills, the columns that could. Of the first `steps`."""

@@ -1,7 +1,7 @@
 """From a table's records to requests, and to what goes beside their results."""
 
 import pickle
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
 from typing import Any, NamedTuple
@@ -11,21 +11,19 @@ from msgspec.structs import replace
 
 from blockq.producer.openai.batch import parse_batch_row
 from blockq.producer.openai.calls import EMBEDDINGS, Call
-from blockq.producer.tables.cells import cell_text, json_value, to_json
+from blockq.producer.tables.cells import cell_text, to_json
 from blockq.producer.tables.prompts.asking import Asker
-from blockq.producer.tables.prompts.columns import COLUMNS
-from blockq.producer.tables.prompts.fields import check_fields, without_gaps
-from blockq.producer.tables.prompts.links import Links, Output, check_shape
+from blockq.producer.tables.prompts.fields import without_gaps
+from blockq.producer.tables.prompts.links import Links, check_shape
+from blockq.producer.tables.prompts.outputs import Outputs
+from blockq.producer.tables.prompts.outputs import free_name as free_name
 from blockq.producer.tables.prompts.recipe import Recipe
-from blockq.producer.tables.prompts.schemas import properties
 from blockq.producer.tables.read.records import Record
 from blockq.protocol.errors import Code, InvalidRequest, SetupError, bad_field, shown
 from blockq.protocol.fields import FIELDS, PROMPT_FIELDS, Kind
 from blockq.protocol.request import Request
 from blockq.protocol.result import Result
 from blockq.protocol.values import plain_text
-
-_SCHEMAS = {"json_schema", "response_format"}
 
 
 class Row(msgspec.Struct):
@@ -83,18 +81,17 @@ class Rows:
         self.count = 0
         self.batch = False
         self.links: list[Links] = []
-        self.outputs: dict[str, Output] = {}  # the answers and their spread fields, by column
-        self.spread: list[dict[str, str]] = []  # for each step, the column of each field
-        self._keeps_records = len(self.steps) > 1 or callable(first.step.check) or first.step.gold
+        self.outputs = Outputs(name, self.columns.names, recipe.steps)
+        self._keeps_records = recipe.needs_records
 
         batch_kinds, in_bodies = self._survey()
         for asker in self.steps:
             with recipe.naming(asker.step):
-                self.links.append(Links(name, asker, dict(self.outputs), recipe.steps))
+                self.links.append(Links(name, asker, dict(self.outputs.columns), recipe.steps))
                 asker.settle(name, batch_kinds)
                 asker.fields |= in_bodies
                 check_shape(asker.step, asker.fields, asker.kinds)
-                self._name_outputs(asker)
+                self.outputs.add(self._schemas(asker))
         self.kinds = first.kinds
 
     def __iter__(self) -> Iterator[Row]:
@@ -106,7 +103,7 @@ class Rows:
             if not self.recipe.in_memory:
                 record = _keep(row, record)
             if self._keeps_records:
-                row.record = _for_disk(record) if self.recipe.in_memory else record
+                row.record = record
             yield _with_first(row, self._ask(row, record, 0, {}))
 
     def records(self) -> Iterator[Record]:
@@ -156,40 +153,10 @@ class Rows:
         self.columns.names.clear()
         return kinds, in_bodies
 
-    def _name_outputs(self, asker: Asker) -> None:
-        at, column, names = len(self.spread), asker.step.column, self.columns.names
-        if column is not None and (column in names or not column.strip()):
-            cause = f"{self.name} has a column of that name" if column.strip() else "it is empty"
-            raise SetupError(f"the answer's column cannot be named {shown(column)}: {cause}")
-        self.outputs[column or "text"] = Output(at)
-        self.spread.append({})
-        taken = {*names, *self.outputs, *(step.column for step in self.recipe.steps)}
-        for name in self._schema_fields(asker) if asker.step.spread else ():
-            self.spread[at][name] = own = free_name(name, column or "answer", taken)
-            self.outputs[own] = Output(at, name)
-            taken.add(own)
-
-    def _schema_fields(self, asker: Asker) -> list[str]:
-        """The properties of the rows' schemas, in their order."""
-        explodes = asker.step.explode and asker.defaults.get("n", 1) == 1
-        names = dict.fromkeys(properties(asker.step.schema or {}, explodes))
-        own = _SCHEMAS & {*map(asker.columns.field, asker.columns.names)}
-        last = None
-        for schema in self._schemas(asker) if own or self.batch else ():
-            if schema and schema != last and len(names) < COLUMNS:
-                names.update(dict.fromkeys(properties(last := schema, explodes)))
-        if not names:
-            raise SetupError("spreading an answer needs a JSON schema of an object with properties")
-        return list(names)
-
     def _schemas(self, asker: Asker) -> Iterator[dict[str, Any] | None]:
         if self.batch:
-            yield from (row.request.json_schema for row in self if row.request)
-        for record in () if self.batch else self.records():
-            asker.read_fields(record, fields := dict[str, Any]())
-            given = {name: fields[name] for name in _SCHEMAS & fields.keys()}
-            with suppress(InvalidRequest):
-                yield check_fields(given).json_schema
+            return (row.request.json_schema for row in self if row.request)
+        return asker.schemas(self.records())
 
     def _ask(
         self, row: Row, record: Record, step: int, answers: Mapping[str, Any]
@@ -235,12 +202,6 @@ class Rows:
         return fields
 
 
-def free_name(name: str, prefix: str, taken: Container[str | None]) -> str:
-    while name in taken:
-        name = f"{prefix}_{name}"
-    return name
-
-
 def _with_first(row: Row, asked: Request | Result | None) -> Row:
     if isinstance(asked, Request):
         row.request = asked
@@ -254,18 +215,6 @@ def _call(row: Row, record: Record) -> Call:
         raise record.problem
     _name(row, record.values.get("custom_id"))
     return parse_batch_row(without_gaps(record.values) if record.typed else record.values)
-
-
-def _for_disk(record: Record) -> Record:
-    """A frame's cell may hold any object. One that cannot wait on disk does so as its text."""
-    values = dict(record.values)
-    for name, value in values.items():
-        if not isinstance(value, str | bytes | int | float | None):
-            try:
-                pickle.dumps([[[[[value]]]]])
-            except Exception:  # whatever its class raises
-                values[name] = json_value(value)
-    return record._replace(values=values)
 
 
 def _keep(row: Row, record: Record) -> Record:

@@ -8,7 +8,8 @@ import msgspec
 from blockq.producer.tables.cells import is_gap
 from blockq.producer.tables.prompts.asking import Asker
 from blockq.producer.tables.prompts.columns import COLUMNS
-from blockq.producer.tables.prompts.rows import Answer, Line, Row, Rows, free_name
+from blockq.producer.tables.prompts.outputs import free_name
+from blockq.producer.tables.prompts.rows import Answer, Line, Row, Rows
 from blockq.producer.tables.unusable import UNUSABLE
 from blockq.protocol.errors import SetupError, shown
 from blockq.protocol.fields import FIELDS, Kind
@@ -63,7 +64,7 @@ class Layout:
         self.inputs = {name: self._input(name) for name in names if name not in self.merged}
         taken = {*self._taken, *self.inputs.values()}
         self._spread: list[dict[str, str]] = []
-        for step, spread in zip(rows.recipe.steps, rows.spread, strict=True):
+        for step, spread in zip(rows.recipe.steps, rows.outputs.spread, strict=True):
             self._spread.append({})
             for name, column in spread.items():
                 self._spread[-1][name] = column = free_name(column, step.column or "answer", taken)
@@ -149,7 +150,7 @@ class Layout:
         return results
 
     def _name_for_several(self) -> dict[str, str]:
-        taken = {*self._rows.columns.names, *self._rows.outputs}
+        taken = {*self._rows.columns.names, *self._rows.outputs.columns}
         for at, asker in enumerate(self._rows.steps):
             column, (answer, *parts) = asker.step.column or "", answer_fields(asker)
             self._of_steps[column] = at, answer

@@ -1,14 +1,14 @@
 """A row as a small state machine: its next requests follow from its answers so far."""
 
-from collections import Counter
 from functools import partial
 from typing import Any
 
 import msgspec
 
 from blockq.producer.job.likeness import shared_bytes, start_of
-from blockq.producer.job.table.branches import Answers, Branches, Path, Spot
-from blockq.producer.job.table.journal import Journal, Stored
+from blockq.producer.job.steps.branches import Answers, Branches, Path, Spot
+from blockq.producer.job.steps.places import item_places
+from blockq.producer.job.table.journal import Stored
 from blockq.producer.job.table.resume import Asked, Ledger
 from blockq.producer.job.table.tally import Tally
 from blockq.producer.sdk.sender import Outgoing
@@ -16,7 +16,6 @@ from blockq.producer.tables.checks import Check
 from blockq.producer.tables.prompts.rows import Answer, Line, Row, Rows
 from blockq.producer.tables.tries import Tries
 from blockq.producer.tables.write.layout import parsed_answer
-from blockq.protocol import codec
 from blockq.protocol.errors import shown
 from blockq.protocol.request import Request
 from blockq.protocol.result import Result, error_result
@@ -55,20 +54,18 @@ class Stepper:
     A row with no `open` question has its `lines`. In a `replay`, no failure is tried again.
     """
 
-    def __init__(
-        self, rows: Rows, journal: Journal, ledger: Ledger, tally: Tally, replay: bool = False
-    ) -> None:
-        self._rows, self._journal, self._ledger, self._tally = rows, journal, ledger, tally
+    def __init__(self, rows: Rows, ledger: Ledger, tally: Tally, replay: bool = False) -> None:
+        self._rows, self._ledger, self._tally = rows, ledger, tally
         self._steps, self._replay = rows.recipe.steps, replay
         self._checks = [Check(step.check, step.model_class) for step in self._steps]
         self.branches = Branches(rows)
-        self._later = [at for at, waits in enumerate(self.branches.waits) if waits]
-        self._telling = {at: self._telling_columns(at) for at in self._later}
+        waits = enumerate(self.branches.waits)
+        self._later = {at: self._made_of(at) for at, others in waits if others}
 
     def begin(self, row: Row) -> RowState:
         state = RowState(row)
-        for step in self._later:
-            state.places[step] = self._place(row, step)
+        for step, columns in self._later.items():
+            state.places[step] = self._ledger.places.of(row, self._steps[step].column, columns)
         for step in self.branches.roots:
             self._start(state, step, {})
         return state
@@ -177,7 +174,7 @@ class Stepper:
             tally.failed += 1
         state.answers[spot] = answers
         if self._steps[step].explode:
-            state.items[spot] = _told_apart(answers)
+            state.items[spot] = item_places(answers)
         for later, its_path in (
             self.branches.ready(state.answers, step, path) if self._later else ()
         ):
@@ -195,24 +192,16 @@ class Stepper:
         """For a function that checks: the row's columns, and its earlier answers."""
         row, whole_row = state.row, self._rows.recipe.whole_row
         values = dict(whole_row(row.number) if whole_row else row.columns)
-        for name, (at, field) in self._rows.outputs.items():
+        for name, (at, field) in self._rows.outputs.columns.items():
             if at in self.branches.waits[step]:
                 values[name] = _value(self.branches.answer(state.answers, at, path), field)
         return values
 
-    def _telling_columns(self, step: int) -> list[str]:
-        """Those that its prompt is made of, so that no other row or column changes its key."""
+    def _made_of(self, step: int) -> list[str]:
+        """The input's columns in its prompt, or else in those of the steps that it needs."""
         links = self._rows.links
         before = {name for at in self.branches.ancestors[step] for name in links[at].columns}
         return sorted(links[step].columns or before)
-
-    def _place(self, row: Row, step: int) -> str:
-        """Results come in no certain order, so equal rows are numbered as they are read."""
-        assert row.record
-        cells = map(row.record.values.get, self._telling[step])
-        texts = [each for each in cells if isinstance(each, str | int | float | list | dict)]
-        told = ascii([self._steps[step].column, row.id if row.named else texts])
-        return self._journal.key(codec.digest(told.encode()))
 
     def _place_in(self, state: RowState, step: int, path: Path) -> str:
         forks = self.branches.forks[step]
@@ -228,15 +217,6 @@ def _value(answer: Answer | None, field: str | None) -> Any:
     if field is not None:
         return parsed_answer(result).get(field)
     return result.text or (result.score if result.score is not None else result.embedding or "")
-
-
-def _told_apart(answers: list[Answer | None]) -> list[str]:
-    """By their texts, so that an item keeps its later answers when others come or go."""
-    seen, names = Counter[str](), []
-    for answer in answers:
-        seen[text := answer.result.text if answer else ""] += 1
-        names.append(f"{codec.digest(text.encode())[:12]}.{seen[text]}")
-    return names
 
 
 def _shared(request: Request, *earlier: Request | None) -> float:

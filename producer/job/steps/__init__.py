@@ -1,0 +1,1 @@
+"""A row's way through the steps of a recipe."""
