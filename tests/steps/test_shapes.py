@@ -111,11 +111,8 @@ def read_back(name):
     if name.endswith("parquet"):
         return pq.read_table(name).to_pylist()
     if name.endswith("xlsx"):
-        header, *rows = (
-            CalamineWorkbook.from_path(name, load_merged_cells=False)
-            .get_sheet_by_index(0)
-            .to_python()
-        )
+        sheet = CalamineWorkbook.from_path(name).get_sheet_by_index(0, load_merged_cells=False)
+        header, *rows = sheet.to_python()
         return [dict(zip(header, row, strict=True)) for row in rows]
     text = Path(name).read_text("utf-8-sig")
     if name.endswith("csv"):
