@@ -52,6 +52,7 @@ def table(own_surroundings):
         (f'{ASKED}json_schema = "absent.json"', "step 'order': "),
         (f"{ASKED}limit = 3", "step 'order': 'limit' is for the whole run"),
         (f"{ASKED}[[step", "r.toml is not valid TOML"),
+        (f"{ASKED}n =\xa02", "(at line 8, column 4), in 'n =\\xa02'"),
         (KIND.replace("[[step]]", "[step]"), "each opens with the line [[step]]"),
         (KIND.replace("step", "steps"), "'steps' is outside any step"),
     ],

@@ -80,13 +80,15 @@ def _is_given(name: str, value: Any) -> bool:
 def load_recipe(name: str | os.PathLike[str]) -> RecipeFile:
     path = os.path.expanduser(name)
     try:
-        content = tomllib.loads(read_text(path))
+        content = tomllib.loads(text := read_text(path))
     except OSError as error:
         raise SetupError(f"cannot read the recipe {path}: {error.strerror}") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        hint = ""
+        at = re.search(r"at line (\d+)", str(error))
+        lines = text.split("\n")
+        hint = f", in {shown(lines[int(at[1]) - 1])}" if at else ""
         if re.search(r"escape|'\\'", str(error), re.IGNORECASE):
-            hint = "; put a pattern into single quotes, as in check = '\\d+'"
+            hint += "; put a pattern into single quotes, as in check = '\\d+'"
         raise SetupError(f"{path} is not valid TOML: {error}{hint}") from None
     if others := [name for name in content if name != "step"]:
         raise SetupError(
