@@ -1,5 +1,6 @@
 """Reads the inboxes, and tells good requests from bad."""
 
+import time
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from dataclasses import dataclass
 import msgspec
 
 from blockq.aggregator.measure import PromptSizer
+from blockq.aggregator.read_ahead import ReadAhead
 from blockq.protocol import codec
 from blockq.protocol.catalog import DEFAULT_PARTITION, Catalog
 from blockq.protocol.errors import InvalidRequest
@@ -16,12 +18,15 @@ from blockq.store import webhook_hosts
 from blockq.store.keys import entry_id
 from blockq.store.link import Link
 from blockq.store.queue import inbox
+from blockq.store.queue.delivered import with_fields
 from blockq.store.queue.models import catalog_of
 from blockq.store.queue.named_prompts import NamedPrompts, Versions, unknown_prefix
-from blockq.store.queue.roster import published_tokenizer
+from blockq.store.queue.roster import live_aggregators, published_tokenizer
 
 # Small reads, so that an interactive request does not wait while a whole buffer is tokenized.
 _READ_ENTRIES, _READ_BYTES = 256, 256 << 10
+_SLOW_READ_SECONDS, _SLOW_ENTRY_SECONDS = 0.02, 0.005
+_BEHIND_SECONDS = 0.25
 
 
 @dataclass(slots=True)
@@ -40,6 +45,7 @@ class Arrival:
     length: int = 0
     head: bytes = b""
     payload: bytes = b""
+    check_ms: int = 0  # if it was slow to check. Its tenant is charged a token for each
 
     @property
     def accepted_ms(self) -> int:
@@ -49,11 +55,16 @@ class Arrival:
 class Inbox:
     def __init__(self, link: Link, consumer: str) -> None:
         self.partitions: Sequence[str] = []  # those that a read asks about
-        self.has_more, self.idle_partitions = False, set[str]()  # as of the last read
+        self.idle_partitions = set[str]()  # as of the last read
         self._link, self._consumer = link, consumer
         self._named = NamedPrompts(link)
         self._sizers = defaultdict[str, PromptSizer](PromptSizer)  # by partition
         self._tails: list[str] = []
+        self._catalog = catalog_of([])
+        self._ahead = ReadAhead()
+        self._more_since = 0.0  # when reads began to leave entries behind, if the last one did
+        self._was_slow = False  # the last read
+        self._slow_seconds = 0.0  # of the reads since the caller held nothing
 
     @property
     def tokenizers(self) -> dict[str, str]:
@@ -61,24 +72,76 @@ class Inbox:
         return {at: sizer.digest for at, sizer in self._sizers.items() if sizer.digest}
 
     def read(self, most: int, holding_nothing: bool) -> list[Arrival]:
-        bounds = min(most, _READ_ENTRIES), _READ_BYTES
-        found = inbox.collect(self._link, self._consumer, *bounds, holding_nothing, self.partitions)
-        self._tails, self.has_more = found.tails, found.more
-        states = dict(zip(self.partitions, found.partitions, strict=True))
-        self.idle_partitions = {at for at, state in states.items() if state.worker_is_idle}
-        for partition, state in states.items():
-            self._use_tokenizer(partition, state.tokenizer)
-        catalog = catalog_of(found.models)
-        if found.entries:  # they may be for a model that has only just come
-            self.partitions = catalog.partitions
-        arrivals = [_arrival(raw, catalog) for raw in found.entries]
+        if holding_nothing:
+            self._slow_seconds = 0.0
+        entries = self._next_entries(min(most, _READ_ENTRIES), holding_nothing)
+        began = time.monotonic()
+        arrivals = [_arrival(raw, self._catalog) for raw in entries]
         for step in (self._check_webhooks, self._find_prefixes, self._measure):
             step([arrival for arrival in arrivals if not arrival.error])
+        seconds = time.monotonic() - began
+        self._was_slow = seconds > max(_SLOW_READ_SECONDS, _SLOW_ENTRY_SECONDS * len(entries))
+        if self._was_slow:
+            self._slow_seconds += seconds
+            total = sum(raw.size for raw in entries) or 1
+            for arrival, raw in zip(arrivals, entries, strict=True):
+                arrival.check_ms = round(1000 * seconds * raw.size / total)
         return arrivals
+
+    @property
+    def has_more(self) -> bool:
+        """Whether a buffer should wait for what is yet to be read. Not long, if that is slow."""
+        return bool(self._more_since or self._ahead) and self._slow_seconds < _BEHIND_SECONDS
+
+    @property
+    def has_read_ahead(self) -> bool:
+        return bool(self._ahead)
+
+    def forget(self) -> None:
+        """What was read ahead."""
+        self._ahead = ReadAhead()
 
     def wait(self, milliseconds: int) -> None:
         """After a read that found nothing: block until there may be more."""
         inbox.wait(self._link, self._tails, milliseconds)
+
+    def _next_entries(self, most: int, holding_nothing: bool) -> list[inbox.Delivered]:
+        """In the order of the inboxes, unless this process has fallen behind them."""
+        behind = self._is_behind()
+        if not (self._ahead or behind):
+            entries = self._collect(most, holding_nothing)
+            if len(entries) == 1 or sum(each.size for each in entries) <= 2 * _READ_BYTES:
+                return entries
+            self._ahead.add(entries)
+        until = time.monotonic() + 2 * _BEHIND_SECONDS
+        while not self._ahead.is_full:
+            self._ahead.add(self._collect(_READ_ENTRIES, holding_nothing and not self._ahead))
+            if not self._more_since or time.monotonic() > until or not self._is_behind():
+                break
+        if not self._ahead:
+            return []
+        return with_fields(self._link, self._ahead.take(most, _READ_BYTES, not self._was_slow))
+
+    def _is_behind(self) -> bool:
+        """Several aggregators share a flood of ordinary requests, and so keep its order."""
+        if not self._more_since or self._was_slow:
+            return bool(self._more_since)
+        flood = time.monotonic() - self._more_since > _BEHIND_SECONDS
+        return flood and len(live_aggregators(self._link)) == 1
+
+    def _collect(self, most: int, holding_nothing: bool) -> list[inbox.Delivered]:
+        bounds = most, _READ_BYTES
+        found = inbox.collect(self._link, self._consumer, *bounds, holding_nothing, self.partitions)
+        self._tails = found.tails
+        self._more_since = (self._more_since or time.monotonic()) if found.more else 0.0
+        states = dict(zip(self.partitions, found.partitions, strict=True))
+        self.idle_partitions = {at for at, state in states.items() if state.worker_is_idle}
+        for partition, state in states.items():
+            self._use_tokenizer(partition, state.tokenizer)
+        if found.entries:  # they may be for a model that has only just come
+            self._catalog = catalog_of(found.models)
+            self.partitions = self._catalog.partitions
+        return found.entries
 
     def _use_tokenizer(self, partition: str, digest: str) -> None:
         if digest != self._sizers[partition].digest:

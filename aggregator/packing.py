@@ -1,10 +1,11 @@
 """What goes together into a block."""
 
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 from typing import Protocol, TypeVar
 
+BLOCK_BYTES = 1 << 20
 TOKEN_BYTES = 4
 SHARED_TOKENS = 16  # a shorter prefix saves too little to disturb the order for
 WARM_TOKENS = 64  # a shorter start is not worth choosing a worker for
@@ -36,13 +37,30 @@ def pack(items: Sequence[Item], block_size: int, sort: bool) -> list[Sequence[It
     return [items[start : start + block_size] for start in range(0, len(items), block_size)]
 
 
+def within_bytes(block: Sequence[Item], size: Callable[[Item], int]) -> Iterator[Sequence[Item]]:
+    """A worker takes a block whole, so one of large requests is cut into several."""
+    start = total = 0
+    for at, own in enumerate(map(size, block)):
+        if at > start and total + own > BLOCK_BYTES:
+            yield block[start:at]
+            start, total = at, 0
+        total += own
+    yield block[start:]
+
+
+def split(block: Sequence[Item], belong: Callable[[Item, Item], bool]) -> list[Sequence[Item]]:
+    """Between neighbours that do not `belong` together."""
+    cuts = [at for at in range(1, len(block)) if not belong(block[at - 1], block[at])]
+    return [block[start:end] for start, end in pairwise([0, *cuts, len(block)])]
+
+
 def starts(head: bytes, salt: str, neighbour: bytes = b"") -> str:
     """Hashes of ever longer starts of a prompt, by which a worker that has its KV is found.
 
     One of them is the start that it shares with its `neighbour` in the next or the previous block.
     """
     hashes, crc, done = [], zlib.crc32(salt.encode()), 0
-    shared = _shared_tokens(head, neighbour) // SHARED_TOKENS * SHARED_TOKENS
+    shared = shared_tokens(head, neighbour) // SHARED_TOKENS * SHARED_TOKENS
     for tokens in sorted({*_START_TOKENS, max(shared, WARM_TOKENS)}):
         if (end := tokens * TOKEN_BYTES) > len(head):
             break
@@ -56,9 +74,9 @@ def _cuts(heads: Sequence[bytes], block_size: int) -> Iterator[int]:
     start = 0
     while (end := start + block_size) < len(heads):
         yield start
-        parted = _shared_tokens(heads[end - 1], heads[end]) >= SHARED_TOKENS
+        parted = shared_tokens(heads[end - 1], heads[end]) >= SHARED_TOKENS
         places = range(end, start + (block_size - 1) // 2, -1) if parted else [end]
-        shared = {at: _shared_tokens(heads[at - 1], heads[at]) for at in places}
+        shared = {at: shared_tokens(heads[at - 1], heads[at]) for at in places}
         enough = min(shared.values()) + SHARED_TOKENS
         start = next(at for at in places if shared[at] < enough)
     yield from sorted({start, len(heads)})
@@ -66,7 +84,7 @@ def _cuts(heads: Sequence[bytes], block_size: int) -> Iterator[int]:
 
 def _group(heads: Sequence[bytes]) -> list[int]:
     alphabetical = sorted(range(len(heads)), key=heads.__getitem__)
-    shared = [_shared_tokens(heads[a], heads[b]) for a, b in pairwise(alphabetical)]
+    shared = [shared_tokens(heads[a], heads[b]) for a, b in pairwise(alphabetical)]
 
     def order(start: int, end: int, depth: int) -> list[int]:
         if end - start <= 2 or depth == _DEPTH:
@@ -80,7 +98,7 @@ def _group(heads: Sequence[bytes]) -> list[int]:
     return order(0, len(heads), 0)
 
 
-def _shared_tokens(a: bytes, b: bytes) -> int:
+def shared_tokens(a: bytes, b: bytes) -> int:
     low, high = 0, min(len(a), len(b)) // TOKEN_BYTES
     while low < high:
         middle = (low + high + 1) // 2

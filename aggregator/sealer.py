@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from itertools import groupby
 
 from blockq.aggregator.inbox import Arrival
-from blockq.aggregator.packing import WARM_TOKENS, pack, starts
-from blockq.protocol.errors import InvalidRequest, id_conflict
+from blockq.aggregator.packing import WARM_TOKENS, pack, shared_tokens, split, starts, within_bytes
+from blockq.protocol.errors import Code, InvalidRequest, id_conflict
 from blockq.protocol.fields import PRIORITIES
 from blockq.settings.queue import AggregatorSettings
 from blockq.store.link import Link
@@ -19,7 +19,7 @@ from blockq.store.queue.roster import workers_of
 log = logging.getLogger(__name__)
 
 _CALL_REQUESTS = 256  # workers can start on the first blocks while the rest are written
-_LIVE_REQUESTS = 64  # a larger buffer is a job's
+_LIVE_REQUESTS = 256  # a larger buffer has a job's first steps, of which no worker has the KV
 _ROSTER_SECONDS = 1.0
 
 
@@ -63,9 +63,11 @@ class Sealer:
             lanes.setdefault(lane, []).append(arrival)
         size, sort = self._settings.block_size, self._settings.sort == "length"
         blocks = [block for name in sorted(lanes) for block in pack(lanes[name], size, sort)]
+        blocks = [part for block in blocks for part in within_bytes(block, _payload_bytes)]
         live = 1 < len(arrivals) <= _LIVE_REQUESTS
-        if live and any(map(_history, arrivals)) and self._can_choose_worker(partition):
-            return [list(part) for block in blocks for _, part in groupby(block, _history)]
+        warm = live and any(arrival.length >= WARM_TOKENS for arrival in arrivals)
+        if warm and self._can_choose_worker(partition):
+            return [part for block in blocks for part in split(block, _same_history)]
         return blocks
 
     def _can_choose_worker(self, partition: str) -> bool:
@@ -88,17 +90,28 @@ class Sealer:
                 refused = arrivals[position]
                 if code == "id_conflict":
                     refused.error = id_conflict(refused.request_id)
+                elif code == "over_share":
+                    message = inbox.over_share(refused.request.tenant)
+                    refused.error = InvalidRequest(message, Code.QUEUE_FULL)
                 else:
                     message = f"the queue is at its --max-backlog of {most}"
                     refused.error = InvalidRequest(message, code)
             self.reject(arrivals)
 
 
-def _history(arrival: Arrival) -> str:
-    """Names the conversation or the named prompt whose KV some worker may have."""
-    if arrival.length < WARM_TOKENS:
-        return ""
-    return arrival.entry if arrival.request.messages else arrival.prefix_digest
+def _payload_bytes(arrival: Arrival) -> int:
+    return len(arrival.payload)
+
+
+def _same_history(one: Arrival, other: Arrival) -> bool:
+    """Whether a worker that has the KV of one's conversation, document or named prompt has both."""
+    if min(one.length, other.length) < WARM_TOKENS or not (one.head and other.head):
+        return max(one.length, other.length) < WARM_TOKENS or not (one.head or other.head)
+    if one.request.messages or other.request.messages:
+        return False
+    if one.prefix_digest or other.prefix_digest:
+        return one.prefix_digest == other.prefix_digest
+    return 4 * shared_tokens(one.head, other.head) >= 3 * min(one.length, other.length)
 
 
 def _block(blocks: Sequence[Sequence[Arrival]], at: int) -> inbox.Block:
@@ -118,6 +131,6 @@ def _sealing(arrival: Arrival) -> inbox.Sealing:
         prefix=arrival.prefix_digest,
         deadline_ms=0 if timeout is None else arrival.accepted_ms + math.ceil(timeout * 1000),
         tokens=arrival.length,
-        cost=arrival.length + arrival.request.charged_output,
+        cost=arrival.length + arrival.request.charged_output + arrival.check_ms,
         payload=arrival.payload,
     )

@@ -52,6 +52,7 @@ class _Aggregator:
             self._advance()
         except Unavailable:
             self._take_buffer()  # Redis delivers them again, if it has them
+            self._inbox.forget()
             raise
 
     def leave(self) -> None:
@@ -73,7 +74,7 @@ class _Aggregator:
         idle, more = bool(self._partitions & self._inbox.idle_partitions), self._inbox.has_more
         if self._buffer and self._policy.is_due(self._fill, read_at, idle, more):
             self._sealer.seal(self._take_buffer())
-        elif arrivals or not self._tend_at:
+        elif arrivals or self._inbox.has_read_ahead or not self._tend_at:
             return
         elif self._buffer:
             time.sleep(self._policy.pause(self._fill, time.monotonic()))

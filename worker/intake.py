@@ -14,13 +14,16 @@ from blockq.protocol.fields import PRIORITIES, Priority
 from blockq.store.link import Link
 from blockq.store.queue import claims
 from blockq.store.queue.models import catalog_of
+from blockq.store.queue.usage import counts
 from blockq.worker.engine.contract import Engine, Failed, Room
+from blockq.worker.footprint import claimed_bytes
 from blockq.worker.holdings import Held, Holdings
 from blockq.worker.lease import Lease
 from blockq.worker.mailbox import Mailbox, Parcel
-from blockq.worker.preparation import HeldBlock, Preparation
+from blockq.worker.preparation import Preparation
 from blockq.worker.publisher import Publisher
 from blockq.worker.spare_room import spare_room
+from blockq.worker.tasks import HeldBlock
 
 # Between claims for which Redis sends no signal.
 _WARM_SECONDS = 0.01  # a block is left to a worker that has its start, which may not come for it
@@ -72,7 +75,7 @@ class Intake:
 
     def _room(self, priority: Priority) -> Room:
         # In the order in which a request moves, so that it may count twice, but never not at all.
-        waiting = self._preparations[priority].waiting(), self._mailbox.waiting(priority)
+        waiting = self._preparations[priority].backlog()[:2], self._mailbox.waiting(priority)
         requests, tokens = map(sum, zip(*waiting, strict=True))
         room = self._engine.room(priority)
         return Room(room.requests - requests, room.prompt_tokens - tokens)
@@ -84,13 +87,14 @@ class Intake:
                 return
             token = f"{self._lease.name}/{next(self._numbers)}"
             terms = token, self._lease.milliseconds, self._engine.info.identity
-            state = self._holding(), self._wanted(rooms)
-            found = claims.claim(self._link, self._lease.partition, *terms, *state)
+            wanted = self._wanted(rooms)
+            found = claims.claim(self._link, self._lease.partition, *terms, self._holding(), wanted)
             epoch = time.monotonic() - found.now_us / 1e6  # Redis's clock to ours
             catalog = catalog_of(found.models)
             blocks = [self._hold(token, epoch, catalog, block) for block in found.blocks]
         self._backlogged = found.backlogged
-        self._ask_in = _SPARE_SECONDS if found.backlogged else None
+        waits = found.backlogged or any(each.barred for each in wanted)
+        self._ask_in = _SPARE_SECONDS if waits else None
         self._ask_in = _SUSPECT_SECONDS if found.suspects_wait else self._ask_in
         self._ask_in = _WARM_SECONDS if found.ask_soon else self._ask_in
 
@@ -111,7 +115,10 @@ class Intake:
         for priority, room in zip(PRIORITIES, rooms, strict=True):
             offered = due and min(room) <= 0 and not self._engine.load().paused
             spare = spare_room(self._holdings.costs(priority) if offered else {})
-            wanted.append(claims.Wanted(*room, *spare))
+            stalled = self._preparations[priority].backlog().stalled
+            barred = sorted(stalled | self._holdings.full_tenants(priority))
+            charges = counts(self._holdings.take_charges(priority))
+            wanted.append(claims.Wanted(*room, *spare, barred, charges))
         return wanted
 
     def _holding(self) -> claims.Holding:
@@ -135,7 +142,8 @@ class Intake:
             else:
                 accepted_at = epoch + sealed.accepted_ms / 1000
                 cost = max(tokens + sealed.request.charged_output, 1)
-                held = Held(key, request_id, sealed.request, hold, accepted_at, cost)
+                size = claimed_bytes(sealed.request, len(payload))
+                held = Held(key, request_id, sealed.request, hold, accepted_at, cost, size)
                 requests.append((held, sealed))
             all_held.append(held)
         self._holdings.add(hold, block.standing, all_held)

@@ -37,12 +37,13 @@ class Lease:
         engine: Engine[Any],
         holdings: Holdings,
         mailbox: Mailbox,
+        preparing: Callable[[], int],
     ) -> None:
         self.name, self.partition = process_name(), partition
         self.offer = engine.info.offer
         self.milliseconds = round(settings.lease_seconds * 1000)
         self._link, self._settings, self._engine = link, settings, engine
-        self._holdings, self._mailbox = holdings, mailbox
+        self._holdings, self._mailbox, self._preparing = holdings, mailbox, preparing
         self._interval = min(settings.lease_seconds / 4, 0.75)
         tokenizer = engine.info.tokenizer
         self._tokenizer = zlib.compress(tokenizer.encode(), 1) if tokenizer else b""
@@ -111,6 +112,7 @@ class Lease:
                 path=info.path,
                 running=load.running,
                 waiting=load.waiting,
+                preparing=self._preparing(),
                 kv_used=load.kv_used,
                 kv_tokens=load.kv_tokens,
                 generated_tokens=load.generated_tokens,

@@ -1,150 +1,192 @@
-"""Has the engine prepare claimed requests, off the step's path."""
+"""Has claimed requests prepared off the step's path, in turns, and hands them on as blocks."""
 
-import logging
 import threading
 import time
-from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from queue import SimpleQueue
+from typing import NamedTuple
 
-import msgspec
-
-from blockq.protocol import codec
-from blockq.protocol.catalog import Catalog
-from blockq.protocol.errors import Code, InvalidRequest, SetupError, Unavailable
-from blockq.protocol.fields import Priority, wrong_model
+from blockq.protocol.errors import InvalidRequest, Unavailable
+from blockq.protocol.fields import Priority
 from blockq.protocol.images import has_images
-from blockq.protocol.request import Request
-from blockq.protocol.result import Piece, joined
-from blockq.store.keys import RESULT_ENTRY
-from blockq.store.link import Link
-from blockq.store.queue.claims import Standing
-from blockq.store.queue.named_prompts import NamedPrompts
-from blockq.store.queue.results import read_entries
-from blockq.worker.engine.contract import Engine, Failed, Task
-from blockq.worker.engine.labels import scores_to_the_end
-from blockq.worker.holdings import Held
-from blockq.worker.lease import Lease
+from blockq.worker.engine.contract import Failed
+from blockq.worker.engine.work import Stopped
+from blockq.worker.holdings import Held, Holdings
 from blockq.worker.mailbox import Mailbox, Parcel
 from blockq.worker.publisher import Publisher
+from blockq.worker.tasks import HeldBlock, TaskMaker
+from blockq.worker.work_line import SLOW_SECONDS, Lane, WorkLine
 
-log = logging.getLogger(__name__)
-
-_PATIENCE_SECONDS = 0.05  # for which requests that are ready wait for the rest of their block
-_SIDE_THREADS = 3  # for the requests of one block that may be slow
-_QUICK_CHARACTERS = 64_000
-_QUICK_PARTS = 100  # labels or messages
-
-
-class HeldBlock(NamedTuple):
-    standing: Standing
-    priority: Priority
-    batch_size: int
-    tokens_each: float
-    requests: list[tuple[Held, codec.Sealed]]
-    catalog: Catalog  # as of the claim, so it has every name that was served when they were sent
+_PATIENCE_SECONDS = 0.1  # for which requests that are ready wait for the next of their block
+_MOST_STALLED = 4  # of a tenant. The rest are left to other workers
+_PLAIN_BYTES = 64_000
 
 
 @dataclass(eq=False, slots=True)
-class _Late:
-    """Requests that their block has gone ahead without."""
-
+class _OpenBlock:
     block: HeldBlock
-    futures: list[Future[Parcel | None]]
-    ready_at: float | None = None  # when the first of them was seen to be ready
+    left: int
+    ready: dict[int, Parcel] = field(default_factory=dict)  # by their places in it
+    advanced_at: float = field(default_factory=time.monotonic)
+
+
+class _Item(NamedTuple):
+    owner: _OpenBlock
+    place: int
+
+    @property
+    def held(self) -> Held:
+        return self.owner.block.requests[self.place][0]
+
+
+class Backlog(NamedTuple):
+    """What has yet to reach the mailbox, without what is stalled: that takes nobody's room."""
+
+    requests: int
+    tokens: int
+    stalled: set[str]  # tenants who have enough of that
 
 
 class Preparation:
-    """Each priority has one, with a thread, so that heavy bulk requests hold up no chat.
-
-    A request that may be slow to prepare gets a thread on the side, and others overtake it.
-    """
+    """Each priority has one. It starts threads as `WorkLine` asks for them: as a rule, one."""
 
     def __init__(
         self,
-        link: Link,
-        engine: Engine[Any],
-        lease: Lease,
+        priority: Priority,
+        maker: TaskMaker,
+        holdings: Holdings,
         mailbox: Mailbox,
         publisher: Publisher,
         static: bool,
     ) -> None:
-        self._link, self._engine, self._lease = link, engine, lease
+        self._maker, self._holdings = maker, holdings
         self._mailbox, self._publisher = mailbox, publisher
         self._static = static
         self._partial_batch: list[Parcel] = []  # with static batching, it waits until it is full
-        self._named = NamedPrompts(link)
-        self._claimed: deque[tuple[list[HeldBlock], Callable[[Parcel], bool]]] = deque()
-        self._late: list[_Late] = []
         self._may_not_wait: Callable[[Parcel], bool] = lambda _: False
-        self._bell = threading.Event()
+        self._lock = threading.Lock()
+        # Requests that wait for a full batch would never make room for the rest of it.
+        is_full = (lambda _: False) if static else partial(holdings.has_expanded, priority)
+        self._line = WorkLine[_Item](is_full)
+        self._open: dict[_OpenBlock, None] = {}
+        self._handed = SimpleQueue[_Item | None]()
+        self._idle_threads = 0
+        self._bell, self._stop = threading.Event(), threading.Event()
 
     def add(self, blocks: list[HeldBlock], may_not_wait: Callable[[Parcel], bool]) -> None:
         """The blocks of one claim. `may_not_wait` ends static batching's wait for a full batch."""
-        if blocks or self._static:
-            self._claimed.append((blocks, may_not_wait))
-            self._bell.set()
+        if not (blocks or self._static):
+            return
+        with self._lock:
+            self._may_not_wait = may_not_wait
+            for block in filter(lambda block: block.requests, blocks):
+                self._open[owner := _OpenBlock(block, len(block.requests))] = None
+                for place, (held, _) in enumerate(block.requests):
+                    self._line.add(Lane(held.request.tenant, _is_plain(held)), _Item(owner, place))
+            self._start_next()
+        self._bell.set()
 
-    def waiting(self) -> tuple[int, int]:
-        """The requests and prompt tokens that have yet to reach the mailbox."""
-        blocks = [block for blocks, _ in self._claimed.copy() for block in blocks.copy()]
-        tokens = sum(block.tokens_each * len(block.requests) for block in blocks)
-        late = sum(len(each.futures) for each in self._late)  # one's tokens could fill all the room
-        return sum(len(block.requests) for block in blocks) + late, round(tokens)
+    def backlog(self) -> Backlog:
+        requests, tokens, stalled = 0, 0.0, set()
+        if self._open:
+            with self._lock:
+                for owner in self._open:
+                    requests += (count := owner.left + len(owner.ready))
+                    tokens += count * owner.block.tokens_each
+                for tenant, items in self._line.stalled():
+                    requests -= len(items)
+                    tokens -= sum(item.owner.block.tokens_each for item in items)
+                    stalled |= {tenant} if len(items) >= _MOST_STALLED else set()
+                # One's tokens could fill all the room, for as long as it takes.
+                tokens -= sum(item.owner.block.tokens_each for item in self._line.started)
+        return Backlog(requests, round(tokens), stalled)
+
+    def unfinished(self) -> int:
+        with self._lock:
+            return sum(owner.left for owner in self._open)
 
     def run(self, stop: threading.Event) -> None:
+        """Sees to it that slow requests are overtaken."""
         while not stop.is_set():
-            if self._claimed:
-                blocks, self._may_not_wait = self._claimed[0]
-                while blocks:
-                    self._start(blocks[0], stop)
-                    del blocks[0]  # only now, so that intake never counts it as room
-                self._claimed.popleft()
+            self._bell.wait(SLOW_SECONDS if self._open else 0.5)
+            self._bell.clear()
+            with self._lock:
+                now = time.monotonic()
+                if any(items[0].held.dropped for _, items in self._line.stalled()):
+                    for item in self._line.remove(lambda item: item.held.dropped):
+                        self._collect(item, None, now)
+                self._start_next()
+                late = [each for each in self._open if now - each.advanced_at > _PATIENCE_SECONDS]
+                for owner in late:
+                    self._deliver(owner)
+                self._flush(len(late) == len(self._open))
+        with self._lock:
+            self._stop.set()
+            for item in self._line.started:
+                self._holdings.cancel(item.held.key)
+            self._handed.put(None)
+
+    def _start_next(self) -> None:
+        if not self._stop.is_set() and (item := self._line.start(time.monotonic())):
+            if self._idle_threads:
+                self._idle_threads -= 1
             else:
-                self._bell.wait(_PATIENCE_SECONDS / 2 if self._late else 0.5)
-                self._bell.clear()
-            self._collect_late()
-            if self._static:
-                self._mailbox.deliver(self._flushed())
+                threading.Thread(target=self._serve, name="prepare", daemon=True).start()
+            self._handed.put(item)
 
-    def _start(self, block: HeldBlock, stop: threading.Event) -> None:
-        jobs = [partial(self._prepare, block, *each, stop) for each in block.requests]
-        slow = [at for at, (held, _) in enumerate(block.requests) if _may_be_slow(held.request)]
-        if not slow:
-            self._deliver(block, [job() for job in jobs])
+    def _serve(self) -> None:
+        try:
+            while item := self._handed.get():
+                while item:
+                    parcel = self._prepare(item)
+                    with self._lock:
+                        self._line.finish(item, now := time.monotonic())
+                        self._collect(item, parcel, now)
+                        item = None if self._stop.is_set() else self._line.start(now)
+                        self._idle_threads += not item
+                    del parcel  # it may be large, and this thread may be idle for long
+            self._handed.put(None)  # for the next thread
+        except Unavailable:  # raised only when the worker is ending
+            pass
+        except Exception as error:
+            self._mailbox.fail(error)
+
+    def _prepare(self, item: _Item) -> Parcel | None:
+        block = item.owner.block
+        held, sealed = block.requests[item.place]
+        if not (work := self._holdings.begin(held, round(block.tokens_each))):
+            return None
+        try:
+            outcome = work.run(lambda: self._maker.prepare(block, held, sealed, self._stop))
+        except InvalidRequest as error:
+            outcome = Failed.of(held.key, error)
+        except Stopped:
+            return None
+        finally:
+            self._holdings.charge(held, work)
+        if isinstance(outcome, Parcel):
+            return outcome
+        self._publisher.publish([outcome])
+        return None
+
+    def _collect(self, item: _Item, parcel: Parcel | None, now: float) -> None:
+        owner = item.owner
+        owner.left, owner.advanced_at = owner.left - 1, now
+        if parcel:
+            owner.ready[item.place] = parcel
+        if not owner.left:
+            self._deliver(owner)
+            del self._open[owner]  # only now, so that intake never counts it as room
+            self._flush(not self._open)
+
+    def _deliver(self, owner: _OpenBlock) -> None:
+        if not owner.ready:
             return
-        pool = ThreadPoolExecutor(_SIDE_THREADS, "prepare")
-        futures = {at: pool.submit(jobs[at]) for at in slow}
-        pool.shutdown(wait=False)
-        parcels = [None if at in futures else job() for at, job in enumerate(jobs)]
-        ready, _ = wait(futures.values(), _PATIENCE_SECONDS)
-        for at, future in futures.items():
-            if future in ready:
-                parcels[at] = future.result()
-        self._deliver(block, parcels)
-        if late := [future for future in futures.values() if future not in ready]:
-            self._late = [*self._late, _Late(block, late)]
-
-    def _collect_late(self) -> None:
-        now = time.monotonic()
-        for late in self._late:
-            if ready := [future for future in late.futures if future.done()]:
-                late.ready_at = late.ready_at or now
-                if len(ready) == len(late.futures) or now - late.ready_at >= _PATIENCE_SECONDS:
-                    self._deliver(late.block, [future.result() for future in ready])
-                    late.futures = [future for future in late.futures if future not in ready]
-                    late.ready_at = None
-        self._late = [late for late in self._late if late.futures]
-
-    def _deliver(self, block: HeldBlock, prepared: list[Parcel | None]) -> None:
-        parcels = [each for each in prepared if each]
-        if not parcels:
-            return
-        size = block.batch_size
-        if not self._static or block.standing != "ordinary" or len(parcels) >= size:
+        parcels = [owner.ready.pop(place) for place in sorted(owner.ready)]
+        size = owner.block.batch_size
+        if not self._static or owner.block.standing != "ordinary" or len(parcels) >= size:
             self._mailbox.deliver([parcels])  # a full block stays as it was sorted
             return
         waiting = [each for each in self._partial_batch if not each.held.dropped] + parcels
@@ -152,68 +194,14 @@ class Preparation:
         self._partial_batch = waiting[full:]
         self._mailbox.deliver([waiting[start : start + size] for start in range(0, full, size)])
 
-    def _flushed(self) -> list[list[Parcel]]:
-        if not any(map(self._may_not_wait, self._partial_batch)):
-            return []
-        batch, self._partial_batch = self._partial_batch, []
-        return [batch]
-
-    def _prepare(
-        self, block: HeldBlock, held: Held, sealed: codec.Sealed, stop: threading.Event
-    ) -> Parcel | None:
-        if held.dropped or stop.is_set():
-            return None
-        try:
-            if block.standing == "dead":
-                message = "workers died again and again running this; see `blockq dead list`"
-                raise InvalidRequest(message, Code.WORKER_CRASHED)
-            info, request = self._engine.info, held.request
-            if request.kind not in info.kinds:
-                raise wrong_model(info.model, info.kinds, request.kind, min(request.inputs))
-            adapter = block.catalog.adapter_for(request, self._lease.partition, self._lease.offer)
-            task = self._link.retry_until_back(lambda: self._task(held, sealed, adapter), stop=stop)
-            return Parcel(held, self._engine.prepare(task), block.tokens_each, sealed.accepted_ms)
-        except InvalidRequest as error:
-            failed = Failed.of(held.key, error)
-        except (SetupError, Unavailable):
-            raise
-        except Exception as error:
-            # The exception's text may quote the prompt, so the log gets only its type.
-            name = type(error).__name__
-            log.error("preparing a request raised %s", name, extra={"request_id": held.id})
-            failed = Failed(held.key, Code.ENGINE_ERROR, f"{name}: {error}"[:500])
-        self._publisher.publish([failed])
-        return None
-
-    def _task(self, held: Held, sealed: codec.Sealed, adapter: str | None) -> Task:
-        tokenized = sealed.tokens and sealed.tokenizer_digest == self._lease.tokenizer_digest
-        held.identity = self._engine.info.identity_of(adapter)
-        return Task(
-            held.key,
-            msgspec.structs.replace(held.request, model=adapter),
-            self._named.text(sealed.prefix_digest) if sealed.prefix_digest else None,
-            msgspec.msgpack.decode(sealed.tokens) if tokenized else None,
-            self._published(held) if held.request.stream else {},
-        )
-
-    def _published(self, held: Held) -> dict[int, Piece]:
-        """What earlier workers have streamed."""
-        variants: dict[int, list[Piece]] = {}
-        for entry, flat in read_entries(self._link, {held.id: (0, 0)}, 2**31).get(held.id, ()):
-            if entry < RESULT_ENTRY:
-                held.pieces, piece = entry[1], codec.decode_piece(flat)
-                variants.setdefault(piece.index, []).append(piece)
-        return {index: joined(pieces) for index, pieces in variants.items()}
+    def _flush(self, no_more_soon: bool) -> None:
+        if no_more_soon and any(map(self._may_not_wait, self._partial_batch)):
+            batch, self._partial_batch = self._partial_batch, []
+            self._mailbox.deliver([batch])
 
 
-def _may_be_slow(request: Request) -> bool:
-    if request.json_schema is not None or request.tools or request.chat_template_kwargs:
-        return True
-    if has_images(request.messages):
-        return True
-    if scores_to_the_end(request):  # the first one has the whole vocabulary sorted out
-        return True
-    turns = [turn["content"] for turn in request.messages or ()]
-    texts = [text for text in request.inputs.values() if isinstance(text, str)]
-    parts = [*texts, *(request.labels or ()), *turns]
-    return len(parts) > _QUICK_PARTS or sum(map(len, parts)) > _QUICK_CHARACTERS
+def _is_plain(held: Held) -> bool:
+    """It only orders a tenant's own requests. No bound depends on it."""
+    request = held.request
+    shaped = request.json_schema is not None or request.tools or request.labels
+    return not (shaped or held.size > _PLAIN_BYTES or has_images(request.messages))

@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 _CALL_EVENTS = 1024
 _CALL_BYTES = 512 << 10  # every Redis takes this much: none of its limits can be under 1 MiB
 _ENTRY_BYTES = 200  # what a call needs for a piece or a result, besides its id and its fields
+_BYTES_A_TOKEN = 64 << 10  # of a result; they take about a millisecond to publish
 _LARGE_TRIES = 3
 _REFUSED = "which Redis refuses (see its proto-max-bulk-len and client-query-buffer-limit)"
 
@@ -70,6 +71,11 @@ class Publisher:
         self._events.extend(events)
         if self._events:
             self._bell.set()
+
+    @property
+    def is_behind(self) -> bool:
+        """Then the engine should wait, or a new result would queue behind ever more pieces."""
+        return len(self._events) > 8 * _CALL_EVENTS
 
     def close(self) -> None:
         """`run` returns once it has sent what is left."""
@@ -166,9 +172,9 @@ class _Committer:
             self._too_large(held, f"its text is over the limit of {limits.RESULT_BYTES} bytes")
             return
         request, ending = held.request, Ending.of(held.request, result)
-        unused = request.charged_output - result.completion_tokens
-        new = claims.NewResult(held.hold.claim, False, unused, ending)
         size = sum(map(len, ending.fields))
+        unused = request.charged_output - result.completion_tokens - size // _BYTES_A_TOKEN
+        new = claims.NewResult(held.hold.claim, False, unused, ending)
         if size > limits.RESULT_BYTES:
             self._too_large(held, f"it has {size} bytes, and the limit is {limits.RESULT_BYTES}")
             return

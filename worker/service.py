@@ -24,12 +24,14 @@ from blockq.store.queue.results import expiry
 from blockq.worker.cores import SharedCores
 from blockq.worker.engine.contract import Engine, Event, Failed, Share, SharesCores
 from blockq.worker.engine.factory import build_engine
+from blockq.worker.engine.work import Work
 from blockq.worker.holdings import Held, Holdings
 from blockq.worker.intake import Intake
 from blockq.worker.lease import Lease
 from blockq.worker.mailbox import Mailbox
 from blockq.worker.preparation import Preparation
 from blockq.worker.publisher import Dropped, Publisher
+from blockq.worker.tasks import TaskMaker
 
 log = logging.getLogger(__name__)
 
@@ -76,15 +78,16 @@ class Worker:
         self._holdings, self._mailbox = Holdings(), Mailbox(engine.wake)
         on_gpu = engine.info.device.startswith("cuda")
         self._publisher = Publisher(link, partition, self._holdings, self._mailbox, on_gpu)
-        self._lease = Lease(link, partition, settings, engine, self._holdings, self._mailbox)
-        outlets = self._mailbox, self._publisher
+        self._lease = Lease(
+            link, partition, settings, engine, self._holdings, self._mailbox, self._preparing
+        )
+        shared = self._holdings, self._mailbox, self._publisher
         self._preparations = {
-            priority: Preparation(link, engine, self._lease, *outlets, static)
+            priority: Preparation(priority, TaskMaker(link, engine, self._lease), *shared, static)
             for priority in PRIORITIES
         }
-        self._intake = Intake(
-            link, engine, self._lease, self._holdings, *outlets, self._preparations
-        )
+        self._intake = Intake(link, engine, self._lease, *shared, self._preparations)
+        self._steps = Work()  # as a taker of turns with the cores
         self._deadlines: list[tuple[float, int]] = []
         self._advanced_at = time.monotonic()
 
@@ -111,6 +114,7 @@ class Worker:
             self._mailbox.fail(error)
         finally:
             ending.set()
+            self._holdings.cores.give(self._steps)
             parting.join()
         if self._mailbox.failure:
             raise self._mailbox.failure
@@ -120,12 +124,20 @@ class Worker:
         self._mailbox.bell.clear()
         self._read_mailbox()
         self._expire()
-        if self._engine.busy():
+        if self._publisher.is_behind:
+            self._holdings.cores.give(self._steps)
+            self._mailbox.bell.wait(0.005)
+        elif self._engine.busy():
+            self._holdings.cores.keep(self._steps)
             self._publisher.publish(self._step())
             self._intake.nudge()
         else:
+            self._holdings.cores.give(self._steps)
             self._intake.nudge()
             self._mailbox.bell.wait(0.1)
+
+    def _preparing(self) -> int:
+        return sum(preparation.unfinished() for preparation in self._preparations.values())
 
     def _step(self) -> list[Event]:
         if not self._cores:
@@ -142,7 +154,7 @@ class Worker:
         blocks, aborts = self._mailbox.blocks, self._mailbox.aborts
         while aborts:
             if held := self._holdings.get(aborts.popleft()):
-                held.dropped = True
+                self._holdings.cancel(held.key)
                 self._engine.abort(held.key)
                 self._publisher.publish([Dropped(held.key)])
         while blocks:

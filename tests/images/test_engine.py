@@ -1,25 +1,31 @@
 """A model that sees images writes what transformers writes, and encodes each image once."""
 
+import io
+import random
 import struct
-import threading
 import zlib
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
-from PIL import Image, ImageFile
+from PIL import ExifTags, Image, ImageFile, ImageOps
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
 
 from blockq.protocol import images
 from blockq.protocol.errors import InvalidRequest, Unavailable
-from blockq.worker.engine.images import encoder
-from blockq.worker.engine.images.fair_lock import FairLock
+from blockq.protocol.images import images_of
+from blockq.worker.engine import turns
+from blockq.worker.engine.images import encoder, pixels
 from blockq.worker.engine.images.pixels import decode
 from blockq.worker.engine.images.support import CannotSee, vision_family
+from blockq.worker.engine.work import Stopped, Work
 from blockq.worker.model.describe import read_decoder
 from blockq.worker.model.families import VISION
 from blockq.worker.model.images.processor import load_processor
+from blockq.worker.model.images.sizes import least_tokens, shrinking
 from tests.engine.driving import add, build, build_tight, finish, one, run, step, task
 from tests.support.pictures import asking, image_part, picture, saved, url_of
 from tests.support.seeing_models import KINDS, seeing_model
@@ -171,40 +177,63 @@ def test_the_least_recently_used_image_is_forgotten(engine, monkeypatch):
     assert engine.images.encoded == 4
 
 
-def test_steps_go_on_between_the_layers_of_the_tower(engine, monkeypatch):
-    monkeypatch.setattr(encoder, "_TURN_SECONDS", 0)
+def test_steps_go_on_within_the_tower(engine, monkeypatch):
+    monkeypatch.setattr(turns, "TURN_SECONDS", 0)
     outcomes = add(engine, {"prompt": "a", "max_tokens": 2000, "ignore_eos": True})
-    cores, seen = engine.images.cores, []
-    pause = cores.pause
+    work, seen = Work("tenant"), set()
+    steps = Work(cores=work.cores)
 
-    def pause_for_a_step():
-        while not cores.waiting(0):
-            threading.Event().wait(0.001)
-        pause()
-        seen.append(engine.load().generated_tokens)
+    def note(*_):
+        seen.add(engine.load().generated_tokens)
 
-    monkeypatch.setattr(cores, "pause", pause_for_a_step)
+    for layer in engine.images.tower._module.modules():
+        layer.register_forward_hook(note)
     with ThreadPoolExecutor(1) as pool:
-        future = pool.submit(engine.prepare, task(messages=asking(WIDE)))
+        future = pool.submit(work.run, partial(engine.prepare, task(messages=asking(WIDE))))
         while not future.done():
+            work.cores.keep(steps)
             outcomes |= {} if engine.busy() else add(engine, {"prompt": "a"})
             step(engine, outcomes)
-    assert future.result() and len(set(seen)) == len(seen) == 10  # five tiles, two layers
+        work.cores.give(steps)
+    assert future.result() and len(seen) > 2
 
 
-def test_the_lowest_rank_has_the_next_turn():
-    turns, order = FairLock(), []
+def test_a_cancel_stops_the_tower_and_frees_the_cores(engine, answers):
+    work = Work("tenant")
+    first = next(m for m in engine.images.tower._module.modules() if type(m) is torch.nn.Linear)
+    hook = first.register_forward_hook(lambda *_: setattr(work, "cancelled", True))
+    with pytest.raises(Stopped):
+        work.run(partial(engine.prepare, task(messages=asking(WIDE))))
+    hook.remove()
+    assert engine.images.encoded == 0 and work.cores.holder is None
+    assert written(run(engine, *rows(CHATS))) == answers
 
-    def take(rank):
-        with turns.turn(rank):
-            order.append(rank)
 
-    with ThreadPoolExecutor(3) as pool, turns.turn():
-        for rank in (2, 0, 1):
-            pool.submit(take, rank)
-            while not turns.waiting(rank):
-                threading.Event().wait(0.001)
-    assert order == [0, 1, 2]
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_image_that_is_shrunk_in_strips_gives_the_same_pixels(kind, models, monkeypatch):
+    model = seeing_model(kind, models)
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    processor = load_processor(model, Path(model), VISION[kind], tokenizer)
+    monkeypatch.setattr(pixels, "_STRIP_PIXELS", 50_000)
+    noise = Image.frombytes("RGB", (1200, 900), random.Random(0).randbytes(3 * 1200 * 900))
+    (image,) = images_of(asking(image_part(url_of(saved(noise)))))
+    shrunk = decode(image, partial(shrinking, processor, options={}))
+    assert shrunk.width < noise.width
+    one, other = (
+        processor(images=[each], text=[processor.image_token]) for each in (shrunk, noise)
+    )
+    assert torch.equal(*(torch.as_tensor(np.array(e["pixel_values"])) for e in (one, other)))
+    tokens = list(one["input_ids"][0]).count(tokenizer.convert_tokens_to_ids(processor.image_token))
+    assert least_tokens(processor, noise.size, {}) == tokens
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_strips_are_turned_as_the_whole_would_be(orientation, monkeypatch):
+    monkeypatch.setattr(pixels, "_STRIP_PIXELS", 100)
+    (exif := Image.Exif())[ExifTags.Base.Orientation] = orientation
+    WIDE.save(file := io.BytesIO(), "PNG", exif=exif)
+    (image,) = images_of(asking(image_part(url_of(file.getvalue()))))
+    assert decode(image).tobytes() == ImageOps.exif_transpose(Image.open(file)).tobytes()
 
 
 def test_a_closed_engine_leaves_the_request_to_another_worker(engine):
@@ -233,6 +262,11 @@ def test_limits_are_checked_before_any_image_is_decoded(engine, monkeypatch):
             engine.prepare(task(messages=asking(WIDE, image_part(url_of(claiming(*size))))))
         assert raised.value.error_code == code
         assert "content[1].image_url" in str(raised.value)
+    scans = saved(WIDE, "JPEG") + b"\xff\xda\x00\x08" * 100
+    with pytest.raises(InvalidRequest, match="101 scans; the limit is 100"):
+        engine.prepare(task(messages=asking(image_part(url_of(scans)))))
+    with pytest.raises(InvalidRequest, match=r"at least \d+ tokens"):
+        engine.prepare(task(messages=asking(*[WIDE] * 32, "a" * 1500)))
 
 
 def test_what_the_model_cannot_read_is_refused_by_name(engine, answers):

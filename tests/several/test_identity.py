@@ -136,7 +136,8 @@ def test_worker_offers_what_was_expected_without_torch(model, tmp_path):
     drop_template(model)
     given = {"model": str(model), "lora": f"a={adapter(str(model), tmp_path / 'a')}", "alias": "b"}
     with closing(build_engine(EngineSettings(**given, device="cpu"))) as engine:
-        assert replace(engine.info.offer, kinds=()) == expected(**given)
+        assert replace(engine.info.offer, kinds=(), precision="") == expected(**given)
+        assert engine.info.offer.precision == engine.info.dtype
     program = (
         "import json, sys; from blockq.worker.engine.factory import *;"
         f"print(json.dumps(expected_model(EngineSettings(**{given})).identities));"

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol, TypeVar, runtime_checkable
 
+from blockq.protocol import limits
 from blockq.protocol.catalog import ServedModel
 from blockq.protocol.errors import Code, InvalidRequest, bad_field
 from blockq.protocol.fields import Kind, Priority
@@ -87,6 +88,22 @@ def refuse(request: Request, names: Iterable[str], reason: str) -> None:
     """An engine never ignores a field. Raises InvalidRequest if the request uses one of these."""
     for name in filter(request.uses, names):
         raise bad_field(name, reason, Code.UNSUPPORTED)
+
+
+def check_copies(request: Request, tokens: int) -> None:
+    """Each variant or label has the prompt's tokens as its own. Raises InvalidRequest."""
+    field, count = ("labels", len(request.labels)) if request.labels else ("n", request.n)
+    if count > 1 and count * tokens > limits.SEQUENCE_TOKENS:
+        problem = (
+            f"makes {count} sequences of {tokens} tokens; the limit is {limits.SEQUENCE_TOKENS}"
+        )
+        raise bad_field(field, f"{problem} tokens in all", Code.TOO_LARGE)
+
+
+def check_prompt_logprobs(tokens: int, alternatives: int) -> None:
+    if (count := tokens * (1 + alternatives)) > limits.PROMPT_LOGPROBS:
+        problem = f"asks for {count} log-probabilities, over the limit of {limits.PROMPT_LOGPROBS}"
+        raise bad_field("prompt_logprobs", problem, Code.TOO_LARGE)
 
 
 class Room(NamedTuple):

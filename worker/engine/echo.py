@@ -6,8 +6,9 @@ import time
 import zlib
 from array import array
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 from blockq.protocol.errors import Code, bad_field
 from blockq.protocol.fields import FIELDS, Priority
@@ -29,9 +30,12 @@ from blockq.worker.engine.contract import (
 )
 from blockq.worker.engine.loops import loop_detector
 from blockq.worker.engine.text.stops import StopMatcher
+from blockq.worker.engine.work import checkpoint
 from blockq.worker.scheduling.line import Line
 
 _DIMENSIONS = 384
+_SLICE = 1 << 16  # characters
+_WORD_END = re.compile(r"\S(?=\s)")
 _WORD = re.compile(r"\s*\S+|\s+")
 # An echo has no tokens to choose from. Of the fields that ask for more than a text, it takes these.
 _TAKEN = ("n", "metadata", "reasoning_effort", "tool_choice")
@@ -48,6 +52,7 @@ class Echo:
     prompt_tokens: int
     finish_reason: FinishReason
     sent: list[int]  # words, for each variant
+    pooled: Vector | float = 0.0  # the answer, where that is no text
     started_at: float = 0.0
 
 
@@ -76,13 +81,17 @@ class EchoEngine:
             prompt = text_of(request.messages[-1])
         else:
             prompt = request.prompt or " ".join(map(str, request.prompt_token_ids or ()))
-        words = _WORD.findall((task.prefix_text or "") + prompt)
-        prompt_tokens = len(words)
-        reason: FinishReason = "stop" if prompt_tokens <= request.output_limit else "length"
-        del words[request.output_limit :]
-        if (loop := loop_detector(request)) and loop.found(words):
-            del words[loop.due :]
-            reason = "repetition"
+        words, prompt_tokens, loop = list[str](), 0, loop_detector(request)
+        reason: FinishReason = "stop"
+        for some in _slices((task.prefix_text or "") + prompt):
+            prompt_tokens += len(found := _WORD.findall(some))
+            if reason == "stop":
+                words += found[: request.output_limit - len(words)]
+                if loop and loop.found(words):
+                    del words[loop.due :]
+                    reason = "repetition"
+                elif prompt_tokens > request.output_limit:
+                    reason = "length"
         if request.stop:
             matcher = StopMatcher(request.stop)
             words = _WORD.findall(matcher.feed("".join(words), final=True))
@@ -133,11 +142,10 @@ class EchoEngine:
     def _finish(self, echo: Echo) -> Event:
         request = echo.task.request
         common = echo.task.key, echo.prompt_tokens, echo.finish_reason == "length", echo.started_at
-        if request.kind == "embed":
-            return Embedded(*common, _counted(echo.words, request.dimensions or _DIMENSIONS))
+        if isinstance(echo.pooled, array):
+            return Embedded(*common, echo.pooled)
         if request.query is not None:
-            asked = set(request.query.split()[: request.max_tokens_per_query])
-            return Scored(*common, len(asked.intersection(echo.words)) / max(len(asked), 1))
+            return Scored(*common, echo.pooled)
         text, count = "".join(echo.words), len(echo.words)
         choices = [
             Choice(
@@ -151,6 +159,16 @@ class EchoEngine:
         )
 
 
+def _slices(text: str) -> Iterator[str]:
+    """Each ends with a word. Few enough of those for the GIL and the memory."""
+    start = 0
+    while start < len(text):
+        checkpoint()
+        end = found.end() if (found := _WORD_END.search(text, start + _SLICE)) else len(text)
+        yield text[start:end]
+        start = end
+
+
 def _pooled(task: Task) -> Echo:
     request = task.request
     if request.prompt_name not in _PROMPT_NAMES:
@@ -158,17 +176,30 @@ def _pooled(task: Task) -> Echo:
     if (request.dimensions or 0) > _DIMENSIONS:
         raise bad_field("dimensions", f"is more than the model's {_DIMENSIONS}")
     read = request.embed or request.document or ""
-    words = read.split() if isinstance(read, str) else list(map(str, read))
-    kept = words[: request.max_tokens_per_doc]
-    if len(kept) > (most := request.truncate_prompt_tokens or len(kept)):
+    count = sum(1 for _ in _words(read))
+    first, end = 0, min(count, request.max_tokens_per_doc or count)
+    if end > (most := request.truncate_prompt_tokens or end):
         if request.truncate == "none":
             problem = f"is 'none', and the input is over {most} tokens"
             raise bad_field("truncate", problem, Code.CONTEXT_LENGTH)
-        kept = kept[-most:] if request.truncate == "start" else kept[:most]
-    return Echo(task, kept, len(kept), "length" if len(kept) < len(words) else "stop", [0])
+        first, end = (end - most, end) if request.truncate == "start" else (0, most)
+    echo = Echo(task, [], end - first, "length" if end - first < count else "stop", [0])
+    kept = islice(_words(read), first, end)
+    if request.query is None:
+        echo.pooled = _counted(kept, request.dimensions or _DIMENSIONS)
+    else:
+        asked = set(islice(_words(request.query), request.max_tokens_per_query))
+        echo.pooled = len(asked.intersection(kept)) / max(len(asked), 1)
+    return echo
 
 
-def _counted(words: list[str], dimensions: int) -> Vector:
+def _words(read: str | list[int]) -> Iterator[str]:
+    if isinstance(read, list):
+        return map(str, read)
+    return (word for some in _slices(read) for word in some.split())
+
+
+def _counted(words: Iterable[str], dimensions: int) -> Vector:
     counts = Counter(zlib.crc32(word.encode()) % dimensions for word in words)
     vector, length = array("f", bytes(4 * dimensions)), math.hypot(*counts.values())
     for place, count in counts.items():

@@ -122,11 +122,12 @@ class Line(Generic[Item]):
         self._levels[request.priority].add(request.tenant, key, _Queued(item, prompt_tokens, cost))
 
     def pop(self, priority: Priority | None = None, barred: Set[str] = frozenset()) -> Item | None:
-        """The next item of that priority, of no `barred` tenant; or of the priority that is due."""
+        """The next item of no `barred` tenant: of that priority, or of the one that is due."""
         if priority is None:
             wanting = [each for each in self._turns.order() if self.waiting(each).requests]
             self._turns.record(wanting, wanting[:1])
-            return self.pop(wanting[0]) if wanting else None
+            found = (self.pop(each, barred) for each in wanting)
+            return next((item for item in found if item is not None), None)
         level = self._levels[priority]
         if not level.waiting.requests:
             return None

@@ -1,4 +1,4 @@
-"""How much work of lower priorities a step may hold while interactive requests are about."""
+"""How much work a step may hold while interactive requests, or other tenants, wait for it."""
 
 import math
 from collections import deque
@@ -11,6 +11,7 @@ ARRIVAL_SECONDS = 1.0
 # An interactive request waits out one bounded step, and then runs alone.
 STEP_IN_LONE_STEPS = 1.8
 _LEAST_WORK = 20.0
+_FIRST_WORK = 128.0  # before any step has been timed
 
 # Work counts in prompt tokens. These weights need only be rough, as measured times set the scale.
 _LOGITS_WORK = 0.3
@@ -47,6 +48,9 @@ class Pace:
             self._lone_seconds.append(seconds)
         else:
             self._rates.append(work / max(seconds, 1e-6))
+
+    def work_in(self, seconds: float) -> float:
+        return max(_LEAST_WORK, seconds * median(self._rates)) if self._rates else _FIRST_WORK
 
     def applies(self, now: float) -> bool:
         seconds = RECENT_SECONDS if self._lone_seconds else ARRIVAL_SECONDS

@@ -11,9 +11,10 @@ from blockq.worker.scheduling.line import Line, PriorityAging
 from blockq.worker.scheduling.memory.pages import PagePool
 from blockq.worker.scheduling.pace import tokens_within
 from blockq.worker.scheduling.sequence import S
-from blockq.worker.scheduling.shares import RunningCounts, Shares
+from blockq.worker.scheduling.shares import RunningCounts, Shares, WorkPortions
 from blockq.worker.scheduling.step import Step
 
+_FEW = 4  # sequences, of a tenant who waits for each step and not for the throughput
 _WORTH_A_WAIT = 4  # tokens, of a page that can be copied only after this step
 
 
@@ -36,10 +37,12 @@ class Scheduler(Generic[S]):
         prefix_reuse: bool = True,
         before_start: Callable[[S], None] | None = None,
         before_prefill: Callable[[S, Step[S]], bool] | None = None,
+        tenant_work: Callable[[], float] = lambda: math.inf,
     ) -> None:
         """`before_start` may put more of a sequence's prefix into the pool's index.
 
         `before_prefill` may advance its `wanted`, and returns False to leave it out of the step.
+        Beside a tenant with few sequences, each other one adds at most `tenant_work` to a step.
         """
         self.pool = pool
         self.line = Line[S]()
@@ -51,6 +54,7 @@ class Scheduler(Generic[S]):
         self._prefix_reuse = prefix_reuse
         self._before_start = before_start
         self._before_prefill = before_prefill
+        self._tenant_work = tenant_work
         self._turns = PriorityAging()
 
     def add(self, sequence: S) -> None:
@@ -87,9 +91,11 @@ class Scheduler(Generic[S]):
             for priority in self._turns.order()
             if self.running[priority] or self.line.waiting(priority).requests
         ]
+        light = self._light_tenants(wanting)
         for priority in wanting:
             step.work_limit = math.inf if priority == "interactive" else allowance
-            if not self._serve(priority, step) and not self._turns.is_overdue(priority):
+            fits = self._serve(priority, step, light[priority])
+            if not fits and not self._turns.is_overdue(priority):
                 break  # a lower priority would take the pages that this one waits for
             if priority == "interactive" and step.prefills:
                 break  # somebody is waiting for a first token
@@ -120,39 +126,56 @@ class Scheduler(Generic[S]):
             sequence.computed = 0
             self._release(sequence)
 
-    def _serve(self, priority: Priority, step: Step[S]) -> bool:
+    def _light_tenants(self, wanting: list[Priority]) -> dict[Priority, set[str]]:
+        """For each priority, those with few sequences at that one or above, who are not alone."""
+        found, light, everyone = {}, set[str](), set[str]()
+        for priority in filter(wanting.__contains__, PRIORITIES):
+            counts = dict.fromkeys(self.line.tenants(priority), 0) | self._counts[priority].tenants
+            everyone.update(counts)
+            light = light | {tenant for tenant, count in counts.items() if count <= _FEW}
+            found[priority] = light if len(everyone) > 1 else set()
+        return found
+
+    def _serve(self, priority: Priority, step: Step[S], light: set[str]) -> bool:
         """False if a sequence has to wait for pages."""
         running = self.running[priority]
         counts, in_line = self._counts[priority], self.line.tenants(priority)
         shares = Shares(running, counts, in_line, self._max_sequences, step.tokens_left)
         before, at, fits = len(step.chunks), 0, True
         most = self._max_sequences - step.ending
+        portions = WorkPortions(self._tenant_work(), light) if light else None
         while fits and step.has_room():
             if at == shares.entitled or at == len(running):
                 if at < most + step.ending:
-                    self._admit(priority, at, shares)
+                    self._admit(priority, at, shares, portions.spent if portions else set())
                 if at == len(running):
                     break
             sequence = running[at]
+            if portions and not portions.open(sequence, step):
+                at += 1
+                continue
             if not sequence.decoding:
                 fits = self._prefill(sequence, step, shares)
                 at += 1
-            elif count := step.decode(running, at, shares.entitled, self.pool):
+            elif count := step.decode(running, at, shares.entitled, self.pool, not portions):
                 at += count
             else:
                 fits = self._grow(sequence, 1, step)
+            if portions:
+                portions.close(sequence, step)
         if len(step.chunks) > before:
             step.served.add(priority)
         return fits
 
-    def _admit(self, priority: Priority, at: int, shares: Shares[S]) -> None:
+    def _admit(self, priority: Priority, at: int, shares: Shares[S], spent: set[str]) -> None:
         """Put a waiting sequence at this place in its list, if one may start there."""
         running, pop = self.running[priority], self.line.pop
-        if at == shares.entitled and (first := pop(priority, shares.barred(before_surplus=True))):
+        early, late = (shares.barred(before_surplus=each) | spent for each in (True, False))
+        if at == shares.entitled and (first := pop(priority, early)):
             running.insert(at, first)
             shares.admit(first)
             self._counts[priority].count(first.request, 1)
-        elif at == len(running) and (last := pop(priority, shares.barred(before_surplus=False))):
+        elif at == len(running) and (last := pop(priority, late)):
             running.append(last)
             self._counts[priority].count(last.request, 1)
 

@@ -18,6 +18,7 @@ class Sequence:
         "__dict__",
         "computed",
         "decoding",
+        "host_seconds",
         "max_tokens",
         "pages",
         "stand_in",
@@ -44,6 +45,7 @@ class Sequence:
         self.indexed = 0  # tokens that others can find there
         self.borrowed = False  # the last page is another's, to be copied before it is written
         self.decoding = False  # it holds its pages, and has had logits since it got them
+        self.host_seconds = 0.0  # that its next token will take beside the model, if that is long
         self.prefilled = 0  # tokens computed for it other than by decoding
         # If a step is scheduled before the last one's logits were taken, this is decoded in place
         # of the token that they will give. Without one, the sequence is left out of that step.

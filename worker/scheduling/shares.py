@@ -6,6 +6,7 @@ from typing import Generic, TypeVar
 
 from blockq.protocol.request import Request
 from blockq.worker.scheduling.sequence import S
+from blockq.worker.scheduling.step import Step
 
 Key = TypeVar("Key")
 
@@ -98,3 +99,38 @@ class Shares(Generic[S]):
         if self._several_tenants and used[tenant] >= self._tenant_share:
             self.full.add(tenant)
         return True
+
+
+class WorkPortions:
+    """Bounds each tenant's work in a step, for the sake of `light` tenants other than itself.
+
+    Slots and tokens do not bound its time: on a CPU, a full step can take seconds.
+    """
+
+    def __init__(self, work: float, light: set[str]) -> None:
+        self.spent: set[str] = set()  # the tenants who have had theirs
+        self._work, self._light = work, light
+        self._used = defaultdict[str, float](float)
+        self._before = self._limit = self._own_limit = 0.0
+
+    def open(self, sequence: S, step: Step[S]) -> bool:
+        """Lower the step's limit for this sequence, until `close`. False if it is left out."""
+        if (tenant := sequence.request.tenant) in self.spent:
+            return False
+        self._before, self._limit = step.work, step.work_limit
+        if self._binds(tenant):
+            step.work_limit = min(step.work_limit, step.work + self._work - self._used[tenant])
+        self._own_limit = step.work_limit
+        return True
+
+    def close(self, sequence: S, step: Step[S]) -> None:
+        tenant = sequence.request.tenant
+        self._used[tenant] += step.work - self._before
+        was_cut = step.work_limit < self._own_limit  # a prefill has taken all that was left
+        if self._binds(tenant) and (was_cut or self._used[tenant] >= self._work):
+            self.spent.add(tenant)
+        if self._own_limit < self._limit:
+            step.work_limit = self._limit
+
+    def _binds(self, tenant: str) -> bool:
+        return len(self._light) > 1 or tenant not in self._light

@@ -15,6 +15,7 @@ from blockq.worker.scheduling.sequence import S
 _SHORT_ANSWER = 32
 _LEAST_PREFILL_SHARE = 0.25
 _LEAST_PREFILL = 128
+_HOST_SECONDS = 0.03  # for each tenant's slow masks and stops. Its other such sequences sit out
 
 
 @dataclass(slots=True)
@@ -36,20 +37,23 @@ class Step(Generic[S]):
     ending: int = 0
     left_out: set[S] = field(default_factory=set)  # and which were preempted
 
+    host_seconds: dict[str, float] = field(default_factory=dict)  # by tenant
+
     def has_room(self) -> bool:
         left = self.tokens_left and self.slots_left and self.prefill_left
         return left > 0 and self.work < self.work_limit
 
-    def decode(self, running: list[S], first: int, pause: int, pool: PagePool) -> int:
+    def decode(self, running: list[S], first: int, pause: int, pool: PagePool, many: bool) -> int:
         """Gives a token to each from place `first` on, up to one that prefills or finds no page.
 
-        It stops at place `pause`, and returns how many it has passed. A GPU's steps consist mostly
-        of these, so the loop makes no call that it can do without.
+        It stops at place `pause`, or after one unless `many`, and returns how many it has passed. A
+        GPU's steps consist mostly of these, so the loop makes no call that it can do without.
         """
-        room = min(self.tokens_left, self.slots_left) if self.work_limit == math.inf else 1
+        room = min(self.tokens_left, self.slots_left) if many and self.work_limit == math.inf else 1
         end = min(first + room, pause) if pause > first else first + room
         sequences, chunks, size = self.sequences, self.chunks, pool.page_size
         shortest, before, ending, starts = self.shortest_answer, len(chunks), 0, 0
+        resting = 0
         for sequence in running[first:end]:
             if not sequence.decoding:
                 break
@@ -57,6 +61,9 @@ class Step(Generic[S]):
             tokens = sequence.stand_in if start > sequence.wanted else sequence.tokens[start:]
             if not tokens:
                 ending += 1
+                continue
+            if sequence.host_seconds and not self._has_time_for(sequence):
+                resting += 1
                 continue
             if not start % size and start == len(sequence.pages) * size:
                 if not pool.available:
@@ -77,7 +84,12 @@ class Step(Generic[S]):
         self.slots_left -= count
         self.work += work_of_decodes(count, starts)
         self.ending += ending
-        return count + ending
+        return count + ending + resting
+
+    def _has_time_for(self, sequence: S) -> bool:
+        taken = self.host_seconds.get(tenant := sequence.request.tenant, 0.0)
+        self.host_seconds[tenant] = taken + sequence.host_seconds
+        return taken < _HOST_SECONDS
 
     def prefill(self, sequence: S, count: int) -> None:
         start = sequence.computed

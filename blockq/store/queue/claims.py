@@ -20,6 +20,8 @@ class Wanted(NamedTuple):
     tokens: int
     spare_tokens: int = 0  # beyond that room, for tenants other than the heavy ones
     heavy: Sequence[str] = ()
+    barred: Sequence[str] = ()  # tenants who have all that they may in this worker
+    charges: Sequence[Count] = ()  # by tenant, in tokens: its time in the worker beside those
 
 
 class ClaimedBlock(NamedTuple):

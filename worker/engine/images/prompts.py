@@ -11,7 +11,6 @@ from blockq.protocol.errors import bad_field
 from blockq.protocol.images import images_of
 from blockq.worker.engine.contract import Task, refuse
 from blockq.worker.engine.images.encoder import Encoded, ImageEncoder
-from blockq.worker.engine.images.pixels import open_picture
 from blockq.worker.engine.text.chat import ChatTemplate
 from blockq.worker.engine.text.encoder import Prompt, PromptEncoder
 from blockq.worker.model.families import VisionFamily
@@ -44,9 +43,9 @@ class ImagePrompts:
             raise bad_field("messages", problem)
         if len(marks) < len(images):
             raise bad_field("messages", "has images that the model's chat template leaves out")
-        for image in images:  # before any of them is decoded
-            open_picture(image)
         length = len(prompt.tokens)
+        least = sum(self.images.least_tokens(image) - 1 for image in images)
+        text.check_length("messages", length + least)  # before any of them is decoded
 
         def fits(count: int) -> None:
             nonlocal length

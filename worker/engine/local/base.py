@@ -8,7 +8,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from blockq.protocol.errors import Code, InvalidRequest
+from blockq.protocol import limits
+from blockq.protocol.errors import Code, InvalidRequest, bad_field
 from blockq.protocol.result import Alternative, Piece
 from blockq.worker.engine.contract import EngineInfo, Event, Failed, Share, Streamed, Task
 from blockq.worker.engine.local.picks import LogitConsumers, Meanwhile, pick
@@ -114,6 +115,10 @@ class LocalEngine(ABC):
                 if variant.logprobs is not None:
                     chosen, *top = (self._alternative(*each) for each in picks.ranked[place])
                     variant.logprobs.append({**chosen, "top": top})
+                    variant.task.logprobs += 1 + len(top)
+                    if variant.task.logprobs > limits.ANSWER_LOGPROBS:
+                        problem = f"has come to the limit of {limits.ANSWER_LOGPROBS}, with 'n'"
+                        raise bad_field("logprobs", f"{problem} and the tokens", Code.TOO_LARGE)
                 piece = variant.accept(token)
             except Exception as error:
                 variant.done = False  # or it would never be dropped

@@ -35,6 +35,8 @@ logger = logging.getLogger(__name__)
 _STEPS_AHEAD = 4  # of prompt tokens, that wait here rather than in the queue
 _STEPS_TO_RECOVER = 64  # that succeed before a shrunk step doubles again
 _WORTH_A_WAIT = 4  # rows of a prompt's scores, that another prompt is about to compute
+_PORTION_SECONDS = 0.04  # of a CPU's step, for each tenant, while one with little work waits
+_LONG_STEP_SECONDS = 0.25
 _SCHEDULERS: dict[type[PagePool], type[Scheduler[TaskSequence]]] = {
     PagePool: Scheduler,
     StatePool: RecurrentScheduler,
@@ -55,6 +57,7 @@ class ContinuousEngine(LocalEngine):
         super().__init__(info, preparer, sampler)
         self._runner = runner
         self._cache = cache
+        portion = _PORTION_SECONDS if info.device == "cpu" else _LONG_STEP_SECONDS
         self._scheduler: Scheduler[TaskSequence] = _SCHEDULERS[type(cache.pool)](
             cache.pool,
             runner.max_sequences,
@@ -62,6 +65,7 @@ class ContinuousEngine(LocalEngine):
             prefix_reuse=settings.prefix_reuse,
             before_start=cache.restore,
             before_prefill=self._catch_up,
+            tenant_work=lambda: self._pace.work_in(portion),
         )
         self._memory = ScoreMemory() if settings.prefix_reuse else None
         self._lookahead = Lookahead(runner)
@@ -72,9 +76,10 @@ class ContinuousEngine(LocalEngine):
         self._step_tokens = runner.step_tokens
         self._step_slots = runner.max_sequences
         self._good_steps = 0
+        self._long_step_of: str | None = None  # the tenant who has one to itself, while it runs
 
     def prepare(self, task: Task) -> LocalTask:
-        local = super().prepare(task)
+        local, tenant = super().prepare(task), task.request.tenant
         if task.request.priority == "interactive":
             now = time.monotonic()
             unpaced = not self._pace.applies(now)
@@ -82,6 +87,8 @@ class ContinuousEngine(LocalEngine):
             # A step that runs now is a long one. To end it would cost all their recurrent states.
             if unpaced and self._runner.states is None:
                 self._runner.interrupt.value = True
+        elif task.request.priority == "normal" and self._long_step_of not in (None, tenant):
+            self._runner.interrupt.value = True
         return local
 
     def room(self, priority: Priority) -> Room:
@@ -149,6 +156,7 @@ class ContinuousEngine(LocalEngine):
         step = launched.step if launched else self._schedule()
         if not step.chunks:
             return
+        self._long_step_of = self._sole_tenant(step)
         try:
             if drafts := self._speculation.propose(step, self._pace.allowance(began)):
                 done = self._speculation.verify(step, drafts, self._take)
@@ -162,6 +170,8 @@ class ContinuousEngine(LocalEngine):
         except Exception as error:
             self._recover(step, error)
             return
+        finally:
+            self._long_step_of = None
         ended = time.monotonic()
         lone = step.served == {"interactive"} and bool(step.prefills)
         self._pace.record(step.work, ended - began, lone=lone)
@@ -176,6 +186,15 @@ class ContinuousEngine(LocalEngine):
             self._cache.keep_conversation(sequence)
         self._retire(done)
         self._regrow()
+
+    def _sole_tenant(self, step: Step[TaskSequence]) -> str | None:
+        """Of a step that is worth ending when another tenant comes."""
+        if self.info.device != "cpu" or self._runner.states is not None:
+            return None
+        if "interactive" in step.served or step.work <= self._pace.work_in(2 * _LONG_STEP_SECONDS):
+            return None
+        tenants = {sequence.request.tenant for sequence in step.sequences}
+        return tenants.pop() if len(tenants) == 1 else None
 
     def _schedule(self) -> Step[TaskSequence]:
         now = time.monotonic()

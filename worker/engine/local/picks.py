@@ -68,7 +68,7 @@ def pick(
             biases[place] = bias
         if variant.bans and (banned := variant.bans.bias()):
             bans[place] = banned
-        if variant.guide and (mask := variant.guide.allowed(logits.shape[1])) is not None:
+        if variant.guide and (mask := variant.allowed(logits.shape[1])) is not None:
             masks[place] = mask
     if any([variant.draws for variant in variants]):  # noqa: C419 (a list is faster)
         draws = draws_of([each.row for each in variants], [each.wanted for each in variants])

@@ -4,11 +4,10 @@ import dataclasses
 import math
 from typing import Any, Protocol
 
-from blockq.protocol import limits
 from blockq.protocol.errors import Code, bad_field
 from blockq.protocol.images import has_images
 from blockq.protocol.request import Request
-from blockq.worker.engine.contract import Task, refuse
+from blockq.worker.engine.contract import Task, check_copies, check_prompt_logprobs, refuse
 from blockq.worker.engine.images.support import NoImages
 from blockq.worker.engine.local.labels import LabelEncoder
 from blockq.worker.engine.local.prompt_scores import PromptScores
@@ -24,6 +23,7 @@ from blockq.worker.engine.text.encoder import Prompt, PromptEncoder
 from blockq.worker.engine.text.parsing.formats import PLAIN_JSON, CallFormat
 from blockq.worker.engine.text.reply import ReplyRules
 from blockq.worker.engine.text.stops import Stops
+from blockq.worker.engine.work import checkpoint
 from blockq.worker.model.load import LoadedModel
 from blockq.worker.scheduling.memory.namespace import SHARED
 
@@ -77,6 +77,7 @@ class Preparer:
             problem = f"holds token {token}, outside the model's vocabulary of {self._size}"
             raise bad_field("logit_bias", problem, Code.INVALID_TOKEN)
         head = self._start or prompt.tokens
+        check_copies(request, len(head))
         max_tokens = min(request.output_limit, self._context - len(head))
         adapter, namespace = self._adapters.get(request.model, (0, SHARED))
         if request.cache_salt is not None:
@@ -117,9 +118,7 @@ class Preparer:
             reason = "needs a model that predicts its prompt, which an encoder-decoder does not"
             refuse(task.request, ["prompt_logprobs"], reason)
         tokens = task.prompt.tokens
-        if (count := len(tokens) * (1 + alternatives)) > limits.CONTAINERS:
-            problem = f"asks for {count} log-probabilities, over the limit of {limits.CONTAINERS}"
-            raise bad_field("prompt_logprobs", problem, Code.TOO_LARGE)
+        check_prompt_logprobs(len(tokens), alternatives)
         task.prompt_scores = PromptScores(tokens, min(alternatives, self._size))
         if len(tokens) > 1:
             task.scored = ScoredPrompt(task, task.prompt_scores)
@@ -162,7 +161,9 @@ class Preparer:
             constrained=labelled or grammar is not None,
         )
         bans = None if grammar else self._bans  # JSON must repeat itself
-        task.variants = [Variant(task, head, n, reply, guide, bans) for n in range(request.n)]
+        for index in range(request.n):
+            checkpoint()
+            task.variants.append(Variant(task, head, index, reply, guide, bans))
 
     def _call_format(self, request: Request) -> CallFormat | None:
         if _has_grammar(request):

@@ -1,24 +1,29 @@
 """A task inside a local engine, with a sequence for each variant or label."""
 
 from dataclasses import dataclass, field
+from time import perf_counter
 
 import numpy as np
 from numpy.typing import NDArray
 
+from blockq.protocol.errors import InvalidRequest
 from blockq.protocol.request import Request
 from blockq.protocol.result import Choice, FinishReason, Piece, TokenLogprob
 from blockq.worker.engine.contract import Finished
 from blockq.worker.engine.local.prompt_scores import PromptScores
 from blockq.worker.engine.loops import loop_detector
 from blockq.worker.engine.sampling.draw import Penalties, Sampling
-from blockq.worker.engine.sampling.guide import Guide, GuideRules
+from blockq.worker.engine.sampling.guide import Guide, GuideRules, Mask
 from blockq.worker.engine.sampling.shipped import BanRules, Bans
 from blockq.worker.engine.schemas.unique import check_unique_items
 from blockq.worker.engine.text.detokenizer import Vocabulary
 from blockq.worker.engine.text.encoder import Prompt
 from blockq.worker.engine.text.reply import Reply, ReplyRules
+from blockq.worker.engine.work import Work, current
 from blockq.worker.scheduling.memory.namespace import Namespace
 from blockq.worker.scheduling.sequence import Sequence
+
+_SLOW_SECONDS = 0.002  # for a token's mask and text. A step has only so much time for slower ones
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +50,9 @@ class LocalTask:
     prompt_scores: PromptScores | None = None
     owed: list[Piece] = field(default_factory=list)  # what an earlier worker never streamed
     label_streamed: bool = False  # by an earlier worker
+    work: Work = field(default_factory=current)  # is charged for its masks and its texts
+    failure: InvalidRequest | None = None  # of a mask; it ends the task with its next token
+    logprobs: int = 0  # in its answers so far
     unfinished: int = 0
     cached_tokens: int = 0
     started_at: float = 0.0
@@ -173,6 +181,8 @@ class Variant(TaskSequence):
         self._pushed = len(head)  # tokens that the reply has got
         self._streamed = len(head)  # tokens that pieces have carried,
         self._told = 0, 0, 0  # and how much of the text, the thoughts and the calls
+        self._mask_seconds = 0.0
+        self._took(guide.grammar.seconds if guide and guide.grammar else 0.0)
 
     @property
     def has_thought(self) -> bool:
@@ -190,8 +200,26 @@ class Variant(TaskSequence):
         return self._piece()
 
     def accept(self, token: int) -> Piece | None:
+        if self.task.failure:
+            raise self.task.failure
+        began = perf_counter()
         self._advance(token)
-        return self._piece() if self.request.stream else None
+        piece = self._piece() if self.request.stream else None
+        seconds, self._mask_seconds = perf_counter() - began + self._mask_seconds, 0.0
+        self._took(seconds)
+        self.task.work.seconds += seconds
+        return piece
+
+    def allowed(self, width: int) -> Mask | None:
+        """A grammar that fails has first done all the work that it may, so only one gets to."""
+        began = perf_counter()
+        try:
+            return self.guide.allowed(width) if self.guide and not self.task.failure else None
+        except InvalidRequest as error:
+            self.task.failure = error
+            return None
+        finally:
+            self._mask_seconds = perf_counter() - began
 
     def choice(self) -> Choice:
         reply = self.reply
@@ -243,6 +271,10 @@ class Variant(TaskSequence):
             self.done = final
         if guide and guide.complete and not self.request.labels:
             check_unique_items(self.request, reply.text, reply.calls)
+
+    def _took(self, seconds: float) -> None:
+        expected = max(seconds, self.host_seconds / 2)
+        self.host_seconds = expected if expected > _SLOW_SECONDS else 0.0
 
     def _next_look(self) -> int:
         if self.adjusted or self.reply.eager:

@@ -145,12 +145,17 @@ class PoolingEngine:
             self._busy_lanes += 1
             return taken, self._threads if alone else max(self._threads // limits.lanes, 1)
 
-    def _deliver(self, batch: list[PoolingTask], events: list[Event]) -> None:
+    def _deliver(self, batch: list[PoolingTask], outcomes: list[Event | PoolingTask]) -> None:
         with self._lock:
             self._busy_lanes -= 1
             self._computed += sum(pending.tokens for pending in batch)
-            self._events.update((each.key, each) for each in events if each.key in self._running)
-            self._running.difference_update(event.key for event in events)
+            for pending, outcome in zip(batch, outcomes, strict=True):
+                if (key := pending.task.key) in self._running:
+                    self._running.remove(key)
+                    if isinstance(outcome, PoolingTask):
+                        self.add([outcome])
+                    else:
+                        self._events[key] = outcome
             urgent = any(pending.task.request.priority == PRIORITIES[0] for pending in batch)
             due = time.monotonic() - self._collected_at >= _GATHER_SECONDS
             low = len(self._line) < len(batch) * self._limits.lanes * _STEPS_AHEAD // 2

@@ -20,15 +20,24 @@ from blockq.worker.model.runner import PoolingRunner, TokenizedText
 logger = logging.getLogger(__name__)
 
 
+class _Earlier(NamedTuple):
+    """The parts of a long document that have been scored."""
+
+    best: vectors.Vector
+    tokens: int
+    started_at: float
+
+
 class PoolingTask(NamedTuple):
     task: Task
     text: TokenizedText
     truncated: bool
     chunks: Sequence[TokenizedText]  # the query with each further part of a long document
+    earlier: _Earlier | None = None
 
     @property
     def tokens(self) -> int:
-        return len(self.text.ids) + sum(len(chunk.ids) for chunk in self.chunks)
+        return len(self.text.ids)
 
 
 class PoolingPipeline:
@@ -45,17 +54,13 @@ class PoolingPipeline:
             raise bad_field("dimensions", f"is {asked}, and the model has {self._dimensions}")
         return PoolingTask(task, *self._tokenizer.read(task.request))
 
-    def run(self, batch: Sequence[PoolingTask], threads: int) -> list[Event]:
+    def run(self, batch: Sequence[PoolingTask], threads: int) -> list[Event | PoolingTask]:
+        """A document that has further parts comes back as a task, to wait for its next turn."""
         if torch.get_num_threads() != threads:  # each thread has a number of its own
             torch.set_num_threads(threads)
         started_at = time.monotonic()
         try:
             outputs = self._outputs([pending.text for pending in batch])
-            for at, pending in enumerate(batch):
-                for chunk in pending.chunks:  # one at a time, to keep a step within its memory
-                    own = self._outputs([chunk])[0]
-                    if own[-1] > outputs[at, -1] or own.isnan().any():
-                        outputs[at] = own
         except Exception as error:
             if len(batch) > 1:  # so that only the one at fault fails
                 return [event for each in batch for event in self.run([each], threads)]
@@ -64,7 +69,7 @@ class PoolingPipeline:
             name, task = type(error).__name__, batch[0].task
             logger.error("a step raised %s", name, extra={"request_id": task.request.id})
             return [Failed(task.key, Code.ENGINE_ERROR, f"{name}: {error}"[:500])]
-        events: list[Event] = []
+        events: list[Event | PoolingTask] = []
         finite = outputs.isfinite().all(1).tolist()
         for pending, row, fine in zip(batch, outputs.numpy(), finite, strict=True):
             if fine:
@@ -81,9 +86,18 @@ class PoolingPipeline:
             broken = ~raw.isfinite().all(1, keepdim=True)
             return self._loaded.finish(raw).masked_fill(broken, math.nan).cpu()
 
-    def _outcome(self, pending: PoolingTask, output: vectors.Vector, started_at: float) -> Event:
-        task, labels = pending.task, self._loaded.labels
-        common = task.key, pending.tokens, pending.truncated, started_at
+    def _outcome(
+        self, pending: PoolingTask, output: vectors.Vector, started_at: float
+    ) -> Event | PoolingTask:
+        task, labels, tokens = pending.task, self._loaded.labels, pending.tokens
+        if earlier := pending.earlier:
+            output = output if output[-1] > earlier.best[-1] else earlier.best
+            tokens, started_at = tokens + earlier.tokens, earlier.started_at
+        if pending.chunks:
+            text, *rest = pending.chunks
+            earlier = _Earlier(output, tokens, started_at)
+            return pending._replace(text=text, chunks=rest, earlier=earlier)
+        common = task.key, tokens, pending.truncated, started_at
         if not labels:
             if dimensions := task.request.dimensions:
                 output = vectors.shortened(output, dimensions)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from tokenizers import Tokenizer, normalizers
 
 from blockq.protocol.errors import Code, InvalidRequest, bad_field, shown
+from blockq.protocol.limits import TEXT_CHARACTERS
 from blockq.protocol.request import Request
 from blockq.worker.engine.pooling.frames import (
     ChatFraming,
@@ -14,10 +15,12 @@ from blockq.worker.engine.pooling.frames import (
     Pieces,
     TokenFraming,
 )
+from blockq.worker.engine.text.reading import read_enough
+from blockq.worker.engine.work import checkpoint
 from blockq.worker.model.runner import TokenizedText
 from blockq.worker.model.source.sentence_transformers.modules import Setup
 
-_CHARACTERS = 8  # for each token that is wanted of a long text, at the first try
+_MOST_TOKENS = TEXT_CHARACTERS // 4  # of all the chunks of a document
 _MARGIN = 64  # tokens beyond those wanted: the last few may change with what follows
 _TASKS = ("query", "document")
 
@@ -63,7 +66,7 @@ class InputTokenizer:
         if isinstance(request.embed, list):
             tokens = self._as_they_are(request.embed, limits)
         else:
-            tokens = self._fit(list(inputs.values()), prompt, limits)
+            tokens = self._fit(inputs, prompt, limits)
         if not tokens.text.ids:
             raise bad_field(next(iter(inputs)), "has no tokens", Code.EMPTY_PROMPT)
         if any(max(text.ids) >= self._vocabulary for text in (tokens.text, *tokens.chunks)):
@@ -73,7 +76,7 @@ class InputTokenizer:
 
     def tokenize(self, texts: list[str]) -> tuple[TokenizedText, bool]:
         """One text or a pair, with no prompt, and whether it was cut."""
-        return self._fit(texts, Instruction(), self._limits)[:2]
+        return self._fit(dict(zip(_TASKS, texts, strict=False)), Instruction(), self._limits)[:2]
 
     def _limits_of(self, request: Request, prompt: Instruction) -> _Limits:
         longest, keeps_end = self._limits[:2]
@@ -86,7 +89,7 @@ class InputTokenizer:
             strict=request.truncate == "none",
         )
 
-    def _fit(self, texts: list[str], prompt: Instruction, limits: _Limits) -> Tokens:
+    def _fit(self, texts: dict[str, str], prompt: Instruction, limits: _Limits) -> Tokens:
         """Of a pair, the longer text is cut first. The frame and the prompt are never cut."""
         framing = self._framings[len(texts)]
         lead, _, _, size = framing.frame(prompt)
@@ -95,14 +98,14 @@ class InputTokenizer:
         if room < led + len(texts):
             raise _no_room(limits.longest, size + led)
         parts, cut = [], False
-        for at, text in enumerate(texts):
+        for at, (field, text) in enumerate(texts.items()):
             own, wanted = limits.own[at], room * limits.chunks if at else room
             start, extra = ("", 0) if at else (lead, led)
             if own is None:
-                parts.append(_enough(framing, start, text, wanted, limits.keeps_end))
+                parts.append(_enough(field, framing, start, text, wanted, limits.keeps_end))
             else:  # as in vLLM and Cohere, this limit always keeps the start
                 wanted = own + extra if limits.keeps_end else min(own + extra, wanted)
-                part = _enough(framing, start, text, wanted, keeps_end=False)
+                part = _enough(field, framing, start, text, wanted, keeps_end=False)
                 parts.append(part[: own + extra])
                 cut |= len(part) > own + extra
         pairs, shortened = _shared(parts, room, led, limits)
@@ -110,7 +113,10 @@ class InputTokenizer:
         plain = framing.cuts and not limits.keeps_end and len(pairs) == 1
         if plain and (len(parts) == 1 or len(parts[0]) < room):
             pairs, shortened = [parts], False
-        joined = [framing.join(each, prompt, limits.longest) for each in pairs]
+        joined = []
+        for each in pairs:
+            checkpoint()
+            joined.append(framing.join(each, prompt, limits.longest))
         shortened |= any(was_cut for _, was_cut in joined)
         if shortened and limits.strict:
             raise _too_long(limits.longest)
@@ -154,14 +160,21 @@ class InputTokenizer:
         return own, len(ids) - (ids[-1] in self._special)
 
 
-def _enough(framing: Framing, lead: str, text: str, wanted: int, keeps_end: bool) -> Pieces:
+def _enough(
+    field: str, framing: Framing, lead: str, text: str, wanted: int, keeps_end: bool
+) -> Pieces:
     """Of a long text, only a little more than can be used."""
-    size = _CHARACTERS * (wanted + _MARGIN)
-    while True:
-        part = framing.split(lead + (text[-size:] if keeps_end else text[:size]))
-        if size >= len(text) or len(part) > wanted + _MARGIN:
-            return part
-        size *= 4
+
+    def look(size: int) -> Pieces:
+        return framing.split(lead + (text[-size:] if keeps_end else text[:size]))
+
+    if (wanted := wanted + _MARGIN) > _MOST_TOKENS:
+        part = _enough(field, framing, lead, text, _MOST_TOKENS - _MARGIN, keeps_end)
+        if len(part) > _MOST_TOKENS:
+            problem = f"has over the limit of {_MOST_TOKENS} tokens; lower 'max_chunks_per_doc'"
+            raise bad_field(field, problem, Code.TOO_LARGE)
+        return part
+    return read_enough(field, look, len(text), wanted, TEXT_CHARACTERS)
 
 
 def _shared(

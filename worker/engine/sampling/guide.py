@@ -70,7 +70,7 @@ class Guide:
             self.follow(thinking=True, answering=False)
 
     def allowed(self, width: int) -> Mask | None:
-        """None if all tokens are. The bits past `width` mean nothing."""
+        """None if all tokens are. The bits past `width` mean nothing. Raises InvalidRequest."""
         rules, phase, size = self._rules, self._phase, -(-width // 8)
         if self._forced:
             return _with(np.zeros(size, np.uint8), self._forced[0])
@@ -79,6 +79,7 @@ class Guide:
         may_end = self._count >= rules.min_tokens
         if self._grammar and phase is not _Phase.THOUGHTS:
             mask = self._grammar.allowed()[:size]
+            self._grammar.check()
             if rules.thoughts and phase is _Phase.START:
                 mask = _with(mask, rules.thoughts.opening[0])
             if may_end:

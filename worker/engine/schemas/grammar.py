@@ -2,10 +2,11 @@
 
 import json
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache, partial
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import msgspec
 import numpy as np
@@ -21,39 +22,58 @@ from blockq.worker.engine.schemas.tree import Schema
 from blockq.worker.engine.schemas.unique import schemas_of
 from blockq.worker.engine.subprocesses import STACK_BYTES
 from blockq.worker.engine.text.parsing.asking import call_schema
+from blockq.worker.engine.work import checkpoint
 
 Value = TypeVar("Value")
 
 _REMEMBERED = 32  # schemas
+_LARGE_BYTES, _REMEMBERED_LARGE = 128 << 10, 2  # compiled, one takes fifty times its JSON
 
 _stack_lock = threading.Lock()
+
+
+class _Start(NamedTuple):
+    matcher: LLMatcher
+    mask: bytes  # its first, which all variants need in the same step
+    seconds: float
 
 
 class Grammar:
     """One variant's place in its schema."""
 
-    def __init__(self, matcher: LLMatcher, field: str, schema: Schema) -> None:
+    def __init__(self, start: _Start, field: str, schema: Schema) -> None:
         """The `field` and its `schema` are for the message of an error."""
-        self._matcher = matcher
+        self._start = start
+        self._matcher, self._mask = start.matcher, start.mask
+        self.seconds = start.seconds  # that its first mask took
         self._schema = schema
         self._field = field
 
     def copy(self) -> "Grammar":
-        return Grammar(self._matcher.deep_copy(), self._field, self._schema)
+        """Of one that has accepted nothing."""
+        return Grammar(
+            self._start._replace(matcher=self._matcher.deep_copy()), self._field, self._schema
+        )
 
     def allowed(self) -> NDArray[np.uint8]:
         """A bit for each token, the lowest first. It may not be changed."""
-        return np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        return np.frombuffer(self._mask or self._matcher.compute_bitmask(), np.uint8)
+
+    def check(self) -> None:
+        """Raises InvalidRequest if it has come to a dead end, or to a limit of its work."""
+        if self._matcher.is_error():
+            raise _invalid(self._field, explained(self._matcher.get_error(), self._schema))
 
     def accept(self, token: int) -> bool:
         """Whether the value is complete with this token."""
+        self._mask = b""
         self._matcher.consume_token(token)
-        if self._matcher.is_error():
-            raise _invalid(self._field, explained(self._matcher.get_error(), self._schema))
+        self.check()
         return self._matcher.is_stopped()
 
     def try_accept(self, tokens: list[int]) -> bool:
         """Whether they are allowed. If not, the grammar is of no more use."""
+        self._mask = b""
         taken = self._matcher.try_consume_tokens(tokens)
         return taken == len(tokens) and not self._matcher.is_error()
 
@@ -72,6 +92,7 @@ class _Once(Generic[Value]):
         self._refusal: str | None = None
 
     def get(self, field: str) -> Value:
+        checkpoint()
         with self._lock:
             if not self._values and self._refusal is None:
                 try:
@@ -92,7 +113,9 @@ class GrammarCompiler:
         self._tokens = _Once(from_tokenizer, tokenizer, size, sorted(end_tokens) or None)
         self._sandbox = SchemaSandbox()
         self._tried = lru_cache(8 * _REMEMBERED)(partial(_Once[str], self._sandbox.check))
-        self._matchers = lru_cache(_REMEMBERED)(partial(_Once[LLMatcher], _matcher))
+        self._matchers = lru_cache(_REMEMBERED)(partial(_Once[_Start], _matcher))
+        self._large_tried = lru_cache(_REMEMBERED)(self._tried.__wrapped__)
+        self._large_matchers = lru_cache(_REMEMBERED_LARGE)(self._matchers.__wrapped__)
 
     def compile(self, request: Request) -> Grammar:
         """Of its `json_schema`, or of a call to its tools. Variants take copies of it."""
@@ -107,7 +130,8 @@ class GrammarCompiler:
 
     def tried(self, schema: Schema, field: str) -> str:
         """As JSON that is safe to compile."""
-        return self._tried(msgspec.json.encode(schema)).get(field)
+        given = msgspec.json.encode(schema)
+        return (self._large_tried if len(given) > _LARGE_BYTES else self._tried)(given).get(field)
 
     def compile_lark(self, lark: str, field: str) -> Grammar:
         """Each schema in it must have been `tried`."""
@@ -130,16 +154,19 @@ class GrammarCompiler:
         except ValueError as error:
             message = f"does not work with this model's tokenizer: {error}"
             raise bad_field(field, message[:300], Code.UNSUPPORTED) from None
-        return Grammar(self._matchers(tokens, source).get(field), field, schema)
+        matchers = self._large_matchers if len(source) > _LARGE_BYTES else self._matchers
+        return Grammar(matchers(tokens, source).get(field), field, schema)
 
 
-def _matcher(tokens: LLTokenizer, source: str) -> LLMatcher:
+def _matcher(tokens: LLTokenizer, source: str) -> _Start:
     compile = partial(LLMatcher, tokens, source, log_level=0, limits=LIMITS)
     matcher = _on_large_stack(compile)
+    began = time.thread_time()
+    mask = matcher.compute_bitmask()
     if matcher.is_error():
         (grammar,) = json.loads(source)["grammars"]
         raise BadSchema(explained(matcher.get_error(), grammar.get("json_schema", {})))
-    return matcher
+    return _Start(matcher, mask, time.thread_time() - began)
 
 
 def _on_large_stack(work: Callable[[], Value]) -> Value:

@@ -17,8 +17,8 @@ from blockq.worker.engine.schemas.tree import as_map
 from blockq.worker.engine.subprocesses import Subprocess, SubprocessDied
 
 LIMITS = LLParserLimits(verbose_errors=False)  # a verbose error quotes the output
-_CPU_SECONDS = 3
-_MEMORY_BYTES = 2 << 30
+_CPU_SECONDS, _SECONDS_A_MEGABYTE = 0.7, 2
+_MEMORY_BYTES = 384 << 20
 _MOST_CHILDREN = 8
 _PATIENCE_SECONDS = 0.3  # for a busy child, which is about what starting another takes
 
@@ -28,7 +28,8 @@ _OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separato
 _PLAIN_KEYS = {"json_allowed_escapes": 'nrbtf"\\'}
 _TOO_DEEP = "it is too large, or its '$ref's or a 'pattern' nest too deeply"
 _DEATHS = {
-    -signal.SIGPROF: f"it takes over {_CPU_SECONDS} seconds to compile; "
+    -signal.SIGPROF: f"it takes over {_CPU_SECONDS} seconds to compile, the limit, "
+    f"with {_SECONDS_A_MEGABYTE} more for each MB; "
     "make it smaller, as with a shorter 'enum' or fewer 'properties'",
     **dict.fromkeys([-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGABRT], _TOO_DEEP),
 }
@@ -81,6 +82,7 @@ class SchemaSandbox:
 
 
 def _confined_compiler() -> Callable[[bytes], str]:
+    rewrite({"$ref": "#"})  # what that imports is not a schema's time
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with suppress(ValueError):  # the limit is lower already, or the system has none
         resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))
@@ -88,7 +90,8 @@ def _confined_compiler() -> Callable[[bytes], str]:
 
 
 def _compile(tokens: LLTokenizer, given: bytes) -> str:
-    signal.setitimer(signal.ITIMER_PROF, _CPU_SECONDS)  # its signal ends the process
+    seconds = _CPU_SECONDS + _SECONDS_A_MEGABYTE * len(given) / 1e6
+    signal.setitimer(signal.ITIMER_PROF, seconds)  # its signal ends the process
     try:
         schema = json.loads(given)
         rewrite(schema)

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from blockq.protocol.chat import Json, Tool
+from blockq.protocol.errors import InvalidRequest
 from blockq.worker.engine.text import turns
 from blockq.worker.engine.text.parsing.asking import as_plain_turns, with_description
 from blockq.worker.engine.text.parsing.formats import Call, CallFormat
@@ -104,6 +105,8 @@ class ChatAdapter:
                     return found
             try:
                 found = traced.left_out(self._template.apply(*chat, **variables))
+            except InvalidRequest:  # past a limit
+                raise
             except Exception as error:
                 found = error
             tried.append((chat, found))

@@ -19,12 +19,13 @@ from blockq.worker.engine.subprocesses import (
     warn_of_fallback,
 )
 from blockq.worker.engine.text.chat import ChatTemplate, Thoughts
+from blockq.worker.engine.text.reading import most_characters, read_enough
+from blockq.worker.engine.text.template import MANY_TURNS
 from blockq.worker.scheduling.memory.prefixes import common_length
 
 if TYPE_CHECKING:  # the child that tokenizes is spared torch
     from blockq.worker.model.images.inputs import ImageInputs
 
-_CHARACTERS_PER_TOKEN = 8  # more than prose has, so that only odd texts are tokenized twice
 _WINDOW = 512  # characters at a named prompt's end that are tokenized again with each request
 _OPEN = 16  # tokens at its end that the text after it may change
 _OVERLAP = 16  # tokens before those, on which the window and the whole must agree
@@ -88,7 +89,8 @@ class PromptEncoder:
 
     def encode(self, task: Task) -> Prompt:
         tokenized = task.request.prompt_token_ids or (task.token_ids and not task.prefix_text)
-        if not tokenized and (child := self._child) and self._child_free.acquire(blocking=False):
+        child = self._child  # which has no checkpoints, and so gets no long chat
+        if child and not (tokenized or _is_long(task)) and self._child_free.acquire(blocking=False):
             try:
                 return child(task)
             except SubprocessDied as death:
@@ -111,6 +113,8 @@ class PromptEncoder:
 
     def encode_chat(self, task: Task, chat: ChatTemplate) -> Prompt:
         request, named = task.request, task.prefix_text or ""
+        said = sum(bool(each["content"]) for each in request.messages or ())
+        self.check_length("messages", said + len(request.callable_tools))
         text = chat.render(request, named)
         opening = chat.opening(named) if named else ""
         cut = len(opening) if text.startswith(opening) else 0
@@ -183,16 +187,21 @@ class PromptEncoder:
 
     def _encode_bounded(self, field: str, text: str, special: bool) -> list[int]:
         """Refuses a huge text after a look at its start."""
-        length = self._longest * _CHARACTERS_PER_TOKEN
-        while length < len(text):
-            if len(self._encode(text[:length], special)) > self._longest + _OPEN:
-                raise self._too_long(field, f"over {self._longest}", self._longest)
-            length *= 2
-        return self._encode(text, special)
+        wanted, most = self._longest + _OPEN, most_characters(self._longest)
+        tokens = read_enough(
+            field, lambda size: self._encode(text[:size], special), len(text), wanted, most
+        )
+        if len(tokens) > wanted:
+            raise self._too_long(field, f"over {self._longest}", self._longest)
+        return tokens
 
     def _encode(self, text: str, special: bool) -> list[int]:
         tokens: list[int] = self._tokenizer.encode(text, add_special_tokens=special, verbose=False)
         return tokens
+
+
+def _is_long(task: Task) -> bool:
+    return len(task.request.messages or ()) > MANY_TURNS
 
 
 def _encode_function(*arguments: Any) -> Callable[[Task], Prompt]:

@@ -5,15 +5,23 @@ import itertools
 import json
 import operator
 import re
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import msgspec
 from transformers import PreTrainedTokenizerBase
 
+from blockq.protocol import limits
 from blockq.protocol.chat import Json, Tool, earlier_thoughts, tool_call
-from blockq.protocol.references import inlined
+from blockq.protocol.errors import Code, bad_field
+from blockq.worker.engine.text.parsing.asking import with_definitions
 from blockq.worker.engine.text.parsing.formats import MISTRAL, Call, call_formats
 from blockq.worker.engine.text.parsing.learning import TAG, units
 from blockq.worker.engine.text.turns import THOUGHT_KEYS, as_parts
+from blockq.worker.engine.work import checkpoint, checkpoints_in
+
+MANY_TURNS, _MANY_VALUES = 500, 10_000  # with fewer, even a slow template soon returns
+_TEMPLATE_FILES = ("<template>", "chat_template_utils.py")  # Jinja's code, and what feeds it
 
 QUESTION = {"role": "user", "content": "probed_question"}
 _ANSWER = {"role": "assistant", "content": "probed_answer"}
@@ -77,7 +85,11 @@ class JinjaTemplate:
         names: dict[str, str] = {}
         turns = [self._turn(message, names) for message in messages]
         full: Any = [self._tool(tool) for tool in tools] if tools else self._no_tools
-        return str(self._tokenizer.apply_chat_template(turns, full, tokenize=False, **variables))
+        full = with_definitions(full) if tools and self._inlines else full
+        checkpoint()
+        with _guard(turns, full, variables):
+            text = self._tokenizer.apply_chat_template(turns, full, tokenize=False, **variables)
+        return str(text)
 
     def attempt(self, messages: list[Json], tools: list[Tool] | None, /, **variables: Any) -> str:
         """Empty if the template refuses."""
@@ -152,6 +164,15 @@ class JinjaTemplate:
     def _tool(self, tool: Tool) -> Json:
         function: Json = dict(tool["function"])
         function |= {key: value for key, value in _BARE_FUNCTION.items() if key not in function}
-        if self._inlines:
-            function["parameters"] = inlined(function["parameters"])
         return {**tool, "function": function}
+
+
+def _guard(turns: list[Json], tools: Any, variables: Json) -> AbstractContextManager[None]:
+    """Many templates search the chat for each message, so their time grows with its square."""
+    given = msgspec.json.encode((tools, variables, [turn.get("tool_calls") for turn in turns]))
+    if len(turns) <= MANY_TURNS and given.count(b",") <= _MANY_VALUES:
+        return nullcontext()
+    field = "messages" if len(turns) > MANY_TURNS or not tools else "tools"
+    problem = f"takes the model's chat template over the limit of {limits.TEMPLATE_SECONDS} seconds"
+    refusal = bad_field(field, problem, Code.TOO_LARGE)
+    return checkpoints_in(_TEMPLATE_FILES, limits.TEMPLATE_SECONDS, refusal)

@@ -70,6 +70,7 @@ async def identify(server: UpstreamServer) -> list[str]:
         with suppress(UpstreamError):  # with no parser, it leaves calls as text, in any format
             info = await server.ask(f"{server.root}/model_info")
             dialect = replace(dialect, knows_tools=bool(info.get("tool_call_parser", True)))
+    server.kv_tokens = _vllm_cache(await server.metrics()) if dialect.name == "vllm" else 0
     server.dialect, server.tried_traits, server.opens_thoughts = dialect, set(), {}
     if dialect.name in ("vllm", "sglang"):
         try:
@@ -94,6 +95,14 @@ async def _base_dialect(server: UpstreamServer, model: Body) -> Dialect:
             if not error.status:
                 raise
     return OPENAI
+
+
+def _vllm_cache(metrics: str) -> int:
+    """The tokens of its KV cache. Its answers seldom say how many it has found there."""
+    found = re.search(r"^vllm:cache_config_info\{.*", metrics, re.MULTILINE)
+    labels = dict(re.findall(r'(\w+)="(\d+)"', found[0] if found else ""))
+    blocks = int(labels.get("num_gpu_blocks", 0)) * int(labels.get("block_size", 0))
+    return int(labels.get("kv_cache_size_tokens", blocks))
 
 
 def _read_llama(given: Body, model: Body) -> tuple[Dialect, int]:

@@ -16,7 +16,6 @@ from msgspec import structs
 
 from blockq.protocol.errors import InvalidRequest
 from blockq.protocol.fields import Priority
-from blockq.protocol.images import outline_of
 from blockq.settings.engine import EngineSettings
 from blockq.worker.engine.contract import (
     EngineInfo,
@@ -31,8 +30,9 @@ from blockq.worker.engine.upstream.health import HealthMonitor
 from blockq.worker.engine.upstream.retry import Action, RetryPolicy, RetryState
 from blockq.worker.engine.upstream.send_queue import SendQueue
 from blockq.worker.engine.upstream.server import UpstreamServer
+from blockq.worker.engine.upstream.sizes import SizedTask, sized
 from blockq.worker.engine.upstream.subtasks.base import Subtask, finished
-from blockq.worker.engine.upstream.subtasks.generation import CHARACTERS_PER_TOKEN, Generation
+from blockq.worker.engine.upstream.subtasks.generation import Generation
 from blockq.worker.engine.upstream.subtasks.pooling import Pooling
 from blockq.worker.engine.upstream.subtasks.scoring import LabelScoring, PromptScoring
 
@@ -68,16 +68,17 @@ class UpstreamEngine:
             self.close()
             raise
 
-    def prepare(self, task: Task) -> Task:
-        """What the server can do is known only once it is reached, so nothing is refused yet."""
-        return task
+    def prepare(self, task: Task) -> SizedTask:
+        """What the server can do is known only once it is reached, so that refuses nothing yet."""
+        return sized(task)
 
-    def add(self, block: Sequence[Task]) -> None:
-        for task in block:
+    def add(self, block: Sequence[SizedTask]) -> None:
+        for task, tokens, size in block:
             self._health.kinds.add(task.request.kind)
             subtasks = self._subtasks[task.key] = self._split(task)
-            single, tokens = structs.replace(task.request, n=1), _prompt_tokens(task)
+            single = structs.replace(task.request, n=1)
             for subtask in subtasks:
+                subtask.size = size
                 self._waiting.line.add(subtask, subtask, single, tokens)
 
     def abort(self, key: int) -> None:
@@ -111,6 +112,7 @@ class UpstreamEngine:
         return EngineLoad(
             running=len(self._flying),
             waiting=len(self._waiting) + len(self._delayed),
+            kv_tokens=self._server.kv_tokens,
             computed_tokens=self._tokens["computed"],
             generated_tokens=self._tokens["generated"],
             paused=f"the upstream server fails ({cause})" if cause else "",
@@ -242,15 +244,3 @@ class UpstreamEngine:
             self._delayed.discard(subtask)
             if subtask.running:
                 subtask.running.cancel()  # which closes its connection, and so stops the server
-
-
-def _prompt_tokens(task: Task) -> int:
-    """An estimate, for the tenants' shares."""
-    request = task.request
-    texts = [
-        task.prefix_text,
-        *(text for text in request.inputs.values() if isinstance(text, str)),
-        *map(outline_of, request.messages or ()),
-    ]
-    characters = sum(len(text) for text in texts if text)
-    return len(request.prompt_token_ids or ()) + characters // CHARACTERS_PER_TOKEN

@@ -9,7 +9,7 @@ import msgspec
 
 from blockq.protocol.fields import with_role
 from blockq.protocol.images import images_of
-from blockq.protocol.references import inlined
+from blockq.worker.engine.text.parsing.asking import with_definitions
 from blockq.worker.engine.upstream.dialects import OLLAMA, Body
 
 _SAMPLING = [OLLAMA.extra[name] for name in with_role("sampling") if name in OLLAMA.extra]
@@ -26,7 +26,7 @@ def native_call(body: Body, stream: bool) -> tuple[str, Body]:
     if "think" in body:
         native["think"] = body["think"]
     if "tools" in body:
-        native["tools"] = list(map(_tool, body["tools"]))
+        native["tools"] = with_definitions(body["tools"])  # it drops a `$ref`, and so the type
     if "response_format" in body:
         native["format"] = body["response_format"]["json_schema"]["schema"]
     if "logprobs" in body:
@@ -56,14 +56,6 @@ def standard_reply(native: Any) -> Any:
 def gave_up(tail: str) -> bool:
     """Whether an answer with no end, which stops with `tail`, is one that Ollama cut on purpose."""
     return bool(_REPEATS.match(re.sub(r"\s", " ", tail)[::-1]))
-
-
-def _tool(tool: Body) -> Body:
-    """Ollama drops `$ref` from a parameter, and with it the type."""
-    function = tool["function"]
-    if "parameters" not in function:
-        return tool
-    return tool | {"function": function | {"parameters": inlined(function["parameters"])}}
 
 
 def _messages(messages: list[Body]) -> list[Body]:

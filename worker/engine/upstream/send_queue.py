@@ -1,12 +1,16 @@
 """Which subtask is sent next."""
 
-from collections import deque
+from collections import Counter, deque
 
 from blockq.protocol.fields import PRIORITIES
 from blockq.worker.engine.upstream.subtasks.base import Subtask
 from blockq.worker.scheduling.line import Line
 
 _DRAIN_SECONDS = 10.0  # at least, between two times that the server is emptied for lone calls
+# For each tenant. Bodies are made on the one event loop, and stay in memory while their calls last.
+_BYTES_A_SECOND, _BURST_SECONDS = 100 << 20, 0.05
+_FLYING_BYTES = 64 << 20
+_SMALL_BYTES = 16 << 10  # a call this small counts as nothing
 
 
 class SendQueue:
@@ -15,6 +19,7 @@ class SendQueue:
         self._retries: deque[Subtask] = deque()  # they have had their turn in the line
         self._lone: deque[Subtask] = deque()  # to be tried with nothing else in flight
         self._drain_at = 0.0
+        self._paid_until: dict[str, float] = {}  # by tenant, for the bytes that it has sent
 
     def __len__(self) -> int:
         return len(self.line) + len(self._retries) + len(self._lone)
@@ -29,10 +34,29 @@ class SendQueue:
                 waiting.remove(subtask)
 
     def pop(self, flying: set[Subtask], now: float) -> Subtask | None:
+        subtask = self._next(flying, now)
+        if subtask and subtask.size > _SMALL_BYTES:
+            since = max(self._paid_until.get(tenant := subtask.task.request.tenant, 0), now)
+            self._paid_until[tenant] = since + subtask.size / _BYTES_A_SECOND
+        return subtask
+
+    def _barred(self, flying: set[Subtask], now: float) -> set[str]:
+        if not self._paid_until:
+            return set()
+        sizes = Counter[str]()
+        for subtask in flying:
+            sizes[subtask.task.request.tenant] += subtask.size
+        paid = {who: at for who, at in self._paid_until.items() if at > now or who in sizes}
+        self._paid_until = paid
+        return {t for t in paid if paid[t] > now + _BURST_SECONDS or sizes[t] >= _FLYING_BYTES}
+
+    def _next(self, flying: set[Subtask], now: float) -> Subtask | None:
         if len(flying) == 1 and next(iter(flying)).retries.alone:
             return None
         if not self._lone or (now < self._drain_at and len(self) > len(self._lone)):
-            return self._retries.popleft() if self._retries else self.line.pop()
+            if self._retries:
+                return self._retries.popleft()
+            return self.line.pop(barred=self._barred(flying, now))
         if flying:  # only more urgent calls are sent while the server empties
             urgent = PRIORITIES[: PRIORITIES.index(self._lone[0].task.request.priority)]
             return next(filter(None, map(self.line.pop, urgent)), None)

@@ -52,6 +52,7 @@ class UpstreamServer:
         # What has been learned about the server. `identify` starts it anew, as after a restart.
         self.dialect = DIALECTS.get(settings.upstream_kind, OPENAI)
         self.slots = 0  # how many requests it runs at once, if it tells
+        self.kv_tokens = 0  # that its cache holds, if it tells
         self.tried_traits: set[str] = set()  # of its chat template; their values are in the dialect
         self.opens_thoughts: dict[str, bool] = {}  # its template, by the settings for thinking
 
@@ -184,6 +185,13 @@ class UpstreamServer:
                 return {}
             raise
         return answer if isinstance(answer, dict) else {}
+
+    async def metrics(self) -> str:
+        """Empty if it shows none."""
+        with suppress(UpstreamError):
+            async with self._call(f"{self.root}/metrics", None, _QUICK_SECONDS) as (response, _):
+                return _text(await response.aread())
+        return ""
 
     @asynccontextmanager
     async def _call(

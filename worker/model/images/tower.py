@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForImageTextToText, GradientCheckpointingLayer
+from transformers import AutoModelForImageTextToText
 
 from blockq.worker.kernels.cpu import Kernels, best_kernels, wants_onednn
 from blockq.worker.kernels.memory import trim_heap
@@ -26,7 +26,7 @@ class Tower:
         family: VisionFamily,
         device: torch.device,
         dtype: torch.dtype,
-        between_layers: Callable[[], None],
+        before_product: Callable[[], None],
     ) -> None:
         """Opens the checkpoint anew. It is mapped, so the text model's part is never read."""
         model = _read(folder).model
@@ -47,8 +47,8 @@ class Tower:
         self._dtype = torch.float32 if kernels else dtype
         self._takes = inspect.signature(model.get_image_features).parameters
         for layer in model.modules():
-            if isinstance(layer, GradientCheckpointingLayer):
-                layer.register_forward_pre_hook(lambda *_: between_layers())
+            if isinstance(layer, nn.Linear):
+                layer.register_forward_pre_hook(lambda *_: before_product())
 
     def embed(self, inputs: Mapping[str, Tensor]) -> Tensor:
         """[tokens, hidden size] in float32, for what the processor has made of one image."""

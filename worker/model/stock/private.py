@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import cache_utils, modeling_rope_utils
@@ -116,3 +117,36 @@ def gguf_word_pattern(name: str) -> str:
     from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
 
     return str(GGUF_PRE_TOKENIZER_SPLITS[name])
+
+
+def image_tokens(processor: Any, size: tuple[int, int], options: dict[str, Any]) -> int:
+    """The placeholders for an image of that width and height."""
+    return int(processor._get_num_multimodal_tokens([size[::-1]], **options).num_image_tokens[0])
+
+
+def first_size(
+    images: Any, size: tuple[int, int], options: dict[str, Any]
+) -> tuple[int, int] | None:
+    """The width and height to which an image processor scales an image before all else."""
+    from transformers.image_transforms import get_resize_output_image_size
+
+    code: Any = inspect.getmodule(type(images))
+    given = images._merge_and_standardize_kwargs(**options)
+    (width, height), edges = size, given.get("size")
+    blank = np.broadcast_to(np.uint8(0), (3, height, width))
+    if not given["do_resize"]:
+        return None
+    if hasattr(code, "smart_resize"):  # Qwen
+        factor = given["patch_size"] * given["merge_size"]
+        found = code.smart_resize(height, width, factor, edges.shortest_edge, edges.longest_edge)
+    elif hasattr(code, "get_aspect_ratio_preserving_size"):  # Gemma 4
+        kernel = given["pooling_kernel_size"]
+        patches = given["patch_size"], given["max_soft_tokens"] * kernel**2
+        found = code.get_aspect_ratio_preserving_size(height, width, *patches, kernel)
+    elif "max_image_size" in given and edges.longest_edge:  # SmolVLM
+        found = code.get_resize_output_image_size(blank, edges.longest_edge)
+    elif edges.shortest_edge and not (edges.longest_edge or given.get("do_pad")):  # LLaVA
+        found = get_resize_output_image_size(blank, edges.shortest_edge, default_to_square=False)
+    else:
+        return None
+    return found[1], found[0]

@@ -3,12 +3,14 @@ write_even_when_full()
 local worker, reply = worker_of(token), {blocks = {}, backlogged = {}, now_us = now_us()}
 local now, ALONE_TRIES = math.floor(reply.now_us / 1000), SUSPECT_TRIES + 1
 local MOST = 256  -- blocks looked at in one call, so that Redis stays responsive
+local bytes_left = 2 * 1024 * 1024  -- the block that passes this is the call's last
 
 local function take(name)
   local block = open_block(name)
   if not block then return end
   block.name, block.payloads = name, {}
   for index, id in ipairs(block.ids) do block.payloads[index] = call('HGET', K.requests, id) or '' end
+  for _, payload in ipairs(block.payloads) do bytes_left = bytes_left - #payload end
   block.standing = block.tries > ALONE_TRIES and 'dead' or block.tries == ALONE_TRIES and 'alone'
     or block.tries == SUSPECT_TRIES and 'suspect' or 'ordinary'
   call('HSET', K.holders, name, token)
@@ -59,7 +61,7 @@ end
 
 -- Warm workers -----------------------------------------------------------------------------------
 -- A block is left for another worker if that one has lately had more of its start, and so has the KV.
-local GAIN, PASSED, WAIT_MS, REMEMBERED = 64, 64, 30, 32768
+local GAIN, PASSED, WAIT_MS, BULK_WAIT_MS, REMEMBERED = 64, 64, 30, 5000, 32768
 local others = {}
 for _, name in ipairs(call('ZRANGEBYSCORE', K.workers, whole(now), '+inf')) do
   if name ~= worker then others[#others + 1] = name end
@@ -101,20 +103,36 @@ local function get_warm(name)
   call('PEXPIRE', K.warm, '3600000')
 end
 
+-- By how many blocks another worker has more than this one.
+local function busier(other)
+  return (call('ZSCORE', K.loads, other) or 0) - (call('ZSCORE', K.loads, worker) or 0) - #reply.blocks
+end
+
+-- A job's new rows are spread evenly, since their later steps will follow them.
+local function is_for_less_busy(starts)
+  if not (starts and starts.first[1]) or now - starts.sealed_ms >= WAIT_MS then return false end
+  local own = warm_tokens(worker, starts.first)
+  for _, other in ipairs(others) do
+    if busier(other) < -1 and warm_tokens(other, starts.first) + GAIN > own then return true end
+  end
+end
+
 -- With nothing else to take, it takes the first after all, unless its worker may be just coming.
-local function choose(lane, head)
+-- Nobody waits for a bulk request, so that stays for its worker while this one has other work.
+local function choose(lane, head, bulk)
   local starts, passed = load_starts(head), {}
   local other = warmer_worker(starts)
-  if not other then return head end
+  if not (other or bulk and is_for_less_busy(starts)) then return head end
   local sealed_ms, name = starts.sealed_ms, next_in_lane(lane, head)
   while name and tonumber(name) - tonumber(head) <= PASSED do
     for _, start in ipairs(starts.all) do passed[start] = true end
     starts = load_starts(name)
-    if not (warmer_worker(starts) or goes_on(starts, passed)) then return name end
+    if not (warmer_worker(starts) or goes_on(starts, passed) or bulk and is_for_less_busy(starts)) then return name end
     name = next_in_lane(lane, name)
   end
-  local busier = (call('ZSCORE', K.loads, other) or 0) - (call('ZSCORE', K.loads, worker) or 0)
-  if busier > 1 or now - sealed_ms >= WAIT_MS then return head end
+  if not other then return end
+  local has_work = bulk and (holding ~= 'nothing' or reply.blocks[1])
+  if now - sealed_ms >= (has_work and BULK_WAIT_MS or WAIT_MS) or not bulk and busier(other) > 1 then return head end
 end
 
 -- The claim --------------------------------------------------------------------------------------
@@ -124,7 +142,7 @@ local function take_next(priority, tenant)
   local lane, block = lane_of(priority, tenant), nil
   local name = next_in_lane(lane)
   if name and others[1] then
-    name = choose(lane, name)
+    name = choose(lane, name, priority == #SHARES)
     if not name then return nil, true end
     get_warm(name)
   end
@@ -138,25 +156,40 @@ local function take_next(priority, tenant)
   return block, false
 end
 
+local function set_of(names)
+  local set = {}
+  for _, name in ipairs(names) do set[name] = true end
+  return set
+end
+
+local function next_tenant(priority, room)
+  local barred = set_of(room.barred)
+  for _, tenant in ipairs(call('ZRANGE', SHARES[priority], '0', whole(#room.barred))) do
+    if not barred[tenant] then return tenant end
+  end
+end
+
 -- Replies whether it has left a block for another worker.
 local function take_ordinary(priority, room)
+  local any_left = false
   for _ = 1, MOST do
-    local tenant = call('ZRANGE', SHARES[priority], '0', '0')[1]
-    if not tenant or room.requests <= 0 or room.tokens <= 0 then return end
+    local tenant = next_tenant(priority, room)
+    if not tenant or room.requests <= 0 or room.tokens <= 0 or bytes_left <= 0 then break end
     local block, left = take_next(priority, tenant)
-    if left then return true end
+    if left then any_left, room.barred[#room.barred + 1] = true, tenant end
     if block then room.requests, room.tokens = room.requests - #block.ids, room.tokens - block.tokens end
   end
+  return any_left
 end
 
 -- A block for each tenant who has not filled this worker, and is not far ahead of the others.
 local function take_spare(priority, room)
-  local spare, heavy = room.spare_tokens, {}
+  local spare, heavy = room.spare_tokens, set_of(room.heavy)
   local least = spare > 0 and call('ZRANGE', SHARES[priority], '0', '0', 'WITHSCORES')[2]
   if not least then return end
-  for _, tenant in ipairs(room.heavy) do heavy[tenant] = true end
+  for _, tenant in ipairs(room.barred) do heavy[tenant] = true end
   for _, tenant in ipairs(call('ZRANGEBYSCORE', SHARES[priority], '-inf', whole(least + spare), 'LIMIT', '0', whole(MOST))) do
-    local block = spare > 0 and not heavy[tenant] and take_next(priority, tenant)
+    local block = spare > 0 and bytes_left > 0 and not heavy[tenant] and take_next(priority, tenant)
     if block then spare = spare - block.cost end
   end
 end
@@ -164,14 +197,14 @@ end
 local meta = call('HMGET', K.meta, 'identity', 'flushed_at')
 reply.flushed_ms = tonumber(meta[2] or 0)
 if meta[1] ~= identity then return reply end
+for priority, room in ipairs(rooms) do
+  for _, charge in ipairs(room.charges) do call('ZADD', SHARES[priority], 'XX', 'INCR', whole(charge.amount), charge.name) end
+end
 local open = take_suspects()
 for priority = 1, open and #rooms or 1 do
   take_spare(priority, rooms[priority])
-  if take_ordinary(priority, rooms[priority]) then
-    reply.ask_soon = true
-  elseif call('ZCARD', SHARES[priority]) > 0 then
-    table.insert(reply.backlogged, priority)
-  end
+  if take_ordinary(priority, rooms[priority]) then reply.ask_soon = true end
+  if next_tenant(priority, rooms[priority]) then table.insert(reply.backlogged, priority) end
 end
 reply.suspects_wait = not open or call('ZCARD', K.suspects) > 0
 if reply.blocks[1] then

@@ -2,7 +2,7 @@
 -- cut down to its id. Entries that a dead aggregator left come first, and so do the caller's own
 -- when it holds none, as after a dropped reply.
 write_even_when_full()
-local SLICE = 16  -- entries have no known size before they are read
+local SLICE = 16  -- at most. Entries have no known size before they are read, so slices start small
 local entries, tails = {}, {}
 
 local function deliver(priority, entry)
@@ -36,7 +36,7 @@ end
 
 local function read(priority, inbox, most)
   while #entries < most and budget > 0 do
-    local slice = whole(math.min(SLICE, most - #entries))
+    local slice = whole(math.min(SLICE, #entries + 1, most - #entries))
     local reply = redis.pcall('XREADGROUP', 'GROUP', GROUP, consumer, 'COUNT', slice, 'STREAMS', inbox, '>')
     if failed(reply) then
       call('XGROUP', 'CREATE', inbox, GROUP, '0', 'MKSTREAM')

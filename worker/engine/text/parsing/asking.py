@@ -6,10 +6,17 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+import msgspec
+
+from blockq.protocol import limits
 from blockq.protocol.chat import Json, Tool, ToolCall, earlier_calls
+from blockq.protocol.errors import Code, bad_field
+from blockq.protocol.references import inlined
 from blockq.protocol.request import Request
 from blockq.worker.engine.text.turns import joined
+from blockq.worker.engine.work import checkpoint
 
+_INLINED_BYTES = 2 * limits.TOOLS_BYTES
 _DEFINITIONS = ("$defs", "definitions")
 _OPEN_ENDED = frozenset({"$ref", "allOf", "anyOf", "oneOf", "additionalProperties"})
 
@@ -32,6 +39,20 @@ def with_description(messages: Sequence[Json], tools: Sequence[Tool]) -> list[Js
     if first["role"] != "system":
         return [{"role": "system", "content": describe_tools(tools)}, *messages]
     return [first | {"content": f"{first['content']}\n\n{describe_tools(tools)}"}, *rest]
+
+
+def with_definitions(tools: Sequence[Tool]) -> list[Tool]:
+    """For a template that drops a `$ref`: each is written out. Raises InvalidRequest."""
+    written, room = [], _INLINED_BYTES
+    for tool in tools:
+        checkpoint()
+        if "parameters" in (function := tool["function"]):
+            tool = {**tool, "function": function | {"parameters": inlined(function["parameters"])}}
+        if (room := room - len(msgspec.json.encode(tool))) < 0:
+            problem = f"is over the limit of {_INLINED_BYTES} bytes once each '$ref' is written out"
+            raise bad_field("tools", problem, Code.TOO_LARGE)
+        written.append(tool)
+    return written
 
 
 def as_plain_turns(messages: Sequence[Json], padding: str = "") -> list[Json]:

@@ -15,6 +15,7 @@ from blockq.worker.engine.upstream.server import UpstreamServer
 class Subtask(ABC):
     def __init__(self, server: UpstreamServer, task: Task) -> None:
         self._server, self.task = server, task
+        self.size = 0  # of a call's body, about
         self.retries = RetryState()
         self.running: asyncio.Task[None] | None = None  # its latest try
         self.done = False

@@ -7,7 +7,7 @@ from contextlib import suppress
 from blockq.protocol.errors import Code, bad_field
 from blockq.protocol.images import has_images
 from blockq.protocol.result import Choice, PromptLogprob
-from blockq.worker.engine.contract import Task
+from blockq.worker.engine.contract import Task, check_prompt_logprobs
 from blockq.worker.engine.labels import ends_label, scores_to_the_end
 from blockq.worker.engine.text.parsing.thoughts import SWITCHES, THINK
 from blockq.worker.engine.upstream.bodies import prompt_body, salt
@@ -16,6 +16,7 @@ from blockq.worker.engine.upstream.errors import UpstreamError
 from blockq.worker.engine.upstream.replies import Completion, ScoredToken
 from blockq.worker.engine.upstream.server import UpstreamServer
 from blockq.worker.engine.upstream.subtasks.base import Subtask
+from blockq.worker.engine.upstream.subtasks.generation import CHARACTERS_PER_TOKEN
 from blockq.worker.engine.upstream.subtasks.thoughts import ends_in_thoughts
 
 _ALL_TOKENS = 1 << 20
@@ -128,6 +129,8 @@ class PromptScoring(_Scoring):
     async def _work(self) -> None:
         prompt = await self._prompt(self._prompt_body())
         count = self.task.request.prompt_logprobs or 0
+        known = len(prompt) if isinstance(prompt, list) else len(prompt) // CHARACTERS_PER_TOKEN
+        check_prompt_logprobs(known, count)
         await self._score(prompt, self._tokens, count)
         first, *rest = self._tokens
         entries: list[PromptLogprob] = [{**first.alternative(), "logprob": None, "top": []}]
