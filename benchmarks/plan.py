@@ -31,24 +31,24 @@ def letters_job(rows, questions=QUESTIONS):
 
 
 @contextmanager
-def _counting_model():
+def counting_model(kv_tokens=COUNTING_KV_TOKENS):
     """For counts, a tiny model with one token for each letter does as well as a real one."""
     shape = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
     with tempfile.TemporaryDirectory() as folder:
         model = tiny_model("llama", folder, num_attention_heads=2, num_key_value_heads=1, **shape)
-        kv_mb = COUNTING_KV_TOKENS * 2 * 16 * 4 / 2**20  # keys and values, of 16 float32 each
+        kv_mb = kv_tokens * 2 * 16 * 4 / 2**20  # keys and values, of 16 float32 each
         yield {"model": model, "threads": 1, "dtype": "float32", "kv_memory_mb": kv_mb}
 
 
-def _distinct(prompts):
-    pairs = pairwise(["", *sorted(prompts)])
+def distinct_tokens(prompts):
+    pairs = pairwise([(), *sorted(map(tuple, prompts))])
     return sum(len(b) - len(os.path.commonprefix([a, b])) for a, b in pairs)  # noqa: RUF071
 
 
 def _reuse(rows, questions, worker_counts):
     prompts = list(letters_job(rows, questions))
-    distinct = _distinct(prompts)
-    with _counting_model() as settings:
+    distinct = distinct_tokens(prompts)
+    with counting_model() as settings:
         flags = [word for name, value in settings.items() for word in (flag(name), value)]
         for workers in worker_counts:
             _, computed = timed_run(prompts, *flags, "--workers", workers, "--max-tokens", 1)
@@ -83,7 +83,7 @@ def conversations(bench):
 
     talks = [[letters(50).hex() for _ in range(6)] for _ in range(bench.scaled(64))]
     with (
-        _counting_model() as settings,
+        counting_model() as settings,
         Pipeline(Plan.of(workers=2, **settings)) as pipeline,
         Client(pipeline.url) as client,
         ThreadPoolExecutor(8) as pool,

@@ -1,25 +1,15 @@
 """The times of planned jobs."""
 
 import json
-import subprocess
-import sys
-import tempfile
-import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
-from pathlib import Path
-
-import httpx
 
 from benchmarks.common.figures import Figure
 from benchmarks.common.harness import run_parts, seconds
+from benchmarks.common.vllm import vllm_engine, vllm_server
 from benchmarks.plan_jobs import GREEDY, command, finish, shuffled, timed_run
-from blockq.bench.peers import find_drivers
 from blockq.bench.workloads import BenchRequest
-from blockq.settings.bench import BenchSettings
 from blockq.supervisor.pipeline import Pipeline
 from blockq.supervisor.plan import Plan
-from tests.support.servers import free_port
 
 # The timed job is small, so the KV memory and the aggregator's buffer are too. With the default
 # buffer, the aggregator's own sorting would do the plan's work.
@@ -31,27 +21,15 @@ def own_flags(parser):
     parser.add_argument("--vllm-python", help="for the parts `vllm` and `upstream`")
 
 
-def _vllm_python(bench):
-    return bench.arguments.vllm_python or sys.exit("this part needs --vllm-python")
-
-
 def words_job(bench, count=DOCUMENTS):
     documents = [bench.words(DOCUMENT_TOKENS) for _ in range(bench.scaled(count))]
     return list(shuffled(documents, lambda: bench.words(QUESTION_TOKENS)))
 
 
-def _vllm_options(bench):
-    config, size = bench.subject.config, 4 if bench.subject.dtype == "float32" else 2
-    width = config.hidden_size // config.num_attention_heads * config.num_key_value_heads
-    tokens = (KV_MB << 20) // (2 * config.num_hidden_layers * width * size)
-    return {"block_size": 32, "num_gpu_blocks_override": tokens // 32, "max_model_len": 512}
-
-
 def vllm(bench):
-    subject, options = bench.subject, {"vllm": _vllm_options(bench)}
-    peers = BenchSettings(vllm_python=_vllm_python(bench), peer_options=json.dumps(options))
+    subject = bench.subject
     plan = Plan.of(model=bench.model, kv_memory_mb=KV_MB, buffer_size=BUFFER)
-    with subject.peer(find_drivers(peers)[0], 512) as peer, Pipeline(plan) as pipeline:
+    with vllm_engine(bench, KV_MB) as peer, Pipeline(plan) as pipeline:
         flags = "--redis", pipeline.url, "--max-tokens", ANSWER_TOKENS
         timed_run([bench.words(DOCUMENT_TOKENS)], *flags)
 
@@ -64,32 +42,8 @@ def vllm(bench):
     yield Figure("time of vLLM's offline engine / blockq run", other / ours, basis)
 
 
-@contextmanager
-def _vllm_server(bench):
-    subject, port = bench.subject, free_port()
-    options = _vllm_options(bench) | {"dtype": subject.dtype, "served_model_name": bench.model}
-    options |= {"model": subject.folder, "host": "127.0.0.1", "port": port}
-    driver = Path(__file__).with_name("peers") / "serve_vllm.py"
-    config = json.dumps({"threads": subject.threads, "options": options}, default=str)
-    with tempfile.TemporaryFile("w+") as log, httpx.Client(timeout=3600) as http:
-        words, url = [_vllm_python(bench), driver, config], f"http://127.0.0.1:{port}/v1"
-        with subprocess.Popen(words, stdout=log, stderr=log) as server:
-            try:
-                while server.poll() is None:
-                    with suppress(httpx.TransportError):
-                        http.get(f"{url}/models")
-                        break
-                    time.sleep(1)
-                else:
-                    log.seek(0)
-                    sys.exit(f"vLLM did not start:\n{log.read()[-3000:]}")
-                yield http, url
-            finally:
-                server.terminate()
-
-
 def upstream(bench):
-    with _vllm_server(bench) as (http, url):
+    with vllm_server(bench, KV_MB) as (http, url):
         plan = Plan.of(model=bench.model, upstream=url, buffer_size=BUFFER)
         body = {"model": bench.model, "max_tokens": ANSWER_TOKENS, "temperature": 0}
 

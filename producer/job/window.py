@@ -24,10 +24,12 @@ class Window:
         self._results = self._hits = self._misses = 0
         self._unshared = 0  # next steps in a row that had no KV to find
         self._tells_hits = False
+        self._missed = 0  # next steps in a row, in a window that should have been small enough
+        self._futile = 0  # next steps until a small window is tried again
 
     @property
     def rows(self) -> int:
-        if self._unshared >= 32:
+        if self._unshared >= 32 or self._futile:
             return _MOST_ROWS
         budget = self.kv_tokens * _SHARE or self._guess
         return min(max(int(budget / max(self._row_tokens * _TAIL, 1)), _FEWEST_ROWS), _MOST_ROWS)
@@ -49,8 +51,21 @@ class Window:
         else:
             self._unshared = 0
             self._tells_hits |= result.cached_tokens > 0
-            if self._tells_hits and not self.kv_tokens:
-                self._probe(hit=result.cached_tokens >= expected / 2)
+            hit = result.cached_tokens >= expected / 2
+            if self._futile:
+                self._futile -= 1
+            elif self._tells_hits:
+                self._watch(hit)
+                if not self.kv_tokens:
+                    self._probe(hit)
+
+    def _watch(self, hit: bool) -> None:
+        """Behind another job's rows each step misses, and a small window only starves this one."""
+        small_enough = bool(self.kv_tokens) or self.rows == _FEWEST_ROWS
+        self._missed = self._missed + 1 if small_enough and not hit else 0
+        if self._missed > max(2 * self.rows, 8):
+            # The rows of the wide window will miss too, for as long as they last.
+            self._futile, self._missed = 4 * _MOST_ROWS, -4 * _MOST_ROWS
 
     def _probe(self, hit: bool) -> None:
         """Once for each round of the open rows, since a change takes that long to show."""
