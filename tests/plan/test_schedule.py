@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from blockq.producer.job.plan import Item, PlannedRows, StreamedRows
-from blockq.producer.job.schedule import WINDOW, Schedule
+from blockq.producer.job.schedule import WINDOW, GoesOn, Schedule
 from blockq.producer.sdk.sender import Outgoing
 from blockq.protocol.result import Result
 
@@ -44,6 +44,42 @@ def test_each_row_comes_back_once_and_in_order_however_results_come(planned, pro
     assert outputs == list(enumerate(prompts))
     wanted = list(filter(None, prompts))
     assert sorted(sent) == sorted(set(wanted) if planned else wanted)
+
+
+@settings(max_examples=40)
+@given(st.lists(st.sampled_from("abc"), max_size=20), st.integers(1, 30), st.randoms())
+def test_rows_that_go_on_stay_within_their_window_and_equal_requests_run_once(texts, fan, random):
+    def ask(prompt):
+        return Outgoing.of({"prompt": prompt, "temperature": 0})
+
+    def beside(note):
+        opened.add(note[0])
+        assert len(opened) <= 3
+        return [ask(f"beside {note[0]}")]
+
+    def finish(note, result):
+        number, results = note
+        results.append(result.text)
+        if len(results) < fan + 2:
+            return GoesOn([ask(f"{result.text} {n}") for n in range(fan) if len(result.text) == 1])
+        opened.remove(number)
+        return set(results)
+
+    opened, sent, outputs = set(), [], []
+    with closing(Schedule(PlannedRows(), finish, beside)) as each:
+        each.window, each.most_open = 8, 3
+        for number, text in enumerate(texts):
+            each.add(Item((number, []), ask(text)))
+        each.end_input()
+        while not each.done:
+            sent += [row.outgoing.request.prompt for row in each.take(now=0)]
+            answer(each, random.sample(list(each.in_flight), min(len(each.in_flight), 3)))
+            outputs += each.ready()
+    assert outputs == [
+        {text, f"beside {number}", *(f"{text} {n}" for n in range(fan))}
+        for number, text in enumerate(texts)
+    ]
+    assert len(sent) == len(set(sent))
 
 
 def test_stream_is_read_only_a_window_past_its_first_unfinished_row():
