@@ -7,7 +7,9 @@ from pathlib import Path
 import pyarrow.parquet as pq
 import pytest
 
+from blockq.producer.job.output.output import Output
 from tests.cli.test_resume import texts, write
+from tests.outputs.test_faults import kill
 from tests.support.servers import eventually
 
 
@@ -87,6 +89,16 @@ def test_overwriting_or_deleting_gives_fresh_answers_whatever_else_has_them(run)
     assert (run("o.jsonl"), run("o.csv", "--overwrite")) == (2, 2)
     Path("o.csv").unlink()
     assert run("o.csv") == 2
+
+
+def test_overwriting_gives_fresh_answers_after_stopping_a_run_that_took_others(
+    run, blockq, monkeypatch
+):
+    run("o.jsonl")
+    with monkeypatch.context() as patch:
+        patch.setattr(Output, "add", kill)
+        assert blockq("run", "a.csv", "-o", "o.csv").status == 130
+    assert run("o.csv", "--overwrite") == 2
 
 
 def test_answers_lie_only_beside_their_outputs_and_only_for_their_user(run):

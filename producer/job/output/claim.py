@@ -45,7 +45,9 @@ class Claim:
             with closing(Journal(sidecar(renamed))) as other:
                 other.take_over(journal, with_output=True)
         is_moved = bool(occupied) and not overwrite
-        if (overwrite and journal.was_complete) if own else not is_moved:
+        # With --overwrite, an interrupted run still goes on, if its answers are its own.
+        is_replaced = overwrite and (journal.was_complete or journal.noted("borrowed"))
+        if is_replaced if own else not is_moved:
             self._clear(occupied)
             journal.restart()
             if is_new and self.resumes and not overwrite:
@@ -90,6 +92,7 @@ class Claim:
         if other := earlier.other_format(self.place, self.form, self._inputs, self.provenance):
             with closing(other):
                 self.journal.take_over(other, with_output=False)
+                self.journal.note(borrowed=1)
                 log.info(
                     "starting from the answers in %s; for fresh ones, give --overwrite",
                     other.noted("output"),
