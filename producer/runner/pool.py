@@ -25,8 +25,10 @@ class Hosted(Protocol):
     def take_turn(self) -> float | None:
         """One short round. Returns the seconds until the next, or None if it needs no runner.
 
-        After QueueFull or Unavailable it gets another. After any other error it is closed, and
-        some runner takes it up when its lease has run out.
+        With None, a job that has been offered anew meanwhile waits for another place.
+
+        After QueueFull or Unavailable it gets another round. After any other error it is closed,
+        and some runner takes it up when its lease has run out.
         """
 
     def close(self) -> None:

@@ -15,6 +15,7 @@ from blockq.store.link import Link
 log = logging.getLogger(__name__)
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5  # between the rounds of a batch that waits for workers
+_LONG_ROW_BYTES = 1 << 20
 
 
 class BatchHost:
@@ -43,6 +44,7 @@ class HostedBatch:
         if batch is None:
             Jobs(self._link).remove(self._id)
             return None
+        longest = batch.longest
         busy = not batch.ended and self._run.advance(batch)
         if self._view:
             self._view.note_progress(batch)
@@ -51,6 +53,8 @@ class HostedBatch:
             done = (batch.id, batch.status, batch.completed, batch.failed)
             log.info("batch %s is %s: %d rows done, %d failed", *done)
             return None
+        if batch.longest > longest + _LONG_ROW_BYTES:
+            return None  # it has been offered anew, for a larger place
         self._pause = 0 if busy else min(2 * max(self._pause, _SHORTEST_PAUSE), _LONGEST_PAUSE)
         return self._pause
 
