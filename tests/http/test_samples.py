@@ -14,6 +14,7 @@ from blockq.producer.runner.webhooks import Webhooks
 from blockq.store import webhook_schedule
 from blockq.store.link import Link
 from tests.http.services import Services, answers, await_batch, lines
+from tests.runner.driving import charged
 from tests.support.servers import eventually
 
 # The Redis commands that rebuild a file, and a batch of which one row in three is written.
@@ -102,3 +103,23 @@ def test_stored_webhook_is_sent(services, link, sent):
     services.jobs()
     eventually(lambda: not webhook_schedule.due_counts(link))
     assert sent == {"https://hooks.test/done": ("msg_1", '{"id":"a","text":"é"}')}
+
+
+def test_stored_webhook_that_has_no_copy_sends_its_result(
+    services, client, echo_pipeline, link, sent
+):
+    client.generate("é", id="a")
+    load(link, SAMPLE.with_name("webhooks-2.jsonl").read_text("utf-8"))
+    services.jobs()
+    eventually(lambda: not webhook_schedule.stored_bytes(link, "ann"))
+    assert json.loads(sent["https://hooks.test/done"][1])["text"] == "é"
+
+
+def test_stored_batch_goes_on_with_its_lease_and_its_charges(api, services, echo_pipeline, link):
+    load(link, SAMPLE.with_name("batch-4.jsonl").read_text("utf-8"))
+    services.jobs()
+    done = await_batch(api, *api.batches.list())
+    assert answers(api, done) == [("0", "first é"), ("1", "second hold"), ("2", "third")]
+    for file in api.files.list():
+        api.files.delete(file.id)
+    assert 0 < charged(link) < 4096  # for the batch's record
