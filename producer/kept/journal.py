@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import msgspec
 
 from blockq.producer.job.table.backend import QueueBackend
+from blockq.producer.job.table.content import RowContent
 from blockq.producer.job.table.journal import Journal, Stored, encoded
 from blockq.producer.kept import values
 from blockq.producer.kept.spool import Segments
@@ -16,6 +17,7 @@ from blockq.producer.sdk.core import Core
 from blockq.protocol.catalog import Catalog, ServedModel
 from blockq.protocol.errors import SetupError
 from blockq.protocol.result import Result
+from blockq.store.kept.parts import Superseded
 
 _ITEM_BYTES = 256 << 10
 
@@ -59,11 +61,14 @@ class KeptJournal(Journal):
 
     def _take(self, answered: Answered) -> None:
         self.add_encoded(answered.rows)
-        self.prompt_tokens += answered.prompt_tokens
-        self.completion_tokens += answered.completion_tokens
+        self._count_tokens(answered)
         self._count += len(answered.rows)
         if answered.retries < self.retries:
             self._retried = self._count
+
+    def _count_tokens(self, answered: Answered) -> None:
+        self.prompt_tokens += answered.prompt_tokens
+        self.completion_tokens += answered.completion_tokens
 
 
 class Outlet(Protocol):
@@ -77,12 +82,17 @@ class Outlet(Protocol):
 
 
 class RunningJournal(KeptJournal):
-    """A result is in Redis, as part of the job, before it is in the cache."""
+    """New results go into the job alone, since a run looks up only those from before it."""
 
     def __init__(self, job_id: str, retries: int, outlet: Outlet) -> None:
         super().__init__(job_id, retries)
         self.before_adding: Callable[[set[str]], None] = lambda identities: None
-        self._outlet = outlet
+        self._outlet, self._is_behind = outlet, False
+
+    def resume(self, model: str, identities: Sequence[str], rows: Iterable[RowContent]) -> None:
+        if self._is_behind:  # the run is starting over, and so must its journal
+            raise Superseded
+        super().resume(model, identities, rows)
 
     def in_flight(self) -> dict[str, str | None]:
         return self._outlet.in_flight()
@@ -109,7 +119,8 @@ class RunningJournal(KeptJournal):
                     rows=list(map(list, rows[start:end])),
                 )
                 self._append(msgspec.structs.asdict(answered))
-                self._take(answered)
+                self._count_tokens(answered)
+                self.has_new_results = self._is_behind = True
                 start, size = end, 0
 
     def _append(self, item: Any) -> None:
