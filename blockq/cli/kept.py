@@ -70,7 +70,7 @@ def write_job(arguments: Arguments, link: Link, record: JobRecord, partial: bool
         recipe = _for_output(content.recipe(backend), settings)
         rows = content.rows(backend, recipe, keep_blank=form.numbers_only)
         provenance = Provenance.read(link.retry(lambda: Jobs(link).provenance(record.id)))
-        files = originals.arrow_files(content.spools["arrow"], folder)
+        files = originals.arrow_files(content, folder)
         with Input(files or b"-", InputSettings()) as source:
             source.name, source.path, source.urls = rows.name, None, [f"job://{record.id}"]
             output = Output(settings, rows, source, provenance)

@@ -24,7 +24,7 @@ from blockq.protocol.errors import Code, InvalidRequest, SetupError, bad_field, 
 from blockq.store.kept.parts import RESULTS, Parts
 
 FOR_RUNNING = ("manifest", "records", "images")
-SERIES = (*FOR_RUNNING, "arrow")  # the last is only for an output's types
+SERIES = (*FOR_RUNNING, "arrow", "form")  # these two are for originals.py
 
 Through = Callable[[Iterable[Any]], Iterator[Any]]  # passes items on, and may rest between them
 
@@ -34,7 +34,6 @@ _SPARE_DEPTH = 2  # a record lies deeper in its segment than when it is packed
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     source: str  # what messages call the input
     recipe: bytes
-    form: dict[str, Any] = {}  # of a table from memory; see originals.py
 
 
 class Content:
@@ -55,6 +54,11 @@ class Content:
     @property
     def size(self) -> int:
         return sum(spool.size for spool in self.spools.values())
+
+    @property
+    def longest(self) -> int:
+        """About the bytes of its longest row."""
+        return self.spools["records"].longest + self.spools["images"].longest
 
     @property
     def manifest(self) -> Manifest:
@@ -78,8 +82,6 @@ class Content:
         templates = [InputTemplates("-", {}, "prompt", s.image) for s in recipe.steps if s.image]
         add, pack, count = self.spools["records"].add, values.packer(), 0
         with images_from(self._keep_image):
-            for step in recipe.steps:
-                _open_images(step.defaults.get("messages"))
             for record in records:
                 add(_packed(record, pack))
                 for template in templates:

@@ -36,7 +36,7 @@ def hand_over(
         if not rival.is_attached:
             return _join(link, rival, digest, deadline)
     try:
-        link.retry(lambda: parts.begin(heading.tenant, digest, content.size))
+        link.retry(lambda: parts.begin(heading.tenant, digest, content.size, content.longest))
         for series, spool in content.spools.items():
             for number, part in enumerate(spool.parts()):
                 _stage(parts, series, number, part)

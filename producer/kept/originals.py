@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from blockq.producer.kept import values
+from blockq.producer.kept.content import Content
 from blockq.producer.kept.spool import Spool
 from blockq.producer.tables.cells import plain_values
 from blockq.producer.tables.read.source import Source
@@ -40,7 +41,7 @@ class _Stream(io.RawIOBase):
         return len(view)
 
 
-def keep_files(files: Sequence[Source], rows: int, spool: Spool) -> None:
+def keep_files(files: Sequence[Source], rows: int, content: Content) -> None:
     """The first `rows` of an input, if all its files are in Arrow's formats."""
     files = [file for file in files if not file.is_empty]
     if all(file.binary_format in ("parquet", "arrow") for file in files):
@@ -48,15 +49,20 @@ def keep_files(files: Sequence[Source], rows: int, spool: Spool) -> None:
 
         for number, file in enumerate(files):
             with open_batches(file) as (schema, batches):
-                rows = _write(_Stream(spool, number), schema, batches, rows)
+                rows = _write(_Stream(content.spools["arrow"], number), schema, batches, rows)
 
 
-def keep_frame(table: Any, rows: int, spool: Spool) -> Form:
+def keep_frame(table: Any, rows: int, content: Content) -> None:
     """Its first `rows`."""
+    form = _form_of(table, rows, _Stream(content.spools["arrow"], 0))
+    _Stream(content.spools["form"], 0).write(values.pack(form))
+
+
+def _form_of(table: Any, rows: int, stream: _Stream) -> Form:
     kinds = (kind for kind in type(table).__mro__ if _library(kind) in _MAKERS)
     if not (kind := next(kinds, None)):
         return {}
-    form, stream = {"library": _library(kind), "kind": kind.__name__}, _Stream(spool, 0)
+    form = {"library": _library(kind), "kind": kind.__name__}
     if form["library"] == "pandas":
         return form | _of_pandas(table.iloc[:rows])
     if form["library"] == "polars":
@@ -73,21 +79,25 @@ def keep_frame(table: Any, rows: int, spool: Spool) -> Form:
     return form
 
 
-def arrow_files(spool: Spool, folder: Path) -> list[str]:
+def arrow_files(content: Content, folder: Path) -> list[str]:
     paths: dict[int, Path] = {}
     with naming_full_disk("a copy of the job"):
-        for number, chunk in spool:
+        for number, chunk in content.spools["arrow"]:
             with paths.setdefault(number, folder / f"{len(paths)}.arrows").open("ab") as file:
                 file.write(chunk)
     return list(map(str, paths.values()))
 
 
-def restored(form: Form, rows: list[dict[str, Any]], spool: Spool) -> Any:
+def restored(content: Content, rows: list[dict[str, Any]]) -> Any:
     """A table of the kind that was kept, or else `rows` themselves, where its library is absent."""
+
+    def stream(series: str) -> bytes:
+        return b"".join(chunk for _, chunk in content.spools[series])
+
+    form = values.unpack(packed) if (packed := stream("form")) else {}
     if not (form and find_spec(form["library"])):
         return rows
-    make, stream = _MAKERS[form["library"]], b"".join(chunk for _, chunk in spool)
-    return make(import_module(form["library"]), form, rows, stream)
+    return _MAKERS[form["library"]](import_module(form["library"]), form, rows, stream("arrow"))
 
 
 def _library(kind: type) -> str:

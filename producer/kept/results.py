@@ -93,5 +93,5 @@ def job_table(link: Link, record: JobRecord, partial: bool) -> Any:
         if (tally := results.replay(rows, deliver)).failed:
             counts = tally.failed, tally.finished, tally.first_failure
             log.warning("%d of %d rows failed; the first: %s", *counts)
-        table = originals.restored(content.manifest.form, records, content.spools["arrow"])
+        table = originals.restored(content, records)
     return extended(as_frame(table), rows, lines)

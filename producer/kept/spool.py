@@ -51,7 +51,7 @@ class Spool:
     """One series of a job, in a temporary file that has no name."""
 
     def __init__(self) -> None:
-        self.size = 0  # of the items that were added, before compression
+        self.size = self.longest = 0  # of the items that were added, before compression
         self.digest = hashlib.sha256()  # of the same
         self._segments = Segments()
         self._length = 0
@@ -63,7 +63,7 @@ class Spool:
 
     def add(self, item: bytes) -> None:
         """One that `values` has packed."""
-        self.size += len(item)
+        self.size, self.longest = self.size + len(item), max(self.longest, len(item))
         self.digest.update(item)
         if self._segments.add(item):
             self.extend([self._segments.cut()])

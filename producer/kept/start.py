@@ -56,7 +56,7 @@ def start_file(
         count = content.add_records(read(), recipe)
         content.set_manifest(manifest)
         rows = _checked(content, QueueBackend(core))
-        originals.keep_files(source.files, count, content.spools["arrow"])
+        originals.keep_files(source.files, count, content)
         return rows, InputUsed.of(source, rows)
 
     return _start(core, fill, name, deadline)
@@ -82,8 +82,8 @@ def _start_frame(
             frame.names and (count := content.add_records(records(), recipe))
         ):
             raise SetupError("the table holds no rows")
-        form = originals.keep_frame(table, count, content.spools["arrow"])
-        content.set_manifest(Manifest(source="the table", recipe=stored, form=form))
+        originals.keep_frame(table, count, content)
+        content.set_manifest(Manifest(source="the table", recipe=stored))
         rows = _checked(content, QueueBackend(core))
         return rows, InputUsed.of_records("the table", rows.count, content.records())
 

@@ -75,6 +75,7 @@ class Ledger(msgspec.Struct, frozen=True, kw_only=True):
     store_name: str = ""
     trouble: str = ""  # why its last move has failed
     stored: int = 0  # bytes, before compression
+    longest: int = 0  # bytes of a row
     staged: int = 0  # bytes
     written: int = 0  # bytes of results
     retries: int = 0  # how often its failed rows have been asked for again
@@ -107,6 +108,7 @@ def _begin_kept(
     tenant: str,
     content: str,
     size: int,
+    longest: int,
     default_quota: int,
     most_jobs: int,
     ms: int,
@@ -167,10 +169,10 @@ class Parts:
         part: bytes | None = self.link.call("HGET", self.keys.staged, name)
         return part
 
-    def begin(self, tenant: str, content: str, size: int) -> None:
+    def begin(self, tenant: str, content: str, size: int, longest: int) -> None:
         """Start a hand-over of `size` bytes, which count against the quota from here on."""
-        limits = DEFAULT_QUOTA_BYTES, MOST_JOBS, PENDING_MS
-        if not (past := _begin_kept(self.link, self.keys, FORMAT, tenant, content, size, *limits)):
+        sizes = size, longest, DEFAULT_QUOTA_BYTES, MOST_JOBS, PENDING_MS
+        if not (past := _begin_kept(self.link, self.keys, FORMAT, tenant, content, *sizes)):
             return
         way_out = "remove some with `blockq job rm`"
         if past == "jobs":
@@ -189,7 +191,9 @@ class Parts:
     def offer(self, ledger: Ledger) -> None:
         """To the runners, once the job is in the list. It is then no longer pending."""
         size = 2 * ledger.stored if not ledger.written else ledger.stored  # results are to come
-        commands = leases.offering(self.link, Offer(KEPT, self.id, ledger.tenant, size))
+        commands = leases.offering(
+            self.link, Offer(KEPT, self.id, ledger.tenant, size, longest=ledger.longest)
+        )
         self.link.pipeline([*commands, ("ZREM", self.keys.pending, self.id)])
 
     def hold(self, holder: str) -> bool:

@@ -14,7 +14,7 @@ from blockq.store.kept.parts import FencedLink, Ledger, Parts, Superseded, quota
 
 T = TypeVar("T")
 
-_OUTAGE_PAUSE = 0.25
+_OUTAGE_PAUSE, _LEDGER_SECONDS = 0.25, 0.1
 _SLOW_SECONDS = 2.0  # for which parts may wait in Redis before the job says so
 # Results reach the store soon at first, which shows whether it works, and later in fewer parts.
 _SEAL_SECONDS, _LONGEST_SEAL_SECONDS, _SEAL_SHARE = 2.0, 300.0, 0.02
@@ -32,7 +32,8 @@ class Hold:
         self.core = Core(core.link.url, core.link.keys.queue)
         self._links = self.core.link, self.link
         self.core.link, self.core.sender = self.link, Sender(self.link)
-        self._written = 0
+        self._written, self._stale_at = 0, 0.0
+        self._ledger: Ledger | None = None
         self._began = self._sealed_at = self._flowing_at = time.monotonic()
 
     def close(self) -> None:
@@ -55,13 +56,17 @@ class Hold:
         return ledger
 
     def ledger(self) -> Ledger:
-        if not (ledger := self.persist(self.parts.ledger)):
+        """It is read afresh after a write, and otherwise a few times a second."""
+        if not (self._ledger and self._ledger.has_room) or time.monotonic() >= self._stale_at:
+            self._ledger = self.persist(self.parts.ledger)
+            self._stale_at = time.monotonic() + _LEDGER_SECONDS
+        if not self._ledger:
             raise Superseded
-        return ledger
+        return self._ledger
 
     def append(self, segment: bytes, size: int, seal: bool = False) -> None:
         self.persist(lambda: self.parts.append(self._holder, self._written, segment, size, seal))
-        self._written += len(segment)
+        self._written, self._ledger = self._written + len(segment), None
 
     def seal(self) -> None:
         """Have the newest results moved to the store."""

@@ -34,6 +34,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _SLICE_SECONDS, _BRIEF_PAUSE, _IDLE_PAUSE = 0.05, 0.02, 0.25
+_STALLED_SECONDS = 10.0  # of waiting for one part
 
 
 class _Cancelled(BaseException):
@@ -203,7 +204,8 @@ class _Attempt:
 
     def _waiting(self, problem: str, seconds: float) -> None:
         self._problem = problem
-        self._wait(_BRIEF_PAUSE)
+        # A pause lets the pool give its place to another job, and all that was read would be lost.
+        self._wait(_IDLE_PAUSE if seconds >= _STALLED_SECONDS else 0)
 
     def _wait(self, seconds: float) -> None:
         self._tell()
