@@ -18,7 +18,8 @@ from blockq.producer.kept.journal import KeptJournal, PastBackend
 from blockq.producer.kept.upkeep import ledger_of
 from blockq.producer.sdk.image_files import images_from
 from blockq.producer.tables.frames import as_frame
-from blockq.producer.tables.prompts.rows import Finished, Line, Rows, free_name
+from blockq.producer.tables.prompts.outputs import free_name
+from blockq.producer.tables.prompts.rows import Finished, Line, Rows
 from blockq.protocol.errors import Code, SetupError, shown
 from blockq.protocol.result import error_result
 from blockq.store.jobs.record import JobRecord

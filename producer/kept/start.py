@@ -78,9 +78,8 @@ def _start_frame(
         stored = recipe.to_json()
         if twice := [each for each in frame.names if frame.names.count(each) > 1]:
             raise SetupError(f"two columns are named {shown(twice[0])}")
-        if recipe.limit == 0 or not (
-            frame.names and (count := content.add_records(records(), recipe))
-        ):
+        count = content.add_records(records(), recipe) if frame.names and recipe.limit != 0 else 0
+        if not count:
             raise SetupError("the table holds no rows")
         originals.keep_frame(table, count, content)
         content.set_manifest(Manifest(source="the table", recipe=stored))
@@ -114,7 +113,7 @@ def _start(
             id=job_id,
             kind=KEPT,
             tenant=fields.get("tenant") or DEFAULT_TENANT,
-            name=name or name_after(used.name, job_id[-8:]),
+            name=name or name_after(used.name.removeprefix("the "), job_id[-8:]),
             priority=fields.get("priority") or "bulk",
         )
         provenance = Provenance.of(used, rows.recipe.plain()).to_dict()

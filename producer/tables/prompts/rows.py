@@ -16,7 +16,6 @@ from blockq.producer.tables.prompts.asking import Asker
 from blockq.producer.tables.prompts.fields import without_gaps
 from blockq.producer.tables.prompts.links import Links, check_shape
 from blockq.producer.tables.prompts.outputs import Outputs
-from blockq.producer.tables.prompts.outputs import free_name as free_name
 from blockq.producer.tables.prompts.recipe import Recipe
 from blockq.producer.tables.read.records import Record
 from blockq.protocol.errors import Code, InvalidRequest, SetupError, bad_field, shown
