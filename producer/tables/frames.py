@@ -25,7 +25,7 @@ class Frame(ABC):
 
     def rows(self, wanted: Sequence[str]) -> Iterator[dict[str, Any]]:
         """With at least these columns, as Python's own values."""
-        for start in range(0, len(self._table), self._chunk):
+        for start in range(0, self._length(), self._chunk):
             columns = self._columns(wanted, slice(start, start + self._chunk))
             rows = zip(*map(plain_values, columns), strict=True)
             yield from map(dict, map(partial(zip, wanted), rows))
@@ -42,6 +42,9 @@ class Frame(ABC):
     def _columns(self, names: Sequence[str], rows: slice) -> list[Any]:
         return [self._table[name][rows] for name in names]
 
+    def _length(self) -> int:
+        return len(self._table)
+
 
 def as_frame(table: object) -> Frame:
     for module, name, adapter in _KINDS:
@@ -51,9 +54,11 @@ def as_frame(table: object) -> Frame:
         return _Dicts(table)
     if _is_a(table, "datasets", "DatasetDict"):
         raise TypeError("table takes one split of a DatasetDict, as in dataset['train']")
+    if isinstance(table, Mapping):
+        return _Columns(table)
     raise TypeError(
-        "table takes a table of pandas, Polars, Arrow or datasets, or a list of dicts, "
-        f"not this {type(table).__name__}"
+        "table takes a table of pandas, Polars, Arrow or datasets, a list of dicts or a dict of "
+        f"columns, not this {type(table).__name__}"
     )
 
 
@@ -91,6 +96,38 @@ class _Dicts(Frame):
             {**self._table[number], **{name: values[at] for name, values in added.items()}}
             for at, number in enumerate(numbers)
         ]
+
+
+class _Columns(Frame):
+    """A dict of lists or of NumPy's arrays, which is how Ray Data hands over a batch."""
+
+    def __init__(self, columns: Mapping[Any, Any]) -> None:
+        super().__init__({str(name): columns[name] for name in columns}, list(map(str, columns)))
+        for name, column in self._table.items():
+            if not (isinstance(column, list | tuple) or _is_a(column, "numpy", "ndarray")):
+                raise TypeError(
+                    f"column {name!r} must be a list or an array; for one row, give [row]"
+                )
+            if len(column) != self._length():
+                raise TypeError(f"the columns {self.names[0]!r} and {name!r} differ in length")
+
+    def extended(self, numbers: Sequence[int], added: Added) -> Any:
+        columns = {
+            name: [each[n] for n in numbers] if isinstance(each, list | tuple) else each[[*numbers]]
+            for name, each in self._table.items()
+        }
+        numpy = not all(isinstance(each, list) for each in columns.values())
+        return columns | {name: _array(new) if numpy else list(new) for name, new in added.items()}
+
+    def _length(self) -> int:
+        return len(next(iter(self._table.values()), ()))
+
+
+def _array(values: Sequence[Any]) -> Any:
+    """Of objects, so that a failed row has None, and a long text does not widen all the others."""
+    numpy = sys.modules["numpy"]
+    items = (numpy.asarray(each) if isinstance(each, array) else each for each in values)
+    return numpy.fromiter(items, object, len(values))
 
 
 class _Pandas(Frame):
