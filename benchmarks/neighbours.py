@@ -54,6 +54,7 @@ def spaces(bench):
     body = encoded({"query": "a", "documents": [" " * 15_000_000]})
     short = "/v1/rerank", {"query": "a city", "documents": ["Paris", "cheese"]}
     with neighbours(RERANKER) as pair:
+        yield from pair.refusal("15 million spaces", "/v1/rerank", body)
         load = partial(pair.heavy.many, 1, "/v1/rerank", body)
         yield from pair.beside("a document of 15 million spaces", load, short)
         prose = {"query": "a", "documents": ["So it goes. " * 330_000]}
@@ -79,17 +80,23 @@ def tools(bench):
 
 def generation(bench):
     long, words = "So it goes. " * 1000, [f"w{number}" for number in range(80_000)]
+    texts = ({"type": "string", "maxLength": 50 + at} for at in range(300))
+    slow = {"anyOf": [{"type": "array", "items": text} for text in texts]}
+    many = {"n": limits.VARIANTS, "max_tokens": 20, "ignore_eos": True}
     shapes = {
-        "chats of 20,000 messages": {"messages": turns(limits.MESSAGES)},
-        "prompts of 16 MB": chat("So it goes. " * 1_390_000),
+        "128 variants with slow masks": chat(
+            "Hi", json_schema=slow, n=limits.VARIANTS, max_tokens=20
+        ),
         "schemas of 80,000 choices": chat("Hi", json_schema={"enum": words}),
         "1,024 labels after 4,000 tokens": chat(long, labels=words[: limits.LABELS]),
         "128 variants with 64 long stops": chat(
-            "Hi", n=limits.VARIANTS, stop=[word.ljust(1024, "a") for word in words[: limits.STOPS]]
+            "Hi", stop=[word.ljust(1024, "a") for word in words[: limits.STOPS]], **many
         ),
         "20 alternatives for 8,000 prompt tokens": chat(long * 2, prompt_logprobs=20),
     }
     with neighbours(bench.model) as pair:
+        yield from pair.refusal("20,000 messages", CHAT, {"messages": turns(limits.MESSAGES)})
+        yield from pair.refusal("a prompt of 16 MB", CHAT, chat("So it goes. " * 1_390_000))
         for case, body in shapes.items():
             load = partial(pair.heavy.many, bench.scaled(16), CHAT, encoded(body), leave_after=10)
             yield from pair.beside(f"{case}, cancelled", load)
@@ -169,6 +176,9 @@ def bodies(bench):
         for case, messages in {"bodies of 16 MB": wide, "bodies of 500,000 lists": lists}.items():
             load = partial(pair.heavy.many, bench.scaled(32), CHAT, encoded({"messages": messages}))
             yield from pair.beside(case, load)
+        small = chat("Hi", metadata=[[]] * 3000)
+        load = partial(pair.heavy.many, bench.scaled(500), CHAT, small)
+        yield from pair.beside("a flood of the costliest small calls", load)
 
 
 def expansions(bench):

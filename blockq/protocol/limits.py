@@ -5,7 +5,6 @@ RESULT_BYTES = 64 << 20
 METADATA_BYTES = 1 << 20
 NESTING = 64  # deep enough for any real JSON schema, shallow enough for every decoder
 VALUES = 500_000  # in all lists and objects; decoded, one takes up to 60 times its bytes
-CONTAINERS = VALUES
 TOKEN_IDS = 1 << 21  # they are checked in bulk, and do not count as values
 MESSAGES = 20_000  # and items of a response's conversation. A day-long agent has a few thousand
 NAME_BYTES = 256  # id, tenant and prefix, which become parts of Redis keys and fields

@@ -197,9 +197,10 @@ class Link:
             raise
         finally:
             pool.release(connection)
-        for reply in replies:
-            if isinstance(reply, Exception):
-                raise reply
+        for at in range(len(replies)):
+            if isinstance(replies[at], Exception):
+                del replies[at + 1 :]
+                raise replies.pop()  # kept here, it would hold all its callers' data in a cycle
         return replies
 
     def _learn_nodes(self, connection: Any, asked: Node) -> None:

@@ -81,7 +81,9 @@ class Backend:
         self._cancelling.submit(drop)
 
     def retry(self, action: Callable[[], T]) -> T:
-        return self.link.retry(action, _REDIS_SECONDS)
+        """A call that has waited for its turn through an outage is not kept waiting again."""
+        known = time.monotonic() - self._outage_since if not self.reachable else 0.0
+        return self.link.retry(action, max(_REDIS_SECONDS - known, 0.0))
 
     async def call(self, action: Callable[[], T]) -> T:
         """Run calls to Redis that are safe to repeat, off the event loop."""

@@ -113,7 +113,7 @@ class Exchange(Response):
         except (BlockqError, asyncio.CancelledError) as cause:
             # Only the server cancels this task, and it does nothing more with it.
             stopped = Refusal(503, "unavailable", _STOPPING)
-            error = cause if isinstance(cause, BlockqError) else stopped
+            error = (cause if isinstance(cause, BlockqError) else stopped).with_traceback(None)
             if isinstance(answer, EventStream) and answer.started:
                 await answer.write(answer.failure(error), last=True)
                 return

@@ -10,7 +10,7 @@ from blockq.protocol.errors import Code, shown
 from blockq.store.gateways import TenantWork
 
 _LIGHT_THREADS, _HEAVY_THREADS = 32, 2
-_TENANTS_LIGHT_THREADS = 6
+_TENANTS_LIGHT_THREADS = 3
 # The server buffers up to 320 KiB of a large body before anybody has asked for it.
 _WAITING_BODIES, WAITING_CALLS = 1024, 4096
 

@@ -1,6 +1,7 @@
 """From the body of a call to the fields of its requests."""
 
 import json
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import msgspec
@@ -46,6 +47,8 @@ def parse_json(content: bytes, what: str = "body", code: str = Code.MALFORMED) -
     """Unlike msgspec, `json` lets half a surrogate pair through, to be refused with its field."""
     if len(content) > limits.VALUES and json_size(content).is_too_large:
         raise InvalidRequest(f"the {what} is past {most_values()}", Code.TOO_LARGE)
+    with suppress(ValueError, RecursionError):
+        return msgspec.json.decode(content)  # which needs no copy of it all as one text
     try:
         return json.loads(content.decode("utf-8-sig"))
     except RecursionError:
