@@ -107,6 +107,12 @@ def batch_lines(bench):
     files = {
         "a batch of 100 MB of newlines": b"\n" * 100 * MB,
         "a batch with a line of 17 MB": batch_file(COMPLETIONS, [{"prompt": "a" * 17 * MB}]),
+        "a batch of rows of 15 MB": batch_file(
+            COMPLETIONS, ({"prompt": str(at) + "a" * 15_000_000} for at in range(6))
+        ),
+        "a batch of results of 13 MB": batch_file(
+            COMPLETIONS, (copies | {"seed": at} for at in range(bench.scaled(40)))
+        ),
         "a batch of copies with results of 13 MB": batch_file(
             COMPLETIONS, [copies] * bench.scaled(100)
         ),

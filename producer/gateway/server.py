@@ -2,12 +2,12 @@
 
 import logging
 import socket
-import sys
 import threading
 from contextlib import AbstractContextManager, closing, nullcontext
 from functools import partial
 
 from blockq.producer.sdk.core import Core
+from blockq.producer.threads import tune_for_threads
 from blockq.protocol.errors import SetupError
 from blockq.settings.extras import missing_extra
 from blockq.settings.http import GatewaySettings
@@ -38,8 +38,7 @@ def run_gateway(queue: QueueSettings, settings: GatewaySettings, stop: threading
         async def on_tick(self, counter: int) -> bool:
             return stop.is_set() or await super().on_tick(counter)
 
-    # A short call needs the GIL some dozen times, and each time waits this long for heavy work.
-    sys.setswitchinterval(0.001)
+    tune_for_threads()
     with (
         closing(Core(queue.redis, queue.queue)) as core,
         closing(Backend(core, settings)) as backend,

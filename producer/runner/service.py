@@ -1,8 +1,6 @@
 """`blockq jobs`: runs a queue's kept jobs and batches, and sends its webhooks."""
 
-import ctypes
 import logging
-import sys
 import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
@@ -19,6 +17,7 @@ from blockq.producer.runner.rq_migration import migrate_webhooks
 from blockq.producer.runner.rq_view import RqView
 from blockq.producer.runner.webhooks import Webhooks
 from blockq.producer.sdk.core import Core
+from blockq.producer.threads import tune_for_threads
 from blockq.protocol.errors import BlockqError, Unavailable
 from blockq.settings.folders import default_url
 from blockq.settings.queue import QueueSettings
@@ -34,14 +33,13 @@ from blockq.store.queue.roster import process_name, runner_has_left, runner_is_h
 log = logging.getLogger(__name__)
 
 _VIEW_SECONDS, _MIGRATION_SECONDS = 0.5, 10.0
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _EXIT_SECONDS = 2.0  # what is cut off after this is taken up as after a kill
 
 
 def run_jobs(queue: QueueSettings, settings: JobsSettings, stop: threading.Event) -> None:
     """Return when `stop` is set. It waits for a Redis that is not there yet."""
     logging.getLogger("httpx").setLevel(logging.WARNING)  # it logs whole URLs
-    _tune_for_threads()
+    tune_for_threads()
     name, loops = process_name(), Loops(stop)
     with (
         suppress(Unavailable),  # raised only once `stop` is set
@@ -71,14 +69,6 @@ def run_jobs(queue: QueueSettings, settings: JobsSettings, stop: threading.Event
         with suppress(BlockqError, RedisError):
             pool.close()
             runner_has_left(link, name)
-
-
-def _tune_for_threads() -> None:
-    sys.setswitchinterval(0.001)  # a short round makes many calls, and waits for the GIL after each
-    # Or glibc keeps, for each thread, the memory of the largest rows that it has ever had.
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_MMAP_THRESHOLD, 4 << 20)
-        mallopt(_M_TRIM_THRESHOLD, 8 << 20)
 
 
 @contextmanager
