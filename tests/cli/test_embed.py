@@ -37,7 +37,7 @@ def expected(engine, client):
 def test_each_output_holds_the_vectors_and_equal_rows_run_once(blockq, engine, expected):
     for name in ("a.jsonl", "a.parquet", "a.npy", "a.csv"):
         assert blockq("run", "docs.csv", "--embed", "{text}", "-o", name).status == 0
-    assert len(engine.seen) == 4 * 3
+    assert len(engine.seen) == 3  # the later formats take the vectors of the first
     rows = json_lines(Path("a.jsonl").read_text())
     assert [(row["text"], row["temperature"]) for row in rows] == [(t, "37") for t in TEXTS]
     assert np.array_equal([row["embedding"] for row in rows], expected)
