@@ -63,6 +63,7 @@ class Inbox:
         self._catalog = catalog_of([])
         self._ahead = ReadAhead()
         self._more_since = 0.0  # when reads began to leave entries behind, if the last one did
+        self._alone, self._count_at = True, 0.0
         self._was_slow = False  # the last read
         self._slow_seconds = 0.0  # of the reads since the caller held nothing
 
@@ -126,8 +127,11 @@ class Inbox:
         """Several aggregators share a flood of ordinary requests, and so keep its order."""
         if not self._more_since or self._was_slow:
             return bool(self._more_since)
-        flood = time.monotonic() - self._more_since > _BEHIND_SECONDS
-        return flood and len(live_aggregators(self._link)) == 1
+        if (now := time.monotonic()) - self._more_since < 2 * _BEHIND_SECONDS:
+            return False
+        if now >= self._count_at:
+            self._alone, self._count_at = len(live_aggregators(self._link)) == 1, now + 1
+        return self._alone
 
     def _collect(self, most: int, holding_nothing: bool) -> list[inbox.Delivered]:
         bounds = most, _READ_BYTES

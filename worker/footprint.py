@@ -28,14 +28,13 @@ def claimed_bytes(request: Request, packed: int) -> int:
 
 def expanded_bytes(request: Request, tokens: int, claimed: int) -> int:
     """From when it is prepared: its prompt's `tokens` for each sequence, logprobs and grammars."""
-    sequences = len(request.labels or ()) or request.n
-    logprobs = 0
+    sequences, logprobs = len(request.labels) if request.labels else request.n, 0
     if request.prompt_logprobs is not None:
         logprobs = min(tokens * (1 + request.prompt_logprobs), limits.PROMPT_LOGPROBS)
-    if request.ignore_eos or request.min_tokens:
-        logprobs += cost.answer_logprobs(request)
-    elif request.logprobs is not None:  # most answers end long before their limit
-        logprobs += request.charged_output * (1 + request.logprobs)
+    if request.logprobs is not None:
+        long = request.ignore_eos or request.min_tokens  # most end long before their limit
+        made = cost.likely_tokens(request) if long else request.charged_output
+        logprobs += made * (1 + request.logprobs)
     size = _POINTER_BYTES * tokens * (sequences - 1) + _LOGPROB_BYTES * logprobs
     if request.max_chunks_per_doc > 1:
         size += (_NUMBER_BYTES + _POINTER_BYTES) * tokens

@@ -165,7 +165,8 @@ class Preparation:
         except Stopped:
             return None
         finally:
-            self._holdings.charge(held, work)
+            if work.seconds > SLOW_SECONDS:  # the others are charged when they end
+                self._holdings.charge(held, work)
         if isinstance(outcome, Parcel):
             return outcome
         self._publisher.publish([outcome])

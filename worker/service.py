@@ -21,6 +21,7 @@ from blockq.store.link import Link
 from blockq.store.queue.migration import migrate
 from blockq.store.queue.models import add_model
 from blockq.store.queue.results import expiry
+from blockq.worker.committer import Dropped
 from blockq.worker.cores import SharedCores
 from blockq.worker.engine.contract import Engine, Event, Failed, Share, SharesCores
 from blockq.worker.engine.factory import build_engine
@@ -30,7 +31,7 @@ from blockq.worker.intake import Intake
 from blockq.worker.lease import Lease
 from blockq.worker.mailbox import Mailbox
 from blockq.worker.preparation import Preparation
-from blockq.worker.publisher import Dropped, Publisher
+from blockq.worker.publisher import Publisher
 from blockq.worker.tasks import TaskMaker
 
 log = logging.getLogger(__name__)

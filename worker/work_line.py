@@ -10,7 +10,7 @@ Item = TypeVar("Item")
 
 SLOW_SECONDS = 0.02  # after which a request is overtaken
 _PLACES = 2  # for the requests of one lane, so that one that is slow does not hold up the next
-MOST_STARTED = 16  # of all lanes
+_MOST_STARTED = 16  # of all lanes
 
 
 class Lane(NamedTuple):
@@ -32,16 +32,16 @@ class WorkLine(Generic[Item]):
         self._lanes: dict[Lane, deque[Item]] = {}
         self._shares = TimeShares[str]()
 
-    def __bool__(self) -> bool:
-        return bool(self._lanes or self.started)
-
     def add(self, lane: Lane, item: Item) -> None:
-        self._lanes.setdefault(lane, deque()).append(item)
+        if lane not in self._lanes:
+            self._lanes[lane] = deque()
+        self._lanes[lane].append(item)
 
     def start(self, now: float) -> Item | None:
         """The next, if it is time for one."""
-        if len(self.started) >= MOST_STARTED or any(
-            now - since < SLOW_SECONDS for _, since in self.started.values()
+        if self.started and (
+            len(self.started) >= _MOST_STARTED
+            or any(now - since < SLOW_SECONDS for _, since in self.started.values())
         ):
             return None
         if not (lanes := [lane for lane in self._lanes if not self._is_stalled(lane)]):
@@ -58,7 +58,8 @@ class WorkLine(Generic[Item]):
 
     def finish(self, item: Item, now: float) -> None:
         lane, since = self.started.pop(item)
-        self._shares.charge(lane.tenant, now - since)
+        if len(self._lanes) > (lane in self._lanes):  # or else nobody has waited for it
+            self._shares.charge(lane.tenant, now - since)
 
     def stalled(self) -> Iterator[tuple[str, deque[Item]]]:
         """Tenants, with what of theirs cannot start before something else of theirs has ended."""

@@ -15,6 +15,7 @@ from blockq.store.queue.roster import live_workers
 from blockq.store.queue.usage import Count
 from blockq.worker import footprint
 from blockq.worker.engine import turns
+from blockq.worker.engine.contract import Finished
 from blockq.worker.engine.echo import EchoEngine
 from blockq.worker.engine.text.chat import ChatTemplate
 from blockq.worker.engine.text.parsing.asking import with_definitions
@@ -23,6 +24,8 @@ from blockq.worker.engine.turns import TimeShares
 from blockq.worker.engine.upstream.sizes import sized
 from blockq.worker.engine.work import Stopped, Work, checkpoint
 from blockq.worker.holdings import Held, Holdings
+from blockq.worker.mailbox import Mailbox
+from blockq.worker.publisher import Publisher
 from blockq.worker.work_line import Lane, WorkLine
 from tests.engine.driving import task
 from tests.plan.test_workers import Workers
@@ -170,3 +173,17 @@ def test_what_fields_multiply_to_is_refused():
         with_definitions([{"function": {"name": "f", "parameters": schema}}] * 30)
     with pytest.raises(InvalidRequest, match=f"'n'.*limit is {limits.SEQUENCE_TOKENS}"):
         sized(task(prompt="a" * 1_000_000, n=128))
+
+
+def test_large_results_are_published_one_at_a_time_after_small_ones(link):
+    holdings, written = Holdings(), []
+    request, hold = parse_request({"prompt": "a"}), claims.Hold("block", "claim")
+    sizes = [50 << 20, 50 << 20, 100]
+    held = [Held(key, str(key), request, hold, 0.0, size=size) for key, size in enumerate(sizes)]
+    holdings.add(hold, "ordinary", held)
+    publisher = Publisher(link, "", holdings, Mailbox(lambda: None), offload=False)
+    publisher._write = lambda _, events, __: written.append([each.key for each in events]) or ()
+    publisher.publish(Finished(key, [], 1, 0, 0.0, 0.0) for key in range(3))
+    publisher.close()
+    publisher.run()
+    assert written == [[2, 0], [1]]

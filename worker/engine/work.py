@@ -4,7 +4,6 @@ The worker runs `Engine.prepare` as a `Work`. Code that may run long calls `chec
 parts, at whatever depth. Outside of a worker, nothing stops it or competes with it.
 """
 
-import math
 import sys
 import threading
 import time
@@ -35,12 +34,12 @@ class Work:
     cancelled: bool = False
     seconds: float = 0.0  # that it has taken, less any wait for a turn
     refusal: InvalidRequest | None = None  # why it stopped, if it was not cancelled
-    cpu_at_start: float = math.inf  # of its thread. A limit must not depend on the machine's load
+    watched_seconds: float = 0.0  # of CPU, under `checkpoints_in`: load must not change its limit
     _since: float = 0.0
 
     def run(self, function: Callable[[], Value]) -> Value:
         """Raises Stopped if it is cancelled, or InvalidRequest if it has passed a limit."""
-        _running.work, self._since, self.cpu_at_start = self, time.monotonic(), time.thread_time()
+        _running.work, self._since = self, time.monotonic()
         try:
             return function()
         except Stopped:
@@ -91,11 +90,11 @@ def checkpoints_in(
 ) -> Iterator[None]:
     """For Python that calls no `checkpoint` itself: each call from these files becomes one.
 
-    It holds the GIL, which a step needs, so it takes turns with the cores. Once the work has taken
+    It holds the GIL, which a step needs, so it takes turns with the cores. Once it has taken
     `seconds` in all, it ends with `refusal`. Calls are about three times slower meanwhile.
     """
     work, earlier = current(), sys.getprofile()
-    due = 0.0
+    due, began = 0.0, time.thread_time() - work.watched_seconds
 
     def on_call(frame: FrameType, event: str, _: Any) -> None:
         nonlocal due
@@ -105,7 +104,7 @@ def checkpoints_in(
         if frame.f_back and frame.f_back.f_code.co_filename.endswith(files):
             work.keep(work.cores)
             due = time.monotonic() + TURN_SECONDS / 4
-            if time.thread_time() - work.cpu_at_start > seconds:
+            if time.thread_time() - began > seconds and work.party:
                 work.refusal = refusal
                 raise Stopped
 
@@ -114,4 +113,5 @@ def checkpoints_in(
         yield
     finally:
         sys.setprofile(earlier)
+        work.watched_seconds = time.thread_time() - began
         work.cores.give(work)
