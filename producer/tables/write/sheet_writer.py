@@ -3,6 +3,8 @@
 import codecs
 import datetime
 import math
+import os
+import traceback
 from collections.abc import Iterator
 from decimal import Decimal
 from itertools import accumulate, chain
@@ -57,10 +59,17 @@ class SheetWriter(SpooledWriter):
         return rows
 
     def save(self, batches: Iterator[Any], file: IO[bytes]) -> None:
-        with TemporaryFolder() as folder:
-            options = {"constant_memory": True, "tmpdir": str(folder), "use_zip64": True}
-            with xlsxwriter.Workbook(file, options) as book:
-                self._fill(book, chain.from_iterable(batches))
+        try:
+            with TemporaryFolder() as folder:
+                options = {"constant_memory": True, "tmpdir": str(folder), "use_zip64": True}
+                with xlsxwriter.Workbook(file, options) as book:
+                    self._fill(book, chain.from_iterable(batches))
+        except xlsxwriter.exceptions.FileCreateError as error:
+            # It leaves its archive open, whose last writes would fail too, and print a traceback.
+            with open(os.devnull, "wb") as nowhere:
+                os.dup2(nowhere.fileno(), file.fileno())
+            traceback.clear_frames(error.args[0].__traceback__)
+            raise
 
     def _fill(self, book: xlsxwriter.Workbook, rows: Iterator[list[Any]]) -> None:
         sheet = book.add_worksheet("Results")
