@@ -49,7 +49,7 @@ spec:
             timeoutSeconds: 15
           resources:
             requests: {cpu: 100m, memory: 256Mi}
-            limits: {memory: 1Gi}
+            limits: {memory: 2Gi}
 ---
 apiVersion: v1
 kind: PersistentVolumeClaim

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from functools import cache
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from typing import Any, Self
 
 import msgspec
@@ -173,7 +173,10 @@ _encode_cells = msgspec.json.Encoder(enc_hook=_cell).encode
 
 @cache
 def _version() -> str:
-    return version("blockq")
+    try:
+        return version("blockq")
+    except PackageNotFoundError:  # only its sources are here, as Ray's `py_modules` sends them
+        return "unknown"
 
 
 def _now() -> str:
