@@ -16,6 +16,7 @@ from typing import NamedTuple
 from benchmarks.common.figures import Figure
 from benchmarks.common.harness import run_parts, seconds, take_turns
 from benchmarks.common.memory import peak_megabytes
+from blockq.settings.engine import ECHO_MODEL
 from blockq.store.queue.roster import live_runners
 from tests.support.processes import Processes
 from tests.support.servers import RedisServer, eventually
@@ -125,6 +126,7 @@ def growth(bench):
 
 
 def sizes(parser):
+    parser.set_defaults(model=ECHO_MODEL)
     parser.add_argument("--rows", type=int, default=200_000)
     parser.add_argument("--large-rows", type=int, default=1_000_000)
 

@@ -126,3 +126,18 @@ def test_path_gives_a_list_of_dicts_also_in_asyncio(redis_url, queue):
 
     Path("in.csv").write_text("text,stars\none,5\n")
     assert asyncio.run(ask()) == [{"text": "one", "stars": "5", "answer": "Say one"}]
+
+
+def test_exploded_rows_come_back_as_run_gives_them(blockq, engine):
+    pq.write_table(pa.table({"prompt": ['["a", "b"]', "[]"], "n8": TYPED["small"][:2]}), "in")
+    compare(blockq, engine, "in", ["--explode"], [".parquet", ".jsonl"])
+
+
+def test_job_with_no_finished_row_gives_an_empty_table(blockq, client, engine):
+    engine.allowed = 0
+    job = client.start(pd.DataFrame({"prompt": ["one"]}), name="kept")
+    assert job.table(partial=True).shape == (0, 2)
+    for name in ("out.json", "out.csv", "out.parquet"):
+        assert blockq("job", "get", "kept", "-o", name, "--partial").status == 0
+    assert json.loads(Path("out.json").read_text()) == []
+    assert len(pd.read_csv("out.csv")) == pq.read_table("out.parquet").num_rows == 0
