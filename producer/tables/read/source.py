@@ -3,7 +3,6 @@
 import gzip
 import hashlib
 import io
-import logging
 import os
 import re
 import shutil
@@ -15,16 +14,13 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import IO, Any, NamedTuple, Self
+from typing import IO, Any, Self
 
-import chardet
-
+from blockq.producer.tables.read.text.encodings import Encoding, choose_encoding
 from blockq.protocol import limits
 from blockq.protocol.errors import SetupError, shown
 from blockq.settings.formats import INPUT_FORMATS
 from blockq.settings.temporary import naming_full_disk
-
-log = logging.getLogger(__name__)
 
 _BY_SUFFIX = {suffix: name for name, each in INPUT_FORMATS.items() for suffix in each.suffixes}
 # By their first bytes: the format that reads each, if there is one, and what to call it.
@@ -38,14 +34,6 @@ _NOT_TEXT: dict[bytes, tuple[str | None, str]] = {
     b"\xfd7zXZ": (None, "compressed with xz"),
     b"\x28\xb5\x2f\xfd": (None, "compressed with zstd"),
 }
-_MARKED = ("utf-8-sig", "utf-16", "utf-32")  # a byte-order mark outranks --encoding
-# Cut between characters, and short: chardet would judge a late accent by the English before it.
-_START = re.compile(rb".{,1024}[\x80-\xff]*", re.DOTALL)
-
-
-class Encoding(NamedTuple):
-    name: str
-    certain: bool  # whether bytes that it lacks are damage, and not the sign of a wrong guess
 
 
 class Source:
@@ -89,7 +77,7 @@ class Source:
         if self._described:
             raise SetupError(f"{self.name} is {self._described}: save it as CSV, JSONL or text")
         with self.binary() as file:
-            return _choose_encoding(file, self.name, self._given_encoding)
+            return choose_encoding(file, self.name, self._given_encoding)
 
     @contextmanager
     def open(self, keep_line_ends: bool = False) -> Iterator[IO[str]]:
@@ -194,34 +182,6 @@ def _temporary_copy(file: IO[bytes], name: str) -> IO[bytes]:
         copy.flush()
         cleanup.pop_all()
         return copy
-
-
-def _choose_encoding(file: IO[bytes], name: str, given: str | None) -> Encoding:
-    (start, *_) = _START.findall(file.read(4096))
-    found = chardet.detect(
-        start,
-        prefer_superset=True,
-        compat_names=False,
-        # Hardly in use, and ASCII with a `+` or `~`, or a short text from Windows, passes for them.
-        exclude_encodings=("utf-7", "hz", "cp437"),
-    )
-    guess = found["encoding"] or "utf-8"
-    if given and guess not in _MARKED:
-        try:
-            return Encoding(io.TextIOWrapper(io.BytesIO(), given).encoding, certain=True)
-        except LookupError:
-            raise SetupError(f"--encoding {given!r} is unknown; try cp1252 or utf-8") from None
-    text = start.decode(guess, "replace")
-    if start.isascii() and text.encode() == start:  # which shows nothing yet
-        return Encoding("utf-8", certain=False)
-    if not guess.startswith("utf"):
-        lines = enumerate(text.splitlines(), 1)
-        number, line = next(((n, line) for n, line in lines if not line.isascii()), (1, text))
-        log.warning(
-            "%s is not UTF-8 (line %d); in %s that line reads %r. If it is wrong, give --encoding",
-            *(name, number, guess, line[:200]),
-        )
-    return Encoding(guess, certain=guess.startswith("utf"))
 
 
 def _changed(name: str) -> SetupError:

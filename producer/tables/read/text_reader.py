@@ -7,11 +7,12 @@ from functools import partial
 from itertools import islice
 from typing import IO
 
-from blockq.producer.tables.read import csv_reader, headers, json_reader
+from blockq.producer.tables.read import headers
 from blockq.producer.tables.read.bounds import COLUMNS
 from blockq.producer.tables.read.headers import Header
 from blockq.producer.tables.read.records import Needed, Reader, Record, lines
 from blockq.producer.tables.read.source import Source
+from blockq.producer.tables.read.text import csv_reader, json_reader
 from blockq.producer.tables.spreadsheets import is_output
 from blockq.protocol.errors import SetupError
 from blockq.protocol.fields import FIELDS

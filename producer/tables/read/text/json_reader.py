@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
-from typing import IO, Any
+from typing import IO
 
 import ijson
 import msgspec
@@ -22,29 +22,20 @@ from blockq.producer.tables.read.records import (
     lines,
     undecodable,
 )
+from blockq.producer.tables.read.text.json_events import (
+    LENIENT,
+    WRAPPED,
+    Event,
+    json_events,
+    matched,
+)
 from blockq.protocol import limits
 from blockq.protocol.errors import Code, InvalidRequest, SetupError, listed, shown
 from blockq.protocol.values import JsonSize, json_size, most_values
 
 log = logging.getLogger(__name__)
 
-Event = tuple[int, str, Any]
-
-# Accepts NaN and lone surrogates, so that their error can name the field.
-_LENIENT = json.JSONDecoder(strict=False)
 _GAP = re.compile(rf"(?:[\s,]+|//.*|{FENCE}.*)*")
-_CHUNK = 1 << 16
-
-_STRING, _REMARK = r'"(?:[^"\\]++|\\[\s\S])*+"', rf"(?://|{FENCE}).*+"
-_TOKEN = re.compile(rf"{_STRING}|{_REMARK}|NaN|Infinity|,(?=\s*[\]}}])|(?<!\d)\d{{4000,}}")
-# As far as the next chunk cannot change what `_TOKEN` finds.
-_WHOLE_TOKENS = re.compile(
-    rf'(?:{_STRING}|{_REMARK}\n|[^"/`,NI\d]++|\d++(?=\D)|NaN|Infinity|,(?=\s*\S))*+'
-)
-_LINE = re.compile(r".*\n|.+")
-# ijson refuses a control character, and changes half a surrogate pair. Such a string passes
-# through it as JSON within a string, after this mark.
-_ODD, _WRAPPED = re.compile(r"[\x00-\x1f\udc80-\udcff]|\\u(?:[dD][89a-fA-F]|0000)"), "\0"
 
 
 class UnnamedItems(InvalidRequest):
@@ -64,7 +55,7 @@ class _Outline:
 
 def opening(sample: str) -> str:
     """From the first character that counts."""
-    return sample[_matched(_GAP, sample) :]
+    return sample[matched(_GAP, sample) :]
 
 
 def read_jsonl(file: IO[str], column: str, names: Sequence[str] = ()) -> Iterator[Record]:
@@ -88,14 +79,14 @@ def read_json(
     depth = outside = 0  # a row is a value at the depth `outside`
     row, problem = ijson.ObjectBuilder(), None
     events = containers = texts = characters = 0  # of the row
-    stream = _events(file, name)
+    stream = json_events(file, name)
     for line, event, value in stream if key is None else _under(key, stream):
         if depth == 0:
             outside = int(event == "start_array")
         if depth == outside:
             row, problem, start = ijson.ObjectBuilder(), None, line
             events = containers = texts = characters = 0
-        if isinstance(value, str) and value.startswith(_WRAPPED):
+        if isinstance(value, str) and value.startswith(WRAPPED):
             value = json.loads(value[1:])
             problem = problem or undecodable(value)
         before = depth
@@ -168,7 +159,7 @@ def _outline(file: IO[str], name: str, needed: Needed | None) -> _Outline | None
     outline = _Outline()
     path: list[str] = []  # the present key of each open object, down to the first list
     inside = item = 0  # how deep in that list, and how many of its items have begun
-    for number, (_, event, value) in enumerate(_events(file, name)):
+    for number, (_, event, value) in enumerate(json_events(file, name)):
         if not path and (number or event != "start_map"):
             return None
         if inside:
@@ -204,28 +195,6 @@ def _has_room(outline: _Outline) -> bool:
     return sum(map(len, (outline.keys, outline.objects, outline.texts, outline.lists))) < COLUMNS
 
 
-def _events(file: IO[str], name: str) -> Iterator[Event]:
-    """Those of ijson, each with its line. Raises SetupError."""
-    found = ijson.sendable_list()
-    parser = ijson.basic_parse_coro(found, multiple_values=True)
-    line, depth = 1, 0
-    try:
-        for text in _strict_lines(file):
-            parser.send(text.encode(errors="replace"))
-            for event, value in found:
-                depth += event.startswith("start") - event.startswith("end")
-                yield line, event, value
-            found.clear()
-            if depth > limits.VALUES:
-                raise ValueError("nested too deeply")
-            line += text.endswith("\n")
-    except (ijson.JSONError, ValueError) as error:
-        cause = str(error).partition("\n")[0].rstrip(".")
-        raise SetupError(f"{name}, line {line}: not valid JSON ({cause})") from None
-    if depth:
-        raise SetupError(f"{name}, line {line}: it has no closing bracket; is it cut off?")
-
-
 def _under(key: str, stream: Iterator[Event]) -> Iterator[Event]:
     path: list[str] = []
     inside, wanted = 0, False  # how deep in a list, and whether that is the one
@@ -243,35 +212,6 @@ def _under(key: str, stream: Iterator[Event]) -> Iterator[Event]:
             path[-1] = value
 
 
-def _strict_lines(file: IO[str]) -> Iterator[str]:
-    """What people and Python write as JSON, as the JSON that a strict parser takes."""
-    rest = ""
-    while len(rest) < RECORD_CHARACTERS and (more := file.read(max(_CHUNK, len(rest)))):
-        text = rest + more
-        end = _matched(_WHOLE_TOKENS, text)
-        yield from _LINE.findall(_TOKEN.sub(_strict, text[:end]))
-        rest = text[end:]
-    if len(rest) >= RECORD_CHARACTERS and not re.match(_STRING, rest):
-        raise ValueError(
-            f"a text is over the limit of {RECORD_CHARACTERS} characters, or not closed"
-        )
-    yield from _LINE.findall(_TOKEN.sub(_strict, rest) + " ")
-
-
-def _strict(token: re.Match[str]) -> str:
-    text = token[0]
-    if text[0].isdigit():
-        return "?"  # too long for Python's `int`, which ijson does not survive
-    if text[0] != '"':
-        return {"NaN": "null", "Infinity": "1e999"}.get(text, "")
-    return json.dumps(_WRAPPED + json.dumps(_LENIENT.decode(text))) if _ODD.search(text) else text
-
-
-def _matched(pattern: re.Pattern[str], text: str) -> int:
-    found = pattern.match(text)
-    return found.end() if found else 0
-
-
 def _too_large() -> InvalidRequest:
     message = f"the row is over {RECORD_CHARACTERS} characters, or {most_values()}"
     return InvalidRequest(message, Code.TOO_LARGE)
@@ -284,7 +224,7 @@ def _decode_line(number: int, text: str, column: str, names: Sequence[str]) -> R
         return _record(number, msgspec.json.decode(text), column, names)
     except (msgspec.DecodeError, RecursionError):
         try:
-            return _record(number, _LENIENT.decode(text), column, names)
+            return _record(number, LENIENT.decode(text), column, names)
         except (ValueError, RecursionError) as error:
             return Record(number, {}, InvalidRequest(_explain(error), Code.MALFORMED))
 
