@@ -7,8 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from blockq.producer.tables.read import json_reader, records
+from blockq.producer.tables.read import records
 from blockq.producer.tables.read.source import Source
+from blockq.producer.tables.read.text import json_events, json_reader
 from blockq.protocol.errors import SetupError
 from tests.files.reading import prompts, read
 
@@ -237,7 +238,7 @@ def test_what_the_csv_module_writes_comes_back(tmp_path_factory, texts, delimite
 def test_array_reads_the_same_wherever_its_chunks_end(texts, chunk, indent):
     content = "// note\n" + json.dumps([{"prompt": text} for text in texts], indent=indent)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_reader, "_CHUNK", chunk)
+        patch.setattr(json_events, "_CHUNK", chunk)
         found = json_reader.read_json(io.StringIO(content), "prompt", "a.json")
         assert [record.values["prompt"] for record in found] == texts
 
