@@ -3,6 +3,7 @@
 # A little of each folder, in a minute on two cores. None of them downloads a model.
 QUICK = [
     "tests/bench/test_workloads.py",
+    "tests/bounds/test_shares.py",
     "tests/cli/test_flags.py",
     "tests/cli/test_outputs.py",
     "tests/cuda/test_sampling.py",
@@ -16,6 +17,8 @@ QUICK = [
     "tests/files/test_rows.py",
     "tests/http/test_conversations.py",
     "tests/images/test_requests.py",
+    "tests/job_list/test_records.py",
+    "tests/kept/test_format.py",
     "tests/kernels/test_attention.py",
     "tests/kernels/test_matmul.py",
     "tests/model/test_quantized_checkpoints.py",
@@ -27,9 +30,11 @@ QUICK = [
     "tests/pooling/test_cutting.py",
     "tests/queue/test_request.py",
     "tests/queue/test_transitions.py",
+    "tests/runner/test_places.py",
     "tests/scheduling/test_windows.py",
     "tests/sdk/test_table.py",
     "tests/several/test_names.py",
+    "tests/steps/test_checks.py",
     "tests/upstream/test_dialects.py",
 ]
 
