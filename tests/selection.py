@@ -24,6 +24,7 @@ QUICK = [
     "tests/model/test_quantized_checkpoints.py",
     "tests/monitor/test_figures.py",
     "tests/packaging/test_wheel.py::test_wheel_has_one_top_level_package",
+    "tests/outputs/test_summary.py",
     "tests/parsing/test_replies.py",
     "tests/plan/test_map.py",
     "tests/plan/test_order.py",
