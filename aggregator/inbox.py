@@ -3,12 +3,13 @@
 import time
 from collections import defaultdict
 from collections.abc import Sequence
+from concurrent import futures
 from dataclasses import dataclass
 
 import msgspec
 
 from blockq.aggregator.measure import PromptSizer
-from blockq.aggregator.read_ahead import ReadAhead
+from blockq.aggregator.read_ahead import LARGE_BYTES, ReadAhead
 from blockq.protocol import codec
 from blockq.protocol.catalog import DEFAULT_PARTITION, Catalog
 from blockq.protocol.errors import InvalidRequest
@@ -52,6 +53,9 @@ class Arrival:
         return min(entry_id(self.entry)[0], 2**53)
 
 
+_Checked = tuple[list[Arrival], float]  # with the seconds that it took
+
+
 class Inbox:
     def __init__(self, link: Link, consumer: str) -> None:
         self.partitions: Sequence[str] = []  # those that a read asks about
@@ -62,6 +66,9 @@ class Inbox:
         self._tails: list[str] = []
         self._catalog = catalog_of([])
         self._ahead = ReadAhead()
+        self._thread = futures.ThreadPoolExecutor(1, "check")
+        self._aside: futures.Future[_Checked] | None = None  # a large entry, which others overtake
+        self._took_none = False
         self._more_since = 0.0  # when reads began to leave entries behind, if the last one did
         self._alone, self._count_at = True, 0.0
         self._was_slow = False  # the last read
@@ -76,31 +83,38 @@ class Inbox:
         if holding_nothing:
             self._slow_seconds = 0.0
         entries = self._next_entries(min(most, _READ_ENTRIES), holding_nothing)
-        began = time.monotonic()
-        arrivals = [_arrival(raw, self._catalog) for raw in entries]
+        if entries and entries[0].size > LARGE_BYTES:
+            self._aside = self._thread.submit(_checked, entries, self._catalog)
+            entries = []
+        if not entries and self._aside and futures.wait([self._aside], _SLOW_READ_SECONDS).done:
+            (arrivals, seconds), self._aside = self._aside.result(), None
+        else:
+            arrivals, seconds = _checked(entries, self._catalog)
+        self._took_none, began = not arrivals, time.monotonic()
         for step in (self._check_webhooks, self._find_prefixes, self._measure):
             step([arrival for arrival in arrivals if not arrival.error])
-        seconds = time.monotonic() - began
-        self._was_slow = seconds > max(_SLOW_READ_SECONDS, _SLOW_ENTRY_SECONDS * len(entries))
+        seconds += time.monotonic() - began
+        self._was_slow = seconds > max(_SLOW_READ_SECONDS, _SLOW_ENTRY_SECONDS * len(arrivals))
         if self._was_slow:
             self._slow_seconds += seconds
-            total = sum(raw.size for raw in entries) or 1
-            for arrival, raw in zip(arrivals, entries, strict=True):
-                arrival.check_ms = round(1000 * seconds * raw.size / total)
+            total = sum(len(arrival.payload) for arrival in arrivals) or 1
+            for arrival in arrivals:
+                arrival.check_ms = round(1000 * seconds * len(arrival.payload) / total)
         return arrivals
 
     @property
     def has_more(self) -> bool:
         """Whether a buffer should wait for what is yet to be read. Not long, if that is slow."""
-        return bool(self._more_since or self._ahead) and self._slow_seconds < _BEHIND_SECONDS
+        coming = self._more_since or (self._ahead and not self._took_none)
+        return bool(coming) and self._slow_seconds < _BEHIND_SECONDS
 
     @property
     def has_read_ahead(self) -> bool:
-        return bool(self._ahead)
+        return bool(self._ahead or self._aside)
 
     def forget(self) -> None:
         """What was read ahead."""
-        self._ahead = ReadAhead()
+        self._ahead, self._aside = ReadAhead(), None
 
     def wait(self, milliseconds: int) -> None:
         """After a read that found nothing: block until there may be more."""
@@ -108,24 +122,31 @@ class Inbox:
 
     def _next_entries(self, most: int, holding_nothing: bool) -> list[inbox.Delivered]:
         """In the order of the inboxes, unless this process has fallen behind them."""
-        behind = self._is_behind()
-        if not (self._ahead or behind):
+        if not (self.has_read_ahead or self._is_behind()):
             entries = self._collect(most, holding_nothing)
-            if len(entries) == 1 or sum(each.size for each in entries) <= 2 * _READ_BYTES:
+            if all(each.size <= LARGE_BYTES for each in entries):
                 return entries
             self._ahead.add(entries)
-        until = time.monotonic() + 2 * _BEHIND_SECONDS
-        while not self._ahead.is_full:
-            self._ahead.add(self._collect(_READ_ENTRIES, holding_nothing and not self._ahead))
-            if not self._more_since or time.monotonic() > until or not self._is_behind():
-                break
-        if not self._ahead:
+        elif self._aside and self._aside.done():
             return []
-        return with_fields(self._link, self._ahead.take(most, _READ_BYTES, not self._was_slow))
+        else:
+            self._read_ahead(holding_nothing)
+        most_bytes = LARGE_BYTES if self._was_slow else _READ_BYTES
+        entries = self._ahead.take(most, most_bytes, not self._was_slow, bool(self._aside))
+        return with_fields(self._link, entries)
+
+    def _read_ahead(self, holding_nothing: bool) -> None:
+        """As far as it is behind, or else once, for the tenants who have come meanwhile."""
+        until = time.monotonic() + _BEHIND_SECONDS
+        while not self._ahead.is_full:
+            unheld = holding_nothing and not self.has_read_ahead
+            self._ahead.add(self._collect(_READ_ENTRIES, unheld))
+            if time.monotonic() > until or not self._is_behind():
+                return
 
     def _is_behind(self) -> bool:
         """Several aggregators share a flood of ordinary requests, and so keep its order."""
-        if not self._more_since or self._was_slow:
+        if not self._more_since or self._was_slow or self._aside:
             return bool(self._more_since)
         if (now := time.monotonic()) - self._more_since < 2 * _BEHIND_SECONDS:
             return False
@@ -185,6 +206,11 @@ class Inbox:
                     codec.FORMAT, arrival.request, arrival.accepted_ms, *digests, tokens
                 )
                 arrival.payload = codec.encode_sealed(sealed)
+
+
+def _checked(entries: list[inbox.Delivered], catalog: Catalog) -> _Checked:
+    began = time.monotonic()
+    return [_arrival(raw, catalog) for raw in entries], time.monotonic() - began
 
 
 def _arrival(raw: inbox.Delivered, catalog: Catalog) -> Arrival:

@@ -6,6 +6,7 @@ from blockq.protocol.fields import Priority
 from blockq.store.queue.delivered import tenant_of
 from blockq.store.queue.inbox import Delivered
 
+LARGE_BYTES = 64 << 10  # an entry of more may take seconds to check
 _KEPT_BYTES = 32 << 20  # past this, a large entry waits without its fields
 _SMALL_BYTES = 1024
 _MOST_ENTRIES = 1 << 16
@@ -17,6 +18,7 @@ class ReadAhead:
     def __init__(self) -> None:
         self._lanes: dict[tuple[Priority, str], deque[Delivered]] = {}  # the next is the last
         self._entries = self._kept = 0
+        self._last_large: tuple[Priority, str] | None = None
 
     def __bool__(self) -> bool:
         return bool(self._lanes)
@@ -33,12 +35,26 @@ class ReadAhead:
             lane.append(each)
             self._count(each, 1)
 
-    def take(self, most: int, most_bytes: int, by_priority: bool) -> list[Delivered]:
-        """One lane's turn: at least one entry. A lane that is new has it first."""
-        urgent = [name for name in self._lanes if by_priority and name[0] == "interactive"]
-        name = urgent[-1] if urgent else next(reversed(self._lanes))
+    def take(self, most: int, most_bytes: int, by_priority: bool, busy: bool) -> list[Delivered]:
+        """One lane's turn, which a new lane has first. Empty if none can have one.
+
+        A large entry comes alone. While the caller is `busy` with it, its lane waits, and so does
+        each other large one.
+        """
+        names = [
+            name
+            for name, lane in self._lanes.items()
+            if not (busy and (name == self._last_large or lane[0].size > LARGE_BYTES))
+        ]
+        if not names:
+            return []
+        name = ([each for each in names if by_priority and each[0] == "interactive"] or names)[-1]
         lane, taken = self._lanes.pop(name), list[Delivered]()
-        while lane and len(taken) < most and (not taken or lane[0].size <= most_bytes):
+        if lane[0].size > LARGE_BYTES:
+            self._last_large, most = name, 1
+        while lane and len(taken) < most:
+            if taken and lane[0].size > min(most_bytes, LARGE_BYTES):
+                break
             taken.append(each := lane.popleft())
             most_bytes -= each.size
             self._count(each, -1)

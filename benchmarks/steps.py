@@ -2,9 +2,11 @@
 
 import json
 import random
+import re
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from transformers import AutoTokenizer
@@ -110,13 +112,26 @@ def upstream(bench):
                 answers = pool.map(ask, [template.format(**row) for row in rows])
                 rows = [row | {name: answer} for row, answer in zip(rows, answers, strict=True)]
 
-        plan = Plan.of(model=bench.model, upstream=url)
+        def computed():
+            text = http.get(url.removesuffix("/v1") + "/metrics").text
+            asked, found = (
+                float(re.findall(rf"^vllm:prefix_cache_{name}_total\S* (\S+)", text, re.M)[0])
+                for name in ("queries", "hits")
+            )
+            return asked - found
+
+        def counted(run):
+            before = computed()
+            taken = run(_documents(bench))
+            tokens[run] = computed() - before
+            return taken
+
+        plan, tokens = Plan.of(model=bench.model, upstream=url), {}
         with Pipeline(plan) as pipeline, Client(pipeline.url) as client:
             _timed_steps(client, _documents(bench)[:1])
-            times = bench.in_turns(
-                lambda: seconds(three_passes, _documents(bench)),
-                lambda: _timed_steps(client, _documents(bench)),
-            )
+            ways = partial(seconds, three_passes), partial(_timed_steps, client)
+            times = bench.in_turns(*(partial(counted, way) for way in ways))
+    yield Figure.ratio("the server's tokens, passes / steps", *map(tokens.get, ways), "tokens")
     yield Figure.ratio("three passes on the server / steps through --upstream (at least 2)", *times)
 
 

@@ -187,11 +187,15 @@ class PromptEncoder:
 
     def _encode_bounded(self, field: str, text: str, special: bool) -> list[int]:
         """Refuses a huge text after a look at its start."""
-        wanted, most = self._longest + _OPEN, most_characters(self._longest)
-        tokens = read_enough(
-            field, lambda size: self._encode(text[:size], special), len(text), wanted, most
-        )
-        if len(tokens) > wanted:
+        read = 0
+
+        def look(size: int) -> list[int]:
+            nonlocal read
+            return self._encode(text[: (read := size)], special)
+
+        most = most_characters(self._longest)
+        tokens = read_enough(field, look, len(text), self._longest + _OPEN, most)
+        if read < len(text):
             raise self._too_long(field, f"over {self._longest}", self._longest)
         return tokens
 
