@@ -120,7 +120,7 @@ class Listing:
         note = clipped(progress.note or waits_for or self._precedence.waits_for or _planning(job))
         self._write(replace(progress, note=note, unsent=unsent, rate=rate, rows_ahead=ahead))
         if job and not waits_for:
-            self._precedence.look(self.controls, unsent or {}, job.any_in_queue)
+            self._precedence.look(self.controls, unsent or {}, job.schedule.waiting.is_open)
 
     def _is_early(self, job: AnyJob | None) -> bool:
         """Whether the work has yet to begin. That time says nothing about the rate."""

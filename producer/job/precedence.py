@@ -34,7 +34,7 @@ class Precedence:
         self._partitions = frozenset[str]()
         self._declared: Urgency | None = None
 
-    def look(self, controls: Controls, unsent: Collection[str], is_flying: bool) -> None:
+    def look(self, controls: Controls, unsent: Collection[str], is_planning: bool) -> None:
         """Call it a few times a second. `unsent` has the partitions that it has yet to send to."""
         heading, self._partitions = self._heading, frozenset(unsent) or self._partitions
         own = Urgency(
@@ -44,10 +44,10 @@ class Precedence:
             priority=controls.priority or heading.priority,
             partitions=self._partitions,
         )
-        if controls.paused or controls.cancelled or controls.deadline is None:
+        if controls.paused or controls.cancelled or is_planning or controls.deadline is None:
             self.leave()
         # Once at the least, so that a small job passes the rows that were in the queue before it.
-        elif (is_flying or self.waits_for) and (unsent or own != self._declared):
+        elif unsent or own != self._declared:
             with suppress(QueueFull):
                 urgency.declare(self._link, heading.tenant, own)
                 self._declared = own

@@ -12,7 +12,7 @@ from blockq.producer.runner.batch.host import HostedBatch
 from blockq.producer.runner.batch.input_file import read_lines
 from blockq.store import leases
 from blockq.store.batch_api.adoption import adopt_batches
-from blockq.store.jobs import controls
+from blockq.store.jobs import controls, urgency
 from blockq.store.jobs.records import Jobs
 from tests.http.services import GatedEngine, jsonl, row, start_batch
 from tests.http.test_samples import SAMPLE, load
@@ -126,3 +126,17 @@ def test_paused_job_and_lower_priority_hold_no_job_back(core, link):
     controls.set_priority(link, never.job, "bulk")
     controls.pause(link, early.job)
     drive(early, never, until=lambda: waiting(link) == ["never"] * 5)
+
+
+def test_job_that_is_still_being_planned_holds_no_job_back(core, link, monkeypatch):
+    monkeypatch.setattr("blockq.producer.job.job._READ_SECONDS", 0)  # a row in each round
+    monkeypatch.setattr("blockq.producer.job.plan._AFTER_SECONDS", 0)
+    early = Driven(core, rows("early", 200))
+    controls.set_deadline(link, early.job, time.time())
+    while not waiting(link):  # a first row runs ahead of the plan
+        early.hosted.take_turn()
+    early.hosted.take_turn()
+    assert urgency.declared(link, "default") == []
+    while not urgency.declared(link, "default"):
+        assert early.hosted.take_turn() is not None
+    assert len(waiting(link)) == 200
