@@ -38,6 +38,14 @@ def recipe(**fields):
     return [{"column": name, "template": text} | fixed | fields for name, text in TEMPLATES.items()]
 
 
+def _finished(client, rows, steps):
+    """A step that fails would spare the job the later ones."""
+    rows = client.table(rows, steps=steps)
+    if any(row[name] is None for row in rows for name in TEMPLATES):
+        sys.exit("a step failed")
+    return rows
+
+
 def tokens_of_job(client, link, tokenizer, documents):
     """The prompt tokens that the workers compute, and the distinct ones among them all."""
     letter = {tokenizer.encode("a")[-1]: 100}  # a random model's own answers may be empty
@@ -47,7 +55,7 @@ def tokens_of_job(client, link, tokenizer, documents):
         return int(asked or 0) - int(cached or 0)
 
     before = computed()
-    rows = client.table([{"text": text} for text in documents], steps=recipe(logit_bias=letter))
+    rows = _finished(client, [{"text": text} for text in documents], recipe(logit_bias=letter))
     prompts = [template.format(**row) for row in rows for template in TEMPLATES.values()]
     return computed() - before, distinct_tokens(map(tokenizer.encode, prompts))
 
@@ -72,7 +80,7 @@ def _documents(bench):
 
 
 def _timed_steps(client, rows):
-    return seconds(lambda: client.table(rows, steps=recipe()))
+    return seconds(_finished, client, rows, recipe())
 
 
 def vllm(bench):

@@ -46,7 +46,8 @@ class Schedule(Generic[NoteT, OutputT]):
     ) -> None:
         self.waiting = waiting
         self.window = WINDOW  # the most requests in flight
-        self.most_open: float = math.inf  # rows that have started, and not finished
+        self.open_rows = 0  # that have started, and not finished
+        self.most_open: float = math.inf
         self.most_started: float = math.inf
         self.rows = self.unfinished = self.started = self.requests = 0
         self.all_read = False
@@ -54,7 +55,6 @@ class Schedule(Generic[NoteT, OutputT]):
         self.in_flight: dict[int, Departure] = {}
         self.just_landed = 0  # in the last turn
         self._finish, self._beside = finish, beside
-        self._open = 0
         self._notes: dict[int, NoteT] = {}  # of the open rows that have several requests
         self._followers = Followers()
         self._bytes = 0
@@ -103,7 +103,7 @@ class Schedule(Generic[NoteT, OutputT]):
         taken = self._fly(self._followers.take(self._room_to_follow(), _WINDOW_BYTES // 2), now)
         room = self._room() if len(self.waiting) else 0
         rows = self.waiting.take(room, _WINDOW_BYTES // 2, now) if room > 0 else []
-        self.started, self._open = self.started + len(rows), self._open + len(rows)
+        self.started, self.open_rows = self.started + len(rows), self.open_rows + len(rows)
         if not self._beside:
             return taken + self._fly(rows, now)
         for row in rows:
@@ -158,7 +158,8 @@ class Schedule(Generic[NoteT, OutputT]):
         used = len(self.in_flight) + len(self._landed)
         if self.queue_is_full or self._bytes > _WINDOW_BYTES // 2:
             return 0
-        most = min(self.most_open - self._open, self.most_started - self.started, BATCH_REQUESTS)
+        allowed = min(self.most_open - self.open_rows, self.most_started - self.started)
+        most = min(allowed, BATCH_REQUESTS)
         if self.waiting.is_open:
             return int(min(_EARLY_WINDOW - used, most))
         free = self.window - used - len(self._followers.waiting)
@@ -194,7 +195,7 @@ class Schedule(Generic[NoteT, OutputT]):
             self._follow(number, output.requests)
         else:
             self._outputs.put(number, output)
-            self.unfinished, self._open = self.unfinished - 1, self._open - 1
+            self.unfinished, self.open_rows = self.unfinished - 1, self.open_rows - 1
         return size
 
     def _next_to_finish(self) -> RowResult | None:
@@ -203,13 +204,13 @@ class Schedule(Generic[NoteT, OutputT]):
             return None
         if self._landed:
             return self._landed.popleft()
-        if self._open >= min(self.most_open, 2 * WINDOW):  # a copy may go on too
+        if self.open_rows >= min(self.most_open, 2 * WINDOW):  # a copy may go on too
             return None
         while not (copy := next(self._copies, None)):
             if self.waiting.is_open or not self._originals:
                 return None
             self._copies = self._copies_of(*self._originals.popleft())
-        self.started, self._open = self.started + 1, self._open + 1
+        self.started, self.open_rows = self.started + 1, self.open_rows + 1
         self._start_others(copy[0])
         return copy
 

@@ -7,8 +7,6 @@ from transformers import AutoTokenizer
 
 from benchmarks.plan import counting_model
 from benchmarks.steps import tokens_of_job
-from blockq import Result
-from blockq.producer.job.window import Window
 
 
 @pytest.mark.parametrize(("workers", "most"), [(1, 1.1), (2, 1.15)])
@@ -22,18 +20,3 @@ def test_each_document_is_computed_once(client, link, roles, workers, most):
         tokenizer = AutoTokenizer.from_pretrained(settings["model"])
         computed, distinct = tokens_of_job(client, link, tokenizer, documents)
     assert distinct > 3 * workers * 4096 and distinct <= computed <= most * distinct
-
-
-def test_window_opens_for_a_while_where_a_small_one_finds_no_kv():
-    def note(count, cached, shared=0.9):
-        for _ in range(count):
-            result = Result(id="a", status="done", prompt_tokens=500, cached_tokens=cached)
-            window.note(result, shared)
-        return window.rows
-
-    window = Window()
-    window.kv_tokens = 10_000
-    note(1, 0, shared=None)
-    assert note(100, 450) == 10
-    assert note(100, 3) == 1024
-    assert note(4096, 3) == 10

@@ -9,10 +9,10 @@ from blockq.producer.tables.prompts.recipe import Recipe
 from blockq.protocol import codec
 from blockq.protocol.catalog import DEFAULT_PARTITION, Catalog, Route
 from blockq.protocol.errors import InvalidRequest
-from blockq.protocol.fields import INPUTS, Kind, kind_of
+from blockq.protocol.fields import INPUTS, Kind, Priority, kind_of
 from blockq.protocol.request import Request
+from blockq.store.queue.crowd import Crowd, crowd_in
 from blockq.store.queue.models import read_catalog
-from blockq.store.queue.roster import workers_of
 
 
 class RunBackend(Protocol):
@@ -101,10 +101,9 @@ def check_models(backend: RunBackend, recipe: Recipe) -> None:
                 catalog.check_name(name)
 
 
-def kv_tokens(backend: RunBackend, recipe: Recipe) -> int:
-    """What the workers' caches keep, for that model of the recipe which has least. 0 if unknown."""
+def crowds(backend: RunBackend, recipe: Recipe, priority: Priority, tenant: str) -> list[Crowd]:
+    """For each model of the recipe."""
     link = backend.connect().link
     asked = {(step.defaults.get("model"), kind_of(step.defaults)) for step in recipe.steps}
     partitions = {_route(backend.catalog(), *each).partition for each in asked}
-    sizes = (sum(worker.kv_tokens for worker in workers_of(link, each)) for each in partitions)
-    return min(filter(None, sizes), default=0)
+    return [crowd_in(link, each, priority, tenant) for each in partitions]

@@ -12,17 +12,18 @@ from blockq.producer.job.plan import Item
 from blockq.producer.job.reorder import TURN_BYTES
 from blockq.producer.job.schedule import WINDOW, GoesOn
 from blockq.producer.job.steps.stepper import RowState, Stepper
-from blockq.producer.job.table.backend import RunBackend, check_models, kv_tokens
+from blockq.producer.job.steps.window import Window
+from blockq.producer.job.table.backend import RunBackend, check_models, crowds
 from blockq.producer.job.table.journal import Journal
 from blockq.producer.job.table.resume import Asked, Ledger
 from blockq.producer.job.table.tally import Tally
-from blockq.producer.job.window import Window
 from blockq.producer.sdk.core import Core
 from blockq.producer.tables.prompts.rows import Finished, Line, Rows
 from blockq.protocol.errors import SetupError, Unavailable
+from blockq.protocol.fields import Priority
 from blockq.protocol.result import Result
 
-_OUTAGE_PAUSE, _KV_SECONDS = 0.1, 1.0
+_OUTAGE_PAUSE, _LOOK_SECONDS = 0.1, 1.0
 
 Deliver = Callable[[Finished, str], None]
 TableJob = Job[RowState, list[Line]]
@@ -51,7 +52,8 @@ class TableRun:
         self.on_turn: Callable[[TableJob | None], object] = lambda job: None  # before any send
         self._rows, self._deliver, self._journal, self._backend = rows, deliver, journal, backend
         self._refusal = refusal
-        self._window, self._ask_kv_at = Window(), 0.0
+        self._window, self._look_at = Window(), 0.0
+        self._lane: tuple[Priority, str] = "bulk", ""  # of the last row that was read
 
     def run(self, report: Callable[[Tally], None]) -> Tally:
         with closing(self):
@@ -127,6 +129,7 @@ class TableRun:
         first = state.unsent.pop(0)
         if state.places:  # it has later steps
             self._window.expect(len(first.packed))
+            self._lane = first.request.priority, first.request.tenant
         return Item(state, first)
 
     def _finish(self, state: RowState, result: Result) -> list[Line] | GoesOn:
@@ -141,10 +144,16 @@ class TableRun:
         if len(branches.roots) > 1:
             schedule.most_open = WINDOW // len(branches.roots)
         if any(branches.waits):
-            if self.tally.started_at is not None and time.monotonic() >= self._ask_kv_at:
-                self._window.kv_tokens = kv_tokens(self._backend, self._rows.recipe)
-                self._ask_kv_at = time.monotonic() + _KV_SECONDS
+            if self.tally.started_at is not None and time.monotonic() >= self._look_at:
+                self._look_around(job)
+            self._window.open_rows = schedule.open_rows
             schedule.most_open = min(self._window.rows, WINDOW // len(branches.roots))
+
+    def _look_around(self, job: TableJob) -> None:
+        priority, tenant = self._lane
+        found = crowds(self._backend, self._rows.recipe, job.steering.priority or priority, tenant)
+        self._window.see(found, len(job.schedule.in_flight))
+        self._look_at = time.monotonic() + _LOOK_SECONDS
 
 
 def replay(
