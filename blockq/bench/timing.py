@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from blockq.bench.workloads import BenchRequest
-from blockq.producer.job.order import Entry, Order
+from blockq.producer.job.sorting.order import Entry, Order
 from blockq.producer.sdk.client import Client
 from blockq.protocol.request import Request
 from blockq.protocol.result import RequestFailed, Result

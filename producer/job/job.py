@@ -7,8 +7,8 @@ from typing import Generic
 
 from blockq.producer.job.flight import Flight, Steering
 from blockq.producer.job.plan import Item, NoteT, PlannedRows, StreamedRows
-from blockq.producer.job.reorder import TURN_BYTES, OutputT
 from blockq.producer.job.schedule import WINDOW, GoesOn, Schedule
+from blockq.producer.job.sorting.reorder import TURN_BYTES, OutputT
 from blockq.producer.sdk.core import Core
 from blockq.producer.sdk.sender import BATCH_REQUESTS, Outgoing
 from blockq.protocol.errors import BlockqError, QueueFull

@@ -10,8 +10,8 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import msgspec
 
-from blockq.producer.job.order import Entry, Order, PlannedRow, best_cut
 from blockq.producer.job.scratch import Scratch
+from blockq.producer.job.sorting.order import Entry, Order, PlannedRow, best_cut
 from blockq.producer.sdk.sender import Outgoing
 from blockq.protocol.request import Request
 

@@ -7,10 +7,10 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Generic, NamedTuple
 
-from blockq.producer.job.followers import Followers, RowResult
-from blockq.producer.job.likeness import copy_of
 from blockq.producer.job.plan import Departure, Item, NoteT, PlannedRows, StreamedRows
-from blockq.producer.job.reorder import TURN_BYTES, OutputT, ReorderBuffer
+from blockq.producer.job.sorting.likeness import copy_of
+from blockq.producer.job.sorting.reorder import TURN_BYTES, OutputT, ReorderBuffer
+from blockq.producer.job.steps.followers import Followers, RowResult
 from blockq.producer.sdk.sender import BATCH_REQUESTS, Outgoing
 from blockq.protocol.result import Result
 

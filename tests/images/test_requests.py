@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 from blockq.aggregator.measure import PromptSizer
-from blockq.producer.job.likeness import shared_bytes, start_of
+from blockq.producer.job.sorting.likeness import shared_bytes, start_of
 from blockq.producer.sdk.image_files import with_image_data
 from blockq.protocol import limits
 from blockq.protocol.errors import InvalidRequest

@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from blockq.producer.job.likeness import answer_key, shared_bytes
-from blockq.producer.job.order import Entry, Order
 from blockq.producer.job.plan import HeadStart
+from blockq.producer.job.sorting.likeness import answer_key, shared_bytes
+from blockq.producer.job.sorting.order import Entry, Order
 from blockq.protocol.request import Request, parse_request
 
 OPENING = "Answer the question from the text below, in a few words and no more. "

@@ -17,7 +17,7 @@ from blockq.producer.job.forecast.census import Census
 from blockq.producer.job.forecast.counters import ByModel, TokenCounter, WordCounter, prefix_text
 from blockq.producer.job.forecast.rehearsal import Rehearsal
 from blockq.producer.job.forecast.sample import Sample, time_sample, warm_up
-from blockq.producer.job.order import Entry, Order
+from blockq.producer.job.sorting.order import Entry, Order
 from blockq.producer.job.table.backend import check_models, route_of
 from blockq.producer.sdk.client import Client
 from blockq.producer.tables.prompts.rows import Row, Rows

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 
 from blockq.producer.job.forecast.counters import TokenCounter
 from blockq.producer.job.forecast.rehearsal import Rehearsal
-from blockq.producer.job.likeness import shared_bytes
 from blockq.producer.job.scratch import Scratch
+from blockq.producer.job.sorting.likeness import shared_bytes
 from blockq.producer.tables.prompts.rows import Row
 from blockq.protocol import codec
 from blockq.protocol.errors import Code

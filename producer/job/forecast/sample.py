@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 from blockq.producer.job.forecast.census import Prompts
 from blockq.producer.job.forecast.counters import TokenCounter
 from blockq.producer.job.forecast.rehearsal import NOT_SAMPLED
-from blockq.producer.job.order import Order
 from blockq.producer.job.plan import unpack
+from blockq.producer.job.sorting.order import Order
 from blockq.producer.sdk.client import Client
 from blockq.protocol.fields import with_trait
 from blockq.protocol.request import Request

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from blockq.producer.job.likeness import shared_bytes, start_of
+from blockq.producer.job.sorting.likeness import shared_bytes, start_of
 from blockq.producer.job.steps.branches import Answers, Branches, Path, Spot
 from blockq.producer.job.steps.places import item_places
 from blockq.producer.job.table.journal import Stored

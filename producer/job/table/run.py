@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from blockq.producer.job.job import Job
 from blockq.producer.job.plan import Item
-from blockq.producer.job.reorder import TURN_BYTES
 from blockq.producer.job.schedule import WINDOW, GoesOn
+from blockq.producer.job.sorting.reorder import TURN_BYTES
 from blockq.producer.job.steps.stepper import RowState, Stepper
 from blockq.producer.job.steps.window import Window
 from blockq.producer.job.table.backend import RunBackend, check_models, crowds

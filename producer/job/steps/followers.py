@@ -2,8 +2,8 @@
 
 from collections import deque
 
-from blockq.producer.job.likeness import answer_key, copy_of
 from blockq.producer.job.plan import Departure
+from blockq.producer.job.sorting.likeness import answer_key, copy_of
 from blockq.producer.sdk.sender import Outgoing
 from blockq.protocol.request import Request
 from blockq.protocol.result import Result

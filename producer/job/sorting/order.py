@@ -8,8 +8,8 @@ keeps its order, and its output grows from the beginning.
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from blockq.producer.job.likeness import answer_key, shared_bytes, start_of
 from blockq.producer.job.scratch import Scratch
+from blockq.producer.job.sorting.likeness import answer_key, shared_bytes, start_of
 from blockq.protocol.fields import PRIORITIES
 from blockq.protocol.request import Request
 
