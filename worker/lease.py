@@ -115,6 +115,7 @@ class Lease:
                 preparing=self._preparing(),
                 kv_used=load.kv_used,
                 kv_tokens=load.kv_tokens,
+                kv_owner=load.kv_owner,
                 generated_tokens=load.generated_tokens,
                 paused=load.paused,
             )

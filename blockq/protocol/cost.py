@@ -12,6 +12,8 @@ _LIKELY_TOKENS = 8192  # a higher `max_tokens` means "until the end", and is sel
 _TOKEN_BYTES, _LOGPROB_BYTES = 4, 60
 _LIKELY_DIMENSIONS = 1024
 _RESULT_BYTES = 768  # what Redis takes for the smallest one
+_REQUEST_BYTES = 384  # what it takes for a sealed request, beside its content
+_SHORT_TOKENS, _LEAST_GROWTH = 64, 256
 
 
 def likely_tokens(request: RequestFields, usual: int = _LIKELY_TOKENS) -> int:
@@ -47,6 +49,14 @@ def result_bytes(request: RequestFields, size: int, usual: int = _LIKELY_TOKENS)
     if request.metadata is not None or request.labels:  # they come back
         made += min(size, limits.METADATA_BYTES + limits.LABELS_BYTES)
     return min(_RESULT_BYTES + made, limits.RESULT_BYTES)
+
+
+def growth_bytes(request: RequestFields, size: int) -> int:
+    """What Redis will need more once its result has taken its place.
+
+    The guess is low, since it may refuse requests, and a result is charged in full when it comes.
+    """
+    return max(result_bytes(request, size, _SHORT_TOKENS) - size - _REQUEST_BYTES, _LEAST_GROWTH)
 
 
 def check_cost(request: RequestFields) -> None:

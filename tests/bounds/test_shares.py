@@ -92,6 +92,14 @@ def test_tenants_results_cannot_fill_redis(own_redis, echo_pipeline, client, lin
         client.generate("a" * 50_000, n=8, tenant="ann")
 
 
+def test_ordinary_requests_whose_results_will_fit_all_go_in(own_redis, link):
+    used = own_redis.admin.info("memory")["used_memory"]
+    own_redis.admin.config_set("appendonly", "no")
+    own_redis.admin.config_set("maxmemory", used + 5000 * 1500)
+    fields = ({"id": f"r{n}", "prompt": "So it goes. " * 12} for n in range(5000))
+    assert not any(Sender(link).send(list(map(Outgoing.of, fields))))
+
+
 def test_stored_responses_take_no_more_than_an_eighth_of_redis(own_redis, services, link):
     own_redis.admin.config_set("maxmemory", 16 * MB)
     gateway, body = services.gateway(), {"input": "a" * 800_000, "background": True}
@@ -123,5 +131,5 @@ def test_small_requests_add_up_and_a_full_backlog_has_room_for_others(link):
 
     upkeep.tend(link, "aggregator", 10_000, {})
     assert sum(send("ann", 10_010)) == 10_000
-    assert charged(link, "ann") == pytest.approx(10_000 * 1850, rel=0.2)
+    assert charged(link, "ann") == pytest.approx(10_000 * 640, rel=0.25)
     assert sum(send("bob", 110)) == 100

@@ -2,7 +2,7 @@ import pytest
 
 from blockq.protocol.errors import InvalidRequest
 from blockq.worker.engine.local.padded_model import PaddedModel
-from blockq.worker.engine.local.sequences import Variant
+from blockq.worker.engine.local.variant import Variant
 from tests.engine.driving import DEVICE, add, build, build_tight, finish, one, run, step, task
 from tests.support.tiny_models import tiny_model
 

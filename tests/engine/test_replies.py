@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 
 from blockq.protocol.errors import InvalidRequest
 from blockq.protocol.result import joined
-from blockq.worker.engine.local.sequences import Variant
+from blockq.worker.engine.local.variant import Variant
 from tests.engine.driving import build, one, run, task
 from tests.engine.test_equality import load
 from tests.support.tiny_models import tiny_model

@@ -11,10 +11,12 @@ import jsonschema
 import numpy as np
 import pydantic
 import pytest
+from llguidance import LLParserLimits
 from transformers import AutoTokenizer
 
 from blockq.protocol.errors import InvalidRequest
 from blockq.protocol.request import Request
+from blockq.worker.engine.schemas import grammar as grammar_module
 from blockq.worker.engine.schemas.grammar import GrammarCompiler
 from blockq.worker.engine.schemas.unique import check_unique_items
 from tests.engine.driving import one
@@ -173,6 +175,27 @@ def test_schema_is_tried_once_however_many_ask(compiler):
         grammars = list(pool.map(compiler.compile, [Request(json_schema=chain(300))] * 8))
     assert len({id(grammar._matcher) for grammar in grammars}) == 1
     assert compiler._tried.cache_info().misses == before + 1
+
+
+def test_lexer_that_one_request_has_filled_is_not_given_to_the_next(compiler, monkeypatch):
+    monkeypatch.setattr(grammar_module, "LIMITS", LLParserLimits(max_lexer_states=300))
+    schema = {"type": "string", "pattern": "^[a-z ]*e[a-z ]{30}X$"}
+    with pytest.raises(InvalidRequest):
+        grammar = compiler.compile(Request(json_schema=schema)).copy()
+        for token in compiler.tokenize('"' + "".join(random.Random(0).choices("ae", k=600))):
+            grammar.allowed()
+            grammar.accept(token)
+    fresh = compiler.compile(Request(json_schema=schema)).copy()
+    assert not fresh.accept(compiler.tokenize('"')[0])
+    assert fresh.allowed().any()
+    fresh.check()
+
+
+def test_lexer_that_has_grown_for_long_is_let_go(compiler):
+    request = Request(json_schema={"type": "string", "maxLength": 4321})
+    first = compiler.compile(request)
+    first._start.wear = grammar_module._MOST_WEAR
+    assert compiler.compile(request)._matcher is not first._matcher
 
 
 def test_key_order_tells_schemas_apart(values):

@@ -143,6 +143,10 @@ def test_little_of_a_text_is_read_before_it_is_refused(characters_a_token, words
     assert max(read) <= (limits.TEXT_CHARACTERS if characters_a_token == 60 else 1 << 18)
 
 
+def test_a_text_that_can_be_read_at_once_may_have_any_number_of_tokens():
+    assert not read_enough("document", lambda size: [], 1_000_000, 512, limits.TEXT_CHARACTERS)
+
+
 def test_a_long_text_is_read_only_as_far_as_its_tokens_are_wanted():
     found = read_enough("document", range, 15_000_000, 500_000, limits.TEXT_CHARACTERS)
     assert 500_000 < len(found) < 600_000

@@ -152,6 +152,7 @@ class EngineLoad:
     waiting: int = 0
     kv_used: float = 0.0  # share of the pages that sequences hold
     kv_tokens: int = 0  # of finished requests, that its cache keeps; 0 if unknown
+    kv_owner: str = ""  # names the server that has this cache, if other workers may share it
     computed_tokens: int = 0  # this and the rest count from the engine's start
     generated_tokens: int = 0
     preemptions: int = 0

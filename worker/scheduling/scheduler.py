@@ -1,24 +1,22 @@
-"""Fills each step from one token budget, and hands out the pages that it needs."""
+"""Fills each step from one token budget."""
 
 import math
-from array import array
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from itertools import chain
-from typing import Generic
 
 from blockq.protocol.fields import PRIORITIES, Priority
 from blockq.worker.scheduling.line import Line, PriorityAging
 from blockq.worker.scheduling.memory.pages import PagePool
 from blockq.worker.scheduling.pace import tokens_within
+from blockq.worker.scheduling.paging import Paging
 from blockq.worker.scheduling.sequence import S
 from blockq.worker.scheduling.shares import RunningCounts, Shares, WorkPortions
 from blockq.worker.scheduling.step import Step
 
 _FEW = 4  # sequences, of a tenant who waits for each step and not for the throughput
-_WORTH_A_WAIT = 4  # tokens, of a page that can be copied only after this step
 
 
-class Scheduler(Generic[S]):
+class Scheduler(Paging[S]):
     """Each priority has a list of running sequences: oldest first, but any surplus last.
 
     A step serves each list from the front, and pages are taken back from the end. A preempted
@@ -44,15 +42,10 @@ class Scheduler(Generic[S]):
         `before_prefill` may advance its `wanted`, and returns False to leave it out of the step.
         Beside a tenant with few sequences, each other one adds at most `tenant_work` to a step.
         """
-        self.pool = pool
+        super().__init__(pool, copy_page, prefix_reuse, before_start)
         self.line = Line[S]()
-        self.running: dict[Priority, list[S]] = {priority: [] for priority in PRIORITIES}
-        self.preemptions = 0
         self._counts = {priority: RunningCounts() for priority in PRIORITIES}
         self._max_sequences = max_sequences
-        self._copy_page = copy_page
-        self._prefix_reuse = prefix_reuse
-        self._before_start = before_start
         self._before_prefill = before_prefill
         self._tenant_work = tenant_work
         self._turns = PriorityAging()
@@ -68,11 +61,6 @@ class Scheduler(Generic[S]):
             running.remove(sequence)
             self._counts[sequence.request.priority].count(sequence.request, -1)
             self._release(sequence)
-
-    def distrust(self, sequence: S) -> None:
-        """Just before it is removed: nobody else is to start from what it has computed or read."""
-        self.pool.hide(sequence.pages)
-        sequence.computed = 0
 
     def fork(self, leader: S, followers: list[S], shared: int) -> None:
         """Start `followers` on the KV of the leader's first `shared` tokens."""
@@ -118,13 +106,6 @@ class Scheduler(Generic[S]):
                 sequence.prefilled -= len(chunk.tokens)
                 sequence.decoding = False
         self._undo(step, (each for each in chain(*self.running.values()) if not each.decoding))
-
-    def _undo(self, step: Step[S], restarting: Iterable[S]) -> None:
-        for page in step.promised:
-            self.pool.index.discard(page)
-        for sequence in restarting:
-            sequence.computed = 0
-            self._release(sequence)
 
     def _light_tenants(self, wanting: list[Priority]) -> dict[Priority, set[str]]:
         """For each priority, those with few sequences at that one or above, who are not alone."""
@@ -212,96 +193,3 @@ class Scheduler(Generic[S]):
 
     def _chunk_length(self, sequence: S, most: int) -> int:
         return most
-
-    def _start(self, sequence: S, step: Step[S]) -> bool:
-        """Only with room for all of its tokens, and for the sequences before it to grow."""
-        self._reuse(sequence, step)
-        missing = self.pool.pages_for(len(sequence.tokens)) - len(sequence.pages)
-        room = self.pool.room_for(missing) + sequence.borrowed + len(step.chunks)
-        if not self._make_room(room, sequence, step):
-            self._release(sequence)
-            return False
-        if self._before_start:
-            self._before_start(sequence)
-        return True
-
-    def _reuse(self, sequence: S, step: Step[S]) -> bool:
-        """Skip what others have computed. False if it pays to wait a step for more."""
-        size, match = self.pool.page_size, self.pool.index.match
-        full = sequence.computed // size
-        keys, known = sequence.keys, sequence.pages[:full]
-        pages, end = match(keys, sequence.wanted, known)
-        gain = 0
-        if pages and end % size and pages[-1] in step.promised:
-            pages.pop()
-            ready, ready_end = match(keys, end, [*known, *pages], step.promised)
-            gain = end - max(ready_end, sequence.computed)
-            pages, end = pages + ready, ready_end
-        if end > sequence.computed:
-            self._skip_to(sequence, end, pages, kept=full)
-        return gain < _WORTH_A_WAIT or sequence.request.priority == "interactive"
-
-    def _skip_to(self, sequence: S, end: int, pages: Sequence[int], kept: int = 0) -> None:
-        """Others have computed its tokens that far. Their `pages` follow the `kept` of its own."""
-        self.pool.hold(pages)
-        self.pool.release(sequence.pages[kept:])
-        sequence.pages[kept:] = array("i", pages)
-        sequence.computed = sequence.indexed = end
-        sequence.borrowed = end % self.pool.page_size > 0
-
-    def _grow(self, sequence: S, count: int, step: Step[S]) -> bool:
-        """Give the sequence pages of its own for `count` more tokens."""
-        pool, pages = self.pool, sequence.pages
-        missing = pool.pages_for(sequence.computed + count) - len(pages)
-        if not self._make_room(missing + sequence.borrowed, sequence, step):
-            return False
-        if sequence.borrowed:
-            source, pages[-1] = pages[-1], pool.allocate()
-            self._copy_page(source, pages[-1])
-            pool.release([source])
-            sequence.borrowed = False
-        pages.extend(pool.allocate_many(missing))
-        return True
-
-    def _make_room(self, pages: int, sequence: S, step: Step[S]) -> bool:
-        if self.pool.available >= pages:
-            return True
-        for victim in self._victims(sequence, step):
-            self._preempt(victim, step)
-            if self.pool.available >= pages:
-                return True
-        # Named prompts give way only to a sequence that could never run otherwise.
-        higher = PRIORITIES[: PRIORITIES.index(sequence.request.priority)]
-        alone = not (step.chunks or step.ending) and not any(self.running[each] for each in higher)
-        while alone and self.pool.available < pages and self.pool.unpin_oldest():
-            pass
-        return self.pool.available >= pages
-
-    def _victims(self, sequence: S, step: Step[S]) -> Iterable[S]:
-        """Those that give way to this one, in the order in which they do."""
-        own = sequence.request.priority
-        victims = self.running[own][self.running[own].index(sequence) + 1 :]
-        for lower in PRIORITIES[PRIORITIES.index(own) + 1 :]:
-            if lower not in step.served:
-                victims += self.running[lower]
-        return reversed(victims)
-
-    def _preempt(self, victim: S, step: Step[S]) -> None:
-        self.preemptions += bool(victim.pages)
-        if victim.computed > victim.wanted:
-            step.left_out.add(victim)
-        self._release(victim)
-
-    def _publish(self, sequence: S) -> Iterable[int]:
-        start, end = sequence.indexed, min(sequence.computed, len(sequence.tokens))
-        if not self._prefix_reuse or start >= end:
-            return []
-        sequence.indexed = end
-        return self.pool.publish(sequence.keys, sequence.pages, start, end)
-
-    def _release(self, sequence: S) -> None:
-        self._publish(sequence)
-        self.pool.release(sequence.pages)
-        sequence.pages = array("i")
-        sequence.computed = sequence.indexed = 0
-        sequence.borrowed = sequence.decoding = False

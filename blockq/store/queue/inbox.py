@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 from blockq.protocol import codec, limits
-from blockq.protocol.cost import GUESSED_TOKENS, result_bytes
+from blockq.protocol.cost import growth_bytes
 from blockq.protocol.errors import shown
 from blockq.protocol.fields import PRIORITIES, Priority
 from blockq.protocol.request import Request
@@ -32,12 +32,12 @@ class Submission(NamedTuple):
     packed: bytes
     caller: str = ""  # see `Outgoing`
     tenant: str = "default"
-    result_bytes: int = 0  # a guess
+    growth_bytes: int = 0
 
     @classmethod
     def of(cls, request: Request, packed: bytes, caller: str = "") -> "Submission":
         fingerprint, prefix = codec.fingerprint(request), request.prefix or ""
-        charged = request.tenant, result_bytes(request, len(packed), GUESSED_TOKENS)
+        charged = request.tenant, growth_bytes(request, len(packed))
         return cls(
             request.id or "", fingerprint, request.priority, prefix, packed, caller, *charged
         )

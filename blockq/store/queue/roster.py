@@ -32,6 +32,7 @@ class WorkerReport(msgspec.Struct, frozen=True, kw_only=True):
     preparing: int = 0  # requests on their way to the engine, also cancelled ones until that stops
     kv_used: float = 0.0
     kv_tokens: int = 0  # of finished requests, that its cache keeps; 0 if unknown
+    kv_owner: str = ""  # names the server that has this cache, if other workers may share it
     generated_tokens: int = 0  # since it started
     paused: str = ""  # why it takes no work, if it does not
 
@@ -45,6 +46,12 @@ def workers_of(link: Link, partition: str) -> list[WorkerReport]:
     names = _since(link, link.keys.of(partition, "workers"))
     reports = link.call("HMGET", link.keys.of(partition, "roster"), *names) if names else []
     return [msgspec.json.decode(report, type=WorkerReport) for report in reports if report]
+
+
+def kv_tokens_of(link: Link, partition: str) -> int:
+    """What its workers' caches keep in all. 0 if none of them tells."""
+    caches = {each.kv_owner or each.name: each.kv_tokens for each in workers_of(link, partition)}
+    return sum(caches.values())
 
 
 def live_workers(link: Link) -> list[WorkerReport]:

@@ -1,8 +1,6 @@
 """Continuous batching: sequences join and leave at every packed step."""
 
-import logging
 import time
-from contextlib import suppress
 from functools import partial
 from typing import cast
 
@@ -11,13 +9,15 @@ from torch import Tensor
 from blockq.protocol.fields import PRIORITIES, Priority
 from blockq.settings.engine import EngineSettings
 from blockq.worker.engine.contract import EngineInfo, EngineLoad, Room, Task
-from blockq.worker.engine.local.base import LocalEngine, is_out_of_memory
+from blockq.worker.engine.local.base import LocalEngine
 from blockq.worker.engine.local.lookahead import Launched, Lookahead
 from blockq.worker.engine.local.picks import LogitConsumers
 from blockq.worker.engine.local.preparer import Preparer
 from blockq.worker.engine.local.prompt_scores import ScoreMemory
-from blockq.worker.engine.local.sequences import LocalTask, ScoredPrompt, TaskSequence, Variant
+from blockq.worker.engine.local.recovery import StepSize, check_device
+from blockq.worker.engine.local.sequences import LocalTask, ScoredPrompt, TaskSequence
 from blockq.worker.engine.local.speculation import Speculation
+from blockq.worker.engine.local.variant import Variant
 from blockq.worker.engine.prompt_cache.cache import PromptCache
 from blockq.worker.engine.sampling.draw import Sampler
 from blockq.worker.model.runner import Runner
@@ -30,11 +30,7 @@ from blockq.worker.scheduling.scheduler import Scheduler
 from blockq.worker.scheduling.step import Step
 from blockq.worker.scheduling.windows import WindowPool, WindowScheduler
 
-logger = logging.getLogger(__name__)
-
 _STEPS_AHEAD = 4  # of prompt tokens, that wait here rather than in the queue
-_STEPS_TO_RECOVER = 64  # that succeed before a shrunk step doubles again
-_WORTH_A_WAIT = 4  # rows of a prompt's scores, that another prompt is about to compute
 _PORTION_SECONDS = 0.04  # of a CPU's step, for each tenant, while one with little work waits
 _LONG_STEP_SECONDS = 0.25
 _SCHEDULERS: dict[type[PagePool], type[Scheduler[TaskSequence]]] = {
@@ -73,9 +69,7 @@ class ContinuousEngine(LocalEngine):
         speculates = settings.speculate == "auto" and not self._lookahead.enabled
         self._speculation = Speculation(runner, cache.pool, enabled=speculates)
         self._pace = Pace()
-        self._step_tokens = runner.step_tokens
-        self._step_slots = runner.max_sequences
-        self._good_steps = 0
+        self._size = StepSize(runner)
         self._long_step_of: str | None = None  # the tenant who has one to itself, while it runs
 
     def prepare(self, task: Task) -> LocalTask:
@@ -120,27 +114,16 @@ class ContinuousEngine(LocalEngine):
             if fresh:
                 fresh[0].followers = fresh[1:]
             for sequence in fresh[:1] + [each for each in sequences if each.position > 0]:
-                self._recall(sequence)
+                if self._memory and isinstance(sequence, ScoredPrompt):
+                    sequence.recall(self._memory)
                 self._scheduler.add(sequence)
-
-    def _recall(self, sequence: TaskSequence) -> None:
-        """Skip the scores that are remembered. The last row is always left to compute."""
-        if self._memory and isinstance(sequence, ScoredPrompt):
-            sequence.wanted = self._memory.recall(sequence.scores, sequence.keys, sequence.wanted)
 
     def _catch_up(self, sequence: TaskSequence, step: Step[TaskSequence]) -> bool:
         """False if it pays to wait a step, for scores that another prompt computes in this one."""
         if not (self._memory and isinstance(sequence, ScoredPrompt)):
             return True
-        self._recall(sequence)
-        end = sequence.wanted + 1 + _WORTH_A_WAIT
-        return end > len(sequence.tokens) or not any(
-            isinstance(other, ScoredPrompt)
-            and other.scores.alternatives == sequence.scores.alternatives
-            and other.tokens[:end] == sequence.tokens[:end]
-            and other.keys[:end] == sequence.keys[:end]
-            for other in step.prefills
-        )
+        sequence.recall(self._memory)
+        return not sequence.should_wait_for(step.prefills)
 
     def _drop(self, sequence: TaskSequence) -> None:
         self._scheduler.remove(sequence)
@@ -185,7 +168,7 @@ class ContinuousEngine(LocalEngine):
         for sequence in done:
             self._cache.keep_conversation(sequence)
         self._retire(done)
-        self._regrow()
+        self._size.regrow()
 
     def _sole_tenant(self, step: Step[TaskSequence]) -> str | None:
         """Of a step that is worth ending when another tenant comes."""
@@ -199,7 +182,7 @@ class ContinuousEngine(LocalEngine):
     def _schedule(self) -> Step[TaskSequence]:
         now = time.monotonic()
         allowance = self._pace.allowance(now)
-        step = self._scheduler.schedule(self._step_tokens, self._step_slots, allowance)
+        step = self._scheduler.schedule(self._size.tokens, self._size.slots, allowance)
         for sequence in step.prefills:
             sequence.task.started_at = sequence.task.started_at or now
         if self._runner.adapted:
@@ -240,7 +223,8 @@ class ContinuousEngine(LocalEngine):
                     consumers.add(own, sequence)
             elif not sequence.done:
                 if sequence.scores.record(sequence.wanted, logits[row : row + count]):
-                    self._remember(sequence, count)  # before a step is launched ahead
+                    if self._memory:
+                        sequence.remember(self._memory, count)  # before a step is launched ahead
                     scored_prompts.append((sequence, count))
                 else:
                     self._fail_not_finite(sequence.task)
@@ -258,12 +242,6 @@ class ContinuousEngine(LocalEngine):
                 self._scheduler.fork(leader, going_on, leader.head_length)
         return done
 
-    def _remember(self, scored: ScoredPrompt, new_rows: int) -> None:
-        if self._memory:
-            keys = scored.namespace.keys(scored.task.prompt.tokens)
-            known = min(scored.wanted + new_rows, scored.scores.rows)
-            self._memory.remember(scored.scores, keys, known)
-
     def _prompt_is_computed(self, sequence: TaskSequence, chunk: Chunk, now: float) -> None:
         task = sequence.task
         task.first_token_at = now
@@ -272,43 +250,13 @@ class ContinuousEngine(LocalEngine):
         self._cache.keep_named(sequence)
 
     def _recover(self, step: Step[TaskSequence], error: Exception) -> None:
-        """Halve the step until it fits, or until the request to blame runs alone."""
         if ahead := self._lookahead.take():
             self._scheduler.retract(ahead.step)
         self._scheduler.retract(step)
         if self._speculation.takes_blame(error):
             return
         self._lookahead.pause()
-        self._good_steps = 0
-        if is_out_of_memory(error) and step.tokens > 1:
-            self._step_tokens = step.tokens // 2
-            logger.warning("out of memory; steps shrink to %d tokens", self._step_tokens)
-        elif len(step.chunks) > 1:
-            self._step_slots = len(step.chunks) // 2
-            logger.warning("a step failed with %s; trying smaller ones", type(error).__name__)
-        else:
-            self._check_device(error)
+        if not self._size.shrink(step, error):
+            check_device(self._runner, self._scheduler.pool, error)
             if not step.sequences[0].done:
                 self._fail(step.sequences[0].task, error)
-            self._step_slots = self._runner.max_sequences
-
-    def _check_device(self, error: Exception) -> None:
-        """A broken device must end the worker, not fail every request in the queue."""
-        pool = self._scheduler.pool
-        pages = [pool.allocate()]
-        try:
-            while True:  # an interrupted step says nothing of the device
-                self._runner.interrupt.value = False
-                with suppress(InterruptedError):
-                    self._runner.forward([Chunk([0], 0, pages, 1)]).cpu()
-                    return
-        except Exception:
-            raise error from None
-        finally:
-            pool.release(pages)
-
-    def _regrow(self) -> None:
-        self._good_steps += 1
-        if self._good_steps % _STEPS_TO_RECOVER == 0:
-            self._step_tokens = min(2 * self._step_tokens, self._runner.step_tokens)
-            self._step_slots = min(2 * self._step_slots, self._runner.max_sequences)

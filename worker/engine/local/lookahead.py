@@ -13,7 +13,8 @@ from typing import Protocol, runtime_checkable
 
 from torch import Tensor
 
-from blockq.worker.engine.local.sequences import TaskSequence, Variant
+from blockq.worker.engine.local.sequences import TaskSequence
+from blockq.worker.engine.local.variant import Variant
 from blockq.worker.model.runner import Runner
 from blockq.worker.scheduling.step import Step
 

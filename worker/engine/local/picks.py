@@ -10,7 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from blockq.worker.engine.local.sequences import Label, TaskSequence, Variant
+from blockq.worker.engine.local.sequences import Label, TaskSequence
+from blockq.worker.engine.local.variant import Variant
 from blockq.worker.engine.sampling.draw import (
     LEAST_LOGPROB,
     Sampler,

@@ -11,7 +11,8 @@ from blockq.worker.engine.contract import Task, check_copies, check_prompt_logpr
 from blockq.worker.engine.images.support import NoImages
 from blockq.worker.engine.local.labels import LabelEncoder
 from blockq.worker.engine.local.prompt_scores import PromptScores
-from blockq.worker.engine.local.sequences import Label, LocalTask, ScoredPrompt, Variant
+from blockq.worker.engine.local.sequences import Label, LocalTask, ScoredPrompt
+from blockq.worker.engine.local.variant import Variant
 from blockq.worker.engine.sampling.draw import Sampling
 from blockq.worker.engine.sampling.guide import GuideRules, ThoughtTokens
 from blockq.worker.engine.sampling.shipped import BanRules, check_shipped, min_tokens_of, stops_of

@@ -16,7 +16,8 @@ from torch import Tensor
 
 from blockq.protocol.fields import PRIORITIES
 from blockq.worker.engine.local.picks import LogitConsumers
-from blockq.worker.engine.local.sequences import TaskSequence, Variant
+from blockq.worker.engine.local.sequences import TaskSequence
+from blockq.worker.engine.local.variant import Variant
 from blockq.worker.model.runner import Runner
 from blockq.worker.scheduling.drafts import DraftCost, Drafter
 from blockq.worker.scheduling.memory.pages import PagePool

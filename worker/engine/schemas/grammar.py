@@ -1,12 +1,14 @@
 """Compiles schemas, and says which tokens may come next."""
 
 import json
+import math
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import lru_cache, partial
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, TypeVar
 
 import msgspec
 import numpy as np
@@ -27,15 +29,23 @@ from blockq.worker.engine.work import checkpoint
 Value = TypeVar("Value")
 
 _REMEMBERED = 32  # schemas
-_LARGE_BYTES, _REMEMBERED_LARGE = 128 << 10, 2  # compiled, one takes fifty times its JSON
+_REMEMBERED_BYTES = 192 << 20
+_LARGE_BYTES = 128 << 10
+_COMPILED_FACTOR = 50  # over its JSON
+_LEXER_BYTES_A_SECOND = 150e6  # at most, while it makes masks
+_MOST_WEAR = 0.3  # seconds, in which a lexer gets about half way to its limit of states
 
 _stack_lock = threading.Lock()
 
 
-class _Start(NamedTuple):
+@dataclass(slots=True)
+class _Start:
+    """All copies of its matcher share one lexer, which keeps each state that a mask has met."""
+
     matcher: LLMatcher
     mask: bytes  # its first, which all variants need in the same step
     seconds: float
+    wear: float  # seconds of masks, beyond those that make it worth compiling again
 
 
 class Grammar:
@@ -51,17 +61,20 @@ class Grammar:
 
     def copy(self) -> "Grammar":
         """Of one that has accepted nothing."""
-        return Grammar(
-            self._start._replace(matcher=self._matcher.deep_copy()), self._field, self._schema
-        )
+        copy = Grammar(self._start, self._field, self._schema)
+        copy._matcher = self._matcher.deep_copy()
+        return copy
 
     def allowed(self) -> NDArray[np.uint8]:
         """A bit for each token, the lowest first. It may not be changed."""
-        return np.frombuffer(self._mask or self._matcher.compute_bitmask(), np.uint8)
+        began = time.perf_counter()
+        mask = self._mask or self._matcher.compute_bitmask()
+        self._start.wear += time.perf_counter() - began
+        return np.frombuffer(mask, np.uint8)
 
     def check(self) -> None:
         """Raises InvalidRequest if it has come to a dead end, or to a limit of its work."""
-        if self._matcher.is_error():
+        if self._has_failed():
             raise _invalid(self._field, explained(self._matcher.get_error(), self._schema))
 
     def accept(self, token: int) -> bool:
@@ -75,11 +88,16 @@ class Grammar:
         """Whether they are allowed. If not, the grammar is of no more use."""
         self._mask = b""
         taken = self._matcher.try_consume_tokens(tokens)
-        return taken == len(tokens) and not self._matcher.is_error()
+        return taken == len(tokens) and not self._has_failed()
 
     def is_whole(self) -> bool:
         """Whether it may end here."""
         return self._matcher.is_accepting()
+
+    def _has_failed(self) -> bool:
+        if (failed := self._matcher.is_error()) and "lexer error" in self._matcher.get_error():
+            self._start.wear = math.inf  # it would fail every later request too
+        return failed
 
 
 class _Once(Generic[Value]):
@@ -88,20 +106,45 @@ class _Once(Generic[Value]):
     def __init__(self, work: Callable[..., Value], *arguments: Any) -> None:
         self._work = partial(work, *arguments)
         self._lock = threading.Lock()
-        self._values: list[Value] = []
+        self.values: list[Value] = []
         self._refusal: str | None = None
 
     def get(self, field: str) -> Value:
         checkpoint()
         with self._lock:
-            if not self._values and self._refusal is None:
+            if not self.values and self._refusal is None:
                 try:
-                    self._values.append(self._work())
+                    self.values.append(self._work())
                 except BadSchema as error:
                     self._refusal = str(error)
         if self._refusal is not None:
             raise _invalid(field, self._refusal)
-        return self._values[0]
+        return self.values[0]
+
+
+class _Starts:
+    """The compiled schemas that were used last, as long as their lexers have not grown too much."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._kept: dict[str, _Once[_Start]] = {}
+
+    def get(self, tokens: LLTokenizer, source: str, field: str) -> _Start:
+        with self._lock:
+            kept = self._kept
+            sizes = {each: _bytes_of(each, once.values) for each, once in kept.items()}
+            while sum(sizes.values()) > _REMEMBERED_BYTES:
+                del kept[largest := max(sizes, key=sizes.__getitem__)], sizes[largest]
+            once = kept[source] = kept.pop(source, _Once[_Start](_matcher, tokens, source))
+            if len(kept) > _REMEMBERED:
+                del kept[next(iter(kept))]
+        return once.get(field)
+
+
+def _bytes_of(source: str, compiled: list[_Start]) -> float:
+    wear = max(compiled[0].wear, 0) if compiled else 0
+    grown = _LEXER_BYTES_A_SECOND * wear if wear < _MOST_WEAR else math.inf
+    return _COMPILED_FACTOR * len(source) + grown
 
 
 class GrammarCompiler:
@@ -113,9 +156,8 @@ class GrammarCompiler:
         self._tokens = _Once(from_tokenizer, tokenizer, size, sorted(end_tokens) or None)
         self._sandbox = SchemaSandbox()
         self._tried = lru_cache(8 * _REMEMBERED)(partial(_Once[str], self._sandbox.check))
-        self._matchers = lru_cache(_REMEMBERED)(partial(_Once[_Start], _matcher))
         self._large_tried = lru_cache(_REMEMBERED)(self._tried.__wrapped__)
-        self._large_matchers = lru_cache(_REMEMBERED_LARGE)(self._matchers.__wrapped__)
+        self._starts = _Starts()
 
     def compile(self, request: Request) -> Grammar:
         """Of its `json_schema`, or of a call to its tools. Variants take copies of it."""
@@ -154,19 +196,19 @@ class GrammarCompiler:
         except ValueError as error:
             message = f"does not work with this model's tokenizer: {error}"
             raise bad_field(field, message[:300], Code.UNSUPPORTED) from None
-        matchers = self._large_matchers if len(source) > _LARGE_BYTES else self._matchers
-        return Grammar(matchers(tokens, source).get(field), field, schema)
+        return Grammar(self._starts.get(tokens, source, field), field, schema)
 
 
 def _matcher(tokens: LLTokenizer, source: str) -> _Start:
     compile = partial(LLMatcher, tokens, source, log_level=0, limits=LIMITS)
+    asked = time.perf_counter()
     matcher = _on_large_stack(compile)
     began = time.thread_time()
     mask = matcher.compute_bitmask()
     if matcher.is_error():
         (grammar,) = json.loads(source)["grammars"]
         raise BadSchema(explained(matcher.get_error(), grammar.get("json_schema", {})))
-    return _Start(matcher, mask, time.thread_time() - began)
+    return _Start(matcher, mask, time.thread_time() - began, 4 * (asked - time.perf_counter()))
 
 
 def _on_large_stack(work: Callable[[], Value]) -> Value:

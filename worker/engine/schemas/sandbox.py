@@ -17,8 +17,10 @@ from blockq.worker.engine.schemas.tree import as_map
 from blockq.worker.engine.subprocesses import Subprocess, SubprocessDied
 
 LIMITS = LLParserLimits(verbose_errors=False)  # a verbose error quotes the output
-_CPU_SECONDS, _SECONDS_A_MEGABYTE = 0.7, 2
-_MEMORY_BYTES = 384 << 20
+# Of CPU time: about five times what real schemas of each size take. 2,000 properties take one.
+_SMALL_SECONDS, _LARGE_SECONDS, _SECONDS_A_MEGABYTE = 0.8, 3, 5
+_LARGE_BYTES = 8 << 10
+_MEMORY_BYTES = 384 << 20  # the largest grammar that llguidance takes needs about 220
 _MOST_CHILDREN = 8
 _PATIENCE_SECONDS = 0.3  # for a busy child, which is about what starting another takes
 
@@ -28,8 +30,8 @@ _OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separato
 _PLAIN_KEYS = {"json_allowed_escapes": 'nrbtf"\\'}
 _TOO_DEEP = "it is too large, or its '$ref's or a 'pattern' nest too deeply"
 _DEATHS = {
-    -signal.SIGPROF: f"it takes over {_CPU_SECONDS} seconds to compile, the limit, "
-    f"with {_SECONDS_A_MEGABYTE} more for each MB; "
+    -signal.SIGPROF: f"it is over the limit of {_SMALL_SECONDS} seconds to compile, or from 8 KiB "
+    f"on of {_LARGE_SECONDS} and {_SECONDS_A_MEGABYTE} more for each MB; "
     "make it smaller, as with a shorter 'enum' or fewer 'properties'",
     **dict.fromkeys([-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGABRT], _TOO_DEEP),
 }
@@ -90,7 +92,8 @@ def _confined_compiler() -> Callable[[bytes], str]:
 
 
 def _compile(tokens: LLTokenizer, given: bytes) -> str:
-    seconds = _CPU_SECONDS + _SECONDS_A_MEGABYTE * len(given) / 1e6
+    large = _LARGE_SECONDS + _SECONDS_A_MEGABYTE * len(given) / 1e6
+    seconds = _SMALL_SECONDS if len(given) < _LARGE_BYTES else large
     signal.setitimer(signal.ITIMER_PROF, seconds)  # its signal ends the process
     try:
         schema = json.loads(given)

@@ -38,7 +38,7 @@ def read_enough(
         if size >= most:
             problem = f"needs over {most} of its characters to be read, which is the limit"
             raise bad_field(field, problem, Code.TOO_LARGE)
-        if size >= _LONG and size > limits.TOKEN_CHARACTERS * len(found):
+        if length > _AT_ONCE and size >= _LONG and size > limits.TOKEN_CHARACTERS * len(found):
             problem = (
                 f"has only {len(found)} tokens in {size} characters; for so long a text, "
                 f"the limit is {limits.TOKEN_CHARACTERS} characters a token"

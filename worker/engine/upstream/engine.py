@@ -113,6 +113,7 @@ class UpstreamEngine:
             running=len(self._flying),
             waiting=len(self._waiting) + len(self._delayed),
             kv_tokens=self._server.kv_tokens,
+            kv_owner=self._server.identity,
             computed_tokens=self._tokens["computed"],
             generated_tokens=self._tokens["generated"],
             paused=f"the upstream server fails ({cause})" if cause else "",

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import socket
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import httpx
 import msgspec
 
+from blockq.protocol.codec import digest
 from blockq.protocol.errors import SetupError
 from blockq.protocol.fields import Kind
 from blockq.settings.engine import EngineSettings
@@ -39,12 +41,15 @@ class UpstreamServer:
         self.address = str(url.copy_with(userinfo=b"")).rstrip("/")
         self.root = self.address.removesuffix("/v1")
         self.api = self.address if re.search(r"/v\d", url.path) else self.address + "/v1"
+        local = url.host in ("localhost", "127.0.0.1", "::1")
+        place = f"{socket.gethostname()}:{url.port}" if local else self.root
+        self.identity = digest(place.encode())  # the same for all the workers that it serves
         self._options: dict[str, Any] = {
             "auth": (url.username, url.password) if url.userinfo and not key else None,
             "headers": {"Authorization": f"Bearer {key}"} if key else {},
             "timeout": httpx.Timeout(None, connect=_QUICK_SECONDS),
             "verify": httpx.create_ssl_context() if url.scheme == "https" else False,
-            "trust_env": url.host not in ("localhost", "127.0.0.1", "::1"),  # for proxies
+            "trust_env": not local,  # for proxies
         }
         # A client for each connection: the work of httpx's pool grows with the square of its size.
         self._idle: list[httpx.AsyncClient] = []

@@ -19,7 +19,7 @@ for _, planned in ipairs(blocks) do
       if arrival then call('HDEL', K.arrivals, id) end
       save_record(id, {fingerprint = request.fingerprint, block = name, prefix = request.prefix, lane = lane})
       call('HSET', K.requests, id, request.payload)
-      if not checked then charge(id, planned.tenant, #request.payload, KEY_BYTES + 4 * (request.cost - request.tokens)) end
+      if not checked then charge(id, planned.tenant, #request.payload, KEY_BYTES / 2 + request.cost - request.tokens) end
       if request.deadline_ms > 0 then call('ZADD', K.deadlines, whole(request.deadline_ms), id) end
       if request.prefix ~= '' then call('HINCRBY', K.prompt_uses, request.prefix, '1') end
       block.ids[#block.ids + 1], lengths[#lengths + 1] = id, whole(request.tokens)

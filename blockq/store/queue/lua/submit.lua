@@ -20,7 +20,7 @@ for index, request in ipairs(requests) do
     replies[index] = 'over_share'
   else
     enter_inbox(request)
-    charge(request.id, request.tenant, #request.packed, request.result_bytes)
+    charge(request.id, request.tenant, #request.packed, request.growth_bytes)
     if request.caller ~= '' then save_callers(request.id, {[request.caller] = true}) else drop_callers(request.id) end
     replies[index], room = 'ok', room - 1
   end

@@ -68,6 +68,7 @@ if not (exists and is_new) then
 end
 if outcome ~= '' then
   call('ZREM', keys.open, job.id)
+  call('HDEL', keys.records, job.id .. ':requests')
   if exists then rank_last() end
 elseif job.attached then
   call('ZADD', keys.open, whole(now + job.silent_ms), job.id)
