@@ -20,7 +20,7 @@ from blockq.producer.job.rate import RowRate
 from blockq.protocol.errors import BlockqError, InvalidRequest, SetupError, shown
 from blockq.protocol.fields import Priority
 from blockq.protocol.request import Request, check_name, parse_request
-from blockq.store.jobs import urgency
+from blockq.store.jobs import controls, urgency
 from blockq.store.jobs.record import (
     SILENT_SECONDS,
     Controls,
@@ -69,6 +69,8 @@ class Listing:
         self._earlier = Progress()  # what the last driver had reported
         self._rate, self._precedence = RowRate(), Precedence(link, heading)
         self._report_at = 0.0
+        self._noted: list[str] | None = None  # its requests, as the record has them
+        self._has_recalled = False  # those of an earlier driver
 
     @classmethod
     def of(
@@ -95,11 +97,11 @@ class Listing:
             self._report_at = time.monotonic() + _REPORT_SECONDS
             with suppress(BlockqError):  # the job's own calls meet it too, and decide
                 self._report(job, waits_for)
-        controls = self.controls
+        asked = self.controls
         if job:
-            held = controls.paused or bool(waits_for or self._precedence.waits_for)
-            job.steering = Steering(held, controls.cancelled, controls.priority)
-        return controls.cancelled and was_stopped and not (job and job.any_in_queue)
+            held = asked.paused or bool(waits_for or self._precedence.waits_for)
+            job.steering = Steering(held, asked.cancelled, asked.priority)
+        return asked.cancelled and was_stopped and not (job and job.any_in_queue)
 
     def end(self, outcome: Outcome | None = None, why: str = "") -> None:
         """With no `outcome`, the counts decide. After an error of Redis, it can be called again."""
@@ -121,6 +123,19 @@ class Listing:
         self._write(replace(progress, note=note, unsent=unsent, rate=rate, rows_ahead=ahead))
         if job and not waits_for:
             self._precedence.look(self.controls, unsent or {}, job.schedule.waiting.is_open)
+        if not self.lost:
+            self._keep_requests(job)
+
+    def _keep_requests(self, job: AnyJob | None) -> None:
+        """Until it has its plan, those in the record are an earlier driver's."""
+        if job and not job.schedule.waiting.is_open:
+            ids = [each.outgoing.id for each in job.schedule.in_flight.values()]
+            if ids != self._noted:
+                self._jobs.note_requests(self.heading.id, ids)
+                self._noted = ids
+        elif self.controls.paused and not self._has_recalled:
+            controls.recall(self._link, self.heading.id)
+            self._has_recalled = True
 
     def _is_early(self, job: AnyJob | None) -> bool:
         """Whether the work has yet to begin. That time says nothing about the rate."""
@@ -147,9 +162,9 @@ class Listing:
     def _write(self, progress: Progress, outcome: Outcome | None = None) -> None:
         provenance = self._provenance()
         news = provenance if outcome or provenance != self._told else None
-        controls = self._jobs.report(self.heading, progress, news, outcome, self._fence)
-        self._told, self.lost = provenance, controls is None
-        self.controls = controls or self.controls
+        asked = self._jobs.report(self.heading, progress, news, outcome, self._fence)
+        self._told, self.lost = provenance, asked is None
+        self.controls = asked or self.controls
 
 
 class AttachedListing(Listing):

@@ -37,21 +37,30 @@ def hand_over(
             return _join(link, rival, digest, deadline)
     try:
         link.retry(lambda: parts.begin(heading.tenant, digest, content.size, content.longest))
-        for series, spool in content.spools.items():
-            for number, part in enumerate(spool.parts()):
-                _stage(parts, series, number, part)
-        ledger = link.retry(lambda: _renewed(parts))
+        _stage(parts, content)
     except BaseException:
         with suppress(BlockqError):
             parts.discard()
         raise
-    named = link.retry(lambda: jobs.add(heading, Progress(rows=rows), provenance))
-    if deadline is not None:
-        link.retry(lambda: jobs.set_deadline(heading.id, deadline))
-    link.retry(partial(parts.offer, ledger) if named == heading.id else parts.discard)
-    if not (record := link.retry(lambda: jobs.get(named))):
+
+    def enlist() -> JobRecord | None:
+        """All of it again after an outage, in which Redis may have lost its last writes."""
+        ledger = _stage(parts, content)
+        named = jobs.add(heading, Progress(rows=rows), provenance)
+        if named != heading.id:
+            return jobs.get(named)
+        if deadline is not None:
+            jobs.set_deadline(heading.id, deadline)
+        parts.offer(ledger)
+        return jobs.get(named)
+
+    record = link.retry(enlist)
+    if record and record.id == heading.id:
+        return record
+    link.retry(parts.discard)
+    if not record:
         raise SetupError(f"job {shown(heading.name)} has just been removed")
-    return record if named == heading.id else _join(link, record, digest, deadline)
+    return _join(link, record, digest, deadline)
 
 
 def _join(link: Link, rival: JobRecord, digest: str, deadline: float | None) -> JobRecord:
@@ -70,13 +79,22 @@ def _join(link: Link, rival: JobRecord, digest: str, deadline: float | None) -> 
     return rival
 
 
-def _stage(parts: Parts, series: str, number: int, part: bytes) -> None:
-    """Waits for room, as long as it takes."""
+def _stage(parts: Parts, content: Content) -> Ledger:
+    """Every part that the ledger lacks, also one that it has lost. It waits for room."""
     link, warn_at = parts.link, time.monotonic() + _QUIET_SECONDS
+    counts = {series: spool.count_parts() for series, spool in content.spools.items()}
     while True:
         try:
-            if (ledger := link.retry(lambda: _renewed(parts))).has_room:
-                return link.retry(lambda: parts.stage(series, number, part))
+            ledger = link.retry(lambda: _renewed(parts))
+            lacking = [each for each, count in counts.items() if ledger.parts.get(each, 0) < count]
+            if not lacking:
+                return ledger
+            if ledger.has_room:
+                series, number = lacking[0], ledger.parts.get(lacking[0], 0)
+                part = content.spools[series].part(number)
+                link.retry(partial(parts.stage, series, number, part))
+                warn_at = max(warn_at, time.monotonic() + _QUIET_SECONDS)
+                continue
             problem = link.retry(partial(why_no_part_moves, parts, ledger))
         except QueueFull as error:
             problem = str(error)
@@ -89,5 +107,7 @@ def _stage(parts: Parts, series: str, number: int, part: bytes) -> None:
 def _renewed(parts: Parts) -> Ledger:
     parts.stay_pending()
     if not (ledger := parts.ledger()):
-        raise SetupError("the hand-over stood still for too long, and was dropped: start it again")
+        raise SetupError(
+            "the hand-over has stood still for too long, or Redis has lost it: try again"
+        )
     return ledger

@@ -19,6 +19,7 @@ from blockq.protocol.errors import BlockqError, SetupError, shown
 from blockq.settings.extras import require_extra
 
 _WORD = re.compile(r"[\w-]{1,64}", re.ASCII)
+_EMPTIED = "what it held is not there; bring that back, or restart the runner to begin anew"
 
 
 class StoreTrouble(BlockqError):
@@ -49,7 +50,7 @@ class JobStore:
                     ids = self._files.names("ids")
                 ids = sorted(filter(_WORD.fullmatch, ids))
                 if not ids or not set(ids).issuperset(self.ids[:1]):
-                    raise FileNotFoundError("what it held is not there")
+                    raise FileNotFoundError(_EMPTIED)
         except StoreTrouble as error:
             self.trouble = str(error)
             raise

@@ -1,10 +1,12 @@
 """The form of a kept job's content: items of msgpack, in compressed segments."""
 
 import hashlib
+import math
 import struct
 import tempfile
 import zlib
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 from blockq.producer.kept import values
@@ -59,7 +61,8 @@ class Spool:
             self._file = tempfile.TemporaryFile()  # noqa: SIM115
 
     def close(self) -> None:
-        self._file.close()
+        with suppress(OSError):  # it tries once more to write what a full disk has refused
+            self._file.close()
 
     def add(self, item: bytes) -> None:
         """One that `values` has packed."""
@@ -75,9 +78,12 @@ class Spool:
                 self._length += self._file.write(part)
                 self._file.flush()
 
-    def parts(self) -> Iterator[bytes]:
+    def count_parts(self) -> int:
         self.extend([self._segments.cut()])
-        return (self._read(at, PART_BYTES) for at in range(0, self._length, PART_BYTES))
+        return math.ceil(self._length / PART_BYTES)
+
+    def part(self, number: int) -> bytes:
+        return self._read(number * PART_BYTES, PART_BYTES)
 
     def __iter__(self) -> Iterator[Any]:
         """Several of these can be under way at once."""

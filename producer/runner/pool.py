@@ -1,22 +1,26 @@
 """The jobs that this runner holds a lease on. A few threads take turns over them, by tenant."""
 
+import math
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Protocol
+
+from msgspec.structs import replace
 
 from blockq.producer.runner.loops import Loops
 from blockq.producer.runner.places import Place, Places
 from blockq.protocol.errors import QueueFull, Unavailable
 from blockq.store import leases
-from blockq.store.jobs.record import Controls
-from blockq.store.jobs.records import Jobs
+from blockq.store.jobs.record import Controls, clipped
+from blockq.store.jobs.records import Fence, Jobs
 from blockq.store.leases import Offer
 from blockq.store.link import Link
 
 _THREADS = 12  # most are idle, unless some rounds are long
 _LOOK_SECONDS = 0.2
 _OUTAGE_PAUSE = 0.5
+_GRACE_SECONDS = 1.5  # after an outage, in which all runners renew the leases that it has ended
 
 
 class Hosted(Protocol):
@@ -28,20 +32,14 @@ class Hosted(Protocol):
         With None, a job that has been offered anew meanwhile waits for another place.
 
         After QueueFull or Unavailable it gets another round. After any other error it is closed,
-        and some runner takes it up when its lease has run out.
+        its record names that, and some runner takes it up when its lease has run out.
         """
 
     def close(self) -> None:
         """The job may be unfinished, and another runner may have it already."""
 
 
-class Host(Protocol):
-    """Of one kind of job."""
-
-    def accepts(self, offer: Offer) -> bool:
-        """Whether this runner can run it. It is asked often, and must be quick."""
-
-    def open(self, offer: Offer) -> Hosted: ...
+Host = Callable[[Offer], Hosted]
 
 
 class Pool:
@@ -52,6 +50,7 @@ class Pool:
         self._jobs: dict[Place, Hosted] = {}  # those that have had a round
         self._changed = threading.Condition()  # over those two
         self._leasing = threading.Lock()  # so that no renewal undoes a release
+        self._looked_at, self._takes_from = math.inf, 0.0
 
     def start(self) -> None:
         self._loops.start(self._hold_leases, _LOOK_SECONDS)  # apart: a round can outlast a lease
@@ -68,7 +67,9 @@ class Pool:
 
     def _hold_leases(self) -> None:
         known = [offer for offer in leases.unheld(self._link) if offer.kind in self._hosts]
-        waiting = [offer for offer in known if self._hosts[offer.kind].accepts(offer)]
+        if (now := time.monotonic()) - self._looked_at > leases.LEASE_MS / 2000:
+            self._takes_from = now + _GRACE_SECONDS
+        self._looked_at, waiting = now, known if now >= self._takes_from else []
         controls = self._controls(waiting)
         with self._leasing:
             with self._changed:
@@ -101,12 +102,21 @@ class Pool:
         except (QueueFull, Unavailable):
             pause = _OUTAGE_PAUSE
             raise
+        except Exception as error:
+            self._note_stuck(offer, str(error) or type(error).__name__)
+            raise
         finally:
             self._end_round(place, pause)
 
+    def _note_stuck(self, offer: Offer, why: str) -> None:
+        jobs, fence = Jobs(self._link), Fence(leases.lease_key(self._link, offer.id), self._name)
+        if record := jobs.get(offer.id):
+            progress = replace(record.progress, note=clipped(why), stuck=True)
+            jobs.report(record.heading, progress, fence=fence)
+
     def _job_of(self, place: Place) -> Hosted:
         if place not in self._jobs:
-            job = self._hosts[place.offer.kind].open(place.offer)
+            job = self._hosts[place.offer.kind](place.offer)
             with self._changed:
                 self._jobs[place] = job
         return self._jobs[place]

@@ -52,7 +52,7 @@ def run_jobs(queue: QueueSettings, settings: JobsSettings, stop: threading.Event
         link = core.link
         kept = KeptHost(core, name, settings)
         kept.start(loops)
-        pool = Pool(link, name, loops, {BATCH: batches, KEPT: kept})
+        pool = Pool(link, name, loops, {BATCH: batches.open, KEPT: kept.open})
         pool.start()
         loops.start(partial(adopt_batches, link), _MIGRATION_SECONDS)
         Deliveries(link, webhooks, loops, view, settings.max_webhooks_mb).start()

@@ -36,15 +36,20 @@ def port_reached(link):
 
 
 @pytest.mark.parametrize("kind", ["cluster", "group"])
-def test_batch_gateway_and_status_go_on_after_the_master_dies(request, kind, shared_redis):
+def test_jobs_gateway_and_status_go_on_after_the_master_dies(request, kind, shared_redis, tmp_path):
     servers = request.getfixturevalue(kind)
     master = servers.master()
     url = master.url if kind == "cluster" else servers.url  # the only seed is the one that dies
     rows = [row(str(number), f"text {number}") for number in range(300)]
-    with closing(Roles(url, "default")) as roles, Services(url, "default") as services:
+    with (
+        closing(Roles(url, "default")) as roles,
+        Services(url, "default") as services,
+        Client(url) as client,
+    ):
         roles.aggregator()
-        api = services.gateway().api()
-        services.jobs(rq_redis=shared_redis.url if kind == "cluster" else None)
+        api, rq_redis = services.gateway().api(), shared_redis.url if kind == "cluster" else None
+        services.jobs(rq_redis=rq_redis, job_store=str(tmp_path))
+        kept = client.start([{"prompt": str(number)} for number in range(50)])
         batch = start_batch(api, rows)
         await_batch(api, batch, lambda found: found.status == "in_progress")
         stop_worker = roles.worker(alias="any")
@@ -54,6 +59,9 @@ def test_batch_gateway_and_status_go_on_after_the_master_dies(request, kind, sha
         reply = api.chat.completions.create(model="any", messages=user("still here"))
         assert reply.choices[0].message.content == "still here"
         assert answers(api, await_batch(api, batch)) == [(str(n), f"text {n}") for n in range(300)]
+        assert [each["answer"] for each in kept.table(timeout=60)] == list(map(str, range(50)))
+        assert [job.status().state for job in client.jobs()] == ["done", "done"]
+        kept.remove()
         if kind == "cluster":  # a new process needs a seed that lives
             url += f",127.0.0.1:{servers.nodes[-1].port}"
         command = [sys.executable, "-m", "blockq", "status", "--json", "--redis", url]

@@ -1,17 +1,24 @@
 """A kept job in the runners: changes of hands, failures, and controls."""
 
+import errno
+import itertools
 import math
 import signal
+import tempfile
 from dataclasses import replace
 
 import pytest
 
 from blockq import BlockqError
+from blockq.monitor.status import read_status
 from blockq.producer.job.table.tally import Tally
 from blockq.producer.kept.trial import TRIAL_ROWS, verdict
 from blockq.producer.runner.kept.hold import Hold
 from blockq.producer.sdk.core import Core
 from blockq.producer.sdk.sender import Outgoing
+from blockq.store import leases
+from blockq.store.jobs import controls
+from blockq.store.jobs.records import Jobs
 from blockq.store.kept import parts
 from blockq.store.kept.parts import Superseded
 from tests.kept.staff import WatchedEcho, answers, await_why, kept_keys, prompts, texts
@@ -67,6 +74,40 @@ def test_earlier_holder_can_neither_store_nor_send(client, redis_url, queue, mon
     assert later.parts.snapshot()[1] == b"x"
     with pytest.raises(Superseded):  # Redis has lost some of what it wrote
         later.parts.append(later.fence.holder, 7, b"y", 1)
+    with pytest.raises(Superseded):  # nor may it end a job whose results are not as it left them
+        later.check()
+
+
+@pytest.mark.parametrize("control", ["pause", "cancel"])
+def test_job_without_a_driver_obeys_too(client, link, runners, store, monkeypatch, roles, control):
+    monkeypatch.setattr(controls, "_UNDRIVEN_SECONDS", -1)
+    roles.aggregator()
+    roles.worker(engine := WatchedEcho())()  # the queue knows its model from here on
+    stop, job = runners.start(store), client.start(prompts(30))
+    eventually(lambda: len(Jobs(link).requests(job.status().id)) == 30)
+    stop()
+    assert read_status(link).backlog.by_priority["bulk"] == 30
+    getattr(job, control)()
+    assert read_status(link).backlog.by_priority["bulk"] == engine.ended.total() == 0
+
+
+def test_job_waits_while_the_runners_temporary_disk_is_full(client, engine, runners, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(leases, "LEASE_MS", 1500)
+    job = client.start(prompts(3))
+    with monkeypatch.context() as patch:
+        patch.setattr(tempfile, "TemporaryFile", full)
+        runners.start()
+        assert await_why(job, "set TMPDIR").state == "running"
+    assert answers(job) == texts(prompts(3))
+
+
+def test_hand_over_sends_again_what_a_failover_has_lost(client, engine, runner, monkeypatch):
+    stage, calls = parts.Parts.stage, itertools.count()
+    monkeypatch.setattr(parts.Parts, "stage", lambda *args: next(calls) % 2 and stage(*args))
+    assert answers(client.start(prompts(3))) == texts(prompts(3))
 
 
 def test_retry_runs_only_the_failed_rows_and_only_once(client, engine, runners, store):

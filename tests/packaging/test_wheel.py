@@ -15,7 +15,7 @@ UNSHIPPED = shutil.ignore_patterns("__pycache__", "*.so")
 WITHOUT_EXTRAS = """
 import sys
 for name in ("torch", "transformers", "numpy", "safetensors", "llguidance", "fastapi", "uvicorn",
-             "starlette", "prometheus_client", "matplotlib"):
+             "starlette", "prometheus_client", "matplotlib", "pyarrow", "fsspec", "pandas", "PIL"):
     sys.modules[name] = None
 """
 
@@ -86,6 +86,26 @@ print(blockq.AsyncClient and blockq.__file__)
     assert loaded.stdout.startswith(str(installed)), loaded.stderr
     answered = python("-m", "blockq", "run", "--model", "blockq:echo", "--prompt", "it works")
     assert answered.stdout == "it works\n", answered.stderr
+
+
+def test_kept_job_needs_no_extra(python, tmp_path, redis_url, queue, echo_pipeline):
+    (tmp_path / "rows.csv").write_text("text\nit works\n")
+    code = f"""
+import subprocess, sys
+from blockq.cli import main
+place = ["--redis", {redis_url!r}, "--queue", {queue!r}]
+runner = subprocess.Popen([sys.executable, "-m", "blockq", "jobs", "--job-store", "store", *place])
+try:
+    main(["run", "rows.csv", "--template", "{{text}}!", "--detach", "--name", "plain", *place])
+    main(["job", "wait", "plain", "--timeout", "60", *place])
+    main(["job", "get", "plain", "-o", "out.csv", *place])
+finally:
+    runner.kill()
+"""
+    outcome = python("-c", code)
+    assert "1 of 1 rows, 0 failed" in outcome.stderr
+    assert "it works!" in (tmp_path / "out.csv").read_text()
+    assert list(tmp_path.glob("store/jobs/*/results-0"))
 
 
 @pytest.mark.parametrize(

@@ -96,7 +96,9 @@ def _wait(job: JobHandle, settings: ControlSettings) -> int:
         log.warning("the first failure: %s: %s", failure.row, failure.error)
     for line in (*answer_lines(status), _verdict(status)):
         log.info("%s", line)
-    return 0 if status.state == "done" and not status.failed else 1
+    if status.failed or status.state == "cancelled":
+        return 1
+    return 0 if status.state == "done" else 2  # it could not go on, through no fault of a row
 
 
 def _control(job: JobHandle, action: str, settings: ControlSettings) -> int:

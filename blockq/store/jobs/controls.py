@@ -7,6 +7,10 @@ from blockq.protocol.fields import PRIORITIES, Priority
 from blockq.store.jobs.record import JobRecord
 from blockq.store.jobs.records import Jobs
 from blockq.store.link import Link
+from blockq.store.queue import results
+
+_RECALLED = 1024  # requests in one call
+_UNDRIVEN_SECONDS = 1.0  # of silence, where a driver reports several times a second
 
 
 class JobHasEnded(SetupError):
@@ -15,6 +19,8 @@ class JobHasEnded(SetupError):
 
 def pause(link: Link, job: JobRecord) -> None:
     _ask(link, job, "be paused", lambda jobs: job.controls.paused or jobs.pause(job.id))
+    if job.read_at - job.seen_at > _UNDRIVEN_SECONDS:
+        recall(link, job.id)
 
 
 def resume(link: Link, job: JobRecord) -> None:
@@ -25,6 +31,14 @@ def cancel(link: Link, job: JobRecord) -> None:
     """An orphan takes it too: its process may be asleep, and must stop when it wakes."""
     if job.state != "cancelled" and not Jobs(link).cancel(job.id):
         raise _refusal(link, job, "be cancelled")
+    recall(link, job.id, running_too=True)
+
+
+def recall(link: Link, job_id: str, running_too: bool = False) -> None:
+    """Take a job's rows out of the queue, in place of a driver that may have gone."""
+    ids = Jobs(link).requests(job_id)
+    for start in range(0, len(ids), _RECALLED):
+        results.recall(link, ids[start : start + _RECALLED], PRIORITIES, running_too)
 
 
 def set_priority(link: Link, job: JobRecord, priority: Priority) -> None:

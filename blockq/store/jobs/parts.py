@@ -27,7 +27,7 @@ RETENTION: dict[Kind, Retention] = {
 }
 _CONTROLS = ("paused", "cancelled", "priority", "deadline")
 READ = ("heading", "progress", "outcome", "created", "seen", *_CONTROLS)
-ALL = (*READ, "provenance", "place", "rank")
+ALL = (*READ, "provenance", "requests", "place", "rank")
 
 
 def encoded(value: object) -> bytes:

@@ -145,6 +145,14 @@ class Jobs:
     def set_deadline(self, job_id: str, deadline: float | None) -> bool:
         return self._control(job_id, "deadline", "" if deadline is None else repr(deadline))
 
+    def note_requests(self, job_id: str, ids: Sequence[str]) -> None:
+        """For its driver: those that it has in the queue, for the case that it goes."""
+        self._control(job_id, "requests", msgspec.json.encode(ids).decode() if ids else "")
+
+    def requests(self, job_id: str) -> list[str]:
+        found = self._link.call("HGET", self._keys.records, f"{job_id}:requests")
+        return msgspec.json.decode(found or b"[]", type=list[str])
+
     def reopen(self, job_id: str, progress: Progress) -> bool:
         """A job that a runner drives is running again, whatever it was. False if it is removed."""
         return _reopen_job(self._link, self._keys, job_id, parts.encoded(progress))

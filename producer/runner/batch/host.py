@@ -23,9 +23,6 @@ class BatchHost:
         self._core, self._view = Core(link.url, link.keys.queue), view
         self._core.sender.decode = large_lists.decode_result
 
-    def accepts(self, offer: leases.Offer) -> bool:
-        return True
-
     def open(self, offer: leases.Offer) -> "HostedBatch":
         return HostedBatch(self._core, self._view, offer)
 

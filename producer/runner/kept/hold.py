@@ -51,17 +51,21 @@ class Hold:
         """None if the job has been removed."""
         if not self.persist(lambda: self._unfenced.hold(self._holder)):
             return None
-        ledger = self.ledger()
-        self._written = ledger.written
+        ledger = self.persist(self.parts.ledger)
+        self._written = ledger.written if ledger else 0
+        return ledger
+
+    def check(self) -> Ledger:
+        """One try. After a failover or a restart, Redis may lack results that it had taken."""
+        if not (ledger := self.parts.ledger()) or ledger.written != self._written:
+            raise Superseded
         return ledger
 
     def ledger(self) -> Ledger:
         """It is read afresh after a write, and otherwise a few times a second."""
         if not (self._ledger and self._ledger.has_room) or time.monotonic() >= self._stale_at:
-            self._ledger = self.persist(self.parts.ledger)
+            self._ledger = self.persist(self.check)
             self._stale_at = time.monotonic() + _LEDGER_SECONDS
-        if not self._ledger:
-            raise Superseded
         return self._ledger
 
     def append(self, segment: bytes, size: int, seal: bool = False) -> None:

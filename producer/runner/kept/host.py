@@ -24,9 +24,6 @@ class KeptHost:
         if self._store:
             Courier(self._core.link, self._store, loops).start()
 
-    def accepts(self, offer: Offer) -> bool:
-        return True
-
     def open(self, offer: Offer) -> Hosted:
         from blockq.producer.runner.kept.run import KeptRun  # with all the code for tables
 

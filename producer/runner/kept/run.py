@@ -1,6 +1,7 @@
 """One kept job in a runner, from its parts to its end. It is a `TableRun`, as `blockq run` is."""
 
 import logging
+import sqlite3
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
@@ -86,7 +87,7 @@ class _Attempt:
         try:
             self._run_to_end()
             self._store_the_rest()
-            hold.persist(listing.end)
+            hold.persist(self._end)
         except _Cancelled:
             hold.persist(lambda: withdraw(hold.core.sender, hold.in_flight()))
             hold.set_in_flight({})
@@ -95,6 +96,8 @@ class _Attempt:
         except (Superseded, Unavailable, QueueFull):
             raise
         except Exception as error:
+            if _is_the_machines(error):
+                raise
             if not isinstance(error, BlockqError):
                 log.exception("job %r cannot go on", self._record.heading.name)
             self._pause_itself(str(error) or type(error).__name__)
@@ -183,6 +186,10 @@ class _Attempt:
             self._problem = hold.store_problem(ledger, is_behind=True)
             self._wait(_IDLE_PAUSE if self._problem else _BRIEF_PAUSE)
 
+    def _end(self) -> None:
+        self._hold.check()
+        self._listing.end()
+
     def _has_model(self) -> bool:
         """What a template sends depends on it."""
         catalog = self._hold.persist(lambda: read_catalog(self._hold.link))
@@ -237,3 +244,9 @@ class _Attempt:
 
     def _told(self) -> dict[str, object]:
         return self._provenance.to_dict() if self._provenance else {}
+
+
+def _is_the_machines(error: BaseException | None) -> bool:
+    """As when TMPDIR is full. Then the job is not at fault, and any runner may try again."""
+    passing = OSError | MemoryError | sqlite3.OperationalError
+    return error is not None and (isinstance(error, passing) or _is_the_machines(error.__context__))
