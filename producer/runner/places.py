@@ -22,6 +22,9 @@ SHORTEST_STAY, _STAY_IN_STARTS = 5.0, 10
 # More rounds at a time would only take the GIL from each other, so a tenant has one. A long one
 # most likely waits for a disk or a store, or sorts a plan, and a second may pass it.
 _SHORT_ROUNDS, _LONG_SECONDS = 4, 0.5
+# Jobs whose rounds take so long have them one at a time. SQLite lets go of the GIL several times
+# for each row, and beside a thread that computes, it waits a millisecond to get it back.
+_HEAVY_SECONDS = 0.04
 _NO_DEADLINE = sys.float_info.max
 
 
@@ -32,6 +35,7 @@ class Place:
     next_round_at: float
     round_began: float | None = None  # while it is in one
     stays_until: float = math.inf
+    is_heavy: bool = False  # by its last round
 
     @property
     def tenant(self) -> str:
@@ -73,13 +77,16 @@ class Places:
     def begin_round(self, now: float) -> Place | float:
         """Of the tenant whose rounds have taken the least time. Or else when one will be due."""
         rounds: dict[str, list[float]] = {}
+        computes = False
         for place in self.held.values():
             if place.round_began is not None:
-                rounds.setdefault(place.tenant, []).append(now - place.round_began)
+                rounds.setdefault(place.tenant, []).append(age := now - place.round_began)
+                computes |= place.is_heavy and age < _LONG_SECONDS
         if sum(min(ages) < _LONG_SECONDS for ages in rounds.values()) >= _SHORT_ROUNDS:
             return math.inf
         busy = {each for each, ages in rounds.items() if ages[1:] or ages[0] < _LONG_SECONDS}
         free = [p for p in self.held.values() if p.round_began is None and p.tenant not in busy]
+        free = [place for place in free if not (computes and place.is_heavy)]
         if not (due := [place for place in free if place.next_round_at <= now]):
             return min((place.next_round_at for place in free), default=math.inf)
         place = min(due, key=lambda each: (self._seconds[each.tenant], each.next_round_at))
@@ -92,6 +99,7 @@ class Places:
         assert place.round_began is not None
         if place.tenant in self._seconds:
             self._seconds[place.tenant] += now - place.round_began
+        place.is_heavy = now - place.round_began >= _HEAVY_SECONDS
         place.round_began, place.next_round_at = None, now + pause
         if pause and place.stays_until == math.inf:  # its start is over
             place.stays_until = now + max(SHORTEST_STAY, _STAY_IN_STARTS * (now - place.held_since))

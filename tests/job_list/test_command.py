@@ -52,6 +52,7 @@ def test_show_says_whether_a_deadline_will_be_met(
         ({"outcome": "done", "done": 9, "failed": 1}, 1),
         ({"outcome": "failed", "failed": 10}, 1),
         ({"outcome": "cancelled", "done": 3}, 1),
+        ({"outcome": "failed", "done": 3}, 2),
     ],
 )
 def test_wait_exits_as_run_would_have(blockq, link, ending, status):
@@ -60,7 +61,7 @@ def test_wait_exits_as_run_would_have(blockq, link, ending, status):
 
 
 def test_wait_outlasts_a_pause_unless_the_job_has_paused_itself(blockq, link, jobs):
-    job = added(link)
+    job = added(link, failed=1)
     jobs.pause(job.id)
     late = blockq("job", "wait", "reviews", "--timeout", 0.05)
     assert late.status == 1 and "has not ended within 0.05 s: it is paused" in late.err

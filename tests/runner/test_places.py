@@ -59,6 +59,16 @@ def test_long_rounds_hold_up_no_other_tenant_and_a_tenant_has_at_most_two():
     assert sorted(begun(1) + begun(2) + begun(3)) == list("abcdee")
 
 
+def test_jobs_that_compute_take_turns_and_a_light_one_passes_them():
+    places = Places()
+    fill(places, [offer for tenant in "abc" for offer in offers(tenant, 1)])
+    for place in [places.begin_round(0) for _ in "abc"]:
+        places.end_round(place, 0, 0.001 if place.tenant == "c" else 0.1)
+    begun = [places.begin_round(1) for _ in "abc"]
+    assert [place.tenant for place in begun if isinstance(place, Place)] == ["c", "a"]
+    assert places.begin_round(2).tenant == "b"  # by then, the others' rounds are long
+
+
 def test_jobs_of_one_rank_rotate_once_they_have_stayed():
     places = Places()
     fill(places, offers("ann", 4, LARGE))

@@ -3,18 +3,13 @@
 import threading
 from collections.abc import Callable
 
-_ROUND_SECONDS = 0.1
-
 
 class Closed(BaseException):
     """Ends the work from within, past every handler of errors."""
 
 
 class Slices:
-    """The work has a thread, which computes only from a `take_turn` until its next `pause`.
-
-    A call that cannot be cut up, such as the sorting of a plan, goes on over several turns.
-    """
+    """The work has a thread, which computes only from a `take_turn` until its next `pause`."""
 
     def __init__(self, work: Callable[[], None]) -> None:
         self._work, self._thread = work, threading.Thread(target=self._run, daemon=True)
@@ -30,10 +25,10 @@ class Slices:
                 self._thread.start()
             self._pause = None
             self._changed.notify()
-            self._changed.wait_for(lambda: self._ended or self._pause is not None, _ROUND_SECONDS)
+            self._changed.wait_for(lambda: self._ended or self._pause is not None)
             if self._error:
                 raise self._error
-            return None if self._ended else self._pause or 0.0
+            return None if self._ended else self._pause
 
     def close(self) -> None:
         """The work ends at its next pause."""
