@@ -57,6 +57,12 @@ def spaces(bench):
         yield from pair.refusal("15 million spaces", "/v1/rerank", body)
         load = partial(pair.heavy.many, 1, "/v1/rerank", body)
         yield from pair.beside("a document of 15 million spaces", load, short)
+        taken = {"1 million spaces": " " * 1_000_000 + "a"}
+        taken["4 million spaces with a few words"] = ("a" + " " * 59) * 69_000
+        for case, text in taken.items():
+            body = {"query": "a", "documents": [text], "max_chunks_per_doc": 200}
+            load = partial(pair.heavy.many, bench.scaled(4), "/v1/rerank", body)
+            yield from pair.beside(f"documents of {case}", load, short)
         prose = {"query": "a", "documents": ["So it goes. " * 330_000]}
         prose["max_chunks_per_doc"] = limits.CHUNKS
         load = partial(pair.heavy.many, bench.scaled(16), "/v1/rerank", prose, leave_after=10)
@@ -64,11 +70,11 @@ def spaces(bench):
 
 
 def tools(bench):
-    def offering(size):
+    def offering(size, count=limits.TOOLS):
         text = {"type": "string", "description": "one of its many parameters"}
-        names = range(size // limits.TOOLS // len(encoded({"p000": text})) - 2)
+        names = range(size // count // len(encoded({"p000": text})) - 2)
         schema = {"type": "object", "properties": {f"p{at:03}": text for at in names}}
-        listed = [{"name": f"f{at}", "parameters": schema} for at in range(limits.TOOLS)]
+        listed = [{"name": f"f{at}", "parameters": schema} for at in range(count)]
         listed = [{"type": "function", "function": function} for function in listed]
         return encoded(chat("Hi", tools=listed, tool_choice="required"))
 
@@ -76,6 +82,8 @@ def tools(bench):
         yield from pair.refusal("6 MB of tools", CHAT, offering(6_000_000))
         load = partial(pair.heavy.many, bench.scaled(4), CHAT, offering(limits.TOOLS_BYTES))
         yield from pair.beside("tools at their limit", load)
+        load = partial(pair.heavy.many, bench.scaled(16), CHAT, offering(24_000, 8), leave_after=5)
+        yield from pair.beside("tools that nearly fill the context, cancelled", load)
 
 
 def generation(bench):
@@ -134,16 +142,18 @@ def batch_lines(bench):
 
 
 def batch_output(bench):
-    content = batch_file(EMBEDDINGS, [{"input": ["a"] * 2048}] * 30)
     with neighbours(ECHO_MODEL, {"max_stored_mb": 32}) as pair:
         pair.limit_redis(96)
 
-        def load():
+        def run(content):
             batch = pair.heavy.start_batch(pair.heavy.upload(content), EMBEDDINGS)
             ended = pair.heavy.await_batch(batch)
             return f"{ended['status']} with {ended['request_counts']}"
 
-        yield from pair.beside(f"an embeddings batch of {len(content) // 1000} KB", load)
+        for rows in (30, 5):  # the output of the second fits the quota
+            content = batch_file(EMBEDDINGS, [{"input": ["a"] * 2048}] * rows)
+            case = f"an embeddings batch of {len(content) // 1000} KB"
+            yield from pair.beside(case, partial(run, content))
 
 
 def batches(bench):

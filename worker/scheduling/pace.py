@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from collections.abc import Iterable
 from statistics import median
 
 RECENT_SECONDS = 60.0
@@ -12,6 +13,9 @@ ARRIVAL_SECONDS = 1.0
 STEP_IN_LONE_STEPS = 1.8
 _LEAST_WORK = 20.0
 _FIRST_WORK = 128.0  # before any step has been timed
+_PORTION_SECONDS = 0.04  # of a CPU's step, for each tenant, while one with little work waits
+_LONG_STEP_SECONDS = 0.25
+_WARY_SECONDS = 30.0
 
 # Work counts in prompt tokens. These weights need only be rough, as measured times set the scale.
 _LOGITS_WORK = 0.3
@@ -49,9 +53,6 @@ class Pace:
         else:
             self._rates.append(work / max(seconds, 1e-6))
 
-    def work_in(self, seconds: float) -> float:
-        return max(_LEAST_WORK, seconds * median(self._rates)) if self._rates else _FIRST_WORK
-
     def applies(self, now: float) -> bool:
         seconds = RECENT_SECONDS if self._lone_seconds else ARRIVAL_SECONDS
         return now - self._interactive_at <= seconds
@@ -63,3 +64,45 @@ class Pace:
             return _LEAST_WORK
         short = sorted(self._lone_seconds)[len(self._lone_seconds) // 4]
         return max(_LEAST_WORK, STEP_IN_LONE_STEPS * short * median(self._rates))
+
+
+class TenantPace:
+    """How much work one tenant may add to a step. While it is alone, that has no bound.
+
+    On a CPU, a full step can take seconds. Once another tenant has had to wait for such a step,
+    they stay short for a while, so that its next request need not end one again.
+    """
+
+    def __init__(self, on_cpu: bool) -> None:
+        self._on_cpu = on_cpu
+        self._rates: deque[float] = deque(maxlen=5)
+        self._wary_until = -math.inf
+        self._running: tuple[set[str], bool] | None = None  # its tenants, and whether it is long
+
+    def portion(self, now: float, beside_light: bool) -> float:
+        """`beside_light` says that a tenant with little work is waiting."""
+        if beside_light and self._on_cpu:
+            return self._work_in(_PORTION_SECONDS)
+        bounded = beside_light or now < self._wary_until
+        return self._work_in(_LONG_STEP_SECONDS) if bounded else math.inf
+
+    def begin(self, now: float, work: float, tenants: Iterable[str]) -> None:
+        long = self._on_cpu and work > self._work_in(2 * _LONG_STEP_SECONDS)
+        self._running = (set(tenants), long) if long or now < self._wary_until else None
+
+    def end(self) -> None:
+        self._running = None
+
+    def record(self, work: float, seconds: float) -> None:
+        if work >= _LEAST_WORK / 2:  # a smaller step's time is that of reading the weights
+            self._rates.append(work / max(seconds, 1e-6))
+
+    def arrive(self, now: float, tenant: str) -> bool:
+        """From any thread. Whether the step that runs is worth ending for this tenant."""
+        if not (running := self._running) or tenant in running[0]:
+            return False
+        was_wary, self._wary_until = now < self._wary_until, now + _WARY_SECONDS
+        return running[1] and not was_wary
+
+    def _work_in(self, seconds: float) -> float:
+        return max(_LEAST_WORK, seconds * median(self._rates)) if self._rates else _FIRST_WORK

@@ -35,12 +35,12 @@ class Scheduler(Paging[S]):
         prefix_reuse: bool = True,
         before_start: Callable[[S], None] | None = None,
         before_prefill: Callable[[S, Step[S]], bool] | None = None,
-        tenant_work: Callable[[], float] = lambda: math.inf,
+        tenant_work: Callable[[bool], float] = lambda _: math.inf,
     ) -> None:
         """`before_start` may put more of a sequence's prefix into the pool's index.
 
         `before_prefill` may advance its `wanted`, and returns False to leave it out of the step.
-        Beside a tenant with few sequences, each other one adds at most `tenant_work` to a step.
+        A tenant adds at most `tenant_work` to a step, which is told if a light one waits.
         """
         super().__init__(pool, copy_page, prefix_reuse, before_start)
         self.line = Line[S]()
@@ -124,7 +124,8 @@ class Scheduler(Paging[S]):
         shares = Shares(running, counts, in_line, self._max_sequences, step.tokens_left)
         before, at, fits = len(step.chunks), 0, True
         most = self._max_sequences - step.ending
-        portions = WorkPortions(self._tenant_work(), light) if light else None
+        work = self._tenant_work(bool(light))
+        portions = WorkPortions(work, light) if work < math.inf else None
         while fits and step.has_room():
             if at == shares.entitled or at == len(running):
                 if at < most + step.ending:

@@ -102,7 +102,7 @@ class Shares(Generic[S]):
 
 
 class WorkPortions:
-    """Bounds each tenant's work in a step, for the sake of `light` tenants other than itself.
+    """Bounds each tenant's work in a step, unless it is the only one that is `light`.
 
     Slots and tokens do not bound its time: on a CPU, a full step can take seconds.
     """

@@ -24,15 +24,13 @@ from blockq.worker.model.runner import Runner
 from blockq.worker.scheduling.chunk import Chunk
 from blockq.worker.scheduling.memory.pages import PagePool
 from blockq.worker.scheduling.memory.snapshots import StatePool
-from blockq.worker.scheduling.pace import Pace
+from blockq.worker.scheduling.pace import Pace, TenantPace
 from blockq.worker.scheduling.recurrent import RecurrentScheduler
 from blockq.worker.scheduling.scheduler import Scheduler
 from blockq.worker.scheduling.step import Step
 from blockq.worker.scheduling.windows import WindowPool, WindowScheduler
 
 _STEPS_AHEAD = 4  # of prompt tokens, that wait here rather than in the queue
-_PORTION_SECONDS = 0.04  # of a CPU's step, for each tenant, while one with little work waits
-_LONG_STEP_SECONDS = 0.25
 _SCHEDULERS: dict[type[PagePool], type[Scheduler[TaskSequence]]] = {
     PagePool: Scheduler,
     StatePool: RecurrentScheduler,
@@ -53,7 +51,7 @@ class ContinuousEngine(LocalEngine):
         super().__init__(info, preparer, sampler)
         self._runner = runner
         self._cache = cache
-        portion = _PORTION_SECONDS if info.device == "cpu" else _LONG_STEP_SECONDS
+        self._tenant_pace = TenantPace(on_cpu=info.device == "cpu")
         self._scheduler: Scheduler[TaskSequence] = _SCHEDULERS[type(cache.pool)](
             cache.pool,
             runner.max_sequences,
@@ -61,7 +59,7 @@ class ContinuousEngine(LocalEngine):
             prefix_reuse=settings.prefix_reuse,
             before_start=cache.restore,
             before_prefill=self._catch_up,
-            tenant_work=lambda: self._pace.work_in(portion),
+            tenant_work=lambda light: self._tenant_pace.portion(time.monotonic(), light),
         )
         self._memory = ScoreMemory() if settings.prefix_reuse else None
         self._lookahead = Lookahead(runner)
@@ -70,18 +68,14 @@ class ContinuousEngine(LocalEngine):
         self._speculation = Speculation(runner, cache.pool, enabled=speculates)
         self._pace = Pace()
         self._size = StepSize(runner)
-        self._long_step_of: str | None = None  # the tenant who has one to itself, while it runs
 
     def prepare(self, task: Task) -> LocalTask:
-        local, tenant = super().prepare(task), task.request.tenant
-        if task.request.priority == "interactive":
-            now = time.monotonic()
-            unpaced = not self._pace.applies(now)
+        local, request, now = super().prepare(task), task.request, time.monotonic()
+        waits = request.priority != "bulk" and self._tenant_pace.arrive(now, request.tenant)
+        if request.priority == "interactive":
+            waits |= not self._pace.applies(now)  # then a step that runs now is a long one
             self._pace.saw_interactive(now)
-            # A step that runs now is a long one. To end it would cost all their recurrent states.
-            if unpaced and self._runner.states is None:
-                self._runner.interrupt.value = True
-        elif task.request.priority == "normal" and self._long_step_of not in (None, tenant):
+        if waits and self._runner.states is None:  # to end it would cost all their recurrent states
             self._runner.interrupt.value = True
         return local
 
@@ -139,7 +133,7 @@ class ContinuousEngine(LocalEngine):
         step = launched.step if launched else self._schedule()
         if not step.chunks:
             return
-        self._long_step_of = self._sole_tenant(step)
+        self._tenant_pace.begin(began, step.work, (each.request.tenant for each in step.sequences))
         try:
             if drafts := self._speculation.propose(step, self._pace.allowance(began)):
                 done = self._speculation.verify(step, drafts, self._take)
@@ -154,10 +148,11 @@ class ContinuousEngine(LocalEngine):
             self._recover(step, error)
             return
         finally:
-            self._long_step_of = None
+            self._tenant_pace.end()
         ended = time.monotonic()
         lone = step.served == {"interactive"} and bool(step.prefills)
         self._pace.record(step.work, ended - began, lone=lone)
+        self._tenant_pace.record(step.work, ended - began)
         self._speculation.record(step, ended - began)
         self._computed_tokens += step.tokens
         for sequence, place in zip(step.prefills, step.prefill_places, strict=True):
@@ -169,15 +164,6 @@ class ContinuousEngine(LocalEngine):
             self._cache.keep_conversation(sequence)
         self._retire(done)
         self._size.regrow()
-
-    def _sole_tenant(self, step: Step[TaskSequence]) -> str | None:
-        """Of a step that is worth ending when another tenant comes."""
-        if self.info.device != "cpu" or self._runner.states is not None:
-            return None
-        if "interactive" in step.served or step.work <= self._pace.work_in(2 * _LONG_STEP_SECONDS):
-            return None
-        tenants = {sequence.request.tenant for sequence in step.sequences}
-        return tenants.pop() if len(tenants) == 1 else None
 
     def _schedule(self) -> Step[TaskSequence]:
         now = time.monotonic()
