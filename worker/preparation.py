@@ -205,4 +205,5 @@ def _is_plain(held: Held) -> bool:
     """It only orders a tenant's own requests. No bound depends on it."""
     request = held.request
     shaped = request.json_schema is not None or request.tools or request.labels
-    return not (shaped or held.size > _PLAIN_BYTES or has_images(request.messages))
+    pictured = request.messages and has_images(request.messages)
+    return not (shaped or pictured or held.size > _PLAIN_BYTES)

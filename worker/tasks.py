@@ -64,9 +64,10 @@ class TaskMaker:
     def _task(self, held: Held, sealed: codec.Sealed, adapter: str | None) -> Task:
         tokenized = sealed.tokens and sealed.tokenizer_digest == self._lease.tokenizer_digest
         held.identity = self._engine.info.identity_of(adapter)
+        given = held.request
         return Task(
             held.key,
-            msgspec.structs.replace(held.request, model=adapter),
+            given if given.model == adapter else msgspec.structs.replace(given, model=adapter),
             self._named.text(sealed.prefix_digest) if sealed.prefix_digest else None,
             msgspec.msgpack.decode(sealed.tokens) if tokenized else None,
             self._published(held) if held.request.stream else {},

@@ -124,7 +124,8 @@ class Exchange(Response):
 
     async def _finished(self, work: list[asyncio.Task[None]], gone: asyncio.Future[Any]) -> bool:
         """False if the client has gone. Raises the first failure."""
-        started, together = time.monotonic(), asyncio.gather(*work)
+        started = time.monotonic()
+        together: asyncio.Future[Any] = work[0] if len(work) == 1 else asyncio.gather(*work)
         together.add_done_callback(lambda done: done.cancelled() or done.exception())
         first = self._tickets[0].outgoing
         while not together.done():

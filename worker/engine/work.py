@@ -18,8 +18,6 @@ from blockq.worker.engine.turns import TURN_SECONDS, Turns
 
 Value = TypeVar("Value")
 
-_running = threading.local()
-
 
 class Stopped(BaseException):
     """Unwinds a work. It is no `Exception`, since those are caught wherever a template runs."""
@@ -58,16 +56,22 @@ class Work:
             raise Stopped
 
 
+class _Running(threading.local):
+    def __init__(self) -> None:
+        self.work: Work | None = None
+        self.idle = Work()
+
+
+_running = _Running()
+
+
 def current() -> Work:
-    if not hasattr(_running, "idle"):
-        _running.idle = Work()
-    work: Work = getattr(_running, "work", None) or _running.idle
-    return work
+    return _running.work or _running.idle
 
 
 def checkpoint() -> None:
     """Stop here if the request is cancelled. A work that has the cores gives way when it is due."""
-    if work := getattr(_running, "work", None):
+    if work := _running.work:
         if work.cancelled:
             raise Stopped
         if work.cores.holder is work:

@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections import Counter
 from typing import NamedTuple
 
-from blockq.protocol.fields import Priority
+from blockq.protocol.fields import PRIORITIES, Priority
 from blockq.protocol.result import Result
 
 TIMINGS = ("queue_ms", "first_token_ms", "total_ms")
@@ -12,6 +12,13 @@ TIMINGS = ("queue_ms", "first_token_ms", "total_ms")
 BUCKETS_MS = tuple(step * 10**power for power in range(8) for step in (1, 2, 3, 5, 7))
 
 _BOUNDS = (*BUCKETS_MS, "inf")
+_FIELDS = {  # for each timing: its name, and the fields of its buckets and of its sum
+    priority: [
+        (name, [f"{priority}:{name}:{bound}" for bound in _BOUNDS], f"{priority}:{name}:sum")
+        for name in TIMINGS
+    ]
+    for priority in PRIORITIES
+}
 
 
 class Count(NamedTuple):
@@ -23,12 +30,11 @@ def count_result(counters: Counter[str], result: Result, priority: Priority = "n
     counters["prompt_tokens"] += result.prompt_tokens
     counters["cached_tokens"] += result.cached_tokens
     counters["completion_tokens"] += result.completion_tokens
-    for name in TIMINGS:
+    for name, buckets, total in _FIELDS[priority]:
         if (value := getattr(result, name)) is None:  # an embedding has no first token
             continue
-        bound = _BOUNDS[bisect_left(BUCKETS_MS, value)]
-        counters[f"{priority}:{name}:{bound}"] += 1
-        counters[f"{priority}:{name}:sum"] += round(value)
+        counters[buckets[bisect_left(BUCKETS_MS, value)]] += 1
+        counters[total] += round(value)
 
 
 def counts(counters: Counter[str]) -> list[Count]:
