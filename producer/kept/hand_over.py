@@ -34,7 +34,7 @@ def hand_over(
     link.retry(lambda: settle_broken_off(link))
     for rival in link.retry(lambda: jobs.named(heading.name, heading.tenant)):
         if not rival.is_attached:
-            return _join(link, rival, digest, deadline)
+            return _join(link, rival, heading, digest, deadline)
     try:
         link.retry(lambda: parts.begin(heading.tenant, digest, content.size, content.longest))
         _stage(parts, content)
@@ -60,10 +60,12 @@ def hand_over(
     link.retry(parts.discard)
     if not record:
         raise SetupError(f"job {shown(heading.name)} has just been removed")
-    return _join(link, record, digest, deadline)
+    return _join(link, record, heading, digest, deadline)
 
 
-def _join(link: Link, rival: JobRecord, digest: str, deadline: float | None) -> JobRecord:
+def _join(
+    link: Link, rival: JobRecord, own: Heading, digest: str, deadline: float | None
+) -> JobRecord:
     parts, name = Parts(link, rival.id), shown(rival.heading.name)
     ledger = link.retry(parts.ledger) if rival.heading.kind == KEPT else None
     if not (ledger and ledger.content == digest):
@@ -74,6 +76,8 @@ def _join(link: Link, rival: JobRecord, digest: str, deadline: float | None) -> 
     log.info("job %s exists with the same content, and is %s", name, rival.state)
     if deadline is not None:
         link.retry(lambda: Jobs(link).set_deadline(rival.id, deadline))
+    if own.priority != rival.heading.priority:
+        link.retry(lambda: Jobs(link).set_priority(rival.id, own.priority))
     if not rival.ended:  # its own client may have been killed just before this
         link.retry(lambda: parts.offer(ledger))
     return rival

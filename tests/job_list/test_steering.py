@@ -243,6 +243,17 @@ def test_run_says_that_it_is_paused_exits_when_cancelled_and_goes_on(
     assert client.job(job.name).status().provenance["input"]["rows"] == 3
 
 
+def test_cancel_empties_the_queue_of_a_run_that_was_killed(start, on_queue, client, link, tmp_path):
+    (tmp_path / "rows.txt").write_text("one\ntwo\n")
+    process = start("run", "rows.txt", *on_queue)
+    job = eventually(client.jobs)[0]
+    eventually(lambda: listing.Jobs(link).requests(job.status().id))
+    process.kill()
+    assert backlog(link) == {"bulk": 2}
+    assert job.cancel()
+    assert backlog(link) == {}
+
+
 def test_map_with_a_bad_tenant_does_not_spoil_the_list(client, monkeypatch):
     monkeypatch.setattr(listing, "_REPORT_SECONDS", 0)
     chat = [{"role": "user", "content": "x"}]

@@ -57,7 +57,7 @@ def test_runner_that_is_frozen_and_wakes_repeats_no_row(
 
 
 def test_earlier_holder_can_neither_store_nor_send(client, redis_url, queue, monkeypatch):
-    monkeypatch.setattr(parts, "_FENCE_SECONDS", 0)
+    monkeypatch.setattr("blockq.producer.runner.kept.hold._FENCE_SECONDS", 0)
     job_id, core = client.start(prompts(1)).status().id, Core(redis_url, queue)
     earlier, later = (Hold(core, job_id, lambda seconds: None) for _ in range(2))
     earlier.take()

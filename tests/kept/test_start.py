@@ -63,6 +63,7 @@ def test_same_content_joins_and_other_content_is_refused(client):
     assert (
         client.start(prompts(3), name="night", priority="normal").status().id == first.status().id
     )
+    assert first.status().priority == "normal"
     for rows, options in [(prompts(4), {}), (prompts(3), {"max_tokens": 1})]:
         with pytest.raises(InvalidRequest, match="other content"):
             client.start(rows, name="night", **options)

@@ -1,5 +1,6 @@
 """What people ask of a job, from a shell, a program or the dashboard, and when that is refused."""
 
+import time
 from collections.abc import Callable
 
 from blockq.protocol.errors import SetupError, shown
@@ -19,7 +20,7 @@ class JobHasEnded(SetupError):
 
 def pause(link: Link, job: JobRecord) -> None:
     _ask(link, job, "be paused", lambda jobs: job.controls.paused or jobs.pause(job.id))
-    if job.read_at - job.seen_at > _UNDRIVEN_SECONDS:
+    if _goes_unheard(link, job):
         recall(link, job.id)
 
 
@@ -31,11 +32,12 @@ def cancel(link: Link, job: JobRecord) -> None:
     """An orphan takes it too: its process may be asleep, and must stop when it wakes."""
     if job.state != "cancelled" and not Jobs(link).cancel(job.id):
         raise _refusal(link, job, "be cancelled")
-    recall(link, job.id, running_too=True)
+    if _goes_unheard(link, job):
+        recall(link, job.id, running_too=True)
 
 
 def recall(link: Link, job_id: str, running_too: bool = False) -> None:
-    """Take a job's rows out of the queue, in place of a driver that may have gone."""
+    """Take a job's rows out of the queue, in place of a driver that has gone."""
     ids = Jobs(link).requests(job_id)
     for start in range(0, len(ids), _RECALLED):
         results.recall(link, ids[start : start + _RECALLED], PRIORITIES, running_too)
@@ -58,6 +60,18 @@ def unlist(link: Link, job: JobRecord) -> None:
     if not job.ended:
         raise SetupError(f"job {shown(job.heading.name)} has not ended: cancel it first")
     Jobs(link).remove(job.id)
+
+
+def _goes_unheard(link: Link, job: JobRecord) -> bool:
+    """Whether it has rows in the queue, and no driver, whose next report would read the control."""
+    jobs = Jobs(link)
+    asked = now = jobs.get(job.id) if jobs.requests(job.id) else None
+    while asked and now and now.seen_at == asked.seen_at:
+        if now.read_at - now.seen_at > _UNDRIVEN_SECONDS:
+            return True
+        time.sleep(0.05)
+        now = jobs.get(job.id)
+    return False
 
 
 def _ask(link: Link, job: JobRecord, wish: str, write: Callable[[Jobs], bool]) -> None:

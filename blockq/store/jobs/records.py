@@ -12,7 +12,7 @@ import msgspec
 
 from blockq.protocol.fields import Priority
 from blockq.store.batch_api import catalog
-from blockq.store.jobs import parts
+from blockq.store.jobs import stored
 from blockq.store.jobs.record import (
     ATTACHED,
     SILENT_SECONDS,
@@ -49,7 +49,7 @@ class _Entry(NamedTuple):
     heading: bytes
     attached: bool
     silent_ms: int
-    retention: parts.Retention
+    retention: stored.Retention
 
 
 class Fence(NamedTuple):
@@ -128,7 +128,7 @@ class Jobs:
         An attached job that is not listed, as after a loss of data, is listed by this.
         """
         written = self._write(heading, False, progress, provenance, outcome, fence)
-        return None if written.verdict == "refused" else parts.controls_of(written.controls)
+        return None if written.verdict == "refused" else stored.controls_of(written.controls)
 
     def pause(self, job_id: str, why: str = "") -> bool:
         return self._control(job_id, "paused", f"!{clipped(why)}")
@@ -155,10 +155,10 @@ class Jobs:
 
     def reopen(self, job_id: str, progress: Progress) -> bool:
         """A job that a runner drives is running again, whatever it was. False if it is removed."""
-        return _reopen_job(self._link, self._keys, job_id, parts.encoded(progress))
+        return _reopen_job(self._link, self._keys, job_id, stored.encoded(progress))
 
     def remove(self, *ids: str) -> None:
-        _remove_jobs(self._link, self._keys, list(ids), parts.ALL)
+        _remove_jobs(self._link, self._keys, list(ids), stored.ALL)
 
     def get(self, job_id: str) -> JobRecord | None:
         return next(iter(self.load([job_id])), None)
@@ -195,16 +195,16 @@ class Jobs:
         ids, records = list(dict.fromkeys(ids)), []
         for start in range(0, len(ids), _PAGE):
             fields = [
-                f"{each}:{part}" for each in ids[start : start + _PAGE] for part in parts.READ
+                f"{each}:{part}" for each in ids[start : start + _PAGE] for part in stored.READ
             ]
             reads = [("HMGET", self._keys.records, *fields), ("TIME",)]
             values, (seconds, microseconds) = self._link.pipeline(reads)
             now = int(seconds) + int(microseconds) / 1e6
-            stored = (
-                values[at : at + len(parts.READ)] for at in range(0, len(values), len(parts.READ))
+            each_job = (
+                values[at : at + len(stored.READ)] for at in range(0, len(values), len(stored.READ))
             )
-            records += [parts.record_of(each, now) for each in stored if each[0]]
-        return [record for record in records if not parts.has_expired(record)]
+            records += [stored.record_of(each, now) for each in each_job if each[0]]
+        return [record for record in records if not stored.has_expired(record)]
 
     def _control(self, job_id: str, part: str, value: str) -> bool:
         return _control_job(self._link, self._keys, job_id, part, value)
@@ -220,10 +220,10 @@ class Jobs:
     ) -> _Written:
         kind = heading.kind
         names = heading.id, kind, heading.tenant, heading.name, msgspec.json.encode(heading)
-        entry = _Entry(*names, kind in ATTACHED, SILENT_SECONDS * 1000, parts.RETENTION[kind])
+        entry = _Entry(*names, kind in ATTACHED, SILENT_SECONDS * 1000, stored.RETENTION[kind])
         values = (
-            parts.encoded(progress) if progress else b"",
-            parts.encoded(provenance) if provenance else b"",
+            stored.encoded(progress) if progress else b"",
+            stored.encoded(provenance) if provenance else b"",
             outcome or "",
         )
         fences = [fence] if fence else []

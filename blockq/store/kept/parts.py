@@ -4,16 +4,15 @@ Whoever makes a part stages it in Redis, and a runner moves it into the job stor
 no access to that store, and a runner that has lost its job can write nothing new into it.
 """
 
-import time
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Final, Literal, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Final, Literal, NamedTuple
 
 import msgspec
 
 from blockq.protocol.errors import BlockqError, SetupError
 from blockq.store import leases
 from blockq.store.leases import Offer
-from blockq.store.link import Command, Link
+from blockq.store.link import Link
 from blockq.store.queue.script import Key, script
 
 FORMAT = 1
@@ -25,26 +24,10 @@ DEFAULT_QUOTA_BYTES = 100 << 30  # until a runner has said its own
 PENDING_MS = 30_000  # of silence, after which a hand-over or a retry counts as broken off
 # What may be staged: of a job that has a store, of one that has none yet, and of a tenant.
 WINDOW_BYTES, EARLY_WINDOW_BYTES, TENANT_WINDOW_BYTES = 2 << 20, 32 << 20, 64 << 20
-_FENCE_SECONDS = 0.1  # far less than a lease
 
 
 class Superseded(BlockqError):
     """Another runner has taken the job, or it has been removed, or Redis has gone back in time."""
-
-
-class FencedLink(Link):
-    """For a job's holder. A runner that wakes from a freeze must not send or cancel any row."""
-
-    def __init__(self, link: Link, key: str, holder: str) -> None:
-        super().__init__(link.url, link.keys.queue)
-        self._key, self._holder, self._check_at = key, holder.encode(), 0.0
-
-    def pipeline(self, commands: Sequence[Command]) -> list[Any]:
-        if (now := time.monotonic()) >= self._check_at:
-            if super().pipeline([("GET", self._key)]) != [self._holder]:
-                raise Superseded
-            self._check_at = now + _FENCE_SECONDS
-        return super().pipeline(commands)
 
 
 class KeptKeys(NamedTuple):

@@ -2,22 +2,39 @@
 
 import os
 import time
-from collections.abc import Callable, Mapping
-from typing import TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 from blockq.producer.kept.fetch import why_no_part_moves
 from blockq.producer.sdk.core import Core
 from blockq.producer.sdk.sender import Sender
 from blockq.protocol.errors import QueueFull, Unavailable
 from blockq.store.jobs.records import Fence
-from blockq.store.kept.parts import FencedLink, Ledger, Parts, Superseded, quota_problem
+from blockq.store.kept.parts import Ledger, Parts, Superseded, quota_problem
+from blockq.store.link import Command, Link
 
 T = TypeVar("T")
 
 _OUTAGE_PAUSE, _LEDGER_SECONDS = 0.25, 0.1
+_FENCE_SECONDS = 0.1  # far less than a lease
 _SLOW_SECONDS = 2.0  # for which parts may wait in Redis before the job says so
 # Results reach the store soon at first, which shows whether it works, and later in fewer parts.
 _SEAL_SECONDS, _LONGEST_SEAL_SECONDS, _SEAL_SHARE = 2.0, 300.0, 0.02
+
+
+class FencedLink(Link):
+    """For a job's holder. A runner that wakes from a freeze must not send or cancel any row."""
+
+    def __init__(self, link: Link, key: str, holder: str) -> None:
+        super().__init__(link.url, link.keys.queue)
+        self._key, self._holder, self._check_at = key, holder.encode(), 0.0
+
+    def pipeline(self, commands: Sequence[Command]) -> list[Any]:
+        if (now := time.monotonic()) >= self._check_at:
+            if super().pipeline([("GET", self._key)]) != [self._holder]:
+                raise Superseded
+            self._check_at = now + _FENCE_SECONDS
+        return super().pipeline(commands)
 
 
 class Hold:
