@@ -73,6 +73,10 @@ class Private:
     def prefix_digest(self, name: str) -> str:
         return ""  # a private queue has no named prompts
 
+    def circumstances(self) -> object:
+        """What changes its answers, beyond the identities of its models."""
+        return self._plan.engine.upstream, self._plan.engine.kv_dtype
+
 
 class Shared(QueueBackend):
     def __init__(self, url: str, queue: str, cleanup: ExitStack) -> None:
@@ -83,3 +87,8 @@ class Shared(QueueBackend):
 
     def client(self) -> Client:
         return self._cleanup.enter_context(Client(self._url, self._queue))
+
+    def circumstances(self) -> object:
+        """A model that is known only by its name may be another one on another queue."""
+        models = self.catalog().models.values()
+        return sorted({(each.precision or f"{self._url} {self._queue}") for each in models})

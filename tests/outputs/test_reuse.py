@@ -7,6 +7,7 @@ from pathlib import Path
 import pyarrow.parquet as pq
 import pytest
 
+from blockq.cli.backends import Shared
 from blockq.producer.job.output.output import Output
 from tests.cli.test_resume import texts, write
 from tests.outputs.test_faults import kill
@@ -70,6 +71,36 @@ def test_another_format_recomputes_nothing_and_has_the_same_record(run, command)
     assert run("named.tsv", "--column", "answer") == 0
     record = json.loads(pq.read_metadata("o.parquet").metadata[b"blockq"])
     assert record == json.loads(command("about", "o.jsonl").out)
+
+
+@pytest.mark.parametrize(
+    "words",
+    [("--tenant", "bob"), ("--template", "Say {prompt}"), ("--seed", 1), ("--system", "Be brief.")],
+)
+def test_another_format_takes_no_answer_of_another_question_or_tenant(run, words):
+    assert [run("o.jsonl"), run("o.csv", *words), run("o.tsv", *words)] == [2, 2, 0]
+
+
+def test_another_format_takes_no_answer_of_an_edited_row(run):
+    run("o.jsonl")
+    write("a", "c")
+    assert (run("far/x.json"), run("o.jsonl")) == (1, 1)
+    assert [row["text"] for row in json.loads(Path("far/x.json").read_text())] == ["a", "c"]
+
+
+def test_another_format_takes_no_answer_of_another_server(run, monkeypatch):
+    run("o.jsonl")
+    monkeypatch.setattr(Shared, "circumstances", lambda _: "int8")
+    assert (run("o.csv"), run("o.tsv")) == (2, 0)
+    write("a", "b", "c")
+    assert run("o.jsonl") == 1  # which now has answers of both
+    Path(".o.csv.blockq").unlink(), Path(".o.tsv.blockq").unlink()
+    assert run("o.json") == 3
+
+
+def test_resume_file_of_a_table_is_not_taken_for_an_output(run, client):
+    client.table(["a"], resume=".o.blockq")
+    assert run("o.csv") == 2
 
 
 def test_another_format_shows_the_same_failures(run):

@@ -50,7 +50,7 @@ def _run(
     deadline = parse_deadline(job.deadline) if job.deadline else None
     settings, rows, refusal = arguments.read(OutputSettings), read(), None
     provenance = Provenance.of(InputUsed.of(source, rows), rows.recipe.plain())
-    output = Output(settings, rows, source, provenance)
+    output = Output(settings, rows, source, provenance, backend.circumstances)
     say_model(arguments)
     # The job ends after the output, so that who waits for it finds a whole file.
     with ExitStack() as listing, output.opened():

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
 
@@ -23,6 +24,7 @@ class Claim:
     journal: Journal  # the place's own, which may be new
     source: Input
     provenance: Provenance
+    circumstances: Callable[[], str]  # its tenant and server, which a result's key leaves out
     form: str  # two outputs of one run differ in this
     grows: bool  # whether the output is there from the run's start
     resumes: bool  # whether the journal has the answers, and not only what was written
@@ -54,10 +56,16 @@ class Claim:
                 self._borrow()
         inputs = " ".join(self._inputs)
         journal.note(output=place.address, form=self.form, inputs=inputs)
+        if fresh := journal.is_empty():
+            journal.note(circumstances=self.circumstances())
+        journal.note(fresh=fresh)
         journal.mark_begun(origin)
 
     def remember(self) -> None:
         """So that other outputs can find its answers, once it has any."""
+        journal, now = self.journal, self.circumstances()  # its worker may have come only now
+        unmixed = journal.noted("fresh") or journal.noted("circumstances") == now
+        journal.note(circumstances=now if unmixed else None)
         earlier.remember(self.place, self._inputs)
 
     @property
@@ -89,7 +97,8 @@ class Claim:
         raise self._refusal(edited if same_input else "is the output of another input")
 
     def _borrow(self) -> None:
-        if other := earlier.other_format(self.place, self.form, self._inputs, self.provenance):
+        asked = self._inputs, self.provenance, self.circumstances()
+        if other := earlier.other_format(self.place, self.form, *asked):
             with closing(other):
                 self.journal.take_over(other, with_output=False)
                 self.journal.note(borrowed=1)

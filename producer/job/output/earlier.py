@@ -69,7 +69,7 @@ def new_name(place: Place, journal: Journal) -> Path | None:
 
 
 def other_format(
-    place: Place, form: str, inputs: Iterable[str], provenance: Provenance
+    place: Place, form: str, inputs: Iterable[str], provenance: Provenance, circumstances: str
 ) -> Journal | None:
     """The journal of the run that a new output is to show in another form.
 
@@ -83,6 +83,8 @@ def other_format(
         with closing(journal), suppress(SetupError):
             stored = journal.noted("provenance")
             if not stored or (journal.is_empty() and not journal.in_flight()):
+                continue
+            if journal.noted("circumstances") != circumstances:
                 continue
             earlier, same_stem = Provenance.read(stored), _stem(journal.noted("output")) == stem
             same_input = not set(inputs).isdisjoint(journal.noted("inputs").split())

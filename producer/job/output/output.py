@@ -3,7 +3,7 @@
 import errno
 import logging
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
@@ -19,6 +19,7 @@ from blockq.producer.tables.read.inputs import Input
 from blockq.producer.tables.write.writers import choose_format
 from blockq.protocol.codec import digest
 from blockq.protocol.errors import SetupError
+from blockq.protocol.request import Request
 from blockq.settings.commands import OutputSettings
 
 log = logging.getLogger(__name__)
@@ -36,8 +37,16 @@ class Output:
     journal: Journal  # while it is open
 
     def __init__(
-        self, settings: OutputSettings, rows: Rows, source: Input, provenance: Provenance
+        self,
+        settings: OutputSettings,
+        rows: Rows,
+        source: Input,
+        provenance: Provenance,
+        circumstances: Callable[[], object] = tuple,
     ) -> None:
+        """It starts from another output's answers only if those had the same `circumstances`."""
+        tenants = {asker.defaults.get("tenant", Request().tenant) for asker in rows.steps}
+        self._circumstances = lambda: digest(ascii([sorted(tenants), circumstances()]).encode())
         self._settings, self._source, self._provenance = settings, source, provenance
         name = settings.output or "-"
         self._to_stdout, path = name in ("-", "/dev/stdout"), Path(name)
@@ -96,7 +105,14 @@ class Output:
             try:
                 with self._explained():
                     claim = Claim(
-                        place, journal, self._source, self._provenance, form, grows, resumes
+                        place,
+                        journal,
+                        self._source,
+                        self._provenance,
+                        self._circumstances,
+                        form,
+                        grows,
+                        resumes,
                     )
                     claim.make(settings.overwrite)
                     self._unremembered = claim
