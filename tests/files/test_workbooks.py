@@ -185,6 +185,19 @@ def test_long_text_in_very_many_cells_is_refused_unless_few_rows_are_wanted(tmp_
     assert prompts(read(tmp_path, "a.xlsx", limit=2)) == ["a", "a"]
 
 
+def test_long_text_is_counted_before_a_sheet_is_parsed_and_refuses_no_other(tmp_path, monkeypatch):
+    monkeypatch.setattr(bounds, "_FREE_BYTES", 1 << 20)
+    monkeypatch.setattr(bounds, "_RATIO", 100)
+    swollen.xlsx(
+        tmp_path / "a.xlsx",
+        Long=column("long", *["x" * 32_000] * 40),
+        Fits=column("fits", *["&ü" * 16_000] * 30),  # its XML is over the limit, but not its text
+    )
+    with pytest.raises(SetupError, match=r"sheet 'Long' of .* repeats its values"):
+        read(tmp_path, "a.xlsx", template="{long}")
+    assert len(read(tmp_path, "a.xlsx", template="{fits}")) == 30
+
+
 def test_merged_range_as_large_as_the_sheet_makes_no_rows(tmp_path):
     whole = 'table:number-rows-spanned="1000000" table:number-columns-spanned="16000"'
     rows = [ods_row("a", "b"), ods_row("1", (whole, "all")), ods_row("2")]

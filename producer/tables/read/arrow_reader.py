@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import chain
 from typing import IO
 from weakref import WeakKeyDictionary
 
@@ -27,6 +28,7 @@ from blockq.protocol.errors import SetupError, shown
 from blockq.settings.commands import InputSettings
 
 _RATIO = 10  # of the memory that decoding takes to the bytes that are saved, in real files
+_SWOLLEN = 10_000  # of what a row group holds to the bytes that are saved
 _SEARCHED_BYTES = 64 << 20
 
 # For each row group, the rows to decode at a time. A file is read several times, and sized once.
@@ -41,7 +43,8 @@ def open_reader(source: Source, settings: InputSettings, needed: Needed) -> Read
 
 def _records(source: Source, limit: int | None) -> Iterator[Record]:
     with open_batches(source, limit) as (schema, batches):
-        rows = (row for batch in batches for row in as_frame(batch).rows(schema.names))
+        names = schema.names
+        rows = chain.from_iterable(as_frame(batch).rows(names) for batch in batches)
         for number, values in enumerate(rows, 1):
             yield Record(number, values, typed=True, unit="row")
 
@@ -103,6 +106,8 @@ def _plan(
         return batch_rows
     most = DECODING_BYTES + _RATIO * max(size.saved for size in sizes)
     fewest = [1 if group in doubtful else rows for group, rows in enumerate(batch_rows)]
+    if all(sizes[group].least > _SWOLLEN * sizes[group].saved for group in doubtful):
+        batch_rows = fewest  # such a file is most likely refused, which one trial shows
     for attempt in dict.fromkeys((tuple(batch_rows), tuple(fewest))):
         steps = [[group, attempt[group], rows] for group, rows in doubtful.items()]
         if trial.fits(trial.read_parquet, file, most, steps):

@@ -2,16 +2,20 @@
 
 import re
 from collections.abc import Iterator
-from typing import IO, NamedTuple
+from struct import Struct
+from typing import IO, Any, NamedTuple
 
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from blockq.producer.tables.read.bounds import DECODING_BYTES, VALUE_BYTES
 
 BATCH_ROWS = 256
 BATCH_BYTES = 16 << 20
+_OFFSETS = {
+    **dict.fromkeys((pa.string(), pa.binary()), Struct("i")),
+    **dict.fromkeys((pa.large_string(), pa.large_binary()), Struct("q")),
+}
 # A compressed buffer of Arrow is its length when unpacked, and then a frame of LZ4 or zstd.
 _FRAMES = (re.compile(rb"\x04\x22\x4d\x18"), re.compile(rb"\x28\xb5\x2f\xfd"))
 
@@ -72,7 +76,7 @@ def _lengths(
         values = values.field(0) if pa.types.is_struct(values.type) else values.values
     if not pa.types.is_dictionary(values.type) or not len(values.dictionary):
         return None
-    ends = pc.min_max(pc.binary_length(values.dictionary)).as_py()
+    ends = _compute("min_max", _compute("binary_length", values.dictionary)).as_py()
     return ends["min"], ends["max"]
 
 
@@ -108,9 +112,13 @@ def expanded_bytes(values: pa.Array, most: int) -> int:
         return expanded_bytes(values.storage, most)
     if types.is_dictionary(kind) and _is_text(kind.value_type):
         if len(values.dictionary) <= 100 * len(values):
-            return size + _total(pc.binary_length(values.dictionary).take(values.indices))
-    elif _is_text(kind):
-        return size + _total(pc.binary_length(values))
+            return size + _total(_compute("binary_length", values.dictionary).take(values.indices))
+    elif code := _OFFSETS.get(kind):
+        offsets, ends = values.buffers()[1], (values.offset, values.offset + len(values))
+        (start,), (stop,) = (code.unpack_from(offsets, code.size * at) for at in ends)
+        return size + max(int(stop - start), 0)
+    elif types.is_fixed_size_binary(kind):
+        return size + int(kind.byte_width) * len(values)
     elif types.is_string_view(kind) or types.is_binary_view(kind):
         views = memoryview(values.buffers()[1]).cast("B")[16 * values.offset :][: 16 * len(values)]
         return size + sum(views.cast("I")[::4])
@@ -146,9 +154,14 @@ def _parts(values: pa.Array) -> Iterator[tuple[pa.Array, int]]:
 
 
 def _is_text(kind: pa.DataType) -> bool:
-    plain = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
-    return kind in plain or bool(pa.types.is_fixed_size_binary(kind))
+    return kind in _OFFSETS or bool(pa.types.is_fixed_size_binary(kind))
 
 
 def _total(lengths: pa.Array) -> int:
-    return int(pc.sum(lengths).as_py() or 0)
+    return int(_compute("sum", lengths).as_py() or 0)
+
+
+def _compute(function: str, values: pa.Array) -> Any:
+    import pyarrow.compute  # it is slow to load, and most files do not need it
+
+    return pyarrow.compute.call_function(function, [values])

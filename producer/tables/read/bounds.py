@@ -16,16 +16,21 @@ class Expansion:
     def __init__(self, name: str, saved_bytes: int) -> None:
         self._name, self._saved_bytes = name, saved_bytes
         self.row_bytes = max(_ROW_BYTES, saved_bytes)  # the most that one row may hold
-        self._left = self._most = max(_FREE_BYTES, _RATIO * saved_bytes)
+        self._left = self.most = max(_FREE_BYTES, _RATIO * saved_bytes)
+
+    @property
+    def refusal(self) -> str:
+        """It goes on from the name of the file, or of a sheet."""
+        return (
+            f"repeats its values so often that {self._saved_bytes:,} bytes expand past the limit "
+            f"of {mebibytes(self.most)} for a file of that size. Put a text that all rows share "
+            "into --template, or take fewer rows with --limit"
+        )
 
     def add(self, size: float) -> None:
         self._left -= int(size)
         if self._left < 0:
-            raise SetupError(
-                f"{self._name} repeats its values so often that its {self._saved_bytes:,} bytes "
-                f"expand past the limit of {mebibytes(self._most)} for a file of that size. Put a "
-                "text that all rows share into --template, or take fewer rows with --limit"
-            )
+            raise SetupError(f"{self._name} {self.refusal}")
 
 
 def check_width(name: str, columns: int) -> None:

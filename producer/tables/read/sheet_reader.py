@@ -27,7 +27,8 @@ _STRAY_GAP = 10  # columns between a table and what is no part of it
 
 def open_reader(source: Source, settings: InputSettings, needed: Needed) -> Reader:
     """Of the sheet that --sheet names, or else of the only one that has the columns."""
-    given, offered = headers.given_names(settings), sheets(source, settings.sheet)
+    given = headers.given_names(settings)
+    offered = sheets(source, settings.sheet, all_rows=not settings.limit)
     with explained(source.name):
         sheet, header = _choose(offered, source.name, given, needed)
     _check(sheet, source.name)
@@ -127,6 +128,9 @@ class _Table:
         problem, names = None, self._names
         for at in names if cells.keys() <= names.keys() else sorted({*names, *cells}):
             cell = cells.get(at)
+            if type(cell) is str and at in names and not (self._ours or "\r" in cell):
+                values[names[at]] = cell  # the quick way, for most cells
+                continue
             if isinstance(cell, Valueless) and at in self._used:
                 cause = f"cell {cell_name((row, at))} {cell.cause}"
                 problem = problem or InvalidRequest(cause, Code.MALFORMED)

@@ -18,9 +18,9 @@ from python_calamine import (
 )
 
 from blockq.producer.tables.read import trial
-from blockq.producer.tables.read.bounds import DECODING_BYTES, mebibytes
+from blockq.producer.tables.read.bounds import DECODING_BYTES, Expansion, mebibytes
 from blockq.producer.tables.read.source import Source
-from blockq.producer.tables.read.workbook import streamed
+from blockq.producer.tables.read.workbook import shared_texts, streamed
 from blockq.producer.tables.read.workbook.archive import Archive, TooLarge
 from blockq.producer.tables.read.workbook.sheet import Row, Sheet, error_cell
 from blockq.producer.tables.read.workbook.survey import OdsSheets, survey_xlsx
@@ -30,8 +30,8 @@ from blockq.settings.temporary import naming_full_disk
 _RATIO = 200  # of a real workbook's memory to its file, at most
 
 
-def sheets(source: Source, wanted: str | None) -> list[Sheet]:
-    """The `wanted` one, or all that are visible."""
+def sheets(source: Source, wanted: str | None, all_rows: bool) -> list[Sheet]:
+    """The `wanted` one, or all that are visible. `all_rows` is whether every row will be read."""
     most = DECODING_BYTES + _RATIO * source.size
     with source.seekable() as file, explained(source.name):
         if file.read(2) != b"PK":
@@ -41,7 +41,7 @@ def sheets(source: Source, wanted: str | None) -> list[Sheet]:
         elif "xl/workbook.bin" in archive:
             found = _of_xlsb(file, wanted, most)
         else:
-            found = _of_xlsx(file, archive, wanted, most, source)
+            found = _of_xlsx(file, archive, wanted, most, source, all_rows)
         if wanted is not None and wanted not in [sheet.name for sheet in found]:
             names = listed([sheet.name for sheet in found])
             raise SetupError(f"{source.name} has no sheet {shown(wanted)}, only {names}")
@@ -64,14 +64,20 @@ def explained(name: str) -> Iterator[None]:
 
 
 def _of_xlsx(
-    file: IO[bytes], archive: Archive, wanted: str | None, most: int, source: Source
+    file: IO[bytes], archive: Archive, wanted: str | None, most: int, source: Source, all_rows: bool
 ) -> list[Sheet]:
-    surveys = survey_xlsx(archive, wanted, most)
+    expansion = Expansion(source.name, source.size) if all_rows else None
+    surveys = survey_xlsx(archive, wanted, most, expansion)
     known = {name: survey.sheet for name, survey in surveys.items()}
     sound = [name for name, sheet in known.items() if not sheet.refusal]
-    for part in ("xl/sharedStrings.xml", "xl/styles.xml"):
+    for part in (shared_texts.PART, "xl/styles.xml"):
         if part in archive:
             archive.open(part).close()  # refuses one that is too large
+    for name, survey in surveys.items():
+        if survey.only_repeats and len(surveys) > 1:
+            survey.sheet.read = partial(streamed.xlsx_rows, source, name)
+    if surveys and not sound:
+        return list(known.values())
     small = sum(surveys[name].loaded_bytes for name in sound) <= DECODING_BYTES
     if small and trial.fits(trial.load_sheets, file, DECODING_BYTES, sound):
         return _loaded(file, wanted, known)

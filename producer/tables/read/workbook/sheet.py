@@ -37,8 +37,10 @@ class Sheet:
             both = groupby(merge(rows, self.valueless.items(), key=itemgetter(0)), itemgetter(0))
             rows = ((n, {at: c for _, cs in same for at, c in cs.items()}) for n, same in both)
         for row in rows:
-            if not all(isinstance(cell, str) and cell.isspace() for cell in row[1].values()):
-                yield row
+            for cell in row[1].values():
+                if not (isinstance(cell, str) and cell.isspace()):
+                    yield row
+                    break
 
     @cached_property
     def columns(self) -> range:

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from functools import lru_cache
 from xml.parsers.expat import ExpatError
 
-from blockq.producer.tables.read.bounds import mebibytes
+from blockq.producer.tables.read.bounds import Expansion, mebibytes
 from blockq.producer.tables.read.workbook.archive import Archive, Attributes, TooLarge
+from blockq.producer.tables.read.workbook.shared_texts import long_texts, repeats_past
 from blockq.producer.tables.read.workbook.sheet import (
     Place,
     Sheet,
@@ -34,6 +35,7 @@ class Survey:
 
     sheet: Sheet
     most_bytes: int
+    only_repeats: bool = False  # if it is refused, its first rows can still be read
     notes: int = 0
     text_bytes: int = 0  # known only in ods
     lowest: Place = (0, 0)
@@ -77,8 +79,13 @@ class Survey:
         return self.notes <= most
 
 
-def survey_xlsx(archive: Archive, wanted: str | None, most_bytes: int) -> dict[str, Survey]:
-    """Of the `wanted` sheet or of all that are visible, by name."""
+def survey_xlsx(
+    archive: Archive, wanted: str | None, most_bytes: int, expansion: Expansion | None
+) -> dict[str, Survey]:
+    """Of the `wanted` sheet or of all that are visible, by name.
+
+    `expansion` bounds each, if all of its rows are to be read.
+    """
     tags: list[tuple[str, Attributes]] = []
 
     def note(tag: str, attributes: Attributes) -> None:
@@ -94,7 +101,7 @@ def survey_xlsx(archive: Archive, wanted: str | None, most_bytes: int) -> dict[s
             archive.parse(posixpath.join(folder, part), note)
     targets = {found["Id"]: found["Target"] for tag, found in tags if tag == "Relationship"}
     uncalculated = any(found.get("fullCalcOnLoad") in ("1", "true") for _, found in tags)
-    surveys = {}
+    surveys, lengths = {}, long_texts(archive) if expansion else {}
     for tag, found in tags:
         visible = found.get("state", "visible") == "visible"
         if tag == "sheet" and (visible if wanted is None else found["name"] == wanted):
@@ -104,7 +111,10 @@ def survey_xlsx(archive: Archive, wanted: str | None, most_bytes: int) -> dict[s
                 survey = surveys[found["name"]] = Survey(Sheet(found["name"]), most_bytes)
                 cells = _XlsxSheet(survey, uncalculated)
                 try:
-                    archive.parse(part, cells.start, cells.end, cells.characters)
+                    if expansion and repeats_past(archive, part, lengths, expansion.most):
+                        survey.sheet.refusal, survey.only_repeats = expansion.refusal, True
+                    else:
+                        archive.parse(part, cells.start, cells.end, cells.characters)
                 except TooLarge as error:
                     survey.sheet.refusal = str(error)
                 except (ExpatError, ValueError) as error:
