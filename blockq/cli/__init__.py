@@ -1,11 +1,13 @@
 """The `blockq` command. A command's module is imported only when it is called."""
 
+import gc
 import logging
 import os
 import pkgutil
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 
 from redis import RedisError
 
@@ -46,7 +48,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     start_logging(LogSettings())
     try:
-        command, arguments = _parse(words)
+        with _loading() if argv is None else nullcontext():
+            command, arguments = _parse(words)
         start_logging(arguments.read(LogSettings))
         status = command.run(arguments)
         sys.stdout.flush()
@@ -76,6 +79,17 @@ def load(name: str) -> tuple[Command, Parser]:
     command: Command = pkgutil.resolve_name(f"{__name__}.commands.{module}:{name}_command")
     takes = (*command.takes, QueueSettings, LogSettings)
     return command, Parser(f"blockq {name}", summary, takes, command.usage)
+
+
+@contextmanager
+def _loading() -> Iterator[None]:
+    """Modules stay, so no collection need search them: not now, not later, and not at the exit."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _parse(words: list[str]) -> tuple[Command, Arguments]:

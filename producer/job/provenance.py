@@ -1,7 +1,8 @@
 """What was run: the record that each job and each output keeps."""
 
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
@@ -12,7 +13,7 @@ import msgspec
 from blockq.producer.tables.cells import json_value, to_json
 from blockq.producer.tables.prompts.rows import Rows
 from blockq.producer.tables.read.inputs import Input
-from blockq.producer.tables.read.records import Record
+from blockq.producer.tables.read.records import Reader, Record
 from blockq.producer.tables.read.source import Source
 from blockq.protocol.catalog import Catalog
 from blockq.protocol.errors import SetupError
@@ -54,13 +55,31 @@ class InputUsed(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @classmethod
     def of_records(cls, name: str, rows: int, records: Iterable[Record]) -> Self:
-        content = hashlib.sha256()
-        for record in records:
-            try:
-                content.update(_encode_cells(record.values))
-            except (UnicodeError, TypeError, RecursionError):  # such a row fails
-                content.update(record.place.encode(errors="replace"))
-        return cls(_text(name), rows, rows_sha256=content.hexdigest())
+        hashed = HashedRecords(lambda: records)
+        deque(hashed(), maxlen=0)
+        return cls(_text(name), rows, rows_sha256=hashed.sha256)
+
+
+class HashedRecords:
+    """A reader that hashes the records which are taken from it the first time."""
+
+    def __init__(self, read: Reader) -> None:
+        self._read, self._content, self._begun = read, hashlib.sha256(), False
+
+    def __call__(self) -> Iterator[Record]:
+        begun, self._begun = self._begun, True
+        return iter(self._read()) if begun else map(self._add, self._read())
+
+    @property
+    def sha256(self) -> str:
+        return self._content.hexdigest()
+
+    def _add(self, record: Record) -> Record:
+        try:
+            self._content.update(_encode_cells(record.values))
+        except (UnicodeError, TypeError, RecursionError):  # such a row fails
+            self._content.update(record.place.encode(errors="replace"))
+        return record
 
 
 class ModelUsed(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -3,7 +3,6 @@
 import os
 import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any
 
 from blockq.protocol.errors import SetupError
@@ -22,33 +21,37 @@ class Scratch:
 
     def run(self, statement: str, *values: Any) -> int:
         """Returns the number of rows that it changed."""
-        with _explained():
+        with _explained:
             return self._db.execute(statement, values).rowcount
 
     def run_for_each(self, statement: str, rows: Iterable[Sequence[Any]]) -> None:
-        with _explained():
+        with _explained:
             self._db.executemany(statement, rows)
 
     def select(self, query: str, *values: Any) -> Iterator[Any]:
-        with _explained():
+        with _explained:
             cursor = self._db.execute(query, values)
             while rows := cursor.fetchmany(16):
                 yield from rows
 
     def value(self, query: str, *values: Any) -> Any:
         """Of a query that finds one row with one column."""
-        with _explained():
+        with _explained:
             return self._db.execute(query, values).fetchone()[0]
 
     def close(self) -> None:
         self._db.close()
 
 
-@contextmanager
-def _explained() -> Iterator[None]:
-    try:
-        yield
-    except sqlite3.OperationalError as error:
+class _Explained:
+    """Not a `contextmanager`, which would take as long as a row's query."""
+
+    def __enter__(self) -> None:
+        return None
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if not isinstance(error, sqlite3.OperationalError):
+            return
         if error.sqlite_errorcode == sqlite3.SQLITE_FULL:
             what = "the job's plan, which takes up to three times the input"
             raise full_disk(what, _folder()) from None
@@ -56,6 +59,9 @@ def _explained() -> Iterator[None]:
             f"cannot keep the job's plan in a temporary file in {_folder()}: {error}; "
             "set TMPDIR to a folder with room for three times the input"
         ) from None
+
+
+_explained = _Explained()
 
 
 def _folder() -> str:

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from blockq.producer.job.table.backend import QueueBackend
-from blockq.producer.job.table.in_memory import frame_recipe, frame_rows
+from blockq.producer.job.table.in_memory import frame_recipe, frame_records, frame_rows
 from blockq.producer.job.table.journal import Journal
 from blockq.producer.job.table.options import TableOptions
 from blockq.producer.job.table.run import TableRun, replay
@@ -167,11 +167,8 @@ def test_replay_gives_what_a_held_run_has_finished(client, engine, marked):
     engine.answer = lambda prompt, _: "" if prompt == "b 1" else prompt
     frame, backend = as_frame(texts(*"0123")), QueueBackend(client._core)
     options = TableOptions(None, steps=[step("a", "{text}"), step("b", "b {a}")])
-    rows, journal, lines = (
-        frame_rows(frame, frame_recipe(frame, options, backend)),
-        Journal(None),
-        [],
-    )
+    recipe = frame_recipe(frame, options, backend)
+    rows, journal, lines = frame_rows(frame_records(frame, recipe), recipe), Journal(None), []
     run = TableRun(rows, lambda *_: None, journal, backend)
     run.most_rows = 2
     while run.tally.finished < 2:

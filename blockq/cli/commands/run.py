@@ -12,7 +12,6 @@ from blockq.cli.commands.requests import chat_settings, request_fields
 from blockq.cli.commands.up import read_plan
 from blockq.cli.parser import Arguments, Positional, command
 from blockq.cli.rows import read_rows, with_step_models
-from blockq.cli.run.dry_run import dry_run
 from blockq.cli.run.one_prompt import answer_prompt
 from blockq.cli.run.whole_file import answer_file, say_model
 from blockq.cli.signals import interrupt_on_sigterm
@@ -93,6 +92,8 @@ def run_command(arguments: Arguments) -> int:
             return kept.detach(arguments, source, fields, backend)
         read = partial(read_rows, source, arguments, fields, backend)
         if arguments.read(OutputSettings).dry_run:
+            from blockq.cli.run.dry_run import dry_run
+
             say_model(arguments)
             return dry_run(read, backend, read_plan(arguments).engine)
         return answer_file(arguments, source, read, backend)

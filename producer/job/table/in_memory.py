@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from blockq.producer.job.provenance import InputUsed, Provenance
+from blockq.producer.job.provenance import HashedRecords, InputUsed, Provenance
 from blockq.producer.job.table.answers import describe
 from blockq.producer.job.table.backend import QueueBackend, RunBackend, can_chat
 from blockq.producer.job.table.journal import Journal
@@ -55,10 +55,11 @@ def run_table(core: Core, options: TableOptions, stop: threading.Event | None = 
     recipe = frame_recipe(frame, options, backend)
     if next(frame.rows(frame.names[:1]), None) is None or options.limit == 0:
         return frame.extended(range(0), {step.column or "": [] for step in recipe.steps})
-    rows, lines = frame_rows(frame, recipe), list[Line]()
+    records = HashedRecords(frame_records(frame, recipe))
+    rows, lines = frame_rows(records, recipe), list[Line]()
 
     path = None if options.resume is None else Path(options.resume)
-    used = InputUsed.of_records(rows.name, rows.count, rows.records())
+    used = InputUsed(rows.name, rows.count, rows_sha256=records.sha256)
     provenance = Provenance.of(used, recipe.plain())
     with closing(Journal(path)) as journal, journal.explained():
         recorder = Recorder(provenance, journal, backend)
@@ -128,9 +129,9 @@ def frame_records(frame: Frame, recipe: Recipe) -> Callable[[], Iterator[Record]
     return records
 
 
-def frame_rows(frame: Frame, recipe: Recipe) -> Rows:
+def frame_rows(records: Callable[[], Iterator[Record]], recipe: Recipe) -> Rows:
     with _as_invalid():
-        return Rows("the table", frame_records(frame, recipe), recipe)
+        return Rows("the table", records, recipe)
 
 
 def extended(frame: Frame, rows: Rows, lines: Finished) -> Any:
@@ -203,6 +204,6 @@ def _warn(tally: Tally) -> None:
             "%d of %d rows failed; the first: %s", tally.failed, tally.finished, tally.first_failure
         )
     if tally.truncated:
-        log.warning("%d of %d texts were cut to fit the model", tally.truncated, tally.finished)
+        log.warning("%d of %d texts were cut to fit the model", tally.truncated, tally.answers)
     if tally.cut_off:
-        log.warning("max_tokens cut off %d of %d answers", tally.cut_off, tally.finished)
+        log.warning("max_tokens cut off %d of %d answers", tally.cut_off, tally.answers)

@@ -31,6 +31,7 @@ class Tally:
     refused: int = 0  # of the failed, those that no model was asked about
     resumed: int = 0  # of the finished, those that an earlier run had answered
     lines: int = 0  # of the output
+    answers: int = 0  # in those lines, failed or not
     cut_off: int = 0  # plain text, by `max_tokens`
     truncated: int = 0  # texts that were cut to fit a model that pools
     prompt_tokens: int = 0  # in this run
@@ -53,7 +54,7 @@ class Tally:
             failure = failure or first_failure(rows, answers)
             for at, answer in enumerate(answers):
                 if answer and not answer.repeated:
-                    result = answer.result
+                    result, self.answers = answer.result, self.answers + 1
                     self.steps[at].answers.add(result, rows.gold(row, at))
                     self.truncated += bool(result.truncated)
                     if result.status == "done" and is_cut_off(result):

@@ -5,6 +5,8 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
+from msgspec.structs import replace
+
 from blockq.producer.sdk.image_files import with_image_data
 from blockq.producer.tables.prompts import chats
 from blockq.producer.tables.prompts.columns import Columns
@@ -17,7 +19,7 @@ from blockq.producer.tables.prompts.fields import (
 from blockq.producer.tables.prompts.recipe import Recipe, Step
 from blockq.producer.tables.read.records import Record
 from blockq.producer.tables.spreadsheets import without_failed_answers
-from blockq.protocol import codec
+from blockq.protocol import codec, limits
 from blockq.protocol.errors import InvalidRequest, SetupError, bad_field, listed, shown
 from blockq.protocol.fields import (
     INPUTS,
@@ -32,6 +34,7 @@ from blockq.protocol.result import Result, refusal_result
 from blockq.settings.commands import ChatSettings
 
 _SCHEMAS = {"json_schema", "response_format"}
+_TEXTS = ("prompt", "embed", "classify")
 
 
 class Asker:
@@ -54,6 +57,7 @@ class Asker:
         self.kinds: list[Kind] = []
         self.fields: set[str] = set()  # the request fields that some row has
         self._embeds_prompts = False
+        self._examples: dict[tuple[str, bool], Request] = {}
 
     def settle(self, table: str, batch_kinds: list[Kind] | None) -> None:
         self.columns.settle(table)
@@ -102,10 +106,19 @@ class Asker:
 
     def request(self, fields: dict[str, Any], of_batch: bool = False) -> Request:
         """Raises InvalidRequest."""
-        merged = over_defaults(respelled(fields | {"id": None}), self._defaults)
-        if not of_batch:
-            merged = chats.without_recorded_answer(merged)
-        return parse_request(with_image_data(chats.with_chat(merged, self._chat_for(merged))))
+        if of_batch or len(fields) != 1:
+            return self._checked(fields, of_batch)
+        ((name, text),) = fields.items()
+        if name not in _TEXTS or not _is_ordinary(text):
+            return self._checked(fields)
+        # Most rows differ only in their text, so the other fields are checked only once.
+        alike = name, self._chat_for(self._defaults | fields) is self._as_chat
+        if (example := self._examples.get(alike)) is None:
+            example = self._examples[alike] = self._checked(fields)
+        if example.messages is None:
+            return replace(example, **fields)
+        turn = {"role": "user", "content": text}
+        return replace(example, messages=[*example.messages[:-1], turn])
 
     def schemas(self, records: Iterable[Record]) -> Iterator[dict[str, Any] | None]:
         """The step's, and those that rows have of their own."""
@@ -127,6 +140,12 @@ class Asker:
                 advice = f"did you mean {meant!r} for {shown(name)}?"
         return f"has no 'prompt', 'messages' or 'prompt_token_ids', only {listed(names)}; {advice}"
 
+    def _checked(self, fields: dict[str, Any], of_batch: bool = False) -> Request:
+        merged = over_defaults(respelled(fields | {"id": None}), self._defaults)
+        if not of_batch:
+            merged = chats.without_recorded_answer(merged)
+        return parse_request(with_image_data(chats.with_chat(merged, self._chat_for(merged))))
+
     def _chat_for(self, fields: Mapping[str, Any]) -> ChatSettings:
         """A template makes a chat, unless the user says otherwise or the model cannot chat."""
         if self._chat.chat is not None or not self.template or "prompt" not in fields:
@@ -145,3 +164,13 @@ class Asker:
                     return [{"role": "system", "content": system}, *turns]
                 return turns
         raise InvalidRequest(f"the row {self.no_prompt(present)}")
+
+
+def _is_ordinary(text: object) -> bool:
+    """Whether any request can hold it: even escaped as JSON, it is far below the limit."""
+    if type(text) is not str or not 0 < len(text) < limits.REQUEST_BYTES // 64:
+        return False
+    try:
+        return text.isascii() or bool(text.encode())
+    except UnicodeError:
+        return False

@@ -5,8 +5,6 @@ import logging
 import re
 from typing import IO, NamedTuple
 
-import chardet
-
 from blockq.protocol.errors import SetupError
 
 log = logging.getLogger(__name__)
@@ -14,6 +12,7 @@ log = logging.getLogger(__name__)
 _MARKED = ("utf-8-sig", "utf-16", "utf-32")  # a byte-order mark outranks --encoding
 # Cut between characters, and short: chardet would judge a late accent by the English before it.
 _START = re.compile(rb".{,1024}[\x80-\xff]*", re.DOTALL)
+_PLAIN = re.compile(rb"[\t\n\r -~]*")
 
 
 class Encoding(NamedTuple):
@@ -23,14 +22,7 @@ class Encoding(NamedTuple):
 
 def choose_encoding(file: IO[bytes], name: str, given: str | None) -> Encoding:
     (start, *_) = _START.findall(file.read(4096))
-    found = chardet.detect(
-        start,
-        prefer_superset=True,
-        compat_names=False,
-        # Hardly in use, and ASCII with a `+` or `~`, or a short text from Windows, passes for them.
-        exclude_encodings=("utf-7", "hz", "cp437"),
-    )
-    guess = found["encoding"] or "utf-8"
+    guess = "utf-8" if _PLAIN.fullmatch(start) else _detect(start)
     if given and guess not in _MARKED:
         try:
             return Encoding(io.TextIOWrapper(io.BytesIO(), given).encoding, certain=True)
@@ -47,3 +39,16 @@ def choose_encoding(file: IO[bytes], name: str, given: str | None) -> Encoding:
             *(name, number, guess, line[:200]),
         )
     return Encoding(guess, certain=guess.startswith("utf"))
+
+
+def _detect(start: bytes) -> str:
+    import chardet
+
+    found = chardet.detect(
+        start,
+        prefer_superset=True,
+        compat_names=False,
+        # Hardly in use, and ASCII with a `+` or `~`, or a short text from Windows, passes for them.
+        exclude_encodings=("utf-7", "hz", "cp437"),
+    )
+    return found["encoding"] or "utf-8"
