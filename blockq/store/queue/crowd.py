@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from blockq.protocol.fields import PRIORITIES, Priority
 from blockq.store.link import Link
-from blockq.store.queue.roster import workers_of
+from blockq.store.queue.roster import kv_tokens_of, workers_of
 
 
 class Crowd(NamedTuple):
@@ -14,10 +14,9 @@ class Crowd(NamedTuple):
 
 
 def crowd_in(link: Link, partition: str, priority: Priority, tenant: str) -> Crowd:
-    workers = workers_of(link, partition)
     lane = f"{PRIORITIES.index(priority) + 1}{tenant}"
     return Crowd(
-        sum(worker.kv_tokens for worker in workers),
-        sum(worker.running for worker in workers),
+        kv_tokens_of(link, partition),
+        sum(worker.running for worker in workers_of(link, partition)),
         int(link.call("HGET", link.keys.of(partition, "backlog"), lane) or 0),
     )
