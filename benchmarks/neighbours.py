@@ -61,8 +61,8 @@ def spaces(bench):
         taken["4 million spaces with a few words"] = ("a" + " " * 59) * 69_000
         for case, text in taken.items():
             body = {"query": "a", "documents": [text], "max_chunks_per_doc": 200}
-            load = partial(pair.heavy.many, bench.scaled(4), "/v1/rerank", body)
-            yield from pair.beside(f"documents of {case}", load, short)
+            load = partial(pair.heavy.many, bench.scaled(4), "/v1/rerank", body, leave_after=10)
+            yield from pair.beside(f"documents of {case}, cancelled", load, short)
         prose = {"query": "a", "documents": ["So it goes. " * 330_000]}
         prose["max_chunks_per_doc"] = limits.CHUNKS
         load = partial(pair.heavy.many, bench.scaled(16), "/v1/rerank", prose, leave_after=10)
@@ -150,7 +150,7 @@ def batch_output(bench):
             ended = pair.heavy.await_batch(batch)
             return f"{ended['status']} with {ended['request_counts']}"
 
-        for rows in (30, 5):  # the output of the second fits the quota
+        for rows in (30, 1):  # the output of the second fits the quota
             content = batch_file(EMBEDDINGS, [{"input": ["a"] * 2048}] * rows)
             case = f"an embeddings batch of {len(content) // 1000} KB"
             yield from pair.beside(case, partial(run, content))

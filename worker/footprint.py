@@ -6,7 +6,7 @@ from blockq.protocol import cost, limits
 from blockq.protocol.request import Request
 
 # For each tenant and priority. Past these, its further requests wait: in Redis, and unprepared.
-CLAIMED_BYTES = 96 << 20
+CLAIMED_BYTES = 64 << 20
 EXPANDED_BYTES = 96 << 20
 
 _SMALL_BYTES, _LARGE_BYTES = 4096, 256 << 10

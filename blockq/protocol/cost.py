@@ -13,6 +13,7 @@ _TOKEN_BYTES, _LOGPROB_BYTES = 4, 60
 _LIKELY_DIMENSIONS = 1024
 _RESULT_BYTES = 768  # what Redis takes for the smallest one
 _REQUEST_BYTES = 384  # what it takes for a sealed request, beside its content
+_END_CHARACTERS = 1 << 15
 _SHORT_TOKENS, _LEAST_GROWTH = 64, 256
 
 
@@ -57,6 +58,17 @@ def growth_bytes(request: RequestFields, size: int) -> int:
     The guess is low, since it may refuse requests, and a result is charged in full when it comes.
     """
     return max(result_bytes(request, size, _SHORT_TOKENS) - size - _REQUEST_BYTES, _LEAST_GROWTH)
+
+
+def check_filled(field: str, text: str) -> None:
+    """Of a long text. Whitespace gives few tokens or none, so all of it would have to be read."""
+    ends = text[:_END_CHARACTERS] + text[-_END_CHARACTERS:]
+    if len(ends) > limits.TOKEN_CHARACTERS * len("".join(ends.split())):
+        problem = (
+            f"has {len(text)} characters, and hardly any but whitespace at its ends; past "
+            f"{limits.LONG_TEXT}, the limit is {limits.TOKEN_CHARACTERS} characters a token"
+        )
+        raise bad_field(field, problem, Code.TOO_LARGE)
 
 
 def check_cost(request: RequestFields) -> None:

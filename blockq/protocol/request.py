@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from blockq.protocol import chat, limits
-from blockq.protocol.cost import GUESSED_TOKENS, check_cost
+from blockq.protocol.cost import GUESSED_TOKENS, check_cost, check_filled
 from blockq.protocol.errors import (
     Code,
     InvalidRequest,
@@ -366,13 +366,16 @@ def _check_declared(request: Request, field: Field) -> None:
         raise bad_field(name, f"is {value}, more than 'max_tokens' of {request.output_limit}")
     if field.is_name:
         check_name(name, value)
+    if isinstance(value, str) and len(value) > limits.LONG_TEXT:
+        check_filled(field.name, value)
     if field.most_bytes and _is_larger(value, field.most_bytes):
         raise bad_field(name, f"is over the limit of {field.most_bytes} bytes", Code.TOO_LARGE)
 
 
 def _is_larger(value: object, most_bytes: int) -> bool:
     if isinstance(value, str):
-        return 4 * len(value) > most_bytes and len(value.encode()) > most_bytes
+        short = value.isascii() or 4 * len(value) <= most_bytes
+        return len(value if short else value.encode()) > most_bytes
     return len(msgspec.json.encode(value)) > most_bytes
 
 

@@ -143,6 +143,12 @@ def test_little_of_a_text_is_read_before_it_is_refused(characters_a_token, words
     assert max(read) <= (limits.TEXT_CHARACTERS if characters_a_token == 60 else 1 << 18)
 
 
+def test_a_long_text_of_whitespace_is_refused_before_it_is_sent():
+    with pytest.raises(InvalidRequest, match="64 characters a token"):
+        parse_request({"query": "a", "document": " \n\t" * 400_000 + "a"})
+    assert parse_request({"query": "a", "document": "So it goes. " * 200 + " " * 1_200_000})
+
+
 def test_a_text_that_can_be_read_at_once_may_have_any_number_of_tokens():
     assert not read_enough("document", lambda size: [], 1_000_000, 512, limits.TEXT_CHARACTERS)
 

@@ -1,6 +1,5 @@
 """Memory for the kernels: zero at first, resident only once touched, in huge pages if allowed."""
 
-import ctypes
 import math
 import mmap
 from contextlib import suppress
@@ -24,12 +23,6 @@ def allocate(*shape: int, dtype: torch.dtype = torch.uint8) -> Tensor:
     with suppress(AttributeError, OSError):
         mapping.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(mapping, dtype=dtype).view(shape)
-
-
-def trim_heap() -> None:
-    """Hands freed memory back to the system, which glibc does not do of its own accord."""
-    with suppress(AttributeError):
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 class Slabs:

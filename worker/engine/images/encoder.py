@@ -16,7 +16,7 @@ from blockq.protocol.request import Request
 from blockq.worker.engine.images.pixels import decode, open_picture
 from blockq.worker.engine.turns import Turns
 from blockq.worker.engine.work import checkpoint, current, turn
-from blockq.worker.kernels.memory import trim_heap
+from blockq.worker.kernels.heap import trim_heap
 from blockq.worker.model.families import VisionFamily
 from blockq.worker.model.images.sizes import least_tokens, shrinking
 from blockq.worker.model.images.tower import Tower

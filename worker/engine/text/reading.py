@@ -7,11 +7,13 @@ from typing import TypeVar
 from blockq.protocol import limits
 from blockq.protocol.errors import Code, bad_field
 from blockq.worker.engine.work import checkpoint, current, turn
+from blockq.worker.kernels.heap import trim_heap
 
 Tokens = TypeVar("Tokens", bound=Sized)
 
 _CHARACTERS = 8  # for each token that is wanted: more than prose has, so that one look is enough
 _AT_ONCE, _FIRST_LOOK = 1 << 20, 1 << 17  # of a text that is likely to fit, and of any other
+_SAMPLE = 1 << 16  # characters, by which a long text is judged to have too few tokens
 _LONG = 1 << 18  # characters, from which a look goes by what the last one has found
 
 
@@ -31,14 +33,18 @@ def read_enough(
         size = min(size, _FIRST_LOOK)
     while True:
         checkpoint()
-        with turn(current().memory) if min(size, length) > _LONG else nullcontext():
+        large = min(size, length) > _LONG
+        with turn(current().memory) if large else nullcontext():
             found = look(size)
+            if large:  # or each thread keeps the memory of its longest text
+                trim_heap()
         if size >= length or len(found) > wanted:
             return found
         if size >= most:
             problem = f"needs over {most} of its characters to be read, which is the limit"
             raise bad_field(field, problem, Code.TOO_LARGE)
-        if length > _AT_ONCE and size >= _LONG and size > limits.TOKEN_CHARACTERS * len(found):
+        sparse = size >= _SAMPLE and size > limits.TOKEN_CHARACTERS * len(found)
+        if sparse and length > limits.LONG_TEXT:
             problem = (
                 f"has only {len(found)} tokens in {size} characters; for so long a text, "
                 f"the limit is {limits.TOKEN_CHARACTERS} characters a token"

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from blockq.worker.kernels import abi
 from blockq.worker.kernels.cpu import Kernels
-from blockq.worker.kernels.memory import trim_heap
+from blockq.worker.kernels.heap import trim_heap
 from blockq.worker.kernels.packer import Quantize
 from blockq.worker.kernels.panels import FLOAT_FORMATS
 from blockq.worker.model.cpu.parts import PackedParts

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from transformers import Conv1D
 
 from blockq.worker.kernels.cpu import Kernels
-from blockq.worker.kernels.memory import trim_heap
+from blockq.worker.kernels.heap import trim_heap
 from blockq.worker.kernels.packer import Packer, Quantize, vocabulary_format
 from blockq.worker.model.source.checkpoint import release
 from blockq.worker.model.stock.adapters import low_ranks_of

@@ -9,9 +9,9 @@ from torch import Tensor
 from blockq.worker.kernels import abi
 from blockq.worker.kernels.cpu import Kernels
 from blockq.worker.kernels.grouped import GroupedWeight, Weight, same_format
+from blockq.worker.kernels.heap import trim_heap
 from blockq.worker.kernels.low_rank import PackedLowRanks
 from blockq.worker.kernels.matrix import pad
-from blockq.worker.kernels.memory import trim_heap
 from blockq.worker.kernels.packer import Quantize, vocabulary_format
 from blockq.worker.kernels.reference import AttentionOptions
 from blockq.worker.model.cpu.experts import PackedExperts, activation_struct

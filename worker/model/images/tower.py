@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForImageTextToText
 
 from blockq.worker.kernels.cpu import Kernels, best_kernels, wants_onednn
-from blockq.worker.kernels.memory import trim_heap
+from blockq.worker.kernels.heap import trim_heap
 from blockq.worker.kernels.packer import Packer
 from blockq.worker.model.families import VisionFamily
 from blockq.worker.model.source import checkpoint
