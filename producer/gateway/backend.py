@@ -82,7 +82,8 @@ class Backend:
 
     def retry(self, action: Callable[[], T]) -> T:
         """A call that has waited for its turn through an outage is not kept waiting again."""
-        known = time.monotonic() - self._outage_since if not self.reachable else 0.0
+        since = max(self._outage_since, Visit.current().arrived)
+        known = 0.0 if self.reachable else time.monotonic() - since
         return self.link.retry(action, max(_REDIS_SECONDS - known, 0.0))
 
     async def call(self, action: Callable[[], T]) -> T:

@@ -32,6 +32,7 @@ class _Heavy(Exception):
 class Visit:
     def __init__(self, turns: Turns, tenant: str, receive: Receive, has_body: bool) -> None:
         self.given = self.received = 0  # bytes of its body and stored responses; of its results
+        self.arrived = time.monotonic()
         self._turns, self._tenant, self._receive = turns, tenant, receive
         self._has_body, self._body_is_read = has_body, False
         self._gone: asyncio.Task[None] | None = None
