@@ -157,7 +157,7 @@ def batch_output(bench):
 
 
 def batches(bench):
-    rows = bench.scaled(200_000)
+    rows = bench.scaled(30_000)
     large = batch_file(CHAT, (chat(f"row {number}") for number in range(rows)))
     with neighbours(ECHO_MODEL) as pair:
         heavy, other = pair.heavy, pair.other
