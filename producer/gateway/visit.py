@@ -127,7 +127,8 @@ class Visit:
 
     def expect_json(self, content: bytes) -> JsonSize:
         """Before it is decoded. One character beyond Latin can make a text four times as large."""
-        narrow = content.isascii() and b"\\ud" not in content and b"\\uD" not in content
+        wide_escape = b"\\" in content and (b"\\ud" in content or b"\\uD" in content)
+        narrow = content.isascii() and not wide_escape
         self.expect(len(content) * (2 if narrow else 6))
         size = json_size(content)
         self.expect(_VALUE_COST * (size.values + size.containers))

@@ -61,3 +61,12 @@ def test_sequences_with_slow_masks_sit_out_and_the_others_go_on():
     for sequence in scheduler.running["normal"][:20]:
         sequence.host_seconds = 0.02
     assert tokens_by_tenant(scheduler) == {"ann": 2 + 10}
+
+
+def test_sequences_that_sit_out_keep_their_slots():
+    scheduler = scheduler_with(("ann", 100, 4))
+    tokens_by_tenant(scheduler)
+    for sequence in scheduler.running["normal"]:
+        sequence.host_seconds = 0.02
+    assert tokens_by_tenant(scheduler) == {"ann": 2}
+    assert len(scheduler.running["normal"]) == 64

@@ -81,7 +81,7 @@ class Step(Generic[S]):
         count = len(chunks) - before
         self.tokens += count
         self.tokens_left -= count
-        self.slots_left -= count
+        self.slots_left -= count + resting  # or ever more would start, and each take its pages
         self.work += work_of_decodes(count, starts)
         self.ending += ending
         return count + ending + resting
