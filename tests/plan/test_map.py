@@ -1,4 +1,5 @@
 import asyncio
+import math
 
 import pytest
 
@@ -18,7 +19,10 @@ def sealed(link):
     return int(link.call("HGET", link.keys["stats"], "sealed"))
 
 
-def test_copies_are_computed_once_and_keep_their_own_id_and_metadata(client, link, echo_pipeline):
+def test_copies_are_computed_once_and_keep_their_own_id_and_metadata(
+    client, link, echo_pipeline, monkeypatch
+):
+    monkeypatch.setattr(plan, "_AFTER_SECONDS", math.inf)  # or any copy may be the one that runs
     rows = [{"prompt": f"row {n % 2} here", "metadata": n} for n in range(9000)]
     results = list(client.map(rows, temperature=0))
     assert [(r.text, r.metadata) for r in results] == [(r["prompt"], r["metadata"]) for r in rows]

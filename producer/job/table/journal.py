@@ -10,35 +10,13 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from blockq.producer.job.table import migrations
+from blockq.producer.job.table import formats
 from blockq.producer.job.table.content import RowContent
 from blockq.producer.tables.unusable import UNUSABLE
 from blockq.protocol import vectors
 from blockq.protocol.errors import SetupError
 from blockq.protocol.result import Result, present_fields
 
-FORMAT = 4
-_APPLICATION_ID = 0x626C6B71  # "blkq"
-
-# These tables only grow at their end, which keeps a commit small. Their indexes are temporary.
-_SCHEMA = f"""
-BEGIN;
-PRAGMA application_id = {_APPLICATION_ID};
-PRAGMA user_version = {FORMAT};
-CREATE TABLE run (nonce TEXT, source BLOB, opening BLOB, complete INTEGER, rows INTEGER);
-CREATE TABLE results (key TEXT, model TEXT, result BLOB, max_tokens INTEGER, identity TEXT);
-CREATE TABLE lines (digest INTEGER);
-CREATE TABLE in_flight (requests BLOB);
-CREATE TABLE notes (name TEXT PRIMARY KEY, value);
-INSERT INTO run VALUES (lower(hex(randomblob(12))), NULL, x'', 0, 0);
-INSERT INTO in_flight VALUES ('{{}}');
-COMMIT;
-"""
-_INDEXES = """
-PRAGMA temp.journal_mode = OFF;
-CREATE TEMP TABLE finished (key TEXT, place INTEGER, PRIMARY KEY (key, place)) WITHOUT ROWID;
-CREATE TEMP TABLE seen (content TEXT PRIMARY KEY, times INTEGER) WITHOUT ROWID;
-"""
 _SPARE_BYTES = 16 << 20  # with less room than this, it is the journal's disk that is full
 
 
@@ -72,7 +50,8 @@ class Journal:
         self.db = sqlite3.connect(path or "", timeout=patience, check_same_thread=False)
         try:
             with self.explained():
-                self._prepare()
+                formats.prepare(self.db, path)
+                self._commit_run()
         except BaseException:
             self.db.close()
             raise
@@ -154,7 +133,7 @@ class Journal:
         One that has no identity is known only by its model's name, and an empty name fits any.
         The rows are read only if the file needs them to be migrated.
         """
-        migrations.rekey_results(self.db, rows)
+        formats.rekey_results(self.db, rows)
         same_name = "(:model IN ('', model) OR model = '')"
         if identities:
             self.db.execute(
@@ -220,23 +199,6 @@ class Journal:
         run = self.db.execute("SELECT nonce, source, complete, rows FROM run").fetchone()
         self.nonce, self.source, self.was_complete, self.finished_rows = run
         self._settled: int = self.noted("settled") or 0
-
-    def _prepare(self) -> None:
-        self.db.execute("PRAGMA locking_mode = EXCLUSIVE")  # which also makes WAL work on NFS
-        (application,) = self.db.execute("PRAGMA application_id").fetchone()
-        (version,) = self.db.execute("PRAGMA user_version").fetchone()
-        fresh = not self.db.execute("SELECT 1 FROM sqlite_master").fetchone()
-        if not fresh and application != _APPLICATION_ID:
-            raise SetupError(f"{self.path} is in the way, and is not a resume file of blockq")
-        if version > FORMAT:
-            raise SetupError(
-                f"{self.path} has format {version}, newer than {FORMAT}: upgrade blockq"
-            )
-        self.db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;")
-        steps = migrations.table_changes(version)
-        opening = f"BEGIN EXCLUSIVE; {steps} PRAGMA user_version = {FORMAT}; COMMIT;"
-        self.db.executescript((_SCHEMA if fresh else opening) + _INDEXES)
-        self._commit_run()
 
 
 def encoded(results: Sequence[tuple[str, Stored]], model: str) -> list[tuple[Any, ...]]:

@@ -1,8 +1,9 @@
-"""Brings a resume file of an earlier format to the current one."""
+"""The tables of a resume file, and the way from each earlier format to the current one."""
 
 import sqlite3
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -11,10 +12,33 @@ from msgspec.structs import replace
 from blockq.producer.job.table.content import RowContent
 from blockq.producer.tables.unusable import is_cut_off
 from blockq.protocol import codec
+from blockq.protocol.errors import SetupError
 from blockq.protocol.fields import PROMPT_MAX_TOKENS
 from blockq.protocol.request import Request
 from blockq.protocol.result import Result
 
+FORMAT = 4
+_APPLICATION_ID = 0x626C6B71  # "blkq"
+
+# These tables only grow at their end, which keeps a commit small. Their indexes are temporary.
+_SCHEMA = f"""
+BEGIN;
+PRAGMA application_id = {_APPLICATION_ID};
+PRAGMA user_version = {FORMAT};
+CREATE TABLE run (nonce TEXT, source BLOB, opening BLOB, complete INTEGER, rows INTEGER);
+CREATE TABLE results (key TEXT, model TEXT, result BLOB, max_tokens INTEGER, identity TEXT);
+CREATE TABLE lines (digest INTEGER);
+CREATE TABLE in_flight (requests BLOB);
+CREATE TABLE notes (name TEXT PRIMARY KEY, value);
+INSERT INTO run VALUES (lower(hex(randomblob(12))), NULL, x'', 0, 0);
+INSERT INTO in_flight VALUES ('{{}}');
+COMMIT;
+"""
+_INDEXES = """
+PRAGMA temp.journal_mode = OFF;
+CREATE TEMP TABLE finished (key TEXT, place INTEGER, PRIMARY KEY (key, place)) WITHOUT ROWID;
+CREATE TEMP TABLE seen (content TEXT PRIMARY KEY, times INTEGER) WITHOUT ROWID;
+"""
 # From each format to the next.
 _STEPS = {
     1: "ALTER TABLE results ADD COLUMN max_tokens INTEGER;",
@@ -41,9 +65,20 @@ WHERE old.key = ? AND max_tokens IS NULL
 _ADOPT = "UPDATE results SET key = ?, max_tokens = ? WHERE rowid = ?"
 
 
-def table_changes(version: int) -> str:
-    """The statements that give a file of this format the current tables."""
-    return "".join(step for old, step in _STEPS.items() if old >= version)
+def prepare(db: sqlite3.Connection, path: Path | None) -> None:
+    """Gives a new file, or one of an earlier format, the current tables."""
+    db.execute("PRAGMA locking_mode = EXCLUSIVE")  # which also makes WAL work on NFS
+    (application,) = db.execute("PRAGMA application_id").fetchone()
+    (version,) = db.execute("PRAGMA user_version").fetchone()
+    fresh = not db.execute("SELECT 1 FROM sqlite_master").fetchone()
+    if not fresh and application != _APPLICATION_ID:
+        raise SetupError(f"{path} is in the way, and is not a resume file of blockq")
+    if version > FORMAT:
+        raise SetupError(f"{path} has format {version}, newer than {FORMAT}: upgrade blockq")
+    db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;")
+    steps = "".join(step for old, step in _STEPS.items() if old >= version)
+    opening = f"BEGIN EXCLUSIVE; {steps} PRAGMA user_version = {FORMAT}; COMMIT;"
+    db.executescript((_SCHEMA if fresh else opening) + _INDEXES)
 
 
 def rekey_results(db: sqlite3.Connection, rows: Iterable[RowContent]) -> None:
