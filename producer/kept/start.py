@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from blockq.producer.job.listing import name_after
+from blockq.producer.job.listed.attached import name_after
 from blockq.producer.job.provenance import InputUsed, Provenance
 from blockq.producer.job.table.backend import QueueBackend, RunBackend, check_models
 from blockq.producer.job.table.in_memory import frame_recipe

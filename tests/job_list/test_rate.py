@@ -2,7 +2,7 @@
 
 import pytest
 
-from blockq.producer.job.rate import RowRate
+from blockq.producer.job.listed.rate import RowRate
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,8 @@ import pytest
 
 from blockq import AsyncClient, BlockqError, Client, Unavailable
 from blockq.monitor.status import read_status
-from blockq.producer.job import listing
 from blockq.producer.job.flight import Flight, Steering
+from blockq.producer.job.listed import listing
 from blockq.producer.sdk.core import Core
 from blockq.producer.sdk.sender import Outgoing
 from blockq.store.link import Link

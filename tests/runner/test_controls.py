@@ -6,7 +6,7 @@ import time
 import pytest
 
 from blockq.monitor.jobs import find_job
-from blockq.producer.job import listing
+from blockq.producer.job.listed import listing
 from blockq.producer.runner.batch import validation
 from blockq.producer.runner.batch.host import HostedBatch
 from blockq.producer.runner.batch.input_file import read_lines

@@ -9,7 +9,7 @@ from blockq.cli.backends import Private, Shared
 from blockq.cli.commands.up import say_default_model
 from blockq.cli.parser import Arguments
 from blockq.cli.progress import progress, summarise
-from blockq.producer.job.listing import JobCancelled, name_after
+from blockq.producer.job.listed.attached import JobCancelled, name_after
 from blockq.producer.job.output.output import Output
 from blockq.producer.job.provenance import InputUsed, Provenance
 from blockq.producer.job.table.listed import listed

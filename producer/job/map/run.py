@@ -17,7 +17,7 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from blockq.producer.job.job import Job
-from blockq.producer.job.listing import AttachedListing, attached_heading
+from blockq.producer.job.listed.attached import AttachedListing, attached_heading
 from blockq.producer.job.map.options import MapOptions, TextOrFields
 from blockq.producer.job.plan import Item
 from blockq.producer.sdk.core import Core

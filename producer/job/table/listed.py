@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from blockq.producer.job.listing import AttachedListing, attached_heading
+from blockq.producer.job.listed.attached import AttachedListing, attached_heading
 from blockq.producer.job.table.run import TableRun
 from blockq.producer.job.table.tally import Tally
 from blockq.producer.tables.prompts.rows import Rows

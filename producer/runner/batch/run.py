@@ -11,7 +11,7 @@ from itertools import islice, takewhile
 import msgspec
 
 from blockq.producer.job.job import Job
-from blockq.producer.job.listing import Listing
+from blockq.producer.job.listed.listing import Listing
 from blockq.producer.job.schedule import WINDOW
 from blockq.producer.runner.batch.lines import LineMaker, ending_of, make_room, provenance_of
 from blockq.producer.runner.batch.rows import BatchRows, RowPart

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from blockq.producer.job.listing import Listing
+from blockq.producer.job.listed.listing import Listing
 from blockq.producer.job.provenance import Provenance
 from blockq.producer.job.table.listed import progress_of
 from blockq.producer.job.table.recorder import Recorder

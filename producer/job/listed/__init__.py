@@ -1,0 +1,1 @@
+"""A job in the queue's list: what it reports there, and how it obeys."""
