@@ -21,6 +21,7 @@ from pathlib import Path
 
 from benchmarks.chaos_requests import Case, make_case, verdict
 from blockq.producer.sdk.sender import Outgoing, Sender
+from blockq.store.queue.results import forget
 from tests.support.processes import Processes
 from tests.support.servers import RedisServer
 from tests.support.topologies import Cluster, SentinelGroup
@@ -76,9 +77,11 @@ class Chaos:
             replies = self.redis([("XRANGE", key, "-", "+") for key in keys])
             verdicts = list(map(verdict, self.waiting, replies))
             self.problems.update(each for each in verdicts if each not in (None, "right"))
+            ended = [case.id for case in itertools.compress(self.waiting, verdicts)]
             self.waiting = [c for c, each in zip(self.waiting, verdicts, strict=True) if not each]
-            if any(verdicts):
-                self.redis([("DEL", *itertools.compress(keys, verdicts))])
+            if ended:
+                with self.link.replicated(self.replicas):
+                    self.link.retry_until_back(partial(forget, self.link, ended), PATIENCE_SECONDS)
                 deadline = time.monotonic() + PATIENCE_SECONDS
             if len(self.waiting) > leave:
                 time.sleep(0.5)
