@@ -202,6 +202,24 @@ def test_recipe_evaluates_each_row_by_its_own_choices(reader):
     assert [row["text"] for row in rows[:3]] == [" Tokyo", " honey", " Jupiter"]
 
 
+def test_recipe_extracts_only_from_the_messages_that_are_orders(reader):
+    reader.follow(COOKBOOK, "Triage, then extract")
+    found = [(row["city"], row["quantity"]) for row in reader.rows("triaged.csv")]
+    assert found == [("Lisbon", "3"), ("", ""), ("Leeds", "12"), ("", "")]
+
+
+def test_recipe_makes_two_judged_pairs_of_each_passage(reader):
+    reader.follow(COOKBOOK, "Make questions and answers, with a judge")
+    rows = reader.rows("pairs.csv")
+    assert [row["id"] for row in rows] == list("112233")
+    assert all(row["asked"].endswith("?") and row["verdict"] in ("Yes", "No") for row in rows)
+
+
+def test_recipe_votes_and_compares_with_the_expected_answers(reader):
+    assert "of 3 agree with 'expected'" in reader.follow(COOKBOOK, "Evaluate with votes")
+    assert all(1 <= int(row["answer_votes"]) <= 5 for row in reader.rows("voted.csv"))
+
+
 def test_recipe_embeds_rows_and_finds_one_by_its_meaning(reader):
     assert "tent: Roomy" in reader.follow(COOKBOOK, "Embed")
     assert np.load(reader.folder / "vectors.npy").shape == (12, 384)
