@@ -1,6 +1,7 @@
 """The aggregator's loop. It owns nothing: what it holds stays in the inbox until it is sealed."""
 
 import logging
+import sys
 import threading
 import time
 from contextlib import suppress
@@ -24,6 +25,7 @@ _EMPTY = Fill(0, 0, 0.0, 0.0)
 
 def run_aggregator(link: Link, settings: AggregatorSettings, stop: threading.Event) -> None:
     """Return when `stop` is set. It waits for a Redis that is not there yet."""
+    sys.setswitchinterval(0.001)  # a thread that checks a large entry must soon give way
     aggregator = _Aggregator(link, settings)
     with suppress(Unavailable):  # raised only once `stop` is set
         for risk in risks(link.retry_until_back(lambda: server_info(link), stop=stop)):

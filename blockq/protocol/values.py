@@ -14,6 +14,7 @@ _MISSING = ("NAType", "NaTType")  # pandas' own None
 # Valid in JSON as they are, but `str.splitlines` breaks at some and a terminal obeys others.
 _UNSAFE = re.compile(rb"\xe2\x80[\xa8\xa9]|\xc2[\x80-\x9f]")
 _MAY_HOLD_IDS = ("prompt", "prompt_token_ids", "embed")
+_CONTAINERS = (dict, list, tuple)
 _SLICE = 1 << 18
 
 
@@ -26,6 +27,8 @@ class PlainValues:
     def of(self, field: str, value: Any, depth: int = 0) -> Any:
         if isinstance(value, str):
             return plain_text(field, value)
+        if isinstance(value, _CONTAINERS):
+            return self._container(field, value, depth)
         if value is None or isinstance(value, bool):
             return value
         if isinstance(value, int):
@@ -36,8 +39,6 @@ class PlainValues:
             if not math.isfinite(value):
                 raise bad_field(field, f"must hold finite numbers, not {value}")
             return float(value)
-        if isinstance(value, list | tuple | dict):
-            return self._container(field, value, depth)
         if type(value).__name__ in _MISSING:
             return None
         if isinstance(value, type):
@@ -50,7 +51,7 @@ class PlainValues:
     def _container(self, field: str, value: Any, depth: int) -> Any:
         if depth >= limits.NESTING:
             raise too_deep(field)
-        if not isinstance(value, dict) and field in _MAY_HOLD_IDS and not depth:
+        if not depth and field in _MAY_HOLD_IDS and not isinstance(value, dict):
             check_count(field, value, limits.TOKEN_IDS)
             if set(map(type, value)) == {int}:
                 return value  # there may be millions, and their range is checked in bulk later
