@@ -3,6 +3,7 @@
 import difflib
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from numbers import Integral
 from typing import Any
 
@@ -170,6 +171,9 @@ def check_length(name: str, given: object) -> None:
         check_count(name, given, field.most_items)
     elif field.limit and len(given) > field.limit:  # past a range, as a number may be
         raise bad_field(name, f"holds {len(given)} items; the limit is {field.limit}")
+    if field.most_bytes and not field.most_items:
+        with suppress(TypeError, UnicodeError, RecursionError, OverflowError):  # named later
+            _check_size(field, given)
 
 
 def respelled(given: Mapping[Any, Any]) -> dict[str, Any]:
@@ -368,8 +372,12 @@ def _check_declared(request: Request, field: Field) -> None:
         check_name(name, value)
     if isinstance(value, str) and len(value) > limits.LONG_TEXT:
         check_filled(field.name, value)
-    if field.most_bytes and _is_larger(value, field.most_bytes):
-        raise bad_field(name, f"is over the limit of {field.most_bytes} bytes", Code.TOO_LARGE)
+    _check_size(field, value)
+
+
+def _check_size(field: Field, value: object) -> None:
+    if (most := field.most_bytes) and _is_larger(value, most):
+        raise bad_field(field.name, f"is over the limit of {most} bytes", Code.TOO_LARGE)
 
 
 def _is_larger(value: object, most_bytes: int) -> bool:
