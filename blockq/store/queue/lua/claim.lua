@@ -61,7 +61,8 @@ end
 
 -- Warm workers -----------------------------------------------------------------------------------
 -- A block is left for another worker if that one has lately had more of its start, and so has the KV.
-local GAIN, PASSED, WAIT_MS, BULK_WAIT_MS, REMEMBERED = 64, 64, 30, 5000, 32768
+local GAIN, PASSED, REMEMBERED = 64, 64, 32768
+local WAIT_MS, IDLE_BULK_WAIT_MS, BULK_WAIT_MS = 30, 250, 5000
 local others = {}
 for _, name in ipairs(call('ZRANGEBYSCORE', K.workers, whole(now), '+inf')) do
   if name ~= worker then others[#others + 1] = name end
@@ -118,7 +119,7 @@ local function is_for_less_busy(starts)
 end
 
 -- With nothing else to take, it takes the first after all, unless its worker may be just coming.
--- Nobody waits for a bulk request, so that stays for its worker while this one has other work.
+-- Nobody waits for a bulk request, so that stays longer, above all while this worker has other work.
 local function choose(lane, head, bulk)
   local starts, passed = load_starts(head), {}
   local other = warmer_worker(starts)
@@ -131,8 +132,9 @@ local function choose(lane, head, bulk)
     name = next_in_lane(lane, name)
   end
   if not other then return end
-  local has_work = bulk and (holding ~= 'nothing' or reply.blocks[1])
-  if now - sealed_ms >= (has_work and BULK_WAIT_MS or WAIT_MS) or not bulk and busier(other) > 1 then return head end
+  local has_work = holding ~= 'nothing' or reply.blocks[1]
+  local wait_ms = not bulk and WAIT_MS or has_work and BULK_WAIT_MS or IDLE_BULK_WAIT_MS
+  if now - sealed_ms >= wait_ms or not bulk and busier(other) > 1 then return head end
 end
 
 -- The claim --------------------------------------------------------------------------------------
