@@ -83,7 +83,7 @@ class Reader:
         assert hosts <= {redis, http}, "it would call another server"
         environment = os.environ | {
             "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
-            "XDG_STATE_HOME": str(self.folder),
+            "XDG_STATE_HOME": str(self.folder / "state"),
             "BLOCKQ_REDIS": f"redis://{redis}",
         }
         if language == "python":

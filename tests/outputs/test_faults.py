@@ -8,6 +8,7 @@ import pytest
 
 from blockq.producer.job import schedule
 from blockq.producer.job.output import files
+from blockq.producer.job.table import formats
 from blockq.producer.job.table.journal import Journal
 from blockq.producer.sdk.sender import Sender
 from blockq.protocol.errors import Unavailable
@@ -97,14 +98,14 @@ def test_full_disk_under_a_resume_file_is_named_and_loses_nothing(
     blockq, engine, link, monkeypatch
 ):
     write(long := "a" * 20_000)
-    prepare = Journal._prepare
+    prepare = formats.prepare
 
-    def with_no_room(self):
-        prepare(self)
-        self.db.execute("PRAGMA max_page_count = 1")
+    def with_no_room(db, path):
+        prepare(db, path)
+        db.execute("PRAGMA max_page_count = 1")
 
     with monkeypatch.context() as patch:
-        patch.setattr(Journal, "_prepare", with_no_room)
+        patch.setattr(formats, "prepare", with_no_room)
         stopped = blockq(*RUN)
     assert stopped.status == 2 and ".out.jsonl.blockq" in stopped.err and "is full" in stopped.err
     assert (blockq(*RUN).status, texts(), engine.prompts) == (0, [long], [long])
