@@ -7,7 +7,7 @@ export PATH := $(PATH):$(CURDIR)/.tools/bin
 # The tests start hundreds of processes, which should not each compile what they import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install redis demo quick test collect test-clients lint format docs
+.PHONY: install dependencies package redis demo quick test collect test-clients lint format docs
 
 install: .venv/compiled redis
 
@@ -15,8 +15,16 @@ install: .venv/compiled redis
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "blockq needs Python 3.11 or newer: make PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(INSTALL) torch==2.13.0
-	$(INSTALL) --editable '.[dev]'
+	$(MAKE) --no-print-directory --jobs 2 dependencies package
 	touch $@
+
+# The kernels compile while pip looks for the rest.
+dependencies:
+	$(BIN)/python scripts/requirements.py > .venv/requirements.txt
+	$(INSTALL) --requirement .venv/requirements.txt
+
+package:
+	$(INSTALL) --no-deps --editable .
 
 # pip compiles bytecode on one core. compileall uses all, and fails on a few files that nothing imports.
 # The checks do without: they import a small part of it, and Python compiles that as it goes.

@@ -17,7 +17,7 @@ def test_kernels_stay_inside_their_memory(tmp_path):
     """Runs the kernels' other tests under AddressSanitizer, at this CPU's highest level."""
     compiler, level = require("gcc"), levels.supported_levels()[-1]
     source, library = Path(levels.__file__).parent / "c/kernels.c", tmp_path / "sanitized.so"
-    flags = [*levels.compiler_flags(level), "-O1", "-g1", "-fsanitize=address", "-shared", "-fPIC"]
+    flags = [*levels.compiler_flags(level), "-Og", "-g1", "-fsanitize=address", "-shared", "-fPIC"]
     subprocess.run([compiler, *flags, source, "-lm", "-o", library], check=True)
     runtimes = [
         subprocess.check_output([compiler, f"-print-file-name={name}"], text=True).strip()
