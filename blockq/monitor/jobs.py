@@ -8,6 +8,7 @@ import msgspec
 
 from blockq.protocol.errors import BlockqError, SetupError, listed, shown
 from blockq.protocol.fields import Priority
+from blockq.protocol.values import mended
 from blockq.store.batch_api.adoption import adopt_batches
 from blockq.store.jobs.record import (
     DEFAULT_TENANT,
@@ -116,7 +117,7 @@ def sorted_jobs(records: Iterable[JobRecord]) -> list[JobRecord]:
 
 def find_job(link: Link, name: str, tenant: str | None = None) -> JobRecord:
     """By its name or its id. With no `tenant`, the default one's job comes before any other's."""
-    found = job_store(link).named(name.encode(errors="replace").decode(), tenant)
+    found = job_store(link).named(mended(name), tenant)
     found = [each for each in found if each.heading.tenant == DEFAULT_TENANT] or found
     if not found:
         owner = "" if tenant is None else f" of tenant {shown(tenant)}"

@@ -77,6 +77,11 @@ def plain_text(field: str, text: str) -> str:
     return str.__str__(text)  # of a subclass, too
 
 
+def mended(text: str) -> str:
+    """With `?` for each half of a surrogate pair, which no encoder takes."""
+    return text.encode(errors="replace").decode()
+
+
 def check_count(field: str, items: Sized, most: int) -> None:
     if len(items) > most:
         raise bad_field(field, f"holds {len(items)} items; the limit is {most}", Code.TOO_LARGE)

@@ -19,6 +19,7 @@ from blockq.protocol.catalog import Catalog
 from blockq.protocol.errors import SetupError
 from blockq.protocol.fields import with_role
 from blockq.protocol.result import Result
+from blockq.protocol.values import mended
 
 FORMAT = 1
 PARQUET_KEY = b"blockq"
@@ -51,13 +52,13 @@ class InputUsed(msgspec.Struct, frozen=True, omit_defaults=True):
         """Several files have the hash of their hashes, a line each."""
         each = [file.content_digest().hex() for file in files]
         lines = "".join(f"{one}\n" for one in each).encode()
-        return cls(_text(name), rows, hashlib.sha256(lines).hexdigest() if each[1:] else each[0])
+        return cls(mended(name), rows, hashlib.sha256(lines).hexdigest() if each[1:] else each[0])
 
     @classmethod
     def of_records(cls, name: str, rows: int, records: Iterable[Record]) -> Self:
         hashed = HashedRecords(lambda: records)
         deque(hashed(), maxlen=0)
-        return cls(_text(name), rows, rows_sha256=hashed.sha256)
+        return cls(mended(name), rows, rows_sha256=hashed.sha256)
 
 
 class HashedRecords:
@@ -173,11 +174,7 @@ def _plain(value: Any) -> Any:
     """As it comes back from JSON. A class or a function is known by its name."""
     if callable(value):
         return getattr(value, "__qualname__", type(value).__name__)
-    return _text(value) if isinstance(value, str) else msgspec.json.decode(to_json(value))
-
-
-def _text(text: str) -> str:
-    return text.encode(errors="replace").decode()
+    return mended(value) if isinstance(value, str) else msgspec.json.decode(to_json(value))
 
 
 def _cell(value: Any) -> Any:

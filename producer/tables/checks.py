@@ -10,6 +10,7 @@ from typing import Any
 
 from blockq.protocol import codec
 from blockq.protocol.errors import SetupError, shown
+from blockq.protocol.values import mended
 
 PATTERN_SECONDS = 0.25  # for one answer
 _PATTERN_LENGTH, _UNROLLED = 10_000, 50_000  # each unit takes some 300 bytes once compiled
@@ -37,7 +38,7 @@ class Check:
             if self._function and not self._function(answer, row):
                 return "the answer fails the check"
         except Exception as error:  # a user's code can raise anything at an odd answer
-            return _reason(error)[:_REASON_CHARACTERS].encode(errors="replace").decode()
+            return mended(_reason(error)[:_REASON_CHARACTERS])
         return self._mismatch(answer) if self._pattern else None
 
     def _mismatch(self, answer: str) -> str | None:

@@ -6,6 +6,7 @@ import msgspec
 
 from blockq.protocol.catalog import DEFAULT_PARTITION
 from blockq.protocol.fields import FIELDS, Priority
+from blockq.protocol.values import mended
 
 FORMAT = 1
 DEFAULT_TENANT: str = FIELDS["tenant"].default
@@ -146,4 +147,4 @@ class JobRecord(msgspec.Struct, frozen=True, kw_only=True):
 def clipped(text: str) -> str:
     """Short, and with no half of a surrogate pair, which JSON's encoder would refuse."""
     short = text if len(text) <= _TEXT_LENGTH else f"{text[:_TEXT_LENGTH]}..."
-    return short.encode(errors="replace").decode()
+    return mended(short)

@@ -14,6 +14,7 @@ from blockq.producer.tables.read.inputs import Input
 from blockq.producer.tables.read.shards import is_url, shown_url
 from blockq.protocol.codec import digest
 from blockq.protocol.errors import SetupError
+from blockq.protocol.values import mended
 from blockq.settings.folders import state_dir
 
 COMPLETE = "_SUCCESS"  # the empty file by which Spark and others know that all shards are there
@@ -42,7 +43,7 @@ class Place:
     @property
     def address(self) -> str:
         """The same from any working directory."""
-        return str(self.path or self.name.rstrip("/")).encode(errors="replace").decode()
+        return mended(str(self.path or self.name.rstrip("/")))
 
     def files(self) -> dict[str, int]:
         """The sizes of those that are there, and that a run would replace."""

@@ -15,6 +15,7 @@ from blockq.producer.tables.cells import cell_text, is_gap
 from blockq.protocol.references import inlined
 from blockq.protocol.request import parse_request, respelled
 from blockq.protocol.result import Result
+from blockq.protocol.values import mended
 
 _Z = 1.959964  # of a 95% interval
 _KINDS = 10_000  # of answers or confusions that are told apart, which bounds the memory
@@ -198,7 +199,7 @@ def _text(value: Any) -> str:
 def _short(text: str) -> str:
     text = text.strip()
     text = text if len(text) <= _CHARACTERS else f"{text[: _CHARACTERS - 3]}..."
-    return text.encode(errors="replace").decode()
+    return mended(text)
 
 
 def _commonest(counts: Counter[Any], most: int) -> list[tuple[Any, int]]:

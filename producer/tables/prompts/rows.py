@@ -22,7 +22,7 @@ from blockq.protocol.errors import Code, InvalidRequest, SetupError, bad_field, 
 from blockq.protocol.fields import FIELDS, PROMPT_FIELDS, Kind
 from blockq.protocol.request import Request
 from blockq.protocol.result import Result
-from blockq.protocol.values import plain_text
+from blockq.protocol.values import mended, plain_text
 
 
 class Row(msgspec.Struct):
@@ -233,7 +233,7 @@ def _keep_cell(row: Row, column: str, value: Any) -> None:
         if isinstance(value, list | dict):
             pickle.dumps([[[[[value]]]]])  # as deep as it will lie while the row waits on disk
     except UnicodeError:
-        row.columns[_mended(column)] = _mended(value) if isinstance(value, str) else None
+        row.columns[mended(column)] = mended(value) if isinstance(value, str) else None
         message = f"column {shown(column)} is not valid UTF-8, or holds half of a surrogate pair"
         raise InvalidRequest(message, Code.MALFORMED) from None
     except RecursionError:
@@ -247,9 +247,5 @@ def _name(row: Row, given: object) -> None:
         return
     if isinstance(given, bool | list | dict):
         raise bad_field("id", f"must be text or a number, not {shown(given)}")
-    row.id, row.named = _mended(str(given) if isinstance(given, float) else cell_text(given)), True
+    row.id, row.named = mended(str(given) if isinstance(given, float) else cell_text(given)), True
     plain_text("id", given if isinstance(given, str) else "")
-
-
-def _mended(text: str) -> str:
-    return text.encode(errors="replace").decode()

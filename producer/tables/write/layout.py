@@ -14,6 +14,7 @@ from blockq.producer.tables.unusable import UNUSABLE
 from blockq.protocol.errors import SetupError, shown
 from blockq.protocol.fields import FIELDS, Kind
 from blockq.protocol.result import Result, present_fields
+from blockq.protocol.values import mended
 
 # The fields of a result that hold each kind's answer. The first is the answer itself.
 ANSWERS: dict[Kind, tuple[str, ...]] = {
@@ -170,7 +171,7 @@ class Layout:
         return msgspec.structs.replace(whole, **counts)
 
     def _input(self, name: str) -> str:
-        name = name.encode(errors="replace").decode()
+        name = mended(name)
         if name not in self._taken:
             return name
         return free_name(f"input_{name}", "input", self._rows.columns.names)
@@ -217,7 +218,7 @@ def first_failure(rows: Rows, answers: Sequence[Answer | None]) -> Result | None
 
 
 def row_error(row: Row, result: Result) -> str:
-    return f"{row.place}: {result.error}".encode(errors="replace").decode()
+    return mended(f"{row.place}: {result.error}")
 
 
 def parsed_answer(result: Result) -> dict[str, Any]:
