@@ -21,6 +21,7 @@ from blockq.store.link import Link
 from blockq.store.queue.migration import migrate
 from blockq.store.queue.models import add_model
 from blockq.store.queue.results import expiry
+from blockq.worker.announcement import Announcement
 from blockq.worker.committer import Dropped
 from blockq.worker.cores import SharedCores
 from blockq.worker.engine.contract import Engine, Event, Failed, Share, SharesCores
@@ -54,14 +55,16 @@ def run_worker(
         if sharing.extra_model:
             names = engine_settings.model, [*engine_settings.adapters], engine_settings.aliases
             partition = link.retry_until_back(partial(add_model, link, *names), stop=stop)
+        announce = partial(Announcement, link, partition, engine_settings.model)
+        loading = link.retry_until_back(announce, stop=stop)
         gc.disable()  # loading makes a million objects that stay, which it would search in vain
-        with closing(build_engine(engine_settings)) as engine:
+        with closing(loading), closing(build_engine(engine_settings)) as engine:
             gc.freeze()
             gc.enable()
             # After each kernel call, this thread must get the interpreter back quickly.
             sys.setswitchinterval(0.001)
             static = engine_settings.batching == "static"
-            Worker(link, engine, settings, static, cores, partition).run(stop)
+            Worker(link, engine, settings, static, cores, partition).run(stop, loading.close)
 
 
 class Worker:
@@ -92,8 +95,9 @@ class Worker:
         self._deadlines: list[tuple[float, int]] = []
         self._advanced_at = time.monotonic()
 
-    def run(self, stop: threading.Event) -> None:
+    def run(self, stop: threading.Event, on_ready: Callable[[], None] = lambda: None) -> None:
         self._link.retry_until_back(self._lease.renew, stop=stop)
+        on_ready()
         info, queue = self._engine.info, self._link.keys.label(self._lease.partition)
         log.info(
             "serving queue %r with %s on %s: %s, %s batching, %s",

@@ -10,7 +10,7 @@ from blockq.cli.job_view import jobs_view
 from blockq.cli.logs import escaped
 from blockq.cli.views import table
 from blockq.monitor.status import STATUSES, Status
-from blockq.monitor.words import counted, duration, figure, percent
+from blockq.monitor.words import counted, duration, figure, loading_words, percent
 
 _COLOURS = {"ok": "green", "warning": "yellow", "critical": "red"}
 _TIMINGS = {"queue_ms": "in queue", "first_token_ms": "first token", "total_ms": "total"}
@@ -107,6 +107,8 @@ def _overview(status: Status) -> Iterator[tuple[str, str]]:
         "job runner": len(status.job_runners),
     }
     yield "running", ", ".join(counted(live, role) for role, live in roles.items())
+    if status.loading_workers:
+        yield "starting", loading_words(status.loading_workers)
     for work in status.gateway_work:
         calls = f"{work.running:,} being worked on, {work.waiting:,} waiting"
         yield "gateway", f"large calls of {work.tenant}: {calls}"

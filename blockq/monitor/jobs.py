@@ -1,11 +1,12 @@
 """The list of jobs that `blockq job`, the SDK, a status and the dashboard all show."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
 import msgspec
 
+from blockq.monitor.words import loading_words
 from blockq.protocol.errors import BlockqError, SetupError, listed, shown
 from blockq.protocol.fields import Priority
 from blockq.protocol.values import mended
@@ -66,6 +67,7 @@ class Staff(msgspec.Struct, frozen=True, kw_only=True):
     runner: bool
     aggregator: bool
     worker: bool
+    loading: Sequence[roster.LoadingWorker] = ()
 
     @classmethod
     def read(cls, link: Link) -> "Staff":
@@ -73,12 +75,15 @@ class Staff(msgspec.Struct, frozen=True, kw_only=True):
             runner=bool(roster.live_runners(link)),
             aggregator=bool(roster.live_aggregators(link)),
             worker=bool(roster.live_workers(link)),
+            loading=roster.loading_workers(link),
         )
 
     def lack(self, record: JobRecord) -> str:
         """Why a job cannot go on, or else nothing."""
         if not (self.runner or record.is_attached):
             return "no job runner is running: start `blockq jobs`"
+        if self.loading and not self.worker:
+            return loading_words(self.loading)
         if not self.worker:
             return "no worker is running: start `blockq worker`"
         return "" if self.aggregator else "no aggregator is running: start `blockq aggregator`"

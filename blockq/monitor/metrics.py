@@ -112,6 +112,7 @@ class _Families:
         yield from self._results(workload.now.counters)
         yield from self._timings(workload.now.counters)
         yield from self._workers(workload.workers)
+        yield self._gauge("loading_workers", "Workers that load a model.", len(workload.loading))
 
     def _jobs(self, snapshot: QueueSnapshot) -> Iterator[Metric]:
         jobs = job_statuses(snapshot.jobs, snapshot.staff, self.tenant)

@@ -54,7 +54,11 @@ def _busy(
     to_go = counted(left, "request") if left else counted(jobs, "job")
     stuck = [p for p in snapshot.partitions if snapshot.left_for(p) and not p.workload.workers]
     if stuck and not snapshot.has_one_model:
-        return f"{to_go} to go, and queue {stuck[0].label} has no worker.", None
+        first = min(stuck, key=lambda each: bool(each.workload.loading))
+        lack = "has a worker that is still loading" if first.workload.loading else "has no worker"
+        return f"{to_go} to go, and queue {first.label} {lack}.", None
+    if snapshot.total.loading and not (stops or snapshot.total.workers):
+        return f"{to_go} to go, and a worker is still loading.", None
     # No worker is only a warning, while no job has counted its rows.
     if stops or not snapshot.total.workers:
         return f"{to_go} to go, and {_STOPS[stops[0] if stops else 'no_worker']}.", None

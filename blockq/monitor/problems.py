@@ -10,7 +10,7 @@ from blockq.monitor import outages
 from blockq.monitor.job_problems import job_problems, runner_problems
 from blockq.monitor.samples import Change
 from blockq.monitor.snapshot import Partition, QueueSnapshot, Workload
-from blockq.monitor.words import Problem, counted, duration, percent, start_command
+from blockq.monitor.words import Problem, counted, duration, loading_words, percent, start_command
 from blockq.store.durability import risks
 
 _TREND_SECONDS = 45  # of samples, before anything is said about a trend
@@ -72,13 +72,15 @@ def _roles(snapshot: QueueSnapshot) -> Iterator[Problem]:
 
 def _workers(snapshot: QueueSnapshot, partition: Partition) -> Iterator[Problem]:
     workload, command = partition.workload, start_command("worker", partition.name)
-    if not workload.workers:
+    if workload.loading and not workload.workers:
+        message = f"Requests wait while {loading_words(workload.loading)}."
+        yield Problem("warning", "worker_loading", message)
+    elif not workload.workers:
         # A queue that has scaled to zero has no worker either, and is well.
         yield Problem(
             "critical" if snapshot.left_for(partition) else "warning",
             "no_worker",
-            f"No worker is running, so no request is answered: start {command}, "
-            "or wait for one to load its model.",
+            f"No worker is running, so no request is answered: start {command}.",
         )
     for reason, count in Counter(each.paused for each in workload.workers if each.paused).items():
         who = "A worker is paused" if count == 1 else f"{count} workers are paused"

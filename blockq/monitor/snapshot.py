@@ -27,7 +27,7 @@ from blockq.store.keys import entry_id
 from blockq.store.link import Link
 from blockq.store.queue import dead, roster, view
 from blockq.store.queue.models import read_catalog
-from blockq.store.queue.roster import WorkerReport
+from blockq.store.queue.roster import LoadingWorker, WorkerReport
 from blockq.store.webhook_hosts import FailingHost, failing_hosts
 
 MOST_LANES = MOST_JOBS = 1000
@@ -45,6 +45,7 @@ class Workload:
     waiting_blocks: int
     held_blocks: int
     workers: list[WorkerReport]
+    loading: Sequence[LoadingWorker] = ()
 
     @classmethod
     def total(cls, parts: Sequence["Workload"]) -> "Workload":
@@ -61,6 +62,7 @@ class Workload:
             waiting_blocks=sum(part.waiting_blocks for part in parts),
             held_blocks=sum(part.held_blocks for part in parts),
             workers=[worker for part in parts for worker in part.workers],
+            loading=sorted((w for part in parts for w in part.loading), key=lambda w: w.since),
         )
 
     @property
@@ -151,8 +153,12 @@ class QueueSnapshot:
 
     @property
     def staff(self) -> Staff:
-        workers = bool(self.total.workers)
-        return Staff(runner=bool(self.runners), aggregator=bool(self.aggregators), worker=workers)
+        return Staff(
+            runner=bool(self.runners),
+            aggregator=bool(self.aggregators),
+            worker=bool(self.total.workers),
+            loading=self.total.loading,
+        )
 
     def jobs_of(self, tenant: str | None) -> list[JobRecord]:
         """None stands for every tenant."""
@@ -235,6 +241,7 @@ def _workload(link: Link, partition: str, found: view.PartitionView, seconds: fl
         waiting_blocks=found.waiting_blocks,
         held_blocks=found.held_blocks,
         workers=roster.workers_of(link, partition),
+        loading=roster.loading_workers(link, partition),
     )
 
 

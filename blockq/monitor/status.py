@@ -17,7 +17,7 @@ from blockq.store.batch_api.record import Batch
 from blockq.store.gateways import TenantWork
 from blockq.store.jobs.record import JobRecord
 from blockq.store.link import Link
-from blockq.store.queue.roster import WorkerReport
+from blockq.store.queue.roster import LoadingWorker, WorkerReport
 from blockq.store.queue.usage import TIMINGS
 
 WINDOW_SECONDS = 60
@@ -85,6 +85,7 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
     totals: dict[str, int]
     dead_letters: int
     workers: list[WorkerReport]
+    loading_workers: list[LoadingWorker]
     aggregators: list[str]
     job_runners: list[str]
     gateway_work: list[TenantWork]
@@ -136,6 +137,7 @@ def summarise(
         totals=_totals(total),
         dead_letters=snapshot.dead_letters,
         workers=total.workers,
+        loading_workers=list(total.loading),
         aggregators=snapshot.aggregators,
         job_runners=snapshot.runners,
         gateway_work=[each for each in snapshot.gateway_work if tenant in (None, each.tenant)],

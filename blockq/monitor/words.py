@@ -1,11 +1,13 @@
 """Figures and advice as people read them."""
 
 import time
+from collections.abc import Sequence
 from typing import Literal
 
 import msgspec
 
 from blockq.protocol.catalog import DEFAULT_PARTITION
+from blockq.store.queue.roster import LoadingWorker
 
 
 class Problem(msgspec.Struct, frozen=True):
@@ -45,6 +47,13 @@ def percent(share: float | None) -> str:
 def counted(count: int, noun: str) -> str:
     plural = "es" if noun.endswith("ch") else "s"
     return f"{count:,} {noun}{'' if count == 1 else plural}"
+
+
+def loading_words(workers: Sequence[LoadingWorker]) -> str:
+    """Of at least one, the earliest first."""
+    who = f"{len(workers)} workers are" if workers[1:] else "a worker is"
+    models = " and ".join(dict.fromkeys(repr(worker.model) for worker in workers))
+    return f"{who} loading {models} ({duration(workers[0].seconds)} so far)"
 
 
 def start_command(role: str, partition: str) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from blockq.monitor.words import start_command
+from blockq.monitor.words import loading_words, start_command
 from blockq.protocol import codec
 from blockq.protocol.errors import BlockqError, Code, InvalidRequest, QueueFull, id_conflict
 from blockq.protocol.fields import PRIORITIES, Priority
@@ -22,6 +22,7 @@ from blockq.store.queue import claims, inbox, results
 from blockq.store.queue.models import read_catalog
 from blockq.store.queue.named_prompts import unknown_prefix
 from blockq.store.queue.results import Ending, Unsealed, Whereabouts
+from blockq.store.queue.roster import LoadingWorker, loading_workers
 
 log = logging.getLogger(__name__)
 
@@ -89,9 +90,12 @@ class Sender:
         """It also warns if these wait in vain."""
         found = self.link.retry(lambda: results.locate(self.link, ids))
         if ids and found.absent_roles:
-            cause = absence(self.link.keys, found.partition, found.absent_roles)
-            self.warn(f"still waiting: {cause}")
+            self.warn(f"still waiting: {self.link.retry(partial(self.why_waiting, found))}")
         return found
+
+    def why_waiting(self, found: Whereabouts) -> str:
+        loading = loading_workers(self.link, found.partition)
+        return absence(self.link.keys, found.partition, found.absent_roles, loading)
 
     def cancel(self, request_id: str) -> bool:
         """Whether this call ended the request."""
@@ -170,7 +174,13 @@ class Sender:
         return None
 
 
-def absence(keys: Keys, partition: str, roles: list[str]) -> str:
+def absence(
+    keys: Keys, partition: str, roles: list[str], loading: Sequence[LoadingWorker] = ()
+) -> str:
+    if loading and "worker" in roles:
+        words = f"for queue {keys.label(partition)!r}, {loading_words(loading)}"
+        others = [role for role in roles if role != "worker"]
+        return f"{words}, and {absence(keys, partition, others)}" if others else words
     lacks = " and ".join(f"no {role}" for role in roles)
     commands = " and ".join(start_command(role, partition) for role in roles)
     return f"queue {keys.label(partition)!r} has {lacks}; start {commands}"

@@ -7,11 +7,12 @@ from blockq.cli.connect import open_link
 from blockq.cli.output import print_text
 from blockq.cli.parser import Arguments, Only, Positional, command
 from blockq.monitor.outages import operator_words
+from blockq.monitor.words import loading_words
 from blockq.protocol.errors import Unavailable
 from blockq.settings.http import GatewaySettings
 from blockq.settings.runner import JobsSettings
 from blockq.store.link import Link
-from blockq.store.queue.roster import live_aggregators, live_runners, live_workers
+from blockq.store.queue.roster import live_aggregators, live_runners, live_workers, loading_workers
 from blockq.supervisor.pipeline import gateway_url
 
 
@@ -44,6 +45,13 @@ def _gateway(arguments: Arguments) -> bool:
         return False
 
 
+def _lack(arguments: Arguments) -> str:
+    loading = loading_workers(open_link(arguments)) if arguments.role == "worker" else []
+    if here := [worker for worker in loading if worker.host == socket.gethostname()]:
+        return f"not ready: {loading_words(here)}"
+    return f"no `blockq {arguments.role}` on this host is at work"
+
+
 _CHECKS: dict[str, Callable[[Arguments], bool]] = {
     "worker": _worker,
     "aggregator": _aggregator,
@@ -60,7 +68,7 @@ _CHECKS: dict[str, Callable[[Arguments], bool]] = {
 def health_command(arguments: Arguments) -> int:
     try:
         alive = _CHECKS[arguments.role](arguments)
-        verdict = "ok" if alive else f"no `blockq {arguments.role}` on this host is at work"
+        verdict = "ok" if alive else _lack(arguments)
     except Unavailable as error:
         alive, verdict = False, operator_words(error)
     print_text(verdict)

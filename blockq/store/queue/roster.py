@@ -1,6 +1,7 @@
 """Who is working on a queue now.
 
-Workers and aggregators hold leases. Job runners and `blockq up` itself only give signs of life.
+Workers and aggregators hold leases. Job runners, workers that are still loading and `blockq up`
+itself only give signs of life.
 """
 
 import os
@@ -14,6 +15,7 @@ from blockq.store.queue.script import Key, script
 
 _SILENT_MS = 5000  # each checks in once a second
 _SUPERVISED_KEPT_MS = 86_400_000  # here it is the silence that matters
+_LOADING_FORMAT = 1
 
 
 class WorkerReport(msgspec.Struct, frozen=True, kw_only=True):
@@ -37,6 +39,22 @@ class WorkerReport(msgspec.Struct, frozen=True, kw_only=True):
     paused: str = ""  # why it takes no work, if it does not
 
 
+class LoadingWorker(msgspec.Struct, frozen=True, kw_only=True):
+    """One that has started, and takes no work yet."""
+
+    host: str
+    pid: int
+    model: str
+    since: float  # in seconds since 1970, by Redis's clock
+    seconds: float = 0.0  # from then until it was read
+
+
+class _LoadingEntry(msgspec.Struct):
+    format: int
+    partition: str = ""
+    worker: msgspec.Raw = msgspec.Raw(b"")
+
+
 def process_name() -> str:
     """Unique even where a restarted container gets the same host name and process id."""
     return f"{socket.gethostname()}:{os.getpid()}:{os.urandom(3).hex()}"
@@ -58,6 +76,22 @@ def live_workers(link: Link) -> list[WorkerReport]:
     """Of all models."""
     partitions = read_catalog(link).partitions
     return [worker for partition in partitions for worker in workers_of(link, partition)]
+
+
+def loading_workers(link: Link, partition: str | None = None) -> list[LoadingWorker]:
+    """Of one model or of all, the earliest first. Later formats are passed over."""
+    stored = _since(link, link.keys["loading"], _SILENT_MS)
+    entries = (msgspec.json.decode(entry, type=_LoadingEntry) for entry in stored)
+    workers = [
+        msgspec.json.decode(entry.worker, type=LoadingWorker)
+        for entry in entries
+        if entry.format <= _LOADING_FORMAT and partition in (None, entry.partition)
+    ]
+    now = link.now_ms() / 1000 if workers else 0.0
+    return [
+        msgspec.structs.replace(worker, seconds=round(max(now - worker.since, 0.0), 3))
+        for worker in sorted(workers, key=lambda worker: worker.since)
+    ]
 
 
 def live_aggregators(link: Link) -> list[str]:
@@ -88,6 +122,19 @@ def _since(link: Link, register: str, ago_ms: int = 0) -> list[str]:
 @script
 def _check_in(link: Link, register: Key, names: list[str], kept_ms: int) -> None:
     """It also forgets names that have been silent for `kept_ms`. It works on a full server."""
+
+
+def worker_is_loading(link: Link, partition: str, worker: LoadingWorker) -> None:
+    _check_in(link, link.keys["loading"], [_loading_entry(partition, worker)], _SILENT_MS)
+
+
+def loading_has_ended(link: Link, partition: str, worker: LoadingWorker) -> None:
+    link.call("ZREM", link.keys["loading"], _loading_entry(partition, worker))
+
+
+def _loading_entry(partition: str, worker: LoadingWorker) -> str:
+    entry = {"format": _LOADING_FORMAT, "partition": partition, "worker": worker}
+    return msgspec.json.encode(entry).decode()
 
 
 def runner_is_here(link: Link, name: str) -> None:
