@@ -49,6 +49,8 @@ def values(field: Field) -> str:
         return ", ".join(f"`{choice}`" for choice in field.choices)
     if field.type in (int, float):
         return span(field)
+    if field.type is bool:
+        return TYPES[bool]
     if field.type is str and field.json_if:
         return f"text or JSON, up to {sizes(field)}"
     return f"{TYPES.get(field.type, 'any')}, up to {sizes(field)}"

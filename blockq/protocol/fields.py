@@ -222,10 +222,17 @@ class RequestFields(
             "answer",
             "answers to score in place of generating; in a flag or a cell also as `yes,no`",
             most_bytes=limits.LABELS_BYTES,
-            adds="scores",
             prolongs=True,
         ),
     ] = None
+    scores: Annotated[
+        bool,
+        Field(
+            "answer",
+            "give the score of each of `labels`; to find only the best one is faster",
+            unset="true, but false in `run` and `table`",
+        ),
+    ] = True
     whole_labels: Annotated[
         bool,
         Field(

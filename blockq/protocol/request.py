@@ -324,6 +324,8 @@ def _drop_idle(fields: dict[str, Any]) -> None:
             del fields["reasoning_effort"]
         if fields.get("max_tokens") == PROMPT_MAX_TOKENS:
             del fields["max_tokens"]
+    if "labels" not in fields and fields.get("scores") is False:
+        del fields["scores"]
     if "tools" not in fields:
         fields.pop("parallel_tool_calls", None)
         fields.pop("prefer_strict", None)

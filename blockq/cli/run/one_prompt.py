@@ -16,11 +16,16 @@ from blockq.protocol.result import variants
 
 
 def answer_prompt(fields: dict[str, Any], connect: Callable[[], Client]) -> int:
+    if "labels" in fields:
+        fields.setdefault("scores", False)
     request = parse_request(fields)  # before a model is loaded
     live = request.n == 1 and not request.labels and fields.get("stream", sys.stdout.isatty())
     # These have more to show than a text.
     as_json = (
-        request.kind != "generate" or request.callable_tools or request.uses("prompt_logprobs")
+        request.kind != "generate"
+        or request.callable_tools
+        or request.uses("prompt_logprobs")
+        or (request.labels and request.scores)
     )
     live = live and not as_json
     client = connect()

@@ -62,6 +62,9 @@ def _run(
             refusal = SetupError(f"{kept}; for a trial of fewer, give another name, or --overwrite")
             output.expect(rows := read(limit=finished_rows))
             provenance.input = InputUsed.of(source, rows)
+        if output.journal.began_with_scores():
+            rows.prefer_scores()
+            output.expect(rows)
         recorder = Recorder(provenance, output.journal, backend)
 
         def deliver(finished: Finished, model: str) -> None:

@@ -23,7 +23,8 @@ class RowContent(NamedTuple):
     @property
     def request(self) -> Request:
         model = self.overruled_model or self.sent.model
-        return replace(self.sent, model=model, **_PLAIN_DELIVERY)
+        # A label is the same with and without `scores`.
+        return replace(self.sent, model=model, scores=True, **_PLAIN_DELIVERY)
 
     def digest(self, fingerprint: str = "") -> str:
         # It leaves out `max_tokens`, so that an answer which ended by itself outlasts a change.

@@ -62,6 +62,8 @@ def run_table(core: Core, options: TableOptions, stop: threading.Event | None = 
     used = InputUsed(rows.name, rows.count, rows_sha256=records.sha256)
     provenance = Provenance.of(used, recipe.plain())
     with closing(Journal(path)) as journal, journal.explained():
+        if journal.began_with_scores():
+            rows.prefer_scores()
         recorder = Recorder(provenance, journal, backend)
 
         def deliver(finished: Finished, model: str) -> None:

@@ -115,6 +115,12 @@ class Journal:
         found = self.db.execute("SELECT value FROM notes WHERE name = ?", (name,)).fetchone()
         return found[0] if found else None
 
+    def began_with_scores(self) -> bool:
+        """Whether its results are of a release whose rows had them unasked. Ask before a run."""
+        if self.noted("scores") is None:
+            self.note(scores=not self.is_empty())
+        return bool(self.noted("scores"))
+
     def in_flight(self) -> dict[str, str | None]:
         """The ids of the rows that may be in the queue, each with its webhook."""
         (stored,) = self.db.execute("SELECT requests FROM in_flight").fetchone()

@@ -88,11 +88,15 @@ class Ledger:
         delivery = [journal.nonce, key, limit, *(getattr(request, field) for field in DELIVERY)]
         if content.overruled_model:
             delivery.append(request.model)
+        if not request.scores:
+            delivery.append("no scores")
         # The queue keeps a result for its webhook, under the last id.
         if request.webhook and (spent := len(stored) - sum(_is_answer(e.result) for e in ours)):
             delivery.append(spent)
         request_id = f"row-{codec.digest(msgspec.json.encode(delivery))}"
         holding = [each for each in ours if _holds(each.result, each.max_tokens, limit)]
+        if request.labels:
+            holding = _as_asked(holding, request.scores)
         return Found(key, request, request_id, holding)
 
     def outgoing(self, request: Request, request_id: str) -> Outgoing | Result:
@@ -194,6 +198,13 @@ def _holds(result: Result, limit: int, new_limit: int) -> bool:
     lengths = [choice["completion_tokens"] for choice in result.choices or ()]
     fits = new_limit > limit or max(lengths or [result.completion_tokens]) < new_limit
     return result.status == "done" and fits and not is_cut_off(result)
+
+
+def _as_asked(labelled: list[Stored], scores: bool) -> list[Stored]:
+    """A result that has scores also answers a row that wants none."""
+    if scores:
+        return [each for each in labelled if each.result.scores or each.result.status != "done"]
+    return [each._replace(result=replace(each.result, scores=None)) for each in labelled]
 
 
 def _identities(catalog: Catalog) -> list[str]:

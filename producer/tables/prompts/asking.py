@@ -48,7 +48,7 @@ class Asker:
             {k: v for k, v in step.defaults.items() if k not in POOLED_FIELDS}
         )
         check_fields(self.defaults)  # a wrong flag is the caller's mistake
-        self._defaults = {"priority": "bulk", **self.defaults}
+        self._defaults = {"priority": "bulk", "scores": recipe.scores, **self.defaults}
         self._chat = ChatSettings(chat=step.chat, system=step.system)
         self._as_chat = ChatSettings(chat=True, system=step.system)
         used = [name for choices in self.templates.needed() for name in choices]
@@ -68,6 +68,17 @@ class Asker:
             if not any(applies(default, kind) for kind in self.kinds):
                 raise SetupError(f"{self._recipe.option(default)} fits no row of {table}")
         self.fields = {*self.defaults, *filter(None, map(self.columns.field, self.columns.names))}
+
+    @property
+    def gives_scores(self) -> bool:
+        """Whether some row may come with the scores of its labels."""
+        rows_say = "scores" in self.fields and "scores" not in self.defaults
+        return "labels" in self.fields and bool(self._defaults["scores"] or rows_say)
+
+    def prefer_scores(self) -> None:
+        """For the rows of which neither the step nor a column says otherwise."""
+        self._defaults["scores"] = self.defaults.get("scores", True)
+        self._examples.clear()
 
     def read_fields(self, record: Record, fields: dict[str, Any]) -> InvalidRequest | None:
         """Adds all that the record's columns set, and returns the first thing that is wrong."""

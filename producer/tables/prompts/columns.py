@@ -140,8 +140,9 @@ class Columns:
         self._fields = {name for name in self._fields if self._fits(name)} | self._forced
         doubts = []
         for column, evidence in self._evidence.items():
-            if plain_name(column) in _FOR_TOOLS and not evidence.good:
-                self._fields.discard(plain_name(column))
+            name = plain_name(column)
+            if (name in _FOR_TOOLS and not evidence.good) or (name == "scores" and evidence.odd):
+                self._fields.discard(name)
             elif reason := self._doubt(evidence):
                 doubts.append(
                     f"column {shown(column)} is named like a request field, but {reason}. "
@@ -164,7 +165,9 @@ class Columns:
         try:
             if (value := field_value(name, raw, record)) is None:
                 return
-            oddity = self._oddity(name, value)
+            # A column `scores` is a field only if it holds nothing but true and false, not even 1.
+            is_data = name == "scores" and str(raw).strip().lower() not in ("true", "false")
+            oddity = "data" if is_data else self._oddity(name, value)
         except InvalidRequest as error:
             value, oddity = None, f"a value that the field cannot take ({error})"
         evidence.odd += bool(oddity)

@@ -86,6 +86,7 @@ class _Stored(msgspec.Struct):
     limit: int | None
     in_memory: bool
     embeds_prompts: bool
+    scores: bool = True  # a job that was stored without this has asked for them
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,6 +98,7 @@ class Recipe:
     limit: int | None = None
     in_memory: bool = False  # a caller in Python holds the table, and has no need of its columns
     embeds_prompts: bool = False  # for an output that can hold no text
+    scores: bool = False  # the request field, where neither a step nor a row sets it
     # The rest is about one run, and is not stored.
     models: Collection[str] = ()  # the names that are served
     can_chat: Callable[[str | None], bool] = lambda model: False
@@ -167,7 +169,7 @@ class Recipe:
         for step in self.steps:
             with self.naming(step):
                 _refuse_code(step)
-        flags = self.listed, self.limit, self.in_memory, self.embeds_prompts
+        flags = self.listed, self.limit, self.in_memory, self.embeds_prompts, self.scores
         return msgspec.json.encode(_Stored(FORMAT, self.steps, *flags), enc_hook=_plain)
 
     @classmethod

@@ -118,6 +118,10 @@ class Rows:
         assert row.record
         return self._ask(row, row.record, step, answers)
 
+    def prefer_scores(self) -> None:
+        for asker in self.steps:
+            asker.prefer_scores()
+
     def gold(self, row: Row, step: int) -> Any:
         return row.record and row.record.values.get(self.links[step].gold or "")
 

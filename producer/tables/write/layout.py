@@ -184,6 +184,8 @@ def answer_fields(asker: Asker) -> list[str]:
 def asked_for(asker: Asker) -> list[str]:
     """The fields of a result that come only on request, and that some row has asked for."""
     asked = {FIELDS[name].adds for name in asker.fields if name in FIELDS}
+    if asker.gives_scores:
+        asked.add("scores")
     if asker.step.explode:  # each variant is a row
         asked.discard("choices")
     return [name for name in _ON_REQUEST if name in asked]

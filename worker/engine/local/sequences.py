@@ -90,7 +90,7 @@ class LocalTask:
             self.cached_tokens,
             self.started_at,
             self.first_token_at,
-            scores,
+            scores if self.request.scores else None,
             self.prompt_scores.entries(vocabulary) if self.prompt_scores else None,
         )
 

@@ -179,8 +179,9 @@ class LabelScoring(_Scoring):
                 rests = [other.removeprefix(label) for other in labels if other.startswith(label)]
                 score += await self._end(said, rests)
             self._found[label] = score, count
-        self.scores = {label: score for label, (score, _) in self._found.items()}
-        best = max(self.scores, key=self.scores.__getitem__)
+        scores = {label: score for label, (score, _) in self._found.items()}
+        best = max(scores, key=scores.__getitem__)
+        self.scores = scores if request.scores else None
         count = self._found[best][1]
         self.choice = Choice(index=0, text=best, finish_reason="stop", completion_tokens=count)
 
