@@ -71,12 +71,12 @@ class Sender:
         self.replicas = replicas
         self._warn_at = 0.0
 
-    def send(self, requests: Sequence[Outgoing]) -> list[BlockqError | None]:
+    def send(self, requests: Sequence[Outgoing], seconds: float = 30.0) -> list[BlockqError | None]:
         """For each request, None if it is accepted, else an InvalidRequest or a QueueFull."""
         refusals: list[BlockqError | None] = []
         for batch in _batches(requests):
             try:
-                refusals += self.link.retry(partial(self._submit, batch))
+                refusals += self.link.retry(partial(self._submit, batch), seconds)
             except QueueFull as error:
                 refusals += [error] * len(batch)
         return refusals
