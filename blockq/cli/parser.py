@@ -16,6 +16,7 @@ S = TypeVar("S", bound=Settings)
 
 _SHORT_FLAGS = {"output": "-o"}
 _REPEATABLE = {"alias", "lora", "stop"}  # given more than once, they make a JSON list
+_HOLDS_FLAGS = "--engine-args"  # argparse would take its value for the next flag
 _PLACEHOLDERS = {int: "N", float: "X", str: "TEXT"}
 
 
@@ -126,6 +127,9 @@ class Parser(argparse.ArgumentParser):
 
     def parse(self, words: list[str]) -> Arguments:
         arguments = Arguments()
+        while _HOLDS_FLAGS in words[:-1]:
+            at = words.index(_HOLDS_FLAGS)
+            words = [*words[:at], "=".join(words[at : at + 2]), *words[at + 2 :]]
         _, unknown = self.parse_known_intermixed_args(words, arguments)
         if flags := [word for word in unknown if word.startswith("-")]:
             # What follows `=` may be a secret.

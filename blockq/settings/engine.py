@@ -1,5 +1,6 @@
 """Settings of a worker's engine."""
 
+import shlex
 from typing import Literal
 
 import msgspec
@@ -34,6 +35,14 @@ class EngineSettings(Settings):
         "another name for the model; `'*'` takes any name that is not served otherwise; "
         "repeat the flag, or give a JSON list",
     )
+    engine: Literal["auto", "native", "vllm"] = setting(
+        "auto", "what runs the model; `auto` takes vLLM on a GPU, if it is installed and can"
+    )
+    engine_path: str | None = setting(
+        None, "the `vllm` program, if it is neither beside blockq's nor on `PATH`"
+    )
+    engine_args: str | None = setting(None, "further arguments for `vllm serve`, as one text")
+    tensor_parallel: int = setting(1, "GPUs for each worker; several need vLLM", minimum=1)
     batching: Literal["continuous", "dynamic", "static"] = setting(
         "continuous", "`dynamic` and `static` run a block as one padded batch"
     )
@@ -69,7 +78,15 @@ class EngineSettings(Settings):
     prompt_cache_all: bool = setting(False, "keep every prompt and generated text there too")
     upstream: str | None = setting(None, "URL of an OpenAI-compatible server to use", secret=True)
     upstream_api_key: str | None = setting(None, "bearer token for that server", secret=True)
-    upstream_concurrency: int = setting(64, "requests in flight to that server", minimum=1)
+    upstream_concurrency: int | None = setting(
+        None, "requests in flight to that server at most; by default its batch size", minimum=1
+    )
+    free_slots: int | None = setting(
+        None,
+        "places in the batch of that server, or of vLLM, that `bulk` work leaves to chats; "
+        "by default one in 16, and none for `run`",
+        minimum=0,
+    )
     upstream_timeout: float = setting(
         600.0, "seconds of silence after which a call to that server is made again", minimum=0.1
     )
@@ -81,6 +98,12 @@ class EngineSettings(Settings):
         super().__post_init__()
         if self.adapters and (self.upstream or is_echo(self.model)):
             raise SetupError("--lora needs a model that the worker runs itself")
+        if self.upstream and (self.engine != "auto" or self.tensor_parallel > 1):
+            flag = "--engine" if self.engine != "auto" else "--tensor-parallel"
+            raise SetupError(f"{flag} needs a model that the worker runs itself, not --upstream")
+        if self.engine == "native" and (self.engine_words or self.tensor_parallel > 1):
+            flag = "--engine-args" if self.engine_words else "--tensor-parallel"
+            raise SetupError(f"{flag} is for vLLM, so it cannot go with --engine native")
         for name in self.aliases:
             if not name or (ANY_NAME in name and name != ANY_NAME):
                 raise SetupError(f"--alias must be a whole name or '*', not {name[:60]!r}")
@@ -104,6 +127,13 @@ class EngineSettings(Settings):
                 raise SetupError(f"--lora: the name {name!r} is given twice")
             places[name] = place
         return places
+
+    @property
+    def engine_words(self) -> list[str]:
+        try:
+            return shlex.split(self.engine_args or "")
+        except ValueError as error:
+            raise SetupError(f"--engine-args cannot be read: {str(error).lower()}") from None
 
     @property
     def cpu_quantize(self) -> Literal["none", "int8", "int4"]:

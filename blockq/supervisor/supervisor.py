@@ -1,35 +1,21 @@
 """Keeps processes running, and leaves none behind."""
 
 import logging
-import os
-import signal
 import subprocess
 import threading
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from blockq.protocol.errors import SetupError
-from blockq.supervisor.child import Child, ending
+from blockq.settings.process_group import ProcessGroup, ending
+from blockq.supervisor.child import Child
 
 log = logging.getLogger(__name__)
 
 _SETUP_STATUS = 2
 _TRIES_TO_START = 3
 _LOOK_SECONDS = 0.1
-
-# The children share a process group with this script. Its input is a pipe from the supervisor,
-# which the kernel closes however the supervisor ends, `kill -9` included. Being a group of their
-# own also keeps a terminal's Ctrl-C from them, so that they stop in order, Redis last.
-_WARDEN = """
-trap '' HUP INT TERM
-read -r _
-kill -TERM 0
-sleep 1
-[ -z "$LEFTOVERS" ] || rm -rf -- "$LEFTOVERS"
-kill -KILL 0
-"""
 
 
 class Supervisor:
@@ -40,17 +26,15 @@ class Supervisor:
         self.settled = False  # until then, a child that keeps dying is a set-up error
         self.failed = threading.Event()
         self._failure = ""
-        self._leftovers = leftovers
         self._lock = threading.Lock()
         self._closing = threading.Event()
-        self._warden = self._start_warden(0)
-        self._group = self._warden.pid
+        self._group = ProcessGroup(leftovers)
         threading.Thread(target=self._watch, name="blockq-supervisor", daemon=True).start()
 
     def add(self, child: Child) -> None:
         with self._lock:
             self.children.append(child)
-            child.start(self._group)
+            child.start(self._group.id)
 
     def check(self) -> None:
         if self.failed.is_set():
@@ -64,9 +48,7 @@ class Supervisor:
             for children, seconds in stages:
                 _stop([child.process for child in children if child.process], seconds)
         finally:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._group, signal.SIGKILL)
-            self._warden.communicate()
+            self._group.kill()
             for child in self.children:
                 if child.process:
                     child.process.kill()
@@ -78,7 +60,7 @@ class Supervisor:
             with self._lock:
                 try:
                     if not self._closing.is_set():
-                        self._tend_warden()
+                        self._group.tend()
                         for child in self.children:
                             self._tend(child)
                 except (SetupError, OSError) as error:
@@ -96,26 +78,7 @@ class Supervisor:
                 raise SetupError(f"cannot start: {cause}")
             log.warning("%s; starting it again", cause)
         if child.process is None and time.monotonic() >= child.start_at:
-            child.start(self._group)
-
-    def _tend_warden(self) -> None:
-        if self._warden.poll() is not None:
-            self._warden.communicate()
-            try:
-                self._warden = self._start_warden(self._group)
-            except PermissionError:  # the whole group has been killed
-                self._warden = self._start_warden(0)
-                self._group = self._warden.pid
-
-    def _start_warden(self, group: int) -> subprocess.Popen[bytes]:
-        return subprocess.Popen(
-            ["/bin/sh", "-c", _WARDEN],
-            env={"PATH": os.defpath, "LEFTOVERS": str(self._leftovers or "")},
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            process_group=group,
-        )
+            child.start(self._group.id)
 
 
 def _stop(processes: Sequence[subprocess.Popen[bytes]], seconds: float) -> None:

@@ -21,7 +21,7 @@ from blockq.worker.engine.text.chat import ChatTemplate
 from blockq.worker.engine.text.parsing.asking import with_definitions
 from blockq.worker.engine.text.reading import read_enough
 from blockq.worker.engine.turns import TimeShares
-from blockq.worker.engine.upstream.sizes import sized
+from blockq.worker.engine.upstream.flow.sizes import sized
 from blockq.worker.engine.work import Stopped, Work, checkpoint
 from blockq.worker.holdings import Held, Holdings
 from blockq.worker.mailbox import Mailbox

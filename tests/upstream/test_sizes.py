@@ -5,7 +5,7 @@ from types import SimpleNamespace
 from blockq.settings.engine import EngineSettings
 from blockq.store.queue import roster
 from blockq.worker.engine.upstream.discovery import _vllm_cache
-from blockq.worker.engine.upstream.send_queue import SendQueue
+from blockq.worker.engine.upstream.flow.send_queue import SendQueue
 from blockq.worker.engine.upstream.server import UpstreamServer
 from blockq.worker.engine.upstream.subtasks.pooling import Pooling
 from tests.engine.driving import task

@@ -71,10 +71,17 @@ def prompt_body(dialect: Dialect, task: Task) -> Body:
 
 
 def salt(dialect: Dialect, request: Request) -> Body:
-    if request.cache_salt is None or "cache_salt" not in dialect.extra:
-        return {}
-    # vLLM refuses long salts, and some characters.
-    return {"cache_salt": hashlib.sha256(request.cache_salt.encode()).hexdigest()}
+    """The salt of the cache, with the rest of the `routing`."""
+    body = routing(dialect, request)
+    if request.cache_salt is not None and "cache_salt" in dialect.extra:
+        # vLLM refuses long salts, and some characters.
+        body["cache_salt"] = hashlib.sha256(request.cache_salt.encode()).hexdigest()
+    return body
+
+
+def routing(dialect: Dialect, request: Request) -> Body:
+    """For every call that computes: when it runs, and on which adapter."""
+    return dialect.priority(request.priority) | ({"model": request.model} if request.model else {})
 
 
 def constrains_calls(dialect: Dialect, request: Request) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from blockq.protocol.errors import Code, InvalidRequest, bad_field
-from blockq.protocol.fields import FIELDS
+from blockq.protocol.fields import FIELDS, PRIORITIES, Priority
 
 Body = dict[str, Any]
 
@@ -24,6 +24,7 @@ class Dialect:
     continue_chat: Body | None = None
     tokenize_field: str | None = None  # of the text, in POST /tokenize
     forces_calls: bool = True  # whether a required call is sure to come
+    urgent: int = 0  # its `priority` for an interactive call; 0 if it takes none
     # The rest is learned from the server itself.
     takes_chat: bool = True
     knows_tools: bool = True
@@ -31,8 +32,15 @@ class Dialect:
     shows_system: bool = True  # whether its template shows a first system message
     shows_later_system: bool = False
     shows_parallel_calls: bool = True
+    streams_chats: bool = False  # since it takes some whole answers for thoughts
     context: int | None = None
     vocabulary: int = 2**31
+
+    def priority(self, priority: Priority) -> Body:
+        """A normal call ranks with those of the server's other clients."""
+        value = self.urgent * (1 - PRIORITIES.index(priority))
+        needed = value or (self.urgent and self.name == "sglang")  # which puts none last
+        return {"priority": value} if needed else {}
 
     def after(self, refusal: str, body: Body) -> "Dialect | None":
         """What the server is now known to be, if it refused `body` for a feature that it lacks."""
@@ -75,7 +83,7 @@ _CONTINUE = {"continue_final_message": True, "add_generation_prompt": False}
 
 OPENAI = _dialect("openai")
 SGLANG = _dialect("sglang", continue_chat={"continue_final_message": True}, tokenize_field="prompt")
-VLLM = _dialect("vllm", continue_chat=_CONTINUE, tokenize_field="prompt")
+VLLM = _dialect("vllm", continue_chat=_CONTINUE, tokenize_field="prompt", urgent=-1)
 LLAMA_CPP = _dialect(
     "llamacpp",
     continue_chat=_CONTINUE,

@@ -19,6 +19,7 @@ from blockq.worker.engine.upstream.dialects import (
     Dialect,
 )
 from blockq.worker.engine.upstream.errors import UpstreamError
+from blockq.worker.engine.upstream.flow.slots import ServerLoad
 from blockq.worker.engine.upstream.server import GREETING, UpstreamServer
 
 # Under these names vLLM and SGLang, and various hosted services, list the size of the context.
@@ -70,7 +71,11 @@ async def identify(server: UpstreamServer) -> list[str]:
         with suppress(UpstreamError):  # with no parser, it leaves calls as text, in any format
             info = await server.ask(f"{server.root}/model_info")
             dialect = replace(dialect, knows_tools=bool(info.get("tool_call_parser", True)))
-    server.kv_tokens = _vllm_cache(await server.metrics()) if dialect.name == "vllm" else 0
+        with suppress(UpstreamError):
+            info = await server.ask(f"{server.root}/get_server_info")
+            dialect, server.slots = _read_sglang(dialect, info)
+    metrics = await server.metrics() if dialect.name == "vllm" else ""
+    server.kv_tokens, server.shows_load = _vllm_cache(metrics), bool(ServerLoad.of(metrics))
     server.dialect, server.tried_traits, server.opens_thoughts = dialect, set(), {}
     if dialect.name in ("vllm", "sglang"):
         try:
@@ -103,6 +108,15 @@ def _vllm_cache(metrics: str) -> int:
     labels = dict(re.findall(r'(\w+)="(\d+)"', found[0] if found else ""))
     blocks = int(labels.get("num_gpu_blocks", 0)) * int(labels.get("block_size", 0))
     return int(labels.get("kv_cache_size_tokens", blocks))
+
+
+def _read_sglang(dialect: Dialect, info: Body) -> tuple[Dialect, int]:
+    """With its number of slots, if it was given one, from the arguments that it started with."""
+    if info.get("enable_priority_scheduling"):
+        urgent = -1 if info.get("schedule_low_priority_values_first") else 1
+        dialect = replace(dialect, urgent=urgent)
+    slots = info.get("max_running_requests")
+    return dialect, max(slots, 0) if isinstance(slots, int) else 0
 
 
 def _read_llama(given: Body, model: Body) -> tuple[Dialect, int]:

@@ -4,7 +4,6 @@ Everything runs on the caller's thread: `step` turns the event loop.
 """
 
 import asyncio
-import logging
 import time
 from collections import Counter
 from collections.abc import Coroutine, Sequence
@@ -25,18 +24,18 @@ from blockq.worker.engine.contract import (
     Room,
     Task,
 )
+from blockq.worker.engine.upstream.connections import most_connections
 from blockq.worker.engine.upstream.errors import UpstreamError
+from blockq.worker.engine.upstream.flow.capacity import Capacity
+from blockq.worker.engine.upstream.flow.send_queue import SendQueue
+from blockq.worker.engine.upstream.flow.sizes import SizedTask, sized
 from blockq.worker.engine.upstream.health import HealthMonitor
 from blockq.worker.engine.upstream.retry import Action, RetryPolicy, RetryState
-from blockq.worker.engine.upstream.send_queue import SendQueue
-from blockq.worker.engine.upstream.server import UpstreamServer
-from blockq.worker.engine.upstream.sizes import SizedTask, sized
+from blockq.worker.engine.upstream.server import OwnServer, UpstreamServer
 from blockq.worker.engine.upstream.subtasks.base import Subtask, finished
 from blockq.worker.engine.upstream.subtasks.generation import Generation
 from blockq.worker.engine.upstream.subtasks.pooling import Pooling
 from blockq.worker.engine.upstream.subtasks.scoring import LabelScoring, PromptScoring
-
-logger = logging.getLogger(__name__)
 
 _WAIT_SECONDS = 0.1  # timeouts and pauses end only between steps
 _MOST_DELAYED = 256  # calls between two tries, beyond which no more requests are taken
@@ -44,10 +43,10 @@ _ANY_TOKENS = 1 << 30
 
 
 class UpstreamEngine:
-    def __init__(self, settings: EngineSettings) -> None:
-        self._server = UpstreamServer(settings)
-        self._concurrency = settings.upstream_concurrency
-        self._policy = RetryPolicy(self._concurrency)
+    def __init__(self, settings: EngineSettings, own: OwnServer | None = None) -> None:
+        self._server = UpstreamServer(settings, own)
+        self._capacity = Capacity(self._server, most_connections())
+        self._policy = RetryPolicy(self._capacity.slots.most, own_server=own is not None)
         self._loop = asyncio.new_event_loop()
         self._bell = asyncio.Event()
         self._background: set[asyncio.Task[Any]] = set()
@@ -103,7 +102,7 @@ class UpstreamEngine:
     def room(self, priority: Priority) -> Room:
         if self._health.down or len(self._delayed) >= _MOST_DELAYED:
             return Room(0, 0)  # the queue's other workers may have a server
-        most = self._policy.throttle.most
+        most = self._capacity.slots.limit(priority)
         wanted = most - len(self._flying) + most // 2 + 1
         return Room(max(wanted - self._waiting.line.waiting(priority).requests, 0), _ANY_TOKENS)
 
@@ -146,6 +145,8 @@ class UpstreamEngine:
 
     async def _wait(self) -> None:
         self._send()
+        if self._waiting and self._capacity.wants_look(time.monotonic()):
+            self._spawn(self._capacity.look(len(self._flying)))
         timer = self._loop.call_later(0 if self._events else _WAIT_SECONDS, self._bell.set)
         await self._bell.wait()
         self._bell.clear()
@@ -168,9 +169,12 @@ class UpstreamEngine:
             self._bell.set()
 
     def _send(self) -> None:
-        now = time.monotonic()
+        now, slots, waiting = time.monotonic(), self._capacity.slots, self._waiting
+        self._policy.throttle.resize(slots.most)
         allowed = 0 if self._health.in_doubt else self._policy.throttle.allowed(now)
-        while len(self._flying) < allowed and (subtask := self._waiting.pop(self._flying, now)):
+        while len(self._flying) < min(allowed, slots.limit(waiting.most_urgent)):
+            if not (subtask := waiting.pop(self._flying, now)):
+                return
             self._flying.add(subtask)
             subtask.running = self._spawn(self._run(subtask))
 
@@ -186,6 +190,7 @@ class UpstreamEngine:
             else:
                 self._flying.discard(subtask)
                 self._policy.succeeded(subtask.retries, time.monotonic())
+                self._capacity.finished += 1
                 self._finish(key)
         except InvalidRequest as error:
             message = self._server.without_secrets(str(error))
@@ -203,7 +208,7 @@ class UpstreamEngine:
             was_down = await self._health.wait_until_up(error, delay)
             action, delay = self._policy.server_works(call, error, was_down, time.monotonic())
         if action is Action.GIVE_UP:
-            raise error.for_request()
+            raise error.for_request(crashes=call.crashes > 0)
         return delay
 
     async def _retry(self, subtask: Subtask, delay: float) -> None:
@@ -216,9 +221,7 @@ class UpstreamEngine:
         self._waiting.add_retry(subtask)
 
     def _fit_to_server(self) -> None:
-        # What waits inside the server is beyond the reach of priorities, so little should.
-        slots = self._server.slots or self._concurrency
-        self._policy.throttle.most = min(slots + max(slots // 4, 2), self._concurrency)
+        self._capacity.fit()
         dialect = self._server.dialect
         path = f"{dialect.name} server at {self._server.address}"
         self.info = replace(self.info, path=path, chat=dialect.takes_chat)

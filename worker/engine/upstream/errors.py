@@ -15,6 +15,7 @@ _EXCEEDS_CONTEXT = re.compile(
 )
 # llama.cpp answers 500 to a text too long to embed, and to a chat that its template refuses.
 _REFUSAL_AS_FAULT = re.compile(r"too large to process|Jinja Exception")
+_ENGINE_DIED = re.compile(r"EngineCore encountered an issue|EngineDead")  # vLLM, before it exits
 _LACKS_TEMPLATE = re.compile(r"must provide a chat template|chat_template is not set")
 _LACKS_MODEL = re.compile(
     r"\bmodel\b.{0,200}\b(not found|does not exist|not loaded)|no models? (is |are )?loaded"
@@ -44,6 +45,11 @@ class UpstreamError(Exception):
     @property
     def is_timeout(self) -> bool:
         return str(self) == TimeoutError.__name__
+
+    @property
+    def is_cut_off(self) -> bool:
+        """Whether this is how a call ends when the server dies under it."""
+        return not self.status or bool(_ENGINE_DIED.search(self.detail))
 
     @property
     def is_over_quota(self) -> bool:
@@ -82,7 +88,10 @@ class UpstreamError(Exception):
         words = [re.sub(r"\S*\d\S*", "", each.detail) for each in (self, other)]
         return self.status == other.status and words[0] == words[1]
 
-    def for_request(self) -> InvalidRequest:
+    def for_request(self, crashes: bool = False) -> InvalidRequest:
+        if crashes:
+            message = "the server died or hung again and again while it ran this request"
+            return InvalidRequest(message, Code.UPSTREAM_ERROR)
         if not self.is_refusal:
             message = f"the upstream server works, but fails on this request: {self} {self.detail}"
             return InvalidRequest(message.strip(), Code.UPSTREAM_ERROR)

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from typing import Any
 
 from blockq.protocol.errors import SetupError
@@ -23,6 +24,20 @@ _SMALLEST_CALLS: list[tuple[Kind, Body]] = [
     ("embed", {"input": ["Hi"]}),
     ("rerank", {"query": "Hi", "documents": ["Hi"]}),
 ]
+
+
+async def answers(server: UpstreamServer, kind: Kind) -> bool:
+    """Whether it computes a tiny call of that kind."""
+    for call in (call for each, call in _SMALLEST_CALLS if each == kind):
+        with suppress(UpstreamError):
+            await _make(server, kind, call)
+            return True
+    return False
+
+
+async def _make(server: UpstreamServer, kind: Kind, call: Body) -> None:
+    call = call | server.dialect.priority("interactive")
+    await (server.whole(call) if kind == "generate" else server.pool(kind, call))
 
 
 class HealthMonitor:
@@ -100,7 +115,7 @@ class HealthMonitor:
         # It may have only one of the routes, and not the one that the requests want.
         for kind, call in sorted(_SMALLEST_CALLS, key=lambda each: each[0] not in in_use):
             try:
-                await (server.whole(call) if kind == "generate" else server.pool(kind, call))
+                await _make(server, kind, call)
             except UpstreamError as error:
                 if kind in in_use and (error.is_busy or not error.status):
                     return [error]

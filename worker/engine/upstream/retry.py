@@ -14,7 +14,10 @@ from blockq.worker.engine.upstream.errors import UpstreamError
 logger = logging.getLogger(__name__)
 
 TRIES = 8  # failures of one call while the server works
-_OUTAGES = 3  # that a call is in flight for, before it runs alone as their possible cause
+# Outages that a call is in flight for, before it is taken for their possible cause:
+_OUTAGES_TO_SUSPECT = 2  # it runs beside only a few other suspects
+_OUTAGES = 3  # it runs alone
+_OWN_CRASHES = 2  # under a call that runs alone; each start of our own server takes minutes
 _FIRST_DELAY = 0.1
 _LONGEST_DELAY = 5.0
 _SHORT_PAUSE = 1.0  # a Retry-After that stops all calls with no proof that it is meant for all
@@ -47,9 +50,14 @@ class RetryState:
 
     failures: int = 0  # that count against it
     outages: int = 0
+    crashes: int = 0  # of the server, while it ran alone
     excused: bool = False  # whether a "busy" to it has been taken as meant for every call
     crowded: bool = False  # whether its last failure is one that its neighbours may have caused
     over_quota_since: float | None = None
+
+    @property
+    def suspect(self) -> bool:
+        return self.outages >= _OUTAGES_TO_SUSPECT
 
     @property
     def alone(self) -> bool:
@@ -66,6 +74,11 @@ class Throttle:
         self._growth = _GROWTH
         self.refusals = 0  # in a row
         self._paused_until = 0.0
+
+    def resize(self, most: int) -> None:
+        if self._limit >= self.most:
+            self._limit = most
+        self.most = most
 
     def allowed(self, now: float) -> int:
         return 0 if now < self._paused_until else min(int(self._limit), self.most)
@@ -90,8 +103,9 @@ class Throttle:
 class RetryPolicy:
     """For all calls to one server. Each failure goes to `failed`, and ends in RETRY or GIVE_UP."""
 
-    def __init__(self, concurrency: int) -> None:
+    def __init__(self, concurrency: int, own_server: bool = False) -> None:
         self.throttle = Throttle(concurrency)
+        self._own_server = own_server  # with no proxy in between, and down only if it has died
         self.starved = ""  # the "busy" that calls have met for long, with none passing
         # The latest time at which:
         self._succeeded_at = -math.inf
@@ -148,10 +162,14 @@ class RetryPolicy:
         """Unless it `was_down`, it worked at the first look."""
         if error.is_refusal or error.is_busy:  # already found to be meant for every call
             return Decision(Action.RETRY)
-        crashed_it = call.alone and not error.status
-        if was_down and not crashed_it:
-            call.outages += not error.status
+        cut_off = error.is_cut_off or self._own_server
+        if was_down and not (call.alone and cut_off):
+            call.outages += cut_off
             return Decision(Action.RETRY)
+        if was_down and self._own_server:
+            call.crashes += 1
+            if call.crashes >= _OWN_CRASHES:
+                return Decision(Action.GIVE_UP)
         return self._count_failure(call, error, now)
 
     def _slow_down(self, call: RetryState, error: UpstreamError, now: float) -> Decision:

@@ -1,26 +1,24 @@
-"""HTTP to the upstream server."""
+"""The routes of the upstream server, and what is known of it."""
 
 import asyncio
 import re
-import socket
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
-from typing import Any
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
 
-import httpx
 import msgspec
 
-from blockq.protocol.codec import digest
-from blockq.protocol.errors import SetupError
 from blockq.protocol.fields import Kind
 from blockq.settings.engine import EngineSettings
 from blockq.worker.engine.upstream import ollama
+from blockq.worker.engine.upstream.connections import QUICK_SECONDS, Connections, text_of
 from blockq.worker.engine.upstream.dialects import DIALECTS, OPENAI, Body
 from blockq.worker.engine.upstream.errors import UpstreamError
 from blockq.worker.engine.upstream.replies import Completion, parse_completion
 
-_QUICK_SECONDS = 10.0  # to connect, and to answer what needs no model
-_LONGEST_RETRY_AFTER = 300.0
 # OpenAI's thinking models take only the new name, which other servers may ignore.
 _NEW_LIMIT_NAME = re.compile(r"use 'max_completion_tokens' instead", re.IGNORECASE)
 GREETING = [{"role": "user", "content": "Hi"}]
@@ -28,61 +26,51 @@ GREETING = [{"role": "user", "content": "Hi"}]
 Take = Callable[[Completion], bool | None]
 
 
-class UpstreamServer:
+class OwnServer(NamedTuple):
+    """One that the worker has started itself."""
+
+    socket: Path
+    slots: int
+
+
+class UpstreamServer(Connections):
     """A call that fails raises UpstreamError."""
 
-    def __init__(self, settings: EngineSettings) -> None:
-        url, key = _parse(settings.upstream or ""), settings.upstream_api_key
-        if key and not re.fullmatch(r"[!-~]+", key):
-            raise SetupError("--upstream-api-key must be ASCII, with no space or line break")
+    def __init__(self, settings: EngineSettings, own: OwnServer | None = None) -> None:
+        if own:
+            super().__init__("http://localhost", None, own.socket)
+        else:
+            super().__init__(settings.upstream or "", settings.upstream_api_key)
         self.settings = settings
-        self._secrets = [secret for secret in (key, url.password) if secret]
-        # The login leaves the URL, which httpx logs.
-        self.address = str(url.copy_with(userinfo=b"")).rstrip("/")
-        self.root = self.address.removesuffix("/v1")
-        self.api = self.address if re.search(r"/v\d", url.path) else self.address + "/v1"
-        local = url.host in ("localhost", "127.0.0.1", "::1")
-        place = f"{socket.gethostname()}:{url.port}" if local else self.root
-        self.identity = digest(place.encode())  # the same for all the workers that it serves
-        self._options: dict[str, Any] = {
-            "auth": (url.username, url.password) if url.userinfo and not key else None,
-            "headers": {"Authorization": f"Bearer {key}"} if key else {},
-            "timeout": httpx.Timeout(None, connect=_QUICK_SECONDS),
-            "verify": httpx.create_ssl_context() if url.scheme == "https" else False,
-            "trust_env": not local,  # for proxies
-        }
-        # A client for each connection: the work of httpx's pool grows with the square of its size.
-        self._idle: list[httpx.AsyncClient] = []
+        self.heard_at = 0.0  # when it last gave something that its model had computed
         self._limit_name = "max_tokens"  # in a chat
         # What has been learned about the server. `identify` starts it anew, as after a restart.
         self.dialect = DIALECTS.get(settings.upstream_kind, OPENAI)
-        self.slots = 0  # how many requests it runs at once, if it tells
+        self.slots = own.slots if own else 0  # how many requests it runs at once, if it tells
         self.kv_tokens = 0  # that its cache holds, if it tells
+        self.shows_load = False  # in its metrics
         self.tried_traits: set[str] = set()  # of its chat template; their values are in the dialect
         self.opens_thoughts: dict[str, bool] = {}  # its template, by the settings for thinking
 
-    async def close(self) -> None:
-        while self._idle:
-            await self._idle.pop().aclose()
-
-    def without_secrets(self, text: str) -> str:
-        for secret in self._secrets:
-            text = text.replace(secret, "***")
-        return text
-
     async def pool(self, kind: Kind, body: Body) -> Any:
         """Embed or rerank. Returns the answer as it is."""
-        url, body = f"{self.api}/rerank", body | {"model": self.settings.model}
+        url, body = f"{self.api}/rerank", {"model": self.settings.model} | body
         if kind == "embed" and self.dialect.name == "ollama":  # its other route cuts in silence
             url, body = f"{self.root}/api/embed", {"truncate": False} | body
         elif kind == "embed":
             url = f"{self.api}/embeddings"
             body |= {} if self.dialect.name == "sglang" else {"encoding_format": "base64"}
-        async with self._call(url, body, self.settings.upstream_timeout) as (response, _):
-            try:
-                return msgspec.json.decode(_text(await response.aread()))
-            except (msgspec.DecodeError, RecursionError):
-                raise UpstreamError("an answer that is not JSON", 502) from None
+        try:
+            async with self.call(url, body, self.settings.upstream_timeout) as (response, _):
+                answer = msgspec.json.decode(await text_of(response))
+        except (msgspec.DecodeError, RecursionError):
+            raise UpstreamError("an answer that is not JSON", 502) from None
+        except UpstreamError as error:
+            if mended := self._without_priority(body, error):
+                return await self.pool(kind, mended)
+            raise
+        self.heard_at = time.monotonic()
+        return answer
 
     async def whole(self, body: Body) -> Completion:
         replies: list[Completion] = []
@@ -94,13 +82,22 @@ class UpstreamServer:
         try:
             return await self._complete(body, stream, take)
         except UpstreamError as error:
+            if mended := self._without_priority(body, error):
+                return await self.complete(mended, stream, take)
             if "messages" not in body or not _NEW_LIMIT_NAME.search(error.detail):
                 raise
         self._limit_name = "max_completion_tokens"
         return await self._complete(body, stream, take)
 
+    def _without_priority(self, body: Body, error: UpstreamError) -> Body | None:
+        """Some releases of vLLM refuse a priority, unless they schedule by it. None tells which."""
+        if "priority" not in body or "priority scheduling" not in error.detail.lower():
+            return None
+        self.dialect = replace(self.dialect, urgent=0)
+        return {name: value for name, value in body.items() if name != "priority"}
+
     async def _complete(self, body: Body, stream: bool, take: Take) -> bool:
-        body, translate = {**body, "model": self.settings.model}, None
+        body, translate = {"model": self.settings.model} | body, None
         if "messages" in body and "max_tokens" in body:
             body[self._limit_name] = body.pop("max_tokens")
         url = f"{self.api}/{'chat/' * ('messages' in body)}completions"
@@ -110,23 +107,24 @@ class UpstreamServer:
         elif stream:
             body |= {"stream": True, "stream_options": {"include_usage": True}}
         patience, whole = self.settings.upstream_timeout, False
-        async with self._call(url, body, patience) as (response, timeout):
+        async with self.call(url, body, patience) as (response, timeout):
             kind = response.headers.get("content-type", "")
             if "event-stream" not in kind and "ndjson" not in kind:
-                take(parse_completion(_text(await response.aread()), translate))
+                take(parse_completion(await text_of(response), translate))
+                self.heard_at = time.monotonic()
                 return True
             rest = b""
-            # Not `aiter_lines`, which also cuts at separators that JSON leaves unescaped.
-            async for received in response.aiter_bytes():
+            async for received in response.content.iter_any():
                 *lines, rest = (rest + received).split(b"\n")
                 for data in lines if "ndjson" in kind else map(_event_data, lines):
                     if data == b"[DONE]":
                         whole = True  # read on to the end, so that the connection is kept
                     elif data:
-                        reply = parse_completion(_text(data), translate)
+                        reply = parse_completion(data.decode(errors="replace"), translate)
                         if take(reply):
                             return True
                         if reply.is_progress:
+                            self.heard_at = time.monotonic()
                             timeout.reschedule(asyncio.get_running_loop().time() + patience)
         return whole
 
@@ -176,13 +174,13 @@ class UpstreamServer:
         url: str,
         body: Body | None = None,
         strict: bool = False,
-        seconds: float = _QUICK_SECONDS,
+        seconds: float = QUICK_SECONDS,
     ) -> Body:
         """Empty if the server lacks the route. Unless `strict`, also if it refuses the body."""
         body = body and body | {"model": self.settings.model}
         try:
-            async with self._call(url, body, seconds) as (response, _):
-                answer = msgspec.json.decode(_text(await response.aread()))
+            async with self.call(url, body, seconds) as (response, _):
+                answer = msgspec.json.decode(await text_of(response))
         except (msgspec.DecodeError, RecursionError):
             return {}
         except UpstreamError as error:
@@ -194,55 +192,10 @@ class UpstreamServer:
     async def metrics(self) -> str:
         """Empty if it shows none."""
         with suppress(UpstreamError):
-            async with self._call(f"{self.root}/metrics", None, _QUICK_SECONDS) as (response, _):
-                return _text(await response.aread())
+            async with self.call(f"{self.root}/metrics", None, QUICK_SECONDS) as (response, _):
+                return await text_of(response)
         return ""
-
-    @asynccontextmanager
-    async def _call(
-        self, url: str, body: Body | None, seconds: float
-    ) -> AsyncIterator[tuple[httpx.Response, asyncio.Timeout]]:
-        """The timeout is not httpx's, which any byte puts off, even a keep-alive ping."""
-        client = self._idle.pop() if self._idle else httpx.AsyncClient(**self._options)
-        try:
-            method = "GET" if body is None else "POST"
-            async with (
-                asyncio.timeout(seconds) as timeout,
-                client.stream(method, url, json=body) as response,
-            ):
-                if not response.is_success:
-                    text = self.without_secrets(_text(await response.aread()))
-                    raise UpstreamError.of(response.status_code, text, _retry_after(response))
-                yield response, timeout
-        except (httpx.HTTPError, OSError) as error:
-            # Only in connecting is the text sure to hold nothing that was sent or received.
-            cause = f": {error}" if isinstance(error, httpx.ConnectError) else ""
-            raise UpstreamError(type(error).__name__ + cause) from None
-        finally:
-            self._idle.append(client)
-
-
-def _parse(given: str) -> httpx.URL:
-    with suppress(httpx.InvalidURL, ValueError):
-        url = httpx.URL(given)
-        stray = url.query or url.fragment or "@" in url.path  # from a password left unescaped, too
-        if url.scheme in ("http", "https") and url.host and (url.port or 0) < 2**16 and not stray:
-            return url
-    # The URL is not repeated: it may hold a password.
-    raise SetupError(
-        "--upstream must be a URL like http://HOST:PORT or https://HOST/v1, with no query; "
-        "give a key with --upstream-api-key"
-    )
 
 
 def _event_data(line: bytes) -> bytes:
     return line[5:].strip() if line.startswith(b"data:") else b""
-
-
-def _text(content: bytes) -> str:
-    return content.decode(errors="replace")
-
-
-def _retry_after(response: httpx.Response) -> float:
-    given = response.headers.get("retry-after", "")
-    return min(float(given), _LONGEST_RETRY_AFTER) if re.fullmatch(r"\d+(\.\d+)?", given) else 0.0

@@ -98,7 +98,7 @@ class AnswerReader:
         self._stops = StopMatcher(request.stop)
         self.calls: list[ToolCall] = calls.calls if calls else []
         self.misfits: list[Function] = []  # if there are any, the calls have not been emitted
-        self.stop_sent = False
+        self.stop_sent = self.streamed = False
         self.usage = Usage()
         self.chunks = 0
         self.first_token_at = 0.0
@@ -146,11 +146,12 @@ class AnswerReader:
             # Its whole answer would repeat the message, and it streams no calls with logprobs.
             stream |= request.continue_final_message
             stream &= not body.keys() >= {"tools", "logprobs"}
+        self.streamed = stream or (server.dialect.streams_chats and "messages" in body)
         greeting = None
         if request.stream and self._opened and self._opened.holding:
             greeting = asyncio.create_task(self._opened.ask_with_greeting())
         try:
-            return await server.complete(body, stream, self._take)
+            return await server.complete(body, self.streamed, self._take)
         finally:
             if greeting:
                 greeting.cancel()

@@ -16,6 +16,7 @@ from msgspec import structs
 from blockq.protocol.errors import Code, InvalidRequest, bad_field
 from blockq.protocol.result import Choice, FinishReason, Piece
 from blockq.worker.engine.contract import Streamed, Task
+from blockq.worker.engine.text.parsing.thoughts import THINK
 from blockq.worker.engine.upstream.bodies import WITHIN_MAX_TOKENS, generation_body
 from blockq.worker.engine.upstream.dialects import Body, ignored
 from blockq.worker.engine.upstream.errors import UpstreamError
@@ -67,6 +68,11 @@ class Generation(Subtask):
                 server.dialect = dialect
             elif not (limit := await _limit_that_fits(server, body, error)):
                 raise
+            await self._generate(limit)
+            return
+        if answer.only_thought and not answer.streamed and await _ends_thoughts(server, body):
+            # vLLM's parsers see that the prompt has closed the thoughts only in a stream.
+            server.dialect = replace(server.dialect, streams_chats=True)
             await self._generate(limit)
             return
         if answer.stop_sent and answer.reason == "stop" and answer.only_thought:
@@ -227,6 +233,15 @@ class Generation(Subtask):
 
 def _estimated_tokens(text: str) -> int:
     return -(-len(text) // CHARACTERS_PER_TOKEN)
+
+
+async def _ends_thoughts(server: UpstreamServer, body: Body) -> bool:
+    if server.dialect.name != "vllm" or "messages" not in body:
+        return False
+    prompt = (await server.render(body) or "").rstrip()
+    if "continue_final_message" in body:
+        return prompt.rfind(THINK.close) > prompt.rfind(THINK.open)
+    return prompt.endswith(THINK.close)
 
 
 async def _llama_room(server: UpstreamServer, body: Body) -> int | None:

@@ -9,6 +9,7 @@ from blockq.protocol import vectors
 from blockq.protocol.errors import Code, InvalidRequest, bad_field
 from blockq.protocol.request import Request
 from blockq.worker.engine.contract import Embedded, Scored, refuse
+from blockq.worker.engine.upstream.bodies import routing
 from blockq.worker.engine.upstream.dialects import Body, Dialect
 from blockq.worker.engine.upstream.errors import UpstreamError
 from blockq.worker.engine.upstream.subtasks.base import Subtask
@@ -50,6 +51,7 @@ class Pooling(Subtask):
 
     async def _call(self, body: Body) -> Any:
         request = self.task.request
+        body = body | routing(self._server.dialect, request)
         try:
             return await self._server.pool(request.kind, body)
         except UpstreamError as error:

@@ -1,0 +1,1 @@
+"""Which call is sent when, and how many are in flight."""
