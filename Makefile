@@ -7,7 +7,7 @@ export PATH := $(PATH):$(CURDIR)/.tools/bin
 # The tests start hundreds of processes, which should not each compile what they import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install dependencies package redis demo quick test collect test-clients lint format docs
+.PHONY: install dependencies package redis demo quick test collect test-clients test-vllm lint format docs
 
 install: .venv/compiled redis
 
@@ -36,7 +36,7 @@ redis:
 	@sh scripts/install-redis.sh
 
 demo: install
-	$(BIN)/blockq run examples/questions.jsonl --chat --max-tokens 48 --temperature 0
+	$(BIN)/blockq run examples/questions.jsonl --chat --max-tokens 48 --temperature 0 --workers 1
 
 quick: .venv/installed redis
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $$($(BIN)/python tests/selection.py)
@@ -60,6 +60,10 @@ test-clients: install .venv/clients/installed
 		> "$$(.venv/clients/bin/python -c '$(PACKAGES)')/blockq.pth"
 	.venv/clients/bin/pip install --quiet --disable-pip-version-check --no-warn-conflicts -r $<
 	touch $@
+
+# Needs a real vLLM, whose program VLLM names: make test-vllm VLLM=~/vllm/bin/vllm
+test-vllm: install
+	TEST_VLLM="$(or $(VLLM),vllm)" $(BIN)/pytest tests/vllm/real
 
 lint: .venv/installed
 	$(BIN)/ruff check .

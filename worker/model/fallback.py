@@ -11,12 +11,13 @@ from typing import TypeVar
 from torch import Tensor
 
 from blockq.protocol.errors import SetupError
+from blockq.worker.model.cuda.faults import BrokenGpu, check_gpu
 
 logger = logging.getLogger(__name__)
 
 Made = TypeVar("Made")
 
-_FATAL = (SetupError, MemoryError)  # a slower path would not cure these
+_FATAL = (SetupError, MemoryError, BrokenGpu)  # no slower path in this process would cure these
 
 
 class CannotPack(Exception):
@@ -30,6 +31,7 @@ def attempt(what: str, make: Callable[[], Made]) -> Made | None:
     except _FATAL:
         raise
     except Exception as error:  # a mismatch, or whatever a compiler or a driver may raise
+        check_gpu()
         logger.warning("falling back to a slower path, without %s: %s", what, _cause(error))
         return None
 
@@ -42,6 +44,7 @@ def no_fallback(problem: str, cure: str) -> Iterator[None]:
     except _FATAL:
         raise
     except Exception as error:
+        check_gpu()
         raise SetupError(f"{problem}: {_cause(error)}; {cure}") from error
 
 

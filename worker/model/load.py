@@ -24,6 +24,7 @@ from blockq.worker.kernels.cpu import BF16_LEVEL, allowed_levels, wants_onednn
 from blockq.worker.kernels.grouped import GroupedWeight
 from blockq.worker.kernels.levels import supported_levels
 from blockq.worker.model import machine
+from blockq.worker.model.cuda.device import choose_device
 from blockq.worker.model.cuda.weights import move_weights
 from blockq.worker.model.source import checkpoint
 from blockq.worker.model.source.adapters import Adapter, base_of, read_adapter
@@ -146,7 +147,7 @@ def load_model(settings: EngineSettings) -> LoadedModel:
 
 def set_up_torch(settings: EngineSettings) -> tuple[torch.device, torch.dtype]:
     """Sets the threads, and gives the device and the dtype in which any model runs."""
-    device = _choose_device(settings.device)
+    device = choose_device(settings)
     torch.set_num_threads(settings.threads or default_threads())
     return device, _choose_dtype(settings.dtype, device)
 
@@ -258,21 +259,6 @@ def _read_module(folder: Path, dtype: torch.dtype, generation_config: Any) -> An
 def default_threads() -> int:
     wish = os.environ.get("OMP_NUM_THREADS", "")
     return int(wish) if wish.isdigit() and int(wish) else machine.allowed_threads()
-
-
-def _choose_device(name: str) -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    if name == "cpu":
-        return torch.device("cpu")
-    kind, _, index = name.partition(":")
-    if kind != "cuda" or not (index or "0").isdecimal():
-        raise SetupError(f"unknown device {name!r}; use auto, cpu, cuda or cuda:N")
-    if int(index or 0) >= (count := torch.cuda.device_count()):
-        raise SetupError(f"--device {name}: torch sees {count} CUDA devices; try --device cpu")
-    device = torch.device("cuda", int(index or 0))
-    torch.cuda.set_device(device)
-    return device
 
 
 def _choose_dtype(name: str, device: torch.device) -> torch.dtype:

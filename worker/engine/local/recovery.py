@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from blockq.worker.engine.local.base import is_out_of_memory
 from blockq.worker.engine.local.sequences import TaskSequence
+from blockq.worker.model.cuda.faults import check_gpu
 from blockq.worker.model.runner import Runner
 from blockq.worker.scheduling.chunk import Chunk
 from blockq.worker.scheduling.memory.pages import PagePool
@@ -23,6 +24,7 @@ class StepSize:
 
     def shrink(self, step: Step[TaskSequence], error: Exception) -> bool:
         """False if no smaller step would help, so that its one sequence is to blame."""
+        check_gpu()
         self._good_steps = 0
         if is_out_of_memory(error) and step.tokens > 1:
             self.tokens = step.tokens // 2
