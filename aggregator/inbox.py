@@ -4,7 +4,6 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 from concurrent import futures
-from dataclasses import dataclass
 
 import msgspec
 
@@ -16,7 +15,6 @@ from blockq.protocol.errors import InvalidRequest
 from blockq.protocol.fields import Priority
 from blockq.protocol.request import Request
 from blockq.store import webhook_hosts
-from blockq.store.keys import entry_id
 from blockq.store.link import Link
 from blockq.store.queue import inbox
 from blockq.store.queue.delivered import with_fields
@@ -30,8 +28,7 @@ _SLOW_READ_SECONDS, _SLOW_ENTRY_SECONDS = 0.02, 0.005
 _BEHIND_SECONDS = 0.25
 
 
-@dataclass(slots=True)
-class Arrival:
+class Arrival(msgspec.Struct):
     """An inbox entry. Each step of a read fills in its own fields, or gives it an error."""
 
     inbox: Priority
@@ -50,7 +47,7 @@ class Arrival:
 
     @property
     def accepted_ms(self) -> int:
-        return min(entry_id(self.entry)[0], 2**53)
+        return min(int(self.entry.partition("-")[0]), 2**53)
 
 
 _Checked = tuple[list[Arrival], float]  # with the seconds that it took
@@ -200,7 +197,7 @@ class Inbox:
             own = [arrival for arrival in arrivals if arrival.partition == partition]
             sizes = sizer.measure([each.request for each in own], [each.prefix for each in own])
             for arrival, size in zip(own, sizes, strict=True):
-                arrival.length, arrival.head, tokens = size
+                arrival.length, arrival.head, tokens = size.length, size.head, size.tokens
                 digests = arrival.prefix_digest, sizer.digest if tokens else ""
                 sealed = codec.Sealed(
                     codec.FORMAT, arrival.request, arrival.accepted_ms, *digests, tokens

@@ -5,7 +5,6 @@ import zlib
 from array import array
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import NamedTuple
 
 import msgspec
 from tokenizers import Tokenizer
@@ -20,7 +19,7 @@ _HEAD_BYTES = 16_384 * TOKEN_BYTES
 _SAMPLE_CHARACTERS = 1 << 16  # a longer text is judged by its start, in bounded time and memory
 
 
-class PromptSize(NamedTuple):
+class PromptSize(msgspec.Struct, gc=False):
     length: int
     head: bytes
     tokens: bytes = b""  # all ids of a plain prompt, so that the worker need not tokenize it again
@@ -57,7 +56,7 @@ class PromptSizer:
                 head = (before.head + own.head)[:_HEAD_BYTES]
                 sizes[index] = PromptSize(before.length + own.length, head)
             elif request.messages:
-                sizes[index] = sizes[index]._replace(tokens=b"")
+                sizes[index].tokens = b""
         return sizes
 
     def _measure(self, texts: Sequence[str]) -> list[PromptSize]:
@@ -77,11 +76,13 @@ class PromptSizer:
 
 def _text(request: Request) -> str:
     """A chat template adds about the same to every request, so it is left out."""
+    if request.prompt:
+        return request.prompt
     if request.kind != "generate":
         return " ".join(text for text in request.inputs.values() if isinstance(text, str))
     tools = [msgspec.json.encode(request.tools).decode()] if request.tools else []
     turns = map(outline_of, request.messages or ())
-    return request.prompt or "\n".join([*tools, *turns])
+    return "\n".join([*tools, *turns])
 
 
 def _head(ids: Sequence[int]) -> bytes:

@@ -59,6 +59,8 @@ def starts(head: bytes, salt: str, neighbour: bytes = b"") -> str:
 
     One of them is the start that it shares with its `neighbour` in the next or the previous block.
     """
+    if len(head) < WARM_TOKENS * TOKEN_BYTES:
+        return ""
     hashes, crc, done = [], zlib.crc32(salt.encode()), 0
     shared = shared_tokens(head, neighbour) // SHARED_TOKENS * SHARED_TOKENS
     for tokens in sorted({*_START_TOKENS, max(shared, WARM_TOKENS)}):
@@ -83,6 +85,8 @@ def _cuts(heads: Sequence[bytes], block_size: int) -> Iterator[int]:
 
 
 def _group(heads: Sequence[bytes]) -> list[int]:
+    if len({head[: SHARED_TOKENS * TOKEN_BYTES] for head in heads}) == len(heads):
+        return list(range(len(heads)))
     alphabetical = sorted(range(len(heads)), key=heads.__getitem__)
     shared = [shared_tokens(heads[a], heads[b]) for a, b in pairwise(alphabetical)]
 
@@ -92,6 +96,8 @@ def _group(heads: Sequence[bytes]) -> list[int]:
         # What the whole range shares, such as a system prompt, tells its members nothing.
         enough = min(shared[start : end - 1]) + SHARED_TOKENS
         cuts = [start, *(at + 1 for at in range(start, end - 1) if shared[at] < enough), end]
+        if len(cuts) > end - start:  # no two belong together
+            return sorted(alphabetical[start:end])
         groups = sorted(order(first, last, depth + 1) for first, last in pairwise(cuts))
         return [index for group in groups for index in group]
 

@@ -31,7 +31,7 @@ class ReadAhead:
         for each in entries:
             lane = self._lanes.setdefault((each.priority, tenant_of(each)), deque())
             if not each.cut and each.size > max(_KEPT_BYTES - self._kept, _SMALL_BYTES):
-                each = each._replace(fields=[])
+                each.fields = []
             lane.append(each)
             self._count(each, 1)
 

@@ -127,7 +127,10 @@ def _block(blocks: Sequence[Sequence[Arrival]], at: int) -> inbox.Block:
 def _sealing(arrival: Arrival) -> inbox.Sealing:
     timeout = arrival.request.timeout
     return inbox.Sealing(
-        *(arrival.inbox, arrival.entry, arrival.request_id, arrival.fingerprint),
+        arrival.inbox,
+        arrival.entry,
+        arrival.request_id,
+        arrival.fingerprint,
         prefix=arrival.prefix_digest,
         deadline_ms=0 if timeout is None else arrival.accepted_ms + math.ceil(timeout * 1000),
         tokens=arrival.length,

@@ -1,14 +1,15 @@
 """The stored forms of requests, pieces and results. docs/clients.md describes them."""
 
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 import msgpack
 import msgspec
 
-from blockq.protocol import limits, vectors
+from blockq.protocol import alike, limits, vectors
 from blockq.protocol.errors import Code, InvalidRequest, SetupError, bad_field, shown
 from blockq.protocol.fields import FIELDS, PROMPT_MAX_TOKENS, with_role, with_trait
 from blockq.protocol.request import Request, parse_request, typed_fields
@@ -24,11 +25,17 @@ _RESULT_TEXTS = frozenset(
     {"id", "status", "text", "finish_reason", "reasoning", "identity"}
     | {"error_code", "error", "error_field"}
 )
-_RESULT_FIELDS = {name.encode(): name for name in Result.__struct_fields__}
+_to_json, _from_json = msgspec.json.Encoder().encode, msgspec.json.Decoder().decode
+_RESULT_READERS: dict[bytes, tuple[str, Callable[[bytes], Any]]] = {
+    name.encode(): (name, bytes.decode if name in _RESULT_TEXTS else _from_json)
+    for name in Result.__struct_fields__
+    if name != "embedding"
+}
 _ORDERED = with_trait("ordered")
 _NOT_CONTENT = ("id", *with_role("storage"))
 _ADDRESS = (*with_role("address"), "ttl")  # the fields that say where a result goes
 _PACKED_ADDRESS = frozenset(map(msgpack.packb, _ADDRESS))
+_pack = msgspec.msgpack.Encoder().encode
 _canonical = msgspec.msgpack.Encoder(order="deterministic").encode
 
 
@@ -98,14 +105,14 @@ def fingerprint(request: Request) -> str:
     if request.max_tokens == PROMPT_MAX_TOKENS:  # stored fingerprints leave it out of a chat too
         del fields["max_tokens"]
     content = digest(_canonical(fields))
-    if ordered := [fields[name] for name in _ORDERED if name in fields]:
-        return f"{content}.{digest(msgspec.msgpack.encode(ordered))}"
-    return content
+    if fields.keys().isdisjoint(_ORDERED):
+        return content
+    return f"{content}.{digest(_pack([fields[name] for name in _ORDERED if name in fields]))}"
 
 
 def encode_entry(request: Request) -> bytes:
     """The value of the one field that the SDK adds to an inbox."""
-    packed: bytes = msgpack.packb({"v": FORMAT, **request.fields()})
+    packed = _pack({"v": FORMAT, **request.fields()})
     if len(packed) > limits.REQUEST_BYTES:
         raise too_large(len(packed))
     return packed
@@ -119,6 +126,22 @@ def too_large(size: int, field: str | None = None) -> InvalidRequest:
 
 def decode_entry(flat: Flat) -> Request:
     """Read an inbox entry: flat text fields, or one msgpack field. Raises InvalidRequest."""
+    if len(flat) == 2 and flat[0] == PACKED_FIELD and (parts := alike.parted(flat[1])):
+        shared, own = parts
+        if example := _example(shared):
+            return msgspec.structs.replace(example, **own)
+    return _check_entry(flat)
+
+
+@lru_cache(16)
+def _example(packed: bytes) -> Request | None:
+    try:
+        return _check_entry([PACKED_FIELD, packed])
+    except InvalidRequest:
+        return None
+
+
+def _check_entry(flat: Flat) -> Request:
     fields: dict[Any, Any] = {}
     texts: dict[str, str] = {}
     for raw_name, value in zip(flat[::2], flat[1::2], strict=True):
@@ -221,26 +244,29 @@ def encode_result(result: Result, encoding: vectors.Encoding = "bytes") -> list[
     flat: list[str | bytes] = []
     for name, value in present_fields(result).items():
         if name in _RESULT_TEXTS:
-            flat += name, value.encode(errors="replace")
+            flat += name, value.encode("utf-8", "replace")
         elif name == "embedding":
             flat += name, vectors.encode(value, encoding), "encoding_format", encoding
         else:
-            flat += name, msgspec.json.encode(value)
+            flat += name, _to_json(value)
     if result.identity:
         flat += "identity", result.identity
-    return [*flat, "v", str(FORMAT)]
+    flat += "v", str(FORMAT)
+    return flat
 
 
 def decode_result(flat: Flat) -> Result:
     """Fields that a later release added are skipped."""
     fields: dict[str, Any] = {}
-    stored = dict(zip(flat[::2], flat[1::2], strict=True))
-    if b"embedding" in stored:
-        encoding = stored[b"encoding_format"].decode()
-        fields["embedding"] = vectors.decode(stored.pop(b"embedding"), encoding)
-    for raw_name, value in stored.items():
-        if name := _RESULT_FIELDS.get(raw_name):
-            fields[name] = value.decode() if name in _RESULT_TEXTS else msgspec.json.decode(value)
+    parts = iter(flat)
+    for raw_name in parts:
+        value = next(parts)
+        if raw_name in _RESULT_READERS:
+            name, read = _RESULT_READERS[raw_name]
+            fields[name] = read(value)
+        elif raw_name == b"embedding":
+            encoding = flat[2 * flat[::2].index(b"encoding_format") + 1]
+            fields["embedding"] = vectors.decode(value, encoding.decode())
     return Result(**fields)
 
 

@@ -4,6 +4,7 @@ import difflib
 import re
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import lru_cache
 from numbers import Integral
 from typing import Any
 
@@ -71,6 +72,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 }
 _OPENAI_FIELDS = frozenset({*SPELLINGS, *_HINTS, *_UNSUPPORTED})
 KNOWN_NAMES = _OPENAI_FIELDS.union(FIELDS)  # all that a request may use
+_check_kind = lru_cache(256)(check_kind)
 
 
 class Request(RequestFields, frozen=True):
@@ -87,8 +89,8 @@ class Request(RequestFields, frozen=True):
     @property
     def inputs(self) -> dict[str, Any]:
         """The fields that hold what the model reads."""
-        values = ((name, getattr(self, name)) for name in INPUTS[self.kind])
-        return {name: value for name, value in values if value is not None}
+        names = INPUTS[self.kind]
+        return {name: value for name in names if (value := getattr(self, name)) is not None}
 
     @property
     def open_ended(self) -> bool:
@@ -151,7 +153,7 @@ def parse_request(given: Mapping[Any, Any]) -> Request:
     except msgspec.ValidationError as error:
         raise _name_the_field(str(error), fields) from None
     used = [name for name in fields if getattr(request, name) != FIELDS[name].default]
-    check_kind(used)
+    _check_kind(tuple(used))
     _check_inputs(request)
     for name in used:
         _check_declared(request, FIELDS[name])

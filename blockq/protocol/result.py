@@ -100,6 +100,9 @@ class Result(msgspec.Struct, frozen=True, kw_only=True):
         return fields
 
 
+_SHOWN = Result.__struct_fields__[:-1]  # all but `identity`
+
+
 class RequestFailed(BlockqError):
     """A request ended with another status than `done`."""
 
@@ -114,8 +117,8 @@ class RequestFailed(BlockqError):
 
 def present_fields(result: Result) -> dict[str, Any]:
     """Those to show. A model that generates nothing has no text and no such counts."""
-    fields = {k: value for k, value in msgspec.structs.asdict(result).items() if value is not None}
-    fields.pop("identity", None)
+    named = zip(_SHOWN, msgspec.structs.astuple(result))  # noqa: B905
+    fields = {name: value for name, value in named if value is not None}
     if result.truncated is not None:
         del fields["cached_tokens"], fields["completion_tokens"]
         if not result.text:

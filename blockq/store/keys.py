@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections.abc import Iterable
 
 from blockq.protocol.catalog import DEFAULT_PARTITION
 from blockq.protocol.errors import SetupError, shown
@@ -77,6 +78,9 @@ class Keys:
 
     def out(self, request_id: str) -> str:
         return f"{self.prefix}out:{request_id}"
+
+    def outs(self, ids: Iterable[str]) -> list[str]:
+        return list(map(self.out("").__add__, ids))
 
     def label(self, partition: str) -> str:
         """What a status, a metric or a message calls the partition."""

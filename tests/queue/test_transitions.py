@@ -6,6 +6,7 @@ Every test also runs with each call made twice, as after a dropped reply.
 import time
 
 import pytest
+from msgspec.structs import replace
 
 from blockq.producer.sdk.sender import Outgoing
 from blockq.protocol import codec
@@ -340,7 +341,7 @@ def test_block_is_left_to_the_worker_that_has_its_start_unless_nothing_else_wait
 def test_stored_fingerprint_with_no_order_matches_any_order_of_its_schema(q):
     old = Outgoing.of({"id": "old", "prompt": "p", "json_schema": {"a": 1, "b": 2}})
     sent = inbox.Submission.of(old.request, old.packed)
-    q.do(inbox.submit, [sent._replace(fingerprint=sent.fingerprint.partition(".")[0])])
+    q.do(inbox.submit, [replace(sent, fingerprint=sent.fingerprint.partition(".")[0])])
     assert q.submit("old", "new", json_schema={"a": 1, "b": 2}) == ["ok", "ok"]
     assert q.submit("old", "new", json_schema={"b": 2, "a": 1}) == ["ok", "id_conflict"]
 

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
+import msgspec
+
 from blockq.protocol import codec
 from blockq.protocol.fields import Priority
 from blockq.store.link import Link
@@ -66,14 +68,14 @@ class Hold(NamedTuple):
     claim: str
 
 
-class NewPiece(NamedTuple):
+class NewPiece(msgspec.Struct, gc=False):
     id: Id
     claim: str
     number: int  # from 1
     fields: list[Any]
 
 
-class NewResult(NamedTuple):
+class NewResult(msgspec.Struct, gc=False):
     claim: str
     dead: bool  # whether to keep the request as a dead letter
     unused_tokens: int  # of those that its tenant was charged

@@ -37,5 +37,5 @@ def with_fields(link: Link, entries: list[Delivered]) -> list[Delivered]:
         if each.fields or each.cut:
             found.append(each)
         elif stored := link.call("XRANGE", inbox, each.entry, each.entry):
-            found.append(each._replace(fields=stored[0][1]))
+            found.append(msgspec.structs.replace(each, fields=stored[0][1]))
     return found

@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
+import msgspec
+
 from blockq.protocol import codec, limits
 from blockq.protocol.cost import growth_bytes
 from blockq.protocol.errors import shown
@@ -24,7 +26,7 @@ def over_share(tenant: str) -> str:
     )
 
 
-class Submission(NamedTuple):
+class Submission(msgspec.Struct, gc=False):
     id: Id
     fingerprint: str
     priority: Priority
@@ -37,9 +39,9 @@ class Submission(NamedTuple):
     @classmethod
     def of(cls, request: Request, packed: bytes, caller: str = "") -> "Submission":
         fingerprint, prefix = codec.fingerprint(request), request.prefix or ""
-        charged = request.tenant, growth_bytes(request, len(packed))
+        tenant, growth = request.tenant, growth_bytes(request, len(packed))
         return cls(
-            request.id or "", fingerprint, request.priority, prefix, packed, caller, *charged
+            request.id or "", fingerprint, request.priority, prefix, packed, caller, tenant, growth
         )
 
 
@@ -50,12 +52,19 @@ def submit(
     """Add requests to the inboxes. The default holds until an aggregator has set the limit."""
 
 
-class Delivered(NamedTuple):
+class Delivered(msgspec.Struct, gc=False):
     priority: Priority  # of its inbox
     entry: str
     fields: list[Any]
     size: int
-    cut: bool  # it is over the limit, and `fields` holds only its id
+    cut: bool = False  # it is over the limit, and `fields` holds only its id
+    largest_field: bytes = b""
+
+
+class _Cut(NamedTuple):
+    priority: Priority
+    position: int  # among the entries of that inbox
+    size: int
     largest_field: bytes
 
 
@@ -78,6 +87,15 @@ class Collected(NamedTuple):
     models: list[Any]  # for `catalog_of`, if there are entries
 
 
+class _Found(NamedTuple):
+    entries: list[list[Any]]  # of each inbox, as Redis gives them
+    cuts: list[_Cut]
+    tails: list[str]
+    more: bool
+    partitions: list[PartitionState]
+    models: list[Any]
+
+
 @script
 def _collect(
     link: Link,
@@ -87,7 +105,7 @@ def _collect(
     entry_bytes: int,
     holds_nothing: bool,
     partitions: list[_PartitionKeys],
-) -> Collected:
+) -> _Found:
     """An entry of more than `entry_bytes` is cut."""
 
 
@@ -107,7 +125,16 @@ def collect(
         _PartitionKeys._make(link.keys.of(partition, name) for name in _PartitionKeys._fields)
         for partition in partitions
     ]
-    return _collect(link, consumer, wanted, budget, limits.REQUEST_BYTES, holds_nothing, keys)
+    found = _collect(link, consumer, wanted, budget, limits.REQUEST_BYTES, holds_nothing, keys)
+    delivered = {
+        priority: [Delivered(priority, at.decode(), flat, sum(map(len, flat))) for at, flat in own]
+        for priority, own in zip(PRIORITIES, found.entries, strict=True)
+    }
+    for cut in found.cuts:
+        entry = delivered[cut.priority][cut.position]
+        entry.size, entry.cut, entry.largest_field = cut.size, True, cut.largest_field
+    entries = [entry for own in delivered.values() for entry in own]
+    return Collected(entries, found.tails, found.more, found.partitions, found.models)
 
 
 def wait(link: Link, tails: Sequence[str], milliseconds: int) -> None:
@@ -124,7 +151,7 @@ def entries(link: Link) -> Iterator[tuple[Priority, str, codec.Flat]]:
             start = b"(" + page[-1][0]
 
 
-class Sealing(NamedTuple):
+class Sealing(msgspec.Struct, gc=False):
     priority: Priority  # of its inbox
     entry: str
     id: Id

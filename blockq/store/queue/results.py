@@ -1,9 +1,10 @@
 """Results: reading them, and ending a request from outside its worker."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
+import msgspec
 from redis import ResponseError
 
 from blockq.protocol import codec
@@ -18,8 +19,10 @@ from blockq.store.queue.script import Id, script
 
 Entries = list[tuple[EntryId, codec.Flat]]
 
+_RESULT, _BEFORE_RESULT = b"%d-%d" % RESULT_ENTRY, b"%d-%d" % BEFORE_RESULT
 
-class Ending(NamedTuple):
+
+class Ending(msgspec.Struct, gc=False):
     """A result, as the scripts write it."""
 
     id: Id
@@ -52,25 +55,13 @@ def read_entries(
     link: Link, after: Mapping[str, EntryId], count: int, block_ms: int = 0
 ) -> dict[str, Entries]:
     """The pieces and results of these requests that follow the given places, in one call."""
-    if not after:
-        return {}
-    ids = {link.keys.out(request_id).encode(): request_id for request_id in after}
-    starts = (f"{major}-{minor}" for major, minor in after.values())
-    blocking = ("BLOCK", block_ms) if block_ms else ()
-    try:
-        reply = link.call("XREAD", "COUNT", count, *blocking, "STREAMS", *ids, *starts)
-    except ResponseError as error:
-        if "WRONGTYPE" not in str(error):
-            raise
-        locate(link, list(after))  # which clears such keys
-        return read_entries(link, after, count, block_ms)
-    found = {}
-    for key, raw in reply or ():
+    found, starts = {}, [b"%d-%d" % place for place in after.values()]
+    for request_id, raw in _read(link, after, starts, count, block_ms):
         entries = [(entry_id(entry), flat) for entry, flat in raw]
         if entries := [entry for entry in entries if entry[0] <= RESULT_ENTRY]:
-            found[ids[key]] = entries
+            found[request_id] = entries
         else:  # somebody else has written to it
-            locate(link, [ids[key]])
+            locate(link, [request_id])
     return found
 
 
@@ -78,12 +69,31 @@ def read_results(
     link: Link, ids: Sequence[str], decode: Callable[[codec.Flat], Result] = codec.decode_result
 ) -> dict[str, Result]:
     """Those that are there now."""
-    found = read_entries(link, dict.fromkeys(ids, BEFORE_RESULT), 1)
-    return {
-        request_id: decode(flat)
-        for request_id, ((entry, flat),) in found.items()
-        if entry == RESULT_ENTRY
-    }
+    found = {}
+    for request_id, ((entry, flat),) in _read(link, ids, [_BEFORE_RESULT] * len(ids), 1):
+        if entry == _RESULT:
+            found[request_id] = decode(flat)
+        elif entry_id(entry) > RESULT_ENTRY:
+            locate(link, [request_id])
+    return found
+
+
+def _read(
+    link: Link, ids: Collection[str], starts: list[bytes], count: int, block_ms: int = 0
+) -> Iterable[tuple[str, list[Any]]]:
+    """Each id that has entries, with those."""
+    if not ids:
+        return ()
+    options = ("COUNT", count, "BLOCK", block_ms) if block_ms else ("COUNT", count)
+    try:
+        reply = link.call("XREAD", *options, "STREAMS", *link.keys.outs(ids), *starts)
+    except ResponseError as error:
+        if "WRONGTYPE" not in str(error):
+            raise
+        locate(link, list(ids))  # which clears such keys
+        return _read(link, ids, starts, count, block_ms)
+    prefix = len(link.keys.out(""))
+    return ((key.decode()[prefix:], entries) for key, entries in reply or ())
 
 
 class Whereabouts(NamedTuple):

@@ -1,8 +1,8 @@
 """Turns a function's declaration into a call of the Lua script that has its name.
 
 So neither side counts positions. In Lua each parameter is a variable of the same name, a
-NamedTuple is a table with the same fields, and a list is a list. In the script's reply, a field
-that is left out is empty, zero or false.
+NamedTuple or a Struct is a table with the same fields, and a list is a list. In the script's reply,
+a field that is left out is empty, zero or false.
 
 A parameter `partition`, right after the Link, chooses whose keys the script gets, and is PARTITION
 in Lua. Without one it gets the default partition's, to which all that is in an inbox counts.
@@ -11,9 +11,10 @@ in Lua. Without one it gets the default partition's, to which all that is in an 
 import hashlib
 import inspect
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import wraps
 from importlib.resources import files
+from itertools import chain
 from typing import Annotated, Any, NamedTuple, TypeVar, cast, get_args, get_origin
 
 from redis.exceptions import NoScriptError
@@ -49,8 +50,8 @@ def script(declared: F) -> F:
     body = (_LUA / f"{declared.__name__.lstrip('_')}.lua").read_text()
     source = (
         f"{_SHARED}\nlocal function main({', '.join(given)})\n{body}\nend\n"
-        f"local value = main({', '.join(wire.read for wire in given.values())})\n"
-        f"write_counters()\nreturn {reply.write.replace('$', 'value')}"
+        f"local value = main({', '.join(f'{wire.read}(1)[1]' for wire in given.values())})\n"
+        f"write_gathered()\nreturn {reply.write.replace('$', 'value')}"
     )
     sha = hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest()
 
@@ -60,7 +61,7 @@ def script(declared: F) -> F:
         rest = (named.get(each.name, each.default) for each in parameters[len(values) :])
         call = _ScriptCall(link.keys, [*link.keys.fixed(partition)], [partition])
         for wire, value in zip(given.values(), (*values, *rest), strict=True):
-            wire.pack(value, call)
+            wire.pack((value,), call)
         tail = (len(call.keys), *call.keys, *call.arguments)
         try:
             return reply.unpack(link.call("EVALSHA", sha, *tail))
@@ -77,46 +78,44 @@ class _ScriptCall(NamedTuple):
 
 
 class _Wire(NamedTuple):
-    """How values of one type travel: from Python to Lua, and back. `$` stands for the value."""
+    """How values of one type travel: from Python to Lua, and back.
 
-    pack: Callable[[Any, _ScriptCall], object]
-    read: str
-    write: str
+    They go to Lua a column at a time, so that Python does nothing for each item of a list.
+    """
+
+    pack: Callable[[Iterable[Any], _ScriptCall], object]
+    read: str  # a Lua function that reads so many of them
+    write: str  # a Lua expression, in which `$` stands for the value
     unpack: Callable[[Any], Any]
 
 
-def _pack_id(value: str, call: _ScriptCall) -> None:
-    call.arguments.append(value)
-    call.keys.append(call.names.out(value))
+def _pack_texts(values: Iterable[Any], call: _ScriptCall) -> None:
+    call.arguments.extend(values)
 
 
-_TEXT = _Wire(
-    lambda value, call: call.arguments.append(value), "read_text()", "($ or '')", bytes.decode
-)
-_NUMBER = _Wire(_TEXT.pack, "read_number()", "whole($ or 0)", int)
+def _pack_ids(values: Iterable[str], call: _ScriptCall) -> None:
+    call.arguments.extend(ids := list(values))
+    call.keys.extend(call.names.outs(ids))
+
+
+def _coded(codes: dict[Any, bytes]) -> Callable[[Iterable[Any], _ScriptCall], None]:
+    return lambda values, call: call.arguments.extend(map(codes.__getitem__, values))
+
+
+_TEXT = _Wire(_pack_texts, "read_texts", "($ or '')", bytes.decode)
+_NUMBER = _Wire(_pack_texts, "read_numbers", "whole($ or 0)", int)
 _WIRES: dict[Any, _Wire] = {
     None: _Wire(lambda *_: None, "", "0", lambda _: None),
+    Any: _TEXT._replace(unpack=lambda raw: raw),  # as Redis has it: a stream entry's field, say
     str: _TEXT,
     bytes: _TEXT._replace(unpack=bytes),
-    Id: _TEXT._replace(pack=_pack_id, read="read_id()"),
-    Key: _TEXT._replace(pack=lambda value, call: call.keys.append(value), read="read_key()"),
+    Id: _TEXT._replace(pack=_pack_ids, read="read_ids"),
+    Key: _TEXT._replace(pack=lambda values, call: call.keys.extend(values), read="read_keys"),
     int: _NUMBER,
-    bool: _Wire(
-        lambda value, call: call.arguments.append(int(value)),
-        "(read_number() == 1)",
-        "($ and 1 or 0)",
-        bool,
-    ),
+    bool: _Wire(_coded({False: b"0", True: b"1"}), "read_flags", "($ and 1 or 0)", bool),
     Priority: _NUMBER._replace(
-        pack=lambda value, call: call.arguments.append(PRIORITIES.index(value) + 1),
+        pack=_coded({name: b"%d" % at for at, name in enumerate(PRIORITIES, 1)}),
         unpack=lambda raw: PRIORITIES[int(raw) - 1],
-    ),
-    # The fields of a stream entry, or a command's arguments: a few, passed through as they are.
-    list[Any]: _Wire(
-        lambda values, call: call.arguments.extend((len(values), *values)),
-        "read_texts()",
-        "($ or {})",
-        list,
     ),
 }
 
@@ -125,40 +124,44 @@ def _wire(kind: Any) -> _Wire:
     if kind in _WIRES:
         return _WIRES[kind]
     if get_origin(kind) in (list, Sequence):
-        return _list_wire(_wire(get_args(kind)[0]))
-    return _record_wire(kind) if hasattr(kind, "_fields") else _TEXT  # a Literal of words
+        return _list_wire(get_args(kind)[0])
+    return _record_wire(kind) if isinstance(kind, type) else _TEXT  # a Literal of words
 
 
-def _list_wire(item: _Wire) -> _Wire:
-    def pack(values: list[Any], call: _ScriptCall) -> None:
-        call.arguments.append(len(values))
-        for value in values:
-            item.pack(value, call)
+def _list_wire(kind: Any) -> _Wire:
+    item = _wire(kind)
 
+    def pack(values: Iterable[Sequence[Any]], call: _ScriptCall) -> None:
+        call.arguments.extend(map(len, lists := list(values)))
+        if any(lists):
+            item.pack(chain.from_iterable(lists), call)
+
+    each = f"write_list($, function(item) return {item.write.replace('$', 'item')} end)"
     return _Wire(
         pack,
-        f"read_list(function() return {item.read} end)",
-        f"write_list($, function(item) return {item.write.replace('$', 'item')} end)",
-        lambda raw: list(map(item.unpack, raw)),
+        f"(function(count) return read_lists(count, {item.read}) end)",
+        "($ or {})" if item.write == _TEXT.write else each,
+        list if kind in (Any, bytes) else lambda raw: list(map(item.unpack, raw)),
     )
 
 
 def _record_wire(kind: Any) -> _Wire:
     fields = {name: _wire(each) for name, each in kind.__annotations__.items()}
-    packers, unpackers = [w.pack for w in fields.values()], [w.unpack for w in fields.values()]
+    packers = [(operator.attrgetter(name), wire.pack) for name, wire in fields.items()]
+    unpackers = [wire.unpack for wire in fields.values()]
 
-    def pack(record: tuple[Any, ...], call: _ScriptCall) -> None:
-        for pack_field, value in zip(packers, record):  # noqa: B905
-            if pack_field is _TEXT.pack:  # most are, and a call costs more than the rest
-                call.arguments.append(value)
-            else:
-                pack_field(value, call)
+    def pack(values: Iterable[Any], call: _ScriptCall) -> None:
+        records = list(values)
+        for field, pack_column in packers:
+            pack_column(map(field, records), call)
 
+    columns = " ".join(f"local {name}_ = {wire.read}(count)" for name, wire in fields.items())
+    record = ", ".join(f"{name} = {name}_[at]" for name in fields)
+    written = ", ".join(wire.write.replace("$", f"$.{name}") for name, wire in fields.items())
     return _Wire(
         pack,
-        "{" + ", ".join(f"{name} = {wire.read}" for name, wire in fields.items()) + "}",
-        "{"
-        + ", ".join(wire.write.replace("$", f"$.{name}") for name, wire in fields.items())
-        + "}",
-        lambda raw: kind._make(map(operator.call, unpackers, raw)),
+        f"(function(count) {columns} local records = {{}} "
+        f"for at = 1, count do records[at] = {{{record}}} end return records end)",
+        f"{{{written}}}",
+        lambda raw: kind(*map(operator.call, unpackers, raw)),
     )

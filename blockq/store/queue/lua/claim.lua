@@ -9,8 +9,10 @@ local function take(name)
   local block = open_block(name)
   if not block then return end
   block.name, block.payloads = name, {}
-  for index, id in ipairs(block.ids) do block.payloads[index] = call('HGET', K.requests, id) or '' end
-  for _, payload in ipairs(block.payloads) do bytes_left = bytes_left - #payload end
+  for index, id in ipairs(block.ids) do
+    local payload = call('HGET', K.requests, id) or ''
+    block.payloads[index], bytes_left = payload, bytes_left - #payload
+  end
   block.standing = block.tries > ALONE_TRIES and 'dead' or block.tries == ALONE_TRIES and 'alone'
     or block.tries == SUSPECT_TRIES and 'suspect' or 'ordinary'
   call('HSET', K.holders, name, token)
@@ -156,12 +158,6 @@ local function take_next(priority, tenant)
   end
   if not next_in_lane(lane) then call('ZREM', SHARES[priority], tenant) end
   return block, false
-end
-
-local function set_of(names)
-  local set = {}
-  for _, name in ipairs(names) do set[name] = true end
-  return set
 end
 
 local function next_tenant(priority, room)

@@ -2,10 +2,10 @@ write_even_when_full()
 local holders, refused, settled = {}, {}, {}
 
 local function owned(id, claim)
-  local record = load_record(id)
+  local record, fingerprint = load_record(id)
   if not record or record.partition ~= PARTITION then return end
   if holders[record.block] == nil then holders[record.block] = call('HGET', K.holders, record.block) end
-  return holders[record.block] == claim and record
+  return holders[record.block] == claim and record, fingerprint
 end
 
 for position, piece in ipairs(pieces) do
@@ -20,10 +20,10 @@ end
 
 for _, result in ipairs(results) do
   local id = result.ending.id
-  local record = owned(id, result.claim)
+  local record, fingerprint = owned(id, result.claim)
   if record then
     if result.dead then call('HSET', K.dead, id, call('HGET', K.requests, id)) end
-    finish(record, result.ending)
+    finish(record, fingerprint, result.ending)
     count(settled, record.lane, -result.unused_tokens)
   end
 end

@@ -1,5 +1,6 @@
 for _, id in ipairs(ids) do
-  if finished(id) then
+  -- Pieces have no expiry before their result, and that is quicker to ask than to read it.
+  if call('PTTL', OUT[id]) > 0 or finished(id) then
     call('DEL', OUT[id])
     discharge(id)
   end

@@ -4,10 +4,9 @@ write_even_when_full()
 for _, bad in ipairs(entries) do
   local id, fingerprint = bad.ending.id, bad.fingerprint
   if leave_inbox(bad, true) then
-    local arrival = load_arrival(id)
-    if is_at(arrival, bad) then
+    if has_arrived_at(id, bad) then
+      fingerprint = load_arrival(id).fingerprint
       call('HDEL', K.arrivals, id)
-      fingerprint = arrival.fingerprint
     end
     local earlier = known(id)
     if not same(earlier, fingerprint) then write_result(earlier and bad.entry or id, fingerprint, bad.ending) end

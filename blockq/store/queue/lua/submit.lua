@@ -1,13 +1,13 @@
 local max_backlog = tonumber(call('HGET', K.meta, 'max_backlog') or default_limit)
 local room = max_backlog - unfinished()
-local replies, kept = {}, {}
+local replies = {}
 for index, request in ipairs(requests) do
   local earlier = known(request.id)
   if earlier then
     replies[index] = same(earlier, request.fingerprint) and 'ok' or 'id_conflict'
     local callers = replies[index] == 'ok' and load_callers(request.id)
     if callers and request.caller == '' then
-      kept[#kept + 1] = request.id
+      drop_callers(request.id)
     elseif callers then
       callers[request.caller] = true
       save_callers(request.id, callers)
@@ -25,6 +25,4 @@ for index, request in ipairs(requests) do
     replies[index], room = 'ok', room - 1
   end
 end
--- Last, because after a command that frees memory a full Redis would take the new requests.
-for _, id in ipairs(kept) do drop_callers(id) end
 return replies

@@ -10,7 +10,7 @@ local function leave(id, caller)
   return not next(waiting)
 end
 
-local function end_request(ending, record, hint)
+local function end_request(ending, record, fingerprint, hint)
   local id = ending.id
   if not record then
     local arrival = load_arrival(id) or (hint and in_inbox(hint) and not finished(id) and hint)
@@ -21,18 +21,18 @@ local function end_request(ending, record, hint)
       ended[#ended + 1] = id
     end
   elseif not only_lost then
-    finish(record, ending)
+    finish(record, fingerprint, ending)
     if call('HEXISTS', K.holders, record.block) == 1 then held[#held + 1] = id end
     ended[#ended + 1] = id
   end
 end
 
 for index, ending in ipairs(endings) do
-  local caller, record = callers[index] or '', load_record(ending.id)
+  local caller, record, fingerprint = callers[index] or '', load_record(ending.id)
   if record and record.partition ~= PARTITION then
     elsewhere[#elsewhere + 1] = record.partition
   elseif caller == '' or leave(ending.id, caller) then
-    end_request(ending, record, hints[index])
+    end_request(ending, record, fingerprint, hints[index])
   end
 end
 -- One signal for them all: the stream keeps only the last few hundred.

@@ -3,44 +3,76 @@
 
 local call, ARGV, KEYS, tonumber = redis.call, ARGV, KEYS, tonumber  -- locals are faster
 local unpack = unpack or table.unpack
+local AT_ONCE = 4000  -- values for `unpack`, which fails near 8,000. Pairs stay together
 local OUT = {}
 local PARTITION = ARGV[1]  -- whose keys those are
 
 local wholes = {}  -- formatting is slow, and most numbers recur
 local function whole(value)
-  wholes[value] = wholes[value] or string.format('%.0f', value)
-  return wholes[value]
+  local text = wholes[value]
+  if not text then
+    text = string.format('%.0f', value)
+    wholes[value] = text
+  end
+  return text
 end
 local function failed(reply) return type(reply) == 'table' and reply.err ~= nil end
 
+local function set_of(names)
+  local set = {}
+  for index = 1, #names do set[names[index]] = true end
+  return set
+end
+
+-- A command that takes any number of values, after the words that come first.
+local function call_for_all(values, command, key, word)
+  for first = 1, #values, AT_ONCE do
+    local last = math.min(first + AT_ONCE - 1, #values)
+    if word then call(command, key, word, unpack(values, first, last)) else call(command, key, unpack(values, first, last)) end
+  end
+end
+
+-- Arguments come in columns: each of these reads the next `count` values of one type.
 local arg_at, key_at = 1, FIXED
-local function read_text()
-  arg_at = arg_at + 1
-  return ARGV[arg_at]
+local function slice(values, before, count)
+  if count <= AT_ONCE then return {unpack(values, before + 1, before + count)} end
+  local part = {}
+  for index = 1, count do part[index] = values[before + index] end
+  return part
 end
-local function read_number()
-  arg_at = arg_at + 1
-  return tonumber(ARGV[arg_at])
-end
-local function read_texts()
-  local count = read_number()
+local function read_texts(count)
   arg_at = arg_at + count
-  return {unpack(ARGV, arg_at - count + 1, arg_at)}
+  return slice(ARGV, arg_at - count, count)
 end
-local function read_list(read_item)
-  local items = {}
-  for index = 1, read_number() do items[index] = read_item() end
-  return items
+local function read_keys(count)
+  key_at = key_at + count
+  return slice(KEYS, key_at - count, count)
 end
-local function read_key()
-  key_at = key_at + 1
-  return KEYS[key_at]
+local function read_numbers(count)
+  local values = read_texts(count)
+  for index = 1, count do values[index] = tonumber(values[index]) end
+  return values
 end
-local function read_id()
-  arg_at, key_at = arg_at + 1, key_at + 1
-  OUT[ARGV[arg_at]] = KEYS[key_at]
-  return ARGV[arg_at]
+local function read_flags(count)
+  local values = read_texts(count)
+  for index = 1, count do values[index] = values[index] == '1' end
+  return values
 end
+local function read_ids(count)
+  local ids, keys = read_texts(count), read_keys(count)
+  for index = 1, count do OUT[ids[index]] = keys[index] end
+  return ids
+end
+-- Their lengths come first, and then the items of them all.
+local function read_lists(count, read_items)
+  local lists, total = read_numbers(count), 0
+  for index = 1, count do total = total + lists[index] end
+  local items, before = ARGV, arg_at
+  if read_items == read_texts then arg_at = arg_at + total else items, before = total > 0 and read_items(total) or {}, 0 end
+  for index = 1, count do lists[index], before = slice(items, before, lists[index]), before + lists[index] end
+  return lists
+end
+
 local function write_list(items, write_item)
   local written = {}
   for index, item in ipairs(items or {}) do written[index] = write_item(item) end

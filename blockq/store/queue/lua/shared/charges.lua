@@ -20,8 +20,15 @@ local function book(account, bytes)
   if balances[account] <= 0 then call('HDEL', K.charges, account) end
 end
 
+-- Few ids have a charge, so a script that asks about many reads once which they are.
+local MANY_ASKED, FEW_CHARGED = 16, 256
+local asked, charged_ids = 0, nil
+
 -- Returns the tenant who was charged, if one was.
 local function discharge(id)
+  asked = asked + 1
+  if asked == MANY_ASKED and call('HLEN', K.charges) <= FEW_CHARGED then charged_ids = set_of(call('HKEYS', K.charges)) end
+  if charged_ids and not charged_ids[id] then return end
   local stored, coming, tenant = string.match(call('HGET', K.charges, id) or '', '^(%d+) (%d+) (.*)$')
   if not tenant then return end
   book(STORED .. tenant, 0 - stored)
@@ -31,13 +38,19 @@ local function discharge(id)
   return tenant
 end
 
+-- A tenant's small ones add up, from a point that the first id chooses. Who passes a unit pays it.
+local unpaid = {}
+
 local function charge(id, tenant, stored, coming, lasting_ms)
   local bytes = stored + coming
   if bytes < UNIT then
-    if bytes <= tonumber(string.sub(redis.sha1hex(id), 1, 4), 16) then return end
+    local sum = bytes + (unpaid[tenant] or tonumber(string.sub(redis.sha1hex(id), 1, 4), 16))
+    unpaid[tenant] = sum % UNIT
+    if sum < UNIT then return end
     stored, coming = math.floor(stored * UNIT / bytes), math.floor(coming * UNIT / bytes)
   end
   discharge(id)
+  if charged_ids then charged_ids[id] = true end
   call('HSET', K.charges, id, whole(stored) .. ' ' .. whole(coming) .. ' ' .. tenant)
   call('ZADD', K.charge_ends, whole(now_ms() + (lasting_ms or RECHECK_MS)), id)
   book(STORED .. tenant, stored)
@@ -46,10 +59,10 @@ end
 
 -- In the place of its request's charge. One that was never sealed has no lane.
 local function charge_result(id, ending, lane)
-  local tenant = discharge(id) or lane and select(2, split_lane(lane))
+  local tenant = discharge(id) or lane and tenant_of(lane)
   if not tenant then return end
-  local bytes, pieces = KEY_BYTES, call('XLEN', OUT[id]) - 1
-  for _, field in ipairs(ending.fields) do bytes = bytes + #field end
+  local bytes, pieces, fields = KEY_BYTES, call('XLEN', OUT[id]) - 1, ending.fields
+  for index = 1, #fields do bytes = bytes + #fields[index] end
   charge(id, tenant, pieces > 0 and 2 * bytes + 40 * pieces or bytes, 0, ending.ttl_ms)
 end
 

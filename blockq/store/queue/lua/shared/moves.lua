@@ -3,10 +3,15 @@
 -- After this many dead workers, a block's requests become suspects, one to a block.
 local SUSPECT_TRIES = 2
 
--- Counters are summed here and written once, when the script ends.
-local backlog, stats = {}, {}
+-- Counters and deletions are gathered here and written once, when the script ends. No sooner may
+-- `submit` delete: after a command that frees memory, a full Redis would take its new requests.
+local backlog, stats, unsealed_ids, uncalled_ids = {}, {}, {}, {}
 local function count(tally, name, amount) tally[name] = (tally[name] or 0) + amount end
-local function write_counters()
+local function write_gathered()
+  call_for_all(unsealed_ids, 'HDEL', K.records)
+  call_for_all(unsealed_ids, 'HDEL', K.requests)
+  call_for_all(unsealed_ids, 'ZREM', K.deadlines)
+  call_for_all(uncalled_ids, 'HDEL', K.callers)
   for lane, amount in pairs(backlog) do
     if call('HINCRBY', K.backlog, lane, whole(amount)) <= 0 then call('HDEL', K.backlog, lane) end
     add_sealed(amount)
@@ -39,8 +44,6 @@ local function leave_inbox(place, only_if_first)
   return true
 end
 
-local function is_at(arrival, place) return arrival and arrival.priority == place.priority and arrival.entry == place.entry end
-
 -- The fingerprint in a result, if there is one. A key that no result could go to is cleared.
 local function finished(id)
   local found = redis.pcall('XREVRANGE', OUT[id], '+', RESULT)
@@ -60,12 +63,12 @@ local function same(stored, fingerprint) return stored == fingerprint or stored 
 local function known(id)
   local arrival = load_arrival(id)
   if arrival and in_inbox(arrival) then return arrival.fingerprint end
-  local record = load_record(id)
-  return record and record.fingerprint or finished(id)
+  local _, fingerprint = load_record(id)
+  return fingerprint or finished(id)
 end
 
 -- From now on, no caller ends the request by giving up.
-local function drop_callers(id) call('HDEL', K.callers, id) end
+local function drop_callers(id) uncalled_ids[#uncalled_ids + 1] = id end
 
 local function write_result(id, fingerprint, ending, lane)
   local out, fields = OUT[id], ending.fields
@@ -84,15 +87,13 @@ local function write_result(id, fingerprint, ending, lane)
 end
 
 local function unseal(id, record)
-  call('HDEL', K.records, id)
-  call('HDEL', K.requests, id)
-  call('ZREM', K.deadlines, id)
+  ended_records[id], unsealed_ids[#unsealed_ids + 1] = true, id
   if record.prefix ~= '' then release_prompt(record.prefix) end
   count(backlog, record.lane, -1)
 end
 
-local function finish(record, ending)
-  write_result(ending.id, record.fingerprint, ending, record.lane)
+local function finish(record, fingerprint, ending)
+  write_result(ending.id, fingerprint, ending, record.lane)
   unseal(ending.id, record)
 end
 
@@ -129,11 +130,11 @@ local function split_into_suspects(name, block)
   local ids = block.ids
   block.tokens, block.cost = block.tokens / #ids, block.cost / #ids
   for index, id in ipairs(ids) do
-    local record = load_record(id)
-    record.block, block.ids = #ids > 1 and name .. '.' .. index or name, {id}
-    save_record(id, record)
-    save_block(record.block, block)
-    call('ZADD', K.suspects, whole(-block.tries), record.block)
+    local own, record, fingerprint = #ids > 1 and name .. '.' .. index or name, load_record(id)
+    block.ids = {id}
+    call('HSET', K.records, id, write_record(fingerprint, own, record.prefix, record.lane))
+    save_block(own, block)
+    call('ZADD', K.suspects, whole(-block.tries), own)
   end
 end
 

@@ -6,7 +6,8 @@ local SHARES = {K['shares:interactive'], K['shares:normal'], K['shares:bulk']}
 local GROUP, RESULT = 'aggregators', '1000-0'
 
 local function lane_of(priority, tenant) return whole(priority) .. tenant end
-local function split_lane(lane) return tonumber(string.sub(lane, 1, 1)), string.sub(lane, 2) end
+local function tenant_of(lane) return string.sub(lane, 2) end
+local function split_lane(lane) return tonumber(string.sub(lane, 1, 1)), tenant_of(lane) end
 
 -- `lanes`: a member for each waiting block. Names rise with time, so a lane is in order.
 local function lane_member(lane, name) return lane .. '\t' .. name end
@@ -42,6 +43,10 @@ local function load_arrival(id)
   local fingerprint, priority, entry = string.match(text, '^(%S+) (%d) (%S+)$')
   return {fingerprint = fingerprint, priority = tonumber(priority), entry = entry}
 end
+local function has_arrived_at(id, place)
+  local ending = ' ' .. whole(place.priority) .. ' ' .. place.entry
+  return string.sub(call('HGET', K.arrivals, id) or '', -#ending) == ending
+end
 
 -- `callers`: those who wait for an unfinished request, if every one of them may yet give up.
 local function save_callers(id, callers)
@@ -58,15 +63,22 @@ end
 -- `records`: a sealed request. Its `prefix` is the digest of its named prompt, or empty.
 -- All partitions share the hash, so a block has `@` and its partition after it, unless that is empty.
 local function qualified(block) return PARTITION == '' and block or block .. '@' .. PARTITION end
-local function save_record(id, record)
-  local prefix = record.prefix == '' and '-' or record.prefix
-  call('HSET', K.records, id, record.fingerprint .. ' ' .. qualified(record.block) .. ' ' .. prefix .. ' ' .. record.lane)
+local function write_record(fingerprint, block, prefix, lane)
+  return fingerprint .. ' ' .. qualified(block) .. ' ' .. (prefix == '' and '-' or prefix) .. ' ' .. lane
 end
+local ended_records = {}  -- by id. They are deleted when the script ends
+local parsed_records = {}  -- a block's are alike, so each is taken apart once. None may be changed
+-- Returns the request's fingerprint too.
 local function load_record(id)
-  local text = call('HGET', K.records, id)
+  local text = not ended_records[id] and call('HGET', K.records, id)
   if not text then return end
-  local fingerprint, block, partition, prefix, lane = string.match(text, '^(%S+) ([^ @]+)@?(%S*) (%S+) (.*)$')
-  return {fingerprint = fingerprint, block = block, partition = partition, prefix = prefix == '-' and '' or prefix, lane = lane}
+  local space = string.find(text, ' ', 1, true)
+  local rest = string.sub(text, space + 1)
+  if not parsed_records[rest] then
+    local block, partition, prefix, lane = string.match(rest, '^([^ @]+)@?(%S*) (%S+) (.*)$')
+    parsed_records[rest] = {block = block, partition = partition, prefix = prefix == '-' and '' or prefix, lane = lane}
+  end
+  return parsed_records[rest], string.sub(text, 1, space - 1)
 end
 
 -- `model_requests`: how many records each partition has. The default one has the rest.
@@ -92,10 +104,11 @@ local function load_block(name)
   local text = call('HGET', K.blocks, name)
   if not text then return end
   local tries, size, tokens, cost, lane, rest = string.match(text, '^(%d+) (%d+) (%d+) (%d+) ([^\n]*)(.*)$')
-  local ids, all, own = {}, 0, qualified(name)
+  local ids, all = {}, 0
   for id in string.gmatch(rest, '[^\n]+') do
     all = all + 1
-    if string.match(call('HGET', K.records, id) or '', '^%S+ (%S+)') == own then ids[#ids + 1] = id end
+    local record = load_record(id)
+    if record and record.block == name and record.partition == PARTITION then ids[#ids + 1] = id end
   end
   local left = #ids / all
   return {tries = tonumber(tries), size = tonumber(size), tokens = tokens * left, cost = cost * left, lane = lane, ids = ids}
