@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,11 +11,12 @@ from redis import ResponseError
 
 from blockq.protocol import codec, limits
 from blockq.protocol.errors import Code, Unavailable
+from blockq.protocol.fields import Priority
 from blockq.protocol.result import Piece, Result
 from blockq.store.link import Link
 from blockq.store.queue import claims
 from blockq.store.queue.results import Ending
-from blockq.store.queue.usage import count_result, counts
+from blockq.store.queue.usage import count_results, counts
 from blockq.worker.engine.contract import Embedded, Event, Failed, Finished, Scored, Streamed
 from blockq.worker.engine.subprocesses import pickle_by_fields
 from blockq.worker.holdings import Held
@@ -44,7 +45,7 @@ class _Commit:
     streaming: list[int] = field(default_factory=list)  # the key of each piece's task
     results: list[claims.NewResult] = field(default_factory=list)
     ended: list[claims.Hold] = field(default_factory=list)
-    counters: Counter[str] = field(default_factory=Counter)
+    done: dict[Priority, list[Result]] = field(default_factory=lambda: defaultdict(list))
     size: int = 0
 
 
@@ -102,7 +103,7 @@ class Committer:
 
     def _finish(self, held: Held, result: Result) -> None:
         # Encoding holds the GIL, so a hopeless result would keep the leases from being renewed.
-        if sum(len(choice["text"]) for choice in result.choices or ()) > limits.RESULT_BYTES:
+        if result.choices and sum(len(c["text"]) for c in result.choices) > limits.RESULT_BYTES:
             self._too_large(held, f"its text is over the limit of {limits.RESULT_BYTES} bytes")
             return
         request, ending = held.request, Ending.of(held.request, result)
@@ -114,7 +115,7 @@ class Committer:
             return
         commit = self._make_room(held, size) if size <= _CALL_BYTES else _Commit()
         commit.results.append(new)
-        count_result(commit.counters, result, request.priority)
+        commit.done[request.priority].append(result)
         if size > _CALL_BYTES and not self._send_large(commit):
             self._too_large(held, f"it has {size} bytes, {_REFUSED}")
 
@@ -165,7 +166,10 @@ class Committer:
         return False
 
     def _send(self, commit: _Commit) -> None:
-        given = commit.pieces, commit.results, commit.ended, counts(commit.counters)
+        counters = Counter[str]()
+        for priority, results in commit.done.items():
+            count_results(counters, results, priority)
+        given = commit.pieces, commit.results, commit.ended, counts(counters)
         refused = claims.commit(self._link, self._partition, *given)
         self._aborts.update(commit.streaming[position] for position in refused)
 
@@ -175,7 +179,8 @@ def connect_committer(url: str, queue: str, partition: str) -> Committer:
 
 
 def _since_accepted(held: Held, moment: float) -> float:
-    return round(max(0.0, moment - held.accepted_at) * 1000, 1)
+    """In milliseconds, to a tenth."""
+    return round((moment - held.accepted_at) * 10_000) / 10 if moment > held.accepted_at else 0.0
 
 
 def _pooled_result(held: Held, event: Embedded | Scored) -> Result:
@@ -199,8 +204,10 @@ def _pooled_result(held: Held, event: Embedded | Scored) -> Result:
 
 
 def _result(held: Held, event: Finished) -> Result:
-    first = event.choices[0]
-    thought = sum(choice.get("reasoning_tokens", 0) for choice in event.choices)
+    first, made, thought = event.choices[0], 0, 0
+    for choice in event.choices:
+        made += choice["completion_tokens"]
+        thought += choice.get("reasoning_tokens", 0)
     return Result(
         id=held.id,
         status="done",
@@ -208,7 +215,7 @@ def _result(held: Held, event: Finished) -> Result:
         finish_reason=first["finish_reason"],
         prompt_tokens=event.prompt_tokens,
         cached_tokens=event.cached_tokens,
-        completion_tokens=sum(choice["completion_tokens"] for choice in event.choices),
+        completion_tokens=made,
         queue_ms=_since_accepted(held, event.started_at),
         first_token_ms=_since_accepted(held, event.first_token_at),
         total_ms=_since_accepted(held, time.monotonic()),

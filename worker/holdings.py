@@ -50,7 +50,7 @@ class Holdings:
         self.exchange = threading.Lock()
         self._lock = threading.Lock()
         self._standings: dict[Hold, Standing] = {}
-        self._unfinished = Counter[Hold]()
+        self._unfinished: dict[Hold, int] = {}
         self._requests: dict[int, Held] = {}
         self._works: dict[int, Work] = {}  # of those that are being prepared, or have been
         self._accounts = {each: defaultdict[str, _Account](_Account) for each in PRIORITIES}
@@ -124,8 +124,8 @@ class Holdings:
             account.expanded -= held.expanded
             if not account.cost:
                 del accounts[tenant]
-            self._unfinished[held.hold] -= 1
-            return not self._unfinished[held.hold]
+            left = self._unfinished[held.hold] = self._unfinished[held.hold] - 1
+            return not left
 
     def end(self, hold: Hold) -> None:
         """Only once Redis knows: a renewal hands back whatever is not listed here."""

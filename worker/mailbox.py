@@ -3,13 +3,15 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any
+
+import msgspec
 
 from blockq.protocol.fields import Priority
 from blockq.worker.holdings import Held
 
 
-class Parcel(NamedTuple):
+class Parcel(msgspec.Struct, frozen=True):
     """A request that the engine has prepared."""
 
     held: Held

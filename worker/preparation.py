@@ -8,6 +8,9 @@ from functools import partial
 from queue import SimpleQueue
 from typing import NamedTuple
 
+import msgspec
+
+from blockq.protocol.codec import Sealed
 from blockq.protocol.errors import InvalidRequest, Unavailable
 from blockq.protocol.fields import Priority
 from blockq.protocol.images import has_images
@@ -32,13 +35,11 @@ class _OpenBlock:
     advanced_at: float = field(default_factory=time.monotonic)
 
 
-class _Item(NamedTuple):
+class _Item(msgspec.Struct, eq=False):
     owner: _OpenBlock
     place: int
-
-    @property
-    def held(self) -> Held:
-        return self.owner.block.requests[self.place][0]
+    held: Held
+    sealed: Sealed
 
 
 class Backlog(NamedTuple):
@@ -83,8 +84,9 @@ class Preparation:
             self._may_not_wait = may_not_wait
             for block in filter(lambda block: block.requests, blocks):
                 self._open[owner := _OpenBlock(block, len(block.requests))] = None
-                for place, (held, _) in enumerate(block.requests):
-                    self._line.add(Lane(held.request.tenant, _is_plain(held)), _Item(owner, place))
+                for place, (held, sealed) in enumerate(block.requests):
+                    lane = Lane(held.request.tenant, _is_plain(held))
+                    self._line.add(lane, _Item(owner, place, held, sealed))
             self._start_next()
         self._bell.set()
 
@@ -154,12 +156,11 @@ class Preparation:
             self._mailbox.fail(error)
 
     def _prepare(self, item: _Item) -> Parcel | None:
-        block = item.owner.block
-        held, sealed = block.requests[item.place]
+        block, held = item.owner.block, item.held
         if not (work := self._holdings.begin(held, round(block.tokens_each))):
             return None
         try:
-            outcome = work.run(lambda: self._maker.prepare(block, held, sealed, self._stop))
+            outcome = work.run(partial(self._maker.prepare, block, held, item.sealed, self._stop))
         except InvalidRequest as error:
             outcome = Failed.of(held.key, error)
         except Stopped:

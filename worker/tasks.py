@@ -2,6 +2,7 @@
 
 import logging
 import threading
+from functools import partial
 from typing import Any, NamedTuple
 
 import msgspec
@@ -49,7 +50,7 @@ class TaskMaker:
             if request.kind not in info.kinds:
                 raise wrong_model(info.model, info.kinds, request.kind, min(request.inputs))
             adapter = block.catalog.adapter_for(request, self._lease.partition, self._lease.offer)
-            task = self._link.retry_until_back(lambda: self._task(held, sealed, adapter), stop=stop)
+            task = self._task(held, sealed, adapter, stop)
             return Parcel(held, self._engine.prepare(task), block.tokens_each, sealed.accepted_ms)
         except InvalidRequest as error:
             return Failed.of(held.key, error)
@@ -61,17 +62,19 @@ class TaskMaker:
             log.error("preparing a request raised %s", name, extra={"request_id": held.id})
             return Failed(held.key, Code.ENGINE_ERROR, f"{name}: {error}"[:500])
 
-    def _task(self, held: Held, sealed: codec.Sealed, adapter: str | None) -> Task:
-        tokenized = sealed.tokens and sealed.tokenizer_digest == self._lease.tokenizer_digest
-        held.identity = self._engine.info.identity_of(adapter)
-        given = held.request
-        return Task(
-            held.key,
-            given if given.model == adapter else msgspec.structs.replace(given, model=adapter),
-            self._named.text(sealed.prefix_digest) if sealed.prefix_digest else None,
-            msgspec.msgpack.decode(sealed.tokens) if tokenized else None,
-            self._published(held) if held.request.stream else {},
-        )
+    def _task(
+        self, held: Held, sealed: codec.Sealed, adapter: str | None, stop: threading.Event
+    ) -> Task:
+        held.identity, given = self._engine.info.identity_of(adapter), held.request
+        request = given if given.model == adapter else msgspec.structs.replace(given, model=adapter)
+        task, retry = Task(held.key, request), self._link.retry_until_back
+        if sealed.tokens and sealed.tokenizer_digest == self._lease.tokenizer_digest:
+            task.token_ids = msgspec.msgpack.decode(sealed.tokens)
+        if sealed.prefix_digest:
+            task.prefix_text = retry(partial(self._named.text, sealed.prefix_digest), stop=stop)
+        if given.stream:
+            task.published = retry(partial(self._published, held), stop=stop)
+        return task
 
     def _published(self, held: Held) -> dict[int, Piece]:
         """What earlier workers have streamed."""

@@ -2,7 +2,9 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, TypeVar
+
+import msgspec
 
 from blockq.worker.engine.turns import TimeShares
 
@@ -13,7 +15,7 @@ _PLACES = 2  # for the requests of one lane, so that one that is slow does not h
 _MOST_STARTED = 16  # of all lanes
 
 
-class Lane(NamedTuple):
+class Lane(msgspec.Struct, frozen=True, cache_hash=True, gc=False):
     tenant: str
     plain: bool  # short texts have places of their own, and pass their tenant's images and schemas
 

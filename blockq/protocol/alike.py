@@ -25,8 +25,8 @@ _turns = msgspec.msgpack.Decoder(Annotated[list[_Turn], Meta(min_length=1)]).dec
 _encode = msgspec.msgpack.Encoder().encode
 
 
-def _messages(packed: msgspec.Raw) -> list[dict[str, str]]:
-    turns: list[dict[str, str]] = _turns(packed)
+def _messages(packed: msgspec.Raw) -> object:
+    turns = _turns(packed)
     for turn in turns:
         if turn["role"] not in _ROLES:
             raise msgspec.ValidationError("not a plain turn")

@@ -19,7 +19,7 @@ from blockq.protocol.result import Result
 from blockq.store.gateways import TenantWork
 from blockq.store.jobs.record import RowFailure
 from blockq.store.queue.roster import WorkerReport
-from blockq.store.queue.usage import TIMINGS, count_result
+from blockq.store.queue.usage import TIMINGS, count_results
 from blockq.store.webhook_hosts import FailingHost
 from tests.monitor.states import batch_record, job_record
 
@@ -210,7 +210,7 @@ def test_each_priority_has_its_own_percentiles():
     for priority, ms, count in (("interactive", 15, 1), ("bulk", 60_000, 99)):
         for _ in range(count):
             result = Result(id="r", status="done", **dict.fromkeys(TIMINGS, ms))
-            count_result(samples[-1].counters, result, priority)
+            count_results(samples[-1].counters, [result], priority)
     latency = status_of(samples).latency_by_priority
     medians = {priority: latency[priority]["total_ms"]["p50"] for priority in PRIORITIES}
     assert medians == {"interactive": 15, "normal": None, "bulk": 60_000}
@@ -262,7 +262,8 @@ def test_counters_that_redis_has_lost_give_no_negative_rate():
 def test_percentiles_of_evenly_spread_timings_are_exact(share):
     counters = Counter()
     for timing in range(1, 5001):
-        count_result(counters, Result(id="r", status="done", **dict.fromkeys(TIMINGS, timing)))
+        result = Result(id="r", status="done", **dict.fromkeys(TIMINGS, timing))
+        count_results(counters, [result], "normal")
     assert Change(1, counters).percentile("total_ms", share) == pytest.approx(5000 * share)
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol, TypeVar, runtime_checkable
 from blockq.protocol import limits
 from blockq.protocol.catalog import ServedModel
 from blockq.protocol.errors import Code, InvalidRequest, bad_field
-from blockq.protocol.fields import Kind, Priority
+from blockq.protocol.fields import FIELDS, Kind, Priority
 from blockq.protocol.request import Request
 from blockq.protocol.result import Choice, Piece, PromptLogprob
 from blockq.protocol.vectors import Vector
@@ -15,7 +15,7 @@ from blockq.protocol.vectors import Vector
 Prepared = TypeVar("Prepared")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Task:
     """A request as an engine gets it."""
 
@@ -28,7 +28,7 @@ class Task:
     published: Mapping[int, Piece] = field(default_factory=dict)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Streamed:
     """Only for `stream` requests. A variant's pieces add up to its text, thoughts and calls."""
 
@@ -36,7 +36,7 @@ class Streamed:
     piece: Piece
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Finished:
     key: int
     choices: list[Choice]  # `n` of them; with `labels`, one that holds the best label
@@ -48,7 +48,7 @@ class Finished:
     prompt_logprobs: list[PromptLogprob] | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Pooled:
     """The end of a task that generates nothing. It is one of the two below."""
 
@@ -58,12 +58,12 @@ class Pooled:
     started_at: float
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Embedded(Pooled):
     vector: Vector
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Scored(Pooled):
     score: float | None  # a model with three labels or more has none
     scores: dict[str, float] | None = None  # with several labels, the log-probability of each
@@ -86,8 +86,9 @@ Event = Streamed | Finished | Embedded | Scored | Failed
 
 def refuse(request: Request, names: Iterable[str], reason: str) -> None:
     """An engine never ignores a field. Raises InvalidRequest if the request uses one of these."""
-    for name in filter(request.uses, names):
-        raise bad_field(name, reason, Code.UNSUPPORTED)
+    for name in names:
+        if getattr(request, name) != FIELDS[name].default:
+            raise bad_field(name, reason, Code.UNSUPPORTED)
 
 
 def check_copies(request: Request, tokens: int) -> None:

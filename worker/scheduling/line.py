@@ -4,8 +4,9 @@ import heapq
 import itertools
 from collections import OrderedDict
 from collections.abc import Container, Hashable, Set
-from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
+
+import msgspec
 
 from blockq.protocol.fields import PRIORITIES, Priority
 from blockq.protocol.request import Request
@@ -25,6 +26,8 @@ class PriorityAging:
         return self._passed[priority] >= PATIENCE
 
     def order(self) -> list[Priority]:
+        if max(self._passed.values()) < PATIENCE:
+            return list(PRIORITIES)
         return sorted(PRIORITIES, key=lambda priority: not self.is_overdue(priority))
 
     def record(self, wanting: Container[Priority], served: Container[Priority]) -> None:
@@ -38,8 +41,7 @@ class Waiting(NamedTuple):
     prompt_tokens: int
 
 
-@dataclass(frozen=True, slots=True)
-class _Queued(Generic[Item]):
+class _Queued(msgspec.Struct, Generic[Item], frozen=True):
     item: Item
     prompt_tokens: int
     cost: int
@@ -124,10 +126,12 @@ class Line(Generic[Item]):
     def pop(self, priority: Priority | None = None, barred: Set[str] = frozenset()) -> Item | None:
         """The next item of no `barred` tenant: of that priority, or of the one that is due."""
         if priority is None:
-            wanting = [each for each in self._turns.order() if self.waiting(each).requests]
+            wanting = [each for each in self._turns.order() if self._levels[each].waiting.requests]
             self._turns.record(wanting, wanting[:1])
-            found = (self.pop(each, barred) for each in wanting)
-            return next((item for item in found if item is not None), None)
+            for each in wanting:
+                if (item := self.pop(each, barred)) is not None:
+                    return item
+            return None
         level = self._levels[priority]
         if not level.waiting.requests:
             return None

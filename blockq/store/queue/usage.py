@@ -2,6 +2,8 @@
 
 from bisect import bisect_left
 from collections import Counter
+from collections.abc import Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 from blockq.protocol.fields import PRIORITIES, Priority
@@ -26,15 +28,14 @@ class Count(NamedTuple):
     amount: int
 
 
-def count_result(counters: Counter[str], result: Result, priority: Priority = "normal") -> None:
-    counters["prompt_tokens"] += result.prompt_tokens
-    counters["cached_tokens"] += result.cached_tokens
-    counters["completion_tokens"] += result.completion_tokens
+def count_results(counters: Counter[str], results: Sequence[Result], priority: Priority) -> None:
+    for name in ("prompt_tokens", "cached_tokens", "completion_tokens"):
+        counters[name] += sum(map(attrgetter(name), results))
     for name, buckets, total in _FIELDS[priority]:
-        if (value := getattr(result, name)) is None:  # an embedding has no first token
-            continue
-        counters[buckets[bisect_left(BUCKETS_MS, value)]] += 1
-        counters[total] += round(value)
+        # An embedding has no first token.
+        values = [value for value in map(attrgetter(name), results) if value is not None]
+        counters.update([buckets[bisect_left(BUCKETS_MS, value)] for value in values])
+        counters[total] += round(sum(values))
 
 
 def counts(counters: Counter[str]) -> list[Count]:
