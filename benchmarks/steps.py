@@ -11,6 +11,7 @@ from pathlib import Path
 
 from transformers import AutoTokenizer
 
+from benchmarks.common.checkouts import CHECKOUT, add_earlier_flag, blockq_of
 from benchmarks.common.figures import Figure
 from benchmarks.common.harness import run_parts, seconds
 from benchmarks.common.vllm import vllm_engine, vllm_server
@@ -22,7 +23,6 @@ from blockq.settings.engine import ECHO_MODEL
 from blockq.supervisor.pipeline import Pipeline
 from blockq.supervisor.plan import Plan
 
-CHECKOUT = Path(__file__).parents[1]
 DOCUMENTS, DOCUMENT_TOKENS, ANSWER_TOKENS = 64, 384, 4
 KV_MB = 192  # for both sides: a sixth of the documents in float32
 COUNTING_KV_TOKENS = 16_384
@@ -154,17 +154,8 @@ def one_step(bench):
 
         def timed(checkout, *flags):
             with tempfile.TemporaryDirectory() as place:
-                words = [
-                    "env",
-                    f"PYTHONPATH={checkout}",
-                    sys.executable,
-                    "-P",
-                    "-m",
-                    "blockq",
-                    "run",
-                ]
-                words += [source, "-o", Path(place, "out.jsonl"), "--model", ECHO_MODEL, *flags]
-                return seconds(finish, words)
+                words = [source, "-o", Path(place, "out.jsonl"), "--model", ECHO_MODEL, *flags]
+                return seconds(finish, blockq_of(checkout, "run", *words))
 
         times = bench.in_turns(
             lambda: timed(CHECKOUT, "--steps", steps),
@@ -176,7 +167,7 @@ def one_step(bench):
 
 def own_flags(parser):
     parser.add_argument("--vllm-python", help="for the parts `vllm` and `upstream`")
-    parser.add_argument("--earlier", type=Path, help="another checkout, for `one_step` to compare")
+    add_earlier_flag(parser)
 
 
 if __name__ == "__main__":

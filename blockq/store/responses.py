@@ -39,11 +39,18 @@ class _Pool(NamedTuple):
     expiries: Key
 
 
+class ResponseWrite(NamedTuple):
+    pool: _Pool
+    id: str
+    record: bytes  # empty to delete it
+    expires_at: int
+    most_bytes: int
+    evict: bool
+
+
 @script
-def _keep_response(
-    link: Link, pool: _Pool, id: str, record: bytes, expires_at: int, most_bytes: int, evict: bool
-) -> bool:
-    """Store a record, or with an empty one delete it. Returns whether there was room."""
+def write_responses(link: Link, writes: list[ResponseWrite]) -> list[bool]:
+    """Of any tenants. Returns for each whether there was room."""
 
 
 class Responses:
@@ -54,10 +61,14 @@ class Responses:
 
     def keep(self, response: StoredResponse, most_bytes: int) -> bool:
         """False if there is no room."""
+        return write_responses(self._link, [self.keeping(response, most_bytes)])[0]
+
+    def keeping(self, response: StoredResponse, most_bytes: int) -> ResponseWrite:
+        """The same, for a caller who writes several at once."""
         return self._write(response, msgspec.json.encode(response), most_bytes)
 
     def delete(self, response: StoredResponse) -> None:
-        self._write(response, b"", 0)
+        write_responses(self._link, [self._write(response, b"", 0)])
 
     def size(self, response_id: str) -> int:
         """Of its record in bytes, for a reader who must know that first. 0 if there is none."""
@@ -72,10 +83,9 @@ class Responses:
         response = catalog.decode(record, StoredResponse, FORMAT)
         return response if time.time() < response.expires_at else None
 
-    def _write(self, response: StoredResponse, record: bytes, most_bytes: int) -> bool:
+    def _write(self, response: StoredResponse, record: bytes, most_bytes: int) -> ResponseWrite:
         pool, evict = self._pool(response.background), not response.background
-        given = response.id, record, response.expires_at, most_bytes, evict
-        return _keep_response(self._link, pool, *given)
+        return ResponseWrite(pool, response.id, record, response.expires_at, most_bytes, evict)
 
     def _pool(self, background: bool) -> _Pool:
         name = f"responses:{'background' if background else 'foreground'}"

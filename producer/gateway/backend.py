@@ -3,14 +3,16 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import asynccontextmanager, suppress
+from functools import partial
 from typing import Any, TypeVar
 
 from redis import RedisError
 
 from blockq.monitor.outages import DISK_FULL, cannot_save, public_words
+from blockq.producer.gateway.coalescer import Coalescer
 from blockq.producer.gateway.turns import Turns
 from blockq.producer.gateway.visit import Visit
 from blockq.producer.gateway.wire import Refusal
@@ -18,7 +20,7 @@ from blockq.producer.sdk.core import Core
 from blockq.producer.sdk.sender import Outgoing, absence
 from blockq.producer.sdk.watcher import Watcher
 from blockq.protocol.catalog import DEFAULT_PARTITION, Catalog
-from blockq.protocol.errors import BlockqError, InvalidRequest
+from blockq.protocol.errors import BlockqError, InvalidRequest, Unavailable
 from blockq.protocol.fields import Priority
 from blockq.protocol.request import Request
 from blockq.settings.http import GatewaySettings
@@ -26,7 +28,13 @@ from blockq.store.durability import server_info
 from blockq.store.gateways import report_work
 from blockq.store.queue import results
 from blockq.store.queue.models import read_catalog
-from blockq.store.queue.roster import live_aggregators, process_name, workers_of
+from blockq.store.queue.roster import (
+    LoadingWorker,
+    live_aggregators,
+    loading_workers,
+    process_name,
+    workers_of,
+)
 
 log = logging.getLogger(__name__)
 
@@ -47,12 +55,25 @@ class Backend:
         self.workers = self.aggregators = 0
         self.redis_bytes = 0  # its maxmemory, as it was when it last had room; 0 for none
         self.unserved: dict[str, float] = {}  # the partitions with no worker, and since when
+        self._loading: dict[str, list[LoadingWorker]] = {}  # for each of those
         self.reachable = self._disk_full = False
         self._outage: tuple[str, str] | None = None  # code, message
         self._outage_since = 0.0
         # Threads of their own: while Redis is away, cancels must not hold up the calls that say so.
         self._cancelling = ThreadPoolExecutor(2, "blockq-cancel")
         self._retry_until = float("inf")
+        self._sending = Coalescer(self.turns, self._send_calls)
+        self._forgetting = Coalescer(self.turns, self._forget)
+
+    @asynccontextmanager
+    async def attending(self) -> AsyncIterator[None]:
+        """Meanwhile it knows who serves the queue, and reports its own work there."""
+        await self.look()
+        loops = asyncio.gather(self._keep_looking(), self._keep_reporting())
+        yield
+        loops.cancel()
+        with suppress(asyncio.CancelledError):
+            await loops
 
     def close(self) -> None:
         """Finish the cancels, which need the core open. They share one wait for an absent Redis."""
@@ -60,6 +81,37 @@ class Backend:
         self.turns.threads.shutdown(wait=False)
         self.bulk_watcher.close()
         self._cancelling.shutdown()
+
+    async def send(self, requests: Sequence[Outgoing]) -> None:
+        """Returns once Redis has them all. If it refuses one, the others are cancelled."""
+        visit = Visit.current()
+        if not visit.is_tiny:
+            await visit.follow_up(partial(self.send_here, requests))
+        elif refusal := await self._sending.add(requests):
+            raise refusal
+
+    def send_here(self, requests: Sequence[Outgoing]) -> None:
+        """Like `send`, for work that is on a thread."""
+        if refusal := self._send_calls([requests])[0]:
+            raise refusal
+
+    def _send_calls(self, calls: list[Sequence[Outgoing]]) -> list[BlockqError | None]:
+        """Returns the first refusal among each call's requests."""
+        together = [request for requests in calls for request in requests]
+        if not self.reachable:  # so that an outage does not leave each call to be cancelled
+            self.retry(self.link.touch)
+        try:
+            verdicts = iter(self.core.sender.send(together, _REDIS_SECONDS))
+        except Unavailable:
+            self.cancel_soon(together)  # they may have arrived all the same
+            raise
+        refusals = []
+        for requests in calls:
+            own = [next(verdicts) for _ in requests]
+            refusals.append(refusal := next(filter(None, own), None))
+            if refusal:
+                self.cancel_soon([one for one, no in zip(requests, own, strict=True) if not no])
+        return refusals
 
     def cancel(self, requests: Sequence[Outgoing]) -> None:
         seconds = min(_CANCEL_SECONDS, self._retry_until - time.monotonic())
@@ -73,17 +125,18 @@ class Backend:
 
     def forget_soon(self, ids: list[str]) -> None:
         """Delete results that have been delivered. If that fails, they expire."""
+        self._forgetting.add(ids)
 
-        def drop() -> None:
-            with suppress(BlockqError):
-                self.link.retry(lambda: results.forget(self.link, ids), 0)
-
-        self._cancelling.submit(drop)
+    def _forget(self, calls: list[list[str]]) -> list[None]:
+        with suppress(BlockqError, RedisError):
+            results.forget(self.link, [request_id for ids in calls for request_id in ids])
+        return [None] * len(calls)
 
     def retry(self, action: Callable[[], T]) -> T:
         """A call that has waited for its turn through an outage is not kept waiting again."""
-        since = max(self._outage_since, Visit.current().arrived)
-        known = 0.0 if self.reachable else time.monotonic() - since
+        visit = Visit.current()
+        visit.expect_wait()
+        known = 0.0 if self.reachable else time.monotonic() - max(self._outage_since, visit.arrived)
         return self.link.retry(action, max(_REDIS_SECONDS - known, 0.0))
 
     async def call(self, action: Callable[[], T]) -> T:
@@ -114,12 +167,12 @@ class Backend:
             self._outage_since = time.monotonic()
         self._outage = outage
 
-    async def keep_looking(self) -> None:
+    async def _keep_looking(self) -> None:
         while True:
             await asyncio.sleep(_LOOK_SECONDS)
             await self.look()
 
-    async def keep_reporting(self) -> None:
+    async def _keep_reporting(self) -> None:
         name, reported = process_name(), False
         while True:
             await asyncio.sleep(_REPORT_SECONDS)
@@ -141,8 +194,9 @@ class Backend:
 
     async def model_name(self, request: Request | None = None) -> str:
         """For the reply to that request."""
-        if not self.catalog.answering(request):
-            await self.look()
+        if name := self.catalog.answering(request):
+            return name
+        await self.look()
         return self.catalog.answering(request)
 
     def patience(self, started: float, request: Request | None) -> float:
@@ -164,11 +218,19 @@ class Backend:
         workers = {at: len(workers_of(self.link, at)) for at in self.catalog.partitions}
         self.workers, now = sum(workers.values()), time.monotonic()
         self.unserved = {at: self.unserved.get(at, now) for at in workers if not workers[at]}
+        self._loading = {at: loading_workers(self.link, at) for at in self.unserved}
         self.aggregators = len(live_aggregators(self.link))
         info = server_info(self.link)
         self._disk_full = not self.aggregators and cannot_save(info)
         used, most = (int(info.get(name, 0)) for name in ("used_memory", "maxmemory"))
         self.redis_bytes = most if not most or used < most else self.redis_bytes
 
+    @property
+    def loading(self) -> int:
+        """The workers that are loading a model which no worker serves yet."""
+        return sum(map(len, self._loading.values()))
+
     def _lack_of(self, roles: list[str], partition: str) -> tuple[str, str]:
-        return f"no_{roles[0]}", absence(self.link.keys, partition, roles)
+        loading = self._loading.get(partition, [])
+        code = "worker_loading" if loading and roles[0] == "worker" else f"no_{roles[0]}"
+        return code, absence(self.link.keys, partition, roles, loading)

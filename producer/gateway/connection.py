@@ -1,8 +1,11 @@
-"""Bounds the time and the memory that a caller can take before its call is complete."""
+"""Bounds the time and the memory that a caller can take before its call is complete.
+
+It also gives each call `state["gone"]`, a future that is done once the caller has disconnected.
+"""
 
 import asyncio
 from http import HTTPStatus
-from typing import Any
+from typing import Any, cast
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
@@ -11,6 +14,39 @@ from blockq.protocol.errors import Code
 
 HEADER_BYTES = 64 << 10
 _LEAST_BODY_BYTES = 16 << 10  # in each --read-seconds, so that a trickle does not count
+_CORKED_BYTES = 32 << 10
+
+
+class _Corked:
+    """A transport that sends what one pass of the event loop has written as one packet.
+
+    A write costs more than a small reply does, and uvicorn makes one for the headers alone.
+    """
+
+    def __init__(self, transport: asyncio.Transport, loop: asyncio.AbstractEventLoop) -> None:
+        self._transport, self._loop, self._held = transport, loop, b""
+        self.is_closing = transport.is_closing
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transport, name)
+
+    def write(self, data: bytes) -> None:
+        if len(self._held) + len(data) > _CORKED_BYTES:
+            self._flush()
+            self._transport.write(data)
+            return
+        if not self._held:
+            self._loop.call_soon(self._flush)
+        self._held += data
+
+    def close(self) -> None:
+        self._flush()
+        self._transport.close()
+
+    def _flush(self) -> None:
+        held, self._held = self._held, b""
+        if held and not self.is_closing():
+            self._transport.write(held)
 
 
 class Connection(HttpToolsProtocol):
@@ -22,13 +58,15 @@ class Connection(HttpToolsProtocol):
         self._timer: asyncio.TimerHandle | None = None
         self._begun = False  # whether a part of a call has come
         self._header_bytes = self._body_bytes = 0
+        self._gone: asyncio.Future[None] = self.loop.create_future()
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
+        super().connection_made(cast(asyncio.Transport, _Corked(transport, self.loop)))
         self._start_timer()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._stop_timer()
+        self._gone.set_result(None)
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
@@ -47,6 +85,7 @@ class Connection(HttpToolsProtocol):
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
+        self.scope["state"]["gone"] = self._gone
         self._begun = True
         self._start_timer()
 
@@ -59,6 +98,8 @@ class Connection(HttpToolsProtocol):
         self._begun, self._header_bytes = False, 0
         self._stop_timer()
         super().on_message_complete()
+        if not self.pipeline:  # a large body pauses the reading, which alone shows a disconnect
+            self.flow.resume_reading()
 
     def _answering(self) -> bool:
         return self.cycle is not None and not self.cycle.response_complete

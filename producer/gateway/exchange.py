@@ -3,7 +3,7 @@
 import asyncio
 import os
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from typing import Any
 
 from starlette.requests import ClientDisconnect
@@ -20,7 +20,6 @@ from blockq.producer.openai.tenants import within_tenant
 from blockq.producer.sdk.core import succeeded
 from blockq.producer.sdk.sender import Outgoing
 from blockq.protocol.cost import result_bytes
-from blockq.protocol.errors import BlockqError
 from blockq.protocol.fields import Priority, over_defaults
 from blockq.protocol.result import Result
 
@@ -65,80 +64,84 @@ def requests_of(
     return requests
 
 
-def send_all(backend: Backend, requests: Sequence[Outgoing]) -> list[CallTicket]:
-    """If the queue refuses one, the others are cancelled."""
-    # Unlike the SDK, say soon that Redis is away: the caller holds a connection, and will retry.
-    backend.retry(backend.link.touch)
-    refusals = backend.core.sender.send(requests)
-    if refusal := next(filter(None, refusals), None):
-        backend.cancel([one for one, no in zip(requests, refusals, strict=True) if not no])
-        raise refusal
-    watcher = backend.bulk_watcher if len(requests) > _MANY_REQUESTS else backend.core.watcher
-    return [CallTicket(backend.core.sender, watcher, one.id, one) for one in requests]
-
-
 Whole = Callable[[Sequence[Result]], Awaitable[Response]]
 
 
 class Exchange(Response):
-    """The answer to a call. However it ends, the requests that its tickets have sent end too."""
+    """The answer to a call. It sends the requests, and however it ends, they end too.
+
+    Given only an id, it follows a request that has been sent, and leaves it running.
+    """
 
     def __init__(
         self,
         backend: Backend,
-        tickets: list[CallTicket],
+        requests: Sequence[Outgoing] | str,
         answer: EventStream | Whole,
         private: bool = False,
     ) -> None:
         self._private = private  # see `is_private`
-        self._backend, self._tickets, self._answer = backend, tickets, answer
-        self.background = None  # FastAPI looks at this
+        self._backend, self._requests, self._answer = backend, requests, answer
+        self._tickets: list[CallTicket] = []
+        self._work: list[asyncio.Task[None]] = []
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        answer = self._answer
-        if isinstance(answer, EventStream):
-            work = answer.start(send, self._tickets)
-        else:
-            work = [asyncio.ensure_future(_await_result(ticket)) for ticket in self._tickets]
         try:
-            if not await self._finished(work, Visit.current().gone):
-                return
-            results = [ticket.result for ticket in self._tickets if ticket.result]
-            if isinstance(answer, EventStream):
-                await answer.write(await answer.ending(results), last=True)
-                return
-            response = await answer(results)
+            response = await self._answered(send)
         except ClientDisconnect:
             return
-        except (BlockqError, asyncio.CancelledError) as cause:
-            # Only the server cancels this task, and it does nothing more with it.
-            stopped = Refusal(503, "unavailable", _STOPPING)
-            error = (cause if isinstance(cause, BlockqError) else stopped).with_traceback(None)
-            if isinstance(answer, EventStream) and answer.started:
-                await answer.write(answer.failure(error), last=True)
-                return
-            response = error_response(error)
+        except asyncio.CancelledError:  # only the server does that, and nothing more with this task
+            response = await self._failed(Refusal(503, "unavailable", _STOPPING))
+        except Exception as error:
+            response = await self._failed(error)
+            error.__traceback__ = None  # which would keep the call in a cycle
         finally:
-            self._give_up(work)
-        await response(scope, receive, send)
+            self._give_up()
+        if response:
+            await response(scope, receive, send)
 
-    async def _finished(self, work: list[asyncio.Task[None]], gone: asyncio.Future[Any]) -> bool:
-        """False if the client has gone. Raises the first failure."""
-        started = time.monotonic()
+    async def _answered(self, send: Send) -> Response | None:
+        """None for a stream, which has written itself."""
+        answer, self._tickets = self._answer, await self._send()
+        if not isinstance(answer, EventStream):
+            return await answer(await self._results(map(_await_result, self._tickets)))
+        results = await self._results(answer.start(send, self._tickets))
+        await answer.write(await answer.ending(results), last=True)
+        return None
+
+    async def _failed(self, error: Exception) -> Response | None:
+        if isinstance(self._answer, EventStream) and self._answer.started:
+            await self._answer.write(self._answer.failure(error), last=True)
+            return None
+        return error_response(error)
+
+    async def _send(self) -> list[CallTicket]:
+        backend, requests, core = self._backend, self._requests, self._backend.core
+        if isinstance(requests, str):
+            return [CallTicket(core.sender, core.watcher, requests)]
+        await backend.send(requests)
+        watcher = backend.bulk_watcher if len(requests) > _MANY_REQUESTS else core.watcher
+        return [CallTicket(core.sender, watcher, one.id, one) for one in requests]
+
+    async def _results(self, waits: Iterable[Coroutine[None, None, None]]) -> list[Result]:
+        """Raises the first failure, or ClientDisconnect."""
+        started, gone, first = time.monotonic(), Visit.current().gone, self._tickets[0].outgoing
+        work = self._work = list(map(asyncio.create_task, waits))
         together: asyncio.Future[Any] = work[0] if len(work) == 1 else asyncio.gather(*work)
         together.add_done_callback(lambda done: done.cancelled() or done.exception())
-        first = self._tickets[0].outgoing
         while not together.done():
             if gone.done():
-                return False
+                raise ClientDisconnect
             seconds = self._backend.patience(started, first.request if first else None)
             await asyncio.wait([together, gone], timeout=seconds, return_when="FIRST_COMPLETED")
         together.result()
-        return True
+        return [ticket.result for ticket in self._tickets if ticket.result]
 
-    def _give_up(self, tasks: list[asyncio.Task[None]]) -> None:
-        for task in tasks:
-            task.cancel()
+    def _give_up(self) -> None:
+        if not self._tickets:
+            return
+        while self._work:
+            self._work.pop().cancel()
         if unfinished := [t.outgoing for t in self._tickets if t.outgoing and not t.result]:
             self._backend.cancel_soon(unfinished)
         first = self._tickets[0].outgoing

@@ -5,6 +5,7 @@ import hashlib
 import ipaddress
 import re
 from contextlib import suppress
+from functools import lru_cache
 
 from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -63,7 +64,7 @@ class Guard:
             )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or (scope["path"] == "/health" and scope["method"] != "POST"):
+        if scope["path"] == "/health" and scope["method"] != "POST":
             return await self._app(scope, receive, send)
         headers: dict[bytes, bytes] = dict(scope["headers"])
         try:
@@ -71,7 +72,7 @@ class Guard:
             tenant = self._tenant(headers)
             # Whose work the dashboard shows. None, without keys or for an operator, is everybody's.
             viewer = None if tenant in self._operators else tenant
-            scope.setdefault("state", {}).update(tenant=tenant, viewer=viewer)
+            scope["state"].update(tenant=tenant, viewer=viewer)
         except Refusal as refusal:
             response = error_response(refusal)
             if headers.get(b"accept", b"").startswith(_BROWSER_ACCEPTS):
@@ -99,11 +100,7 @@ class Guard:
         name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
         if "." not in name or name.endswith(_PRIVATE_DOMAINS) or name in self._hosts:
             return True
-        try:
-            ipaddress.ip_address(name)
-        except ValueError:
-            return False
-        return True
+        return _is_address(name)
 
     def _tenant(self, headers: dict[bytes, bytes]) -> str | None:
         if not self._tenants:
@@ -117,6 +114,15 @@ class Guard:
             return tenant
         problem = "the API key is wrong" if key else "an API key is needed"
         raise Refusal(401, "invalid_api_key", f"{problem}; send `Authorization: Bearer KEY`")
+
+
+@lru_cache(64)
+def _is_address(name: str) -> bool:
+    try:
+        ipaddress.ip_address(name)
+    except ValueError:
+        return False
+    return True
 
 
 def _digest(key: bytes) -> bytes:

@@ -1,5 +1,6 @@
 """`blockq serve`."""
 
+import gc
 import logging
 import socket
 import threading
@@ -17,6 +18,7 @@ log = logging.getLogger(__name__)
 
 _DRAIN_SECONDS = 5  # then open calls are cut, which cancels their requests
 _KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep theirs, so that they close first
+_YOUNG_OBJECTS = 50_000  # or the collector would go through the open calls again and again
 
 
 def run_gateway(queue: QueueSettings, settings: GatewaySettings, stop: threading.Event) -> None:
@@ -35,10 +37,15 @@ def run_gateway(queue: QueueSettings, settings: GatewaySettings, stop: threading
         def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
             return nullcontext()
 
+        async def serve(self, sockets: list[socket.socket] | None = None) -> None:
+            async with backend.attending():
+                await super().serve(sockets)
+
         async def on_tick(self, counter: int) -> bool:
             return stop.is_set() or await super().on_tick(counter)
 
     tune_for_threads()
+    gc.set_threshold(_YOUNG_OBJECTS)
     with (
         closing(Core(queue.redis, queue.queue)) as core,
         closing(Backend(core, settings)) as backend,
@@ -46,6 +53,7 @@ def run_gateway(queue: QueueSettings, settings: GatewaySettings, stop: threading
         config = uvicorn.Config(
             build_app(backend),
             http=partial(Connection, settings.read_seconds),  # type: ignore[arg-type]
+            lifespan="off",
             log_config=None,
             log_level=logging.WARNING,
             access_log=False,

@@ -1,10 +1,9 @@
 """Answers in server-sent events: the chunks of a completion or a chat, and a response's events."""
 
-import asyncio
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
 from functools import partial
 
 from starlette.types import Send
@@ -24,7 +23,6 @@ from blockq.producer.openai.replies import (
 )
 from blockq.producer.openai.response_events import ResponseEvents
 from blockq.producer.sdk.core import succeeded
-from blockq.protocol.errors import BlockqError
 from blockq.protocol.request import Request
 from blockq.protocol.result import Piece, PromptLogprob, Result, TokenLogprob, variants
 from blockq.protocol.values import json_line
@@ -42,10 +40,10 @@ class EventStream(ABC):
 
     started = False
 
-    def start(self, send: Send, tickets: Sequence[CallTicket]) -> list[asyncio.Task[None]]:
-        """A task for each of the call's prompts."""
+    def start(self, send: Send, tickets: Sequence[CallTicket]) -> list[Coroutine[None, None, None]]:
+        """The work for each of the call's prompts."""
         self._send, self._visit = send, Visit.current()
-        return [asyncio.ensure_future(self._follow(*pair)) for pair in enumerate(tickets)]
+        return [self._follow(*pair) for pair in enumerate(tickets)]
 
     async def write(self, events: bytes, last: bool = False) -> None:
         if not self.started:
@@ -62,7 +60,7 @@ class EventStream(ABC):
         """The last events."""
 
     @abstractmethod
-    def failure(self, error: BlockqError) -> bytes:
+    def failure(self, error: Exception) -> bytes:
         """The last events, after a failure."""
 
 
@@ -113,7 +111,7 @@ class ChunkStream(EventStream):
         totals = self._envelope | {"choices": [], "usage": usage(results)}
         return (_event(totals) if self._call.include_usage else b"") + _DONE
 
-    def failure(self, error: BlockqError) -> bytes:
+    def failure(self, error: Exception) -> bytes:
         return _event(explain(error)[1]) + _DONE
 
     def _opening(self, position: int, index: int, result: Result | None) -> list[Json]:
@@ -198,7 +196,7 @@ class ResponseStream(EventStream):
             self._visit.given + self._visit.received,
         )
 
-    def failure(self, error: BlockqError) -> bytes:
+    def failure(self, error: Exception) -> bytes:
         body = explain(error)[1]  # OpenAI's client raises for an event that holds `error`
         return _named_event(self._events.event("error", **body["error"], **body))
 

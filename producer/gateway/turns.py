@@ -10,6 +10,7 @@ from blockq.protocol.errors import Code, shown
 from blockq.store.gateways import TenantWork
 
 _LIGHT_THREADS, _HEAVY_THREADS = 32, 2
+_SHARED_THREADS = 3  # one for each Coalescer
 _TENANTS_LIGHT_THREADS = 3
 # The server buffers up to 320 KiB of a large body before anybody has asked for it.
 _WAITING_BODIES, WAITING_CALLS = 1024, 4096
@@ -56,7 +57,7 @@ class Allowance:
         """A negative amount takes more, without asking."""
         self._hold(tenant, -amount)
         self._charged[tenant] = self._charged.get(tenant, 0.0) + seconds
-        while ready := [each for each in self.lines if self._has_room(each)]:
+        while self.lines and (ready := [each for each in self.lines if self._has_room(each)]):
             chosen = min(ready, key=self._charged.__getitem__)
             granted, wanted = next(iter(self.lines[chosen].items()))
             self._leave_line(chosen, granted)
@@ -83,7 +84,8 @@ class Turns:
 
     def __init__(self, held_bytes: int) -> None:
         self.held_bytes = held_bytes
-        self.threads = ThreadPoolExecutor(_LIGHT_THREADS + _HEAVY_THREADS, "blockq-call")
+        count = _LIGHT_THREADS + _HEAVY_THREADS + _SHARED_THREADS
+        self.threads = ThreadPoolExecutor(count, "blockq-call")
         # Each busy thread takes the GIL from the event loop in its turn, so there are few.
         self.light = Allowance(_TENANTS_LIGHT_THREADS, _LIGHT_THREADS)
         self.heavy = Allowance(1, _HEAVY_THREADS)

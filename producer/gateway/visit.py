@@ -4,40 +4,42 @@ A cost is in bytes of memory. It stands for time as well, since the work is to m
 """
 
 import asyncio
+import math
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from contextvars import ContextVar, copy_context
 from typing import TypeVar
 
 from starlette.requests import ClientDisconnect
-from starlette.types import Message, Receive
 
 from blockq.producer.gateway.turns import Allowance, Turns
 from blockq.protocol.values import JsonSize, json_size
 
 T = TypeVar("T")
 
-_LIGHT_COST = 1 << 20  # ten milliseconds at worst
+_TINY_COST, _LIGHT_COST = 128 << 10, 1 << 20  # about one millisecond at worst, and ten
 _VALUE_COST = 100
-_TINY_BYTES, _LIGHT_BYTES = 8 << 10, 256 << 10  # of JSON to convert
+TINY_BYTES, _LIGHT_BYTES = 8 << 10, 256 << 10  # of JSON to convert
 _TINY_IN_A_ROW = 64
 
 _current = ContextVar["Visit"]("visit")
 
 
-class _Heavy(Exception):
-    """Work that began as light has turned out not to be."""
+class _Outgrown(Exception):
+    """Work that began as tiny, or as light, has turned out not to be."""
 
 
 class Visit:
-    def __init__(self, turns: Turns, tenant: str, receive: Receive, has_body: bool) -> None:
+    def __init__(self, turns: Turns, tenant: str, gone: asyncio.Future[None]) -> None:
+        self.tenant = tenant
+        self.gone = gone  # done once the caller has disconnected
         self.given = self.received = 0  # bytes of its body and stored responses; of its results
         self.arrived = time.monotonic()
-        self._turns, self._tenant, self._receive = turns, tenant, receive
-        self._has_body, self._body_is_read = has_body, False
-        self._gone: asyncio.Task[None] | None = None
+        self._turns = turns
         self._holds: dict[Allowance, int] = {}
-        self._heavy = self._preparing = False
+        self._most_cost = 0.0  # of the turn in which it is prepared
+        self._preparing = False
         self._cost = self._kept = self._tiny = 0
 
     @staticmethod
@@ -51,30 +53,13 @@ class Visit:
 
     def __exit__(self, *_: object) -> None:
         _current.reset(self._token)
-        if self._gone:
-            self._gone.cancel()
         for allowance in list(self._holds):
             self._keep(allowance, 0)
 
-    async def receive(self) -> Message:
-        """In the place of the server's, which only one task at a time may wait for."""
-        if self._body_is_read:
-            await asyncio.shield(self.gone)
-            return {"type": "http.disconnect"}
-        message = await self._receive() if self._has_body else {"type": "http.request"}
-        self._body_is_read = not message.get("more_body")
-        return message
-
     @property
-    def gone(self) -> asyncio.Task[None]:
-        """Done once the caller has disconnected. A route that reads the body does that first."""
-
-        async def disconnect() -> None:
-            while (await self._receive())["type"] != "http.disconnect":
-                pass
-
-        self._gone = self._gone or asyncio.ensure_future(disconnect())
-        return self._gone
+    def is_tiny(self) -> bool:
+        """Whether it could be prepared on the event loop."""
+        return self._most_cost == _TINY_COST
 
     async def hold(self, allowance: Allowance, amount: int) -> None:
         """Until the visit ends. Raises ClientDisconnect if the caller leaves while it waits."""
@@ -85,9 +70,13 @@ class Visit:
         """On a thread, in the tenant's turn. `size` is the bytes of JSON that it goes through."""
         return await self._on_thread(work, heavy=size > _LIGHT_BYTES)
 
+    async def follow_up(self, work: Callable[[], T]) -> T:
+        """Like `run`, for work that goes through all that `prepare` has made."""
+        return await self._on_thread(work, heavy=self._most_cost > _LIGHT_COST)
+
     async def convert(self, work: Callable[[], T], size: int) -> T:
         """Like `run`, for work that waits for nothing, and so needs no thread if it is tiny."""
-        if size > _TINY_BYTES:
+        if size > TINY_BYTES:
             return await self.run(work, size)
         self._tiny += 1
         if not self._tiny % _TINY_IN_A_ROW:  # a stream's backlog would never leave the event loop
@@ -97,33 +86,37 @@ class Visit:
     async def prepare(self, work: Callable[[], T], body: bytes) -> T:
         """Run a call's own work, which tells `expect` of each cost before it incurs it.
 
-        It starts as light work. If it proves heavy, it starts again in a heavy turn, so it must
-        change nothing before its last `expect`. What it keeps is held until the visit ends.
+        It starts on the event loop. If it proves to be more than tiny, it starts again as light
+        work, and then in a heavy turn. So it must change nothing before its last `expect`. What it
+        keeps is held until the visit ends.
         """
-
-        def weighed() -> T:
-            self._cost = self._kept = self.given = 0
-            self.expect_json(body)
-            return work()
-
+        turns = self._turns
         if 2 * len(body) <= _LIGHT_COST:
-            try:
-                return await self._prepare(weighed, self._turns.small_calls, _LIGHT_COST)
-            except _Heavy:
-                self._keep(self._turns.small_calls, 0)
-        self._heavy, self._gone = True, self.gone
+            await self.hold(turns.small_calls, _LIGHT_COST)
+            for most_cost in (_TINY_COST, _LIGHT_COST):
+                self._most_cost = most_cost
+                with suppress(_Outgrown):
+                    return await self._prepare(work, body, turns.small_calls)
+            self._keep(turns.small_calls, 0)
         # Until its cost is known it counts as filling the allowance, so only one can overshoot.
-        return await self._prepare(weighed, self._turns.large_calls, self._turns.held_bytes)
+        await self.hold(turns.large_calls, turns.held_bytes)
+        self._most_cost = math.inf
+        return await self._prepare(work, body, turns.large_calls)
 
     def expect(self, cost: int, kept: bool = True) -> None:
-        """Within `prepare`. It is also where the work stops if the caller has gone."""
+        """Within `prepare`. It is also where heavy work stops if the caller has gone."""
         assert self._preparing
         self._cost += cost
         self._kept += cost * kept
-        if self._cost > _LIGHT_COST and not self._heavy:
-            raise _Heavy
-        if self._heavy and self._gone and self._gone.done():
+        if self._cost > self._most_cost:
+            raise _Outgrown
+        if self._cost > _LIGHT_COST and self.gone.done():
             raise ClientDisconnect
+
+    def expect_wait(self) -> None:
+        """Before a wait for Redis, which the event loop must never make."""
+        if self._preparing and self.is_tiny:
+            raise _Outgrown
 
     def expect_json(self, content: bytes) -> JsonSize:
         """Before it is decoded. One character beyond Latin can make a text four times as large."""
@@ -140,10 +133,14 @@ class Visit:
         self.expect(_VALUE_COST * values + size)
         self.given += size
 
-    async def _prepare(self, work: Callable[[], T], allowance: Allowance, most: int) -> T:
-        await self.hold(allowance, most)
+    async def _prepare(self, work: Callable[[], T], body: bytes, allowance: Allowance) -> T:
+        def weighed() -> T:
+            self._cost = self._kept = self.given = 0
+            self.expect_json(body)
+            return work()
+
         self._preparing = True
-        outcome = await self._on_thread(work, self._heavy)
+        outcome = weighed() if self.is_tiny else await self.follow_up(weighed)
         self._preparing = False
         self._keep(allowance, self._kept)
         self._keep(self._turns.bodies, 0)
@@ -158,7 +155,7 @@ class Visit:
         def end_turn(unwanted: asyncio.Future[T] | None = None) -> None:
             if unwanted and not unwanted.cancelled():
                 unwanted.exception()  # which nobody else asks for
-            allowance.give_back(self._tenant, 1, time.monotonic() - started)
+            allowance.give_back(self.tenant, 1, time.monotonic() - started)
 
         try:
             return await asyncio.wrap_future(running)
@@ -170,22 +167,21 @@ class Visit:
             del running  # or an exception's traceback would keep the call in a cycle
 
     async def _take(self, allowance: Allowance, amount: int, while_wanted: bool = True) -> None:
-        asked = allowance.ask(self._tenant, amount)
+        asked = allowance.ask(self.tenant, amount)
         if not asked:
             return
-        can_tell = while_wanted and (self._body_is_read or not self._has_body)
-        gone = [self.gone] if can_tell else []
+        gone = [self.gone] if while_wanted else []
         try:
             await asyncio.wait([asked, *gone], return_when="FIRST_COMPLETED")
             if gone and self.gone.done():
                 raise ClientDisconnect
         except BaseException:
-            allowance.withdraw(self._tenant, asked, amount)
+            allowance.withdraw(self.tenant, asked, amount)
             raise
 
     def _keep(self, allowance: Allowance, amount: int) -> None:
         """Hold this much instead of what it has held."""
         if allowance in self._holds:
-            allowance.give_back(self._tenant, self._holds.pop(allowance) - amount)
+            allowance.give_back(self.tenant, self._holds.pop(allowance) - amount)
             if amount:
                 self._holds[allowance] = amount

@@ -1,10 +1,10 @@
 """JSON in and out, with every failure in OpenAI's error shape."""
 
+import logging
 from collections.abc import Iterable, Mapping
 from itertools import islice
 
 import msgspec
-from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
@@ -14,6 +14,8 @@ from blockq.producer.openai.replies import failure
 from blockq.protocol.errors import BlockqError, Code, InvalidRequest, QueueFull, bad_field, shown
 from blockq.protocol.result import RequestFailed
 
+log = logging.getLogger(__name__)
+
 _LATER = {"retry-after": "2"}
 _NEVER = {"x-should-retry": "false"}  # OpenAI's clients otherwise repeat a 409 and any 5xx
 
@@ -22,9 +24,6 @@ class Refusal(BlockqError):
     def __init__(self, status: int, code: str, message: str) -> None:
         super().__init__(message)
         self.status, self.code = status, code
-
-
-EXPECTED = (BlockqError, HTTPException, ClientDisconnect)
 
 
 def not_found(kind: str, name: str) -> Refusal:
@@ -43,10 +42,9 @@ def explain(error: Exception) -> tuple[int, Json]:
             return failure(Code.QUEUE_FULL, public_words(error))
         case BlockqError():
             return failure("unavailable", public_words(error), status=503)
-        case HTTPException(status_code=status):
-            return failure(Code.INVALID_REQUEST, error.detail, status=status)
         case ClientDisconnect():
             return failure(Code.CANCELLED, "the client has gone")
+    log.error("a call failed", exc_info=error)
     return failure("internal_error", "the gateway failed; its log has the cause", status=500)
 
 

@@ -2,12 +2,11 @@
 
 import asyncio
 import time
-from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import suppress
 from functools import partial
 
-from blockq.producer.sdk.sender import Outgoing, Sender, absence
+from blockq.producer.sdk.sender import Outgoing, Sender
 from blockq.producer.sdk.watcher import Missing, Watch, Watcher
 from blockq.protocol import codec
 from blockq.protocol.errors import BlockqError, Code, QueueFull, Unavailable
@@ -16,6 +15,7 @@ from blockq.store.keys import BEFORE_RESULT, RESULT_ENTRY, EntryId
 from blockq.store.queue import results
 
 _RESENDS = 5
+_NOTHING = (0, 0, 0)
 
 
 class Ticket:
@@ -105,14 +105,16 @@ class _Cursor:
         self.after = after
         self.done = False
         self._ticket = ticket
-        self._seen = Counter[tuple[int, str]]()  # the length of each variant's parts so far
+        self._wants_pieces = after < BEFORE_RESULT
+        self._seen: dict[int, tuple[int, int, int]] = {}  # the lengths of each variant's parts
 
     def absorb(self, entries: results.Entries) -> list[Piece]:
         self.after, last = entries[-1]
         pieces = [codec.decode_piece(flat) for entry, flat in entries if entry < RESULT_ENTRY]
         for piece in pieces:
-            for part in ("text", "reasoning", "tool_calls"):
-                self._seen[piece.index, part] += len(getattr(piece, part))
+            text, thoughts, calls = self._seen.get(piece.index, _NOTHING)
+            lengths = text + len(piece.text), thoughts + len(piece.reasoning)
+            self._seen[piece.index] = (*lengths, calls + len(piece.tool_calls))
         if self.after < RESULT_ENTRY:
             return pieces
         self._ticket.result = self._ticket.decode_result(last)
@@ -136,9 +138,8 @@ class _Cursor:
         ticket, link = self._ticket, self._ticket.sender.link
         try:
             found = results.locate(link, [ticket.id])
-            roles = found.absent_roles
             ticket.result = ticket.sender.results([ticket.id])[0]
-            cause = f": {absence(link.keys, found.partition, roles)}" if roles else ""
+            cause = f": {ticket.sender.why_waiting(found)}" if found.absent_roles else ""
         except BlockqError as error:
             cause = f": {error}"
         if ticket.result is None:
@@ -150,13 +151,14 @@ class _Cursor:
         if result is None:
             return []
         self.done = True
-        rests = (
-            Piece(
-                choice["text"][self._seen[index, "text"] :],
+        rests = []
+        for index, choice in enumerate(variants(result) if self._wants_pieces else ()):
+            text, thoughts, calls = self._seen.get(index, _NOTHING)
+            rest = Piece(
+                choice["text"][text:],
                 index,
-                reasoning=choice.get("reasoning", "")[self._seen[index, "reasoning"] :],
-                tool_calls=choice.get("tool_calls", [])[self._seen[index, "tool_calls"] :],
+                reasoning=choice.get("reasoning", "")[thoughts:],
+                tool_calls=choice.get("tool_calls", [])[calls:],
             )
-            for index, choice in enumerate(variants(result))
-        )
+            rests.append(rest)
         return [rest for rest in rests if rest.text or rest.reasoning or rest.tool_calls]

@@ -85,7 +85,8 @@ class Watcher:
         watch = Watch(request_id, after, sent_here)
         with self._changed:
             self._watches.append(watch)
-            self._rouse()
+            if len(self._watches) == 1:  # whoever comes for the first takes the others too
+                self._rouse()
         return watch
 
     def check_open(self) -> None:

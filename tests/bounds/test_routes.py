@@ -7,11 +7,11 @@ from contextlib import closing
 
 import msgspec
 import pytest
-from fastapi import APIRouter
 
 from blockq.producer.gateway.app import routers
 from blockq.producer.gateway.backend import Backend
-from blockq.producer.gateway.bounds import BOUNDS, SMALL_BYTES, route_of
+from blockq.producer.gateway.door import SMALL_BYTES
+from blockq.producer.gateway.router import RouteTable
 from blockq.producer.openai.calls import MOST_PROMPTS
 from blockq.producer.openai.embeddings import MOST_INPUTS
 from blockq.producer.sdk.core import Core
@@ -34,48 +34,23 @@ LISTS = {
 }
 
 
-def example(path):
-    return re.sub(r"{asset}", "main.js", re.sub(r"{(?!asset).*?}", "x", path))
-
-
-def declared_as(routers):
-    """For each route of the app, its name in `BOUNDS`, or None."""
-    names = {}
-    for route in (route for router in routers for route in router.routes):
-        for method in route.methods - {"HEAD"}:
-            name, found = f"{method} {route.path}", route_of(method, example(route.path))
-            names[name] = found if found == name or "{asset}" in (found or "") else None
-    return names
-
-
 @pytest.fixture
-def app_routers(redis_url):
+def routes(redis_url):
+    """Each route's bound, by its method and path."""
     with closing(Core(redis_url, "default")) as core:
-        return routers(Backend(core, GatewaySettings()))
+        table = RouteTable(routers(Backend(core, GatewaySettings())))
+    return {f"{route.methods[0]} {route.path}": route.bound for route in table.routes}
 
 
-def test_every_route_has_a_bound_and_every_bound_a_route(app_routers):
-    names = declared_as(app_routers)
-    assert [route for route, name in names.items() if not name] == []
-    assert set(names.values()) == BOUNDS.keys()
-
-
-@pytest.mark.parametrize("path", ["/v1/audio", "/dashboard/new", "/v1/files/newest"])
-def test_new_route_with_no_bound_is_found(app_routers, path):
-    (new := APIRouter()).get(path)(lambda: None)
-    names = declared_as([*app_routers, new])
-    assert [route for route, name in names.items() if not name] == [f"GET {path}"]
-
-
-def test_every_route_takes_a_body_up_to_its_limit_and_refuses_more_unread(services):
+def test_every_route_takes_a_body_up_to_its_limit_and_refuses_more_unread(services, routes):
     gateway = services.gateway(max_body_mb=1, max_file_mb=2)
     bounds = {
         "small": (SMALL_BYTES, b"65536 bytes"),
         "json": (1 << 20, b"--max-body-mb"),
         "file": ((2 << 20) + SMALL_BYTES, b"--max-file-mb"),
     }
-    for route, bound in BOUNDS.items():
-        (method, path), (most, words) = example(route).split(), bounds[bound.body]
+    for route, bound in routes.items():
+        (method, path), (most, words) = re.sub("{.*?}", "x", route).split(), bounds[bound.body]
         assert gateway.http.request(method, path, content=b" " * most).status_code != 413, route
         with socket.create_connection(("127.0.0.1", gateway.port), timeout=60) as connection:
             head = f"{method} {path} HTTP/1.1\r\nConnection: close\r\nContent-Length: {most + 1}"
@@ -85,14 +60,14 @@ def test_every_route_takes_a_body_up_to_its_limit_and_refuses_more_unread(servic
 
 
 def test_every_large_call_at_its_limit_waits_for_its_tenants_turn_alone(
-    echo_pipeline, gateway, heavy_turn, link
+    echo_pipeline, gateway, heavy_turn, link, routes
 ):
     def post(path, extra):
         name, item, most, rest = LISTS[path]
         body = msgspec.json.encode({name: [item] * (most + extra), **rest})
         return gateway.http.post(path, content=body, headers=key("ann"))
 
-    paths = [route.split()[1] for route, bound in BOUNDS.items() if bound.body == "json"]
+    paths = [route.split()[1] for route, bound in routes.items() if bound.body == "json"]
     with ThreadPoolExecutor(len(paths)) as pool:
         with heavy_turn:
             replies = [pool.submit(post, path, 0) for path in paths]
@@ -111,14 +86,14 @@ def test_every_large_call_at_its_limit_waits_for_its_tenants_turn_alone(
 
 
 def test_every_route_of_a_large_stored_response_waits_for_the_turn_too(
-    echo_pipeline, gateway, heavy_turn, link
+    echo_pipeline, gateway, heavy_turn, link, routes
 ):
     def call(method, path, body=None):
         return gateway.http.request(method, path, json=body, headers=key("ann"))
 
     first = call("POST", "/v1/responses", {"input": [TURN] * 2000, "background": True}).json()["id"]
     eventually(lambda: call("GET", f"/v1/responses/{first}").json()["status"] == "completed")
-    calls = [route.replace("{response_id}", first).split() for route in BOUNDS if "{resp" in route]
+    calls = [route.replace("{response_id}", first).split() for route in routes if "{resp" in route]
     calls.sort(key=lambda one: one[0] == "DELETE")
     reference = {"id": f"msg_{first.removeprefix('resp_')}_0"}
     for body in ({"previous_response_id": first}, {"input": [reference]}):

@@ -99,5 +99,16 @@ def test_health_check_fails_and_says_why(loading, redis_url, queue, capsys):
 
 def test_client_says_what_it_waits_for(loading, client, caplog):
     handle = client.submit("a")
+    with pytest.raises(TimeoutError, match="a worker is loading 'org/model'"):
+        handle.result(0.01)
     client._core.sender.locate([handle.id])
     assert "a worker is loading 'org/model'" in caplog.text and "no worker" not in caplog.text
+
+
+def test_gateway_says_what_it_waits_for(loading, services):
+    http = services.gateway(outage_seconds=0.1).http
+    health = http.get("/health").json()
+    assert (health["status"], health["workers"], health["loading_workers"]) == ("degraded", 0, 1)
+    reply = http.post("/v1/completions", json={"prompt": "a"})
+    assert (reply.status_code, reply.json()["error"]["code"]) == (503, "worker_loading")
+    assert "a worker is loading 'org/model'" in reply.text

@@ -1,19 +1,21 @@
 """/metrics and the dashboard. The gateway mounts them behind its own guard."""
 
-import asyncio
 import html
-from collections.abc import Callable
+from functools import partial
 from importlib.resources import files
 from string import Template
 from typing import Literal, TypeVar
 
 import msgspec
-from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from starlette.requests import Request
+from starlette.responses import Response
 
 from blockq.monitor.jobs import NoSuchJob, find_job
 from blockq.monitor.metrics import render_metrics
+from blockq.producer.gateway.backend import Backend
 from blockq.producer.gateway.dashboard.panels import dashboard_state, dead_letter_excerpts
+from blockq.producer.gateway.router import LOOKUP, SURVEY, Router
 from blockq.producer.gateway.wire import json_response
 from blockq.protocol.errors import InvalidRequest
 from blockq.protocol.fields import Priority
@@ -48,38 +50,40 @@ class _JobControl(msgspec.Struct):
     priority: Priority = "bulk"
 
 
-def router(link: Link) -> APIRouter:
-    routes = APIRouter(include_in_schema=False)
+def router(backend: Backend) -> Router:
+    routes, link = Router(), backend.link
 
-    @routes.get("/metrics")
-    def metrics(request: Request) -> Response:
-        content = render_metrics(link, request.state.viewer)
+    @routes.add("GET /metrics", SURVEY)
+    async def metrics(request: Request) -> Response:
+        content = await backend.work(partial(render_metrics, link, request.state.viewer))
         return Response(content, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
-    @routes.get("/dashboard/state")
-    def state(request: Request) -> Response:
-        return json_response(dashboard_state(link, request.state.viewer), headers=_HEADERS)
+    @routes.add("GET /dashboard/state", SURVEY)
+    async def state(request: Request) -> Response:
+        found = await backend.work(partial(dashboard_state, link, request.state.viewer))
+        return json_response(found, headers=_HEADERS)
 
-    @routes.get("/dashboard/dead")
-    def dead(request: Request) -> Response:
-        return json_response(dead_letter_excerpts(link, request.state.viewer), headers=_HEADERS)
+    @routes.add("GET /dashboard/dead", SURVEY)
+    async def dead(request: Request) -> Response:
+        found = await backend.call(partial(dead_letter_excerpts, link, request.state.viewer))
+        return json_response(found, headers=_HEADERS)
 
-    @routes.post("/dashboard/retry")
+    @routes.add("POST /dashboard/retry", SURVEY)
     async def retry(request: Request) -> Response:
         chosen = (await _body(request, _Retry)).id
-        retried = await asyncio.to_thread(retry_letter, link, chosen, request.state.viewer)
+        retried = await backend.call(partial(retry_letter, link, chosen, request.state.viewer))
         return json_response({"retried": retried}, headers=_HEADERS)
 
-    @routes.post("/dashboard/job")
+    @routes.add("POST /dashboard/job", SURVEY)
     async def steer(request: Request) -> Response:
         control = await _body(request, _JobControl)
-        await asyncio.to_thread(_steer, link, control, request.state.viewer)
+        await backend.call(partial(_steer, link, control, request.state.viewer))
         return json_response({}, headers=_HEADERS)
 
     for asset in _STATIC.iterdir():
         if kind := _TYPES.get(asset.name.rpartition(".")[2]):
             path = "/" if asset.name == "index.html" else f"/dashboard/{asset.name}"
-            routes.add_api_route(path, _serving(asset.read_bytes(), kind), methods=["GET", "HEAD"])
+            routes.add(f"GET HEAD {path}", LOOKUP)(partial(_serve, asset.read_bytes(), kind))
     return routes
 
 
@@ -110,5 +114,5 @@ def _steer(link: Link, control: _JobControl, tenant: str | None) -> None:
         raise InvalidRequest(str(error)) from None
 
 
-def _serving(content: bytes, kind: str) -> Callable[[], Response]:
-    return lambda: Response(content, media_type=kind, headers=_HEADERS)
+async def _serve(content: bytes, kind: str, _: Request) -> Response:
+    return Response(content, media_type=kind, headers=_HEADERS)

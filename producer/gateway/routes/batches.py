@@ -6,13 +6,13 @@ from contextlib import suppress
 from typing import Annotated, get_args
 
 import msgspec
-from fastapi import APIRouter
 from msgspec import Meta
 from starlette.requests import Request
 from starlette.responses import Response
 
 from blockq.producer.gateway.backend import Backend
 from blockq.producer.gateway.guard import key_tenant, owner
+from blockq.producer.gateway.router import LOOKUP, SURVEY, Router
 from blockq.producer.gateway.routes.files import find_file, lifetime, tenants_quota, within_quota
 from blockq.producer.gateway.wire import Refusal, json_response, not_found, page
 from blockq.producer.openai.batch import batch_endpoint
@@ -41,8 +41,8 @@ class _Creation(msgspec.Struct, forbid_unknown_fields=True):
     priority: Priority = "bulk"
 
 
-def router(backend: Backend) -> APIRouter:
-    routes, batches = APIRouter(prefix="/v1/batches"), Batches(backend.link)
+def router(backend: Backend) -> Router:
+    routes, batches = Router(), Batches(backend.link)
 
     async def find(request: Request, batch_id: str) -> Batch:
         batch = await backend.call(lambda: batches.get(batch_id))
@@ -54,7 +54,7 @@ def router(backend: Backend) -> APIRouter:
         with suppress(BlockqError):  # the batch is safe, and its runner does this too
             await backend.call(lambda: enlist(backend.link, batch))
 
-    @routes.post("")
+    @routes.add("POST /v1/batches", LOOKUP)
     async def create(request: Request) -> Response:
         batch = await _new_batch(backend, request)
         if not await within_quota(backend, lambda: batches.create(batch)):
@@ -62,7 +62,7 @@ def router(backend: Backend) -> APIRouter:
         await tell_the_list(batch)
         return json_response(_described(batch))
 
-    @routes.get("")
+    @routes.add("GET /v1/batches", SURVEY)
     async def list_batches(request: Request) -> Response:
         def read() -> Json:
             found = batches.of(owner(request), request.query_params.get("after"))
@@ -70,11 +70,11 @@ def router(backend: Backend) -> APIRouter:
 
         return json_response(await backend.call(read))
 
-    @routes.get("/{batch_id}")
+    @routes.add("GET /v1/batches/{batch_id}", LOOKUP)
     async def retrieve(request: Request, batch_id: str) -> Response:
         return json_response(_described(await find(request, batch_id)))
 
-    @routes.post("/{batch_id}/cancel")
+    @routes.add("POST /v1/batches/{batch_id}/cancel", LOOKUP)
     async def cancel(request: Request, batch_id: str) -> Response:
         found = await find(request, batch_id)
         batch = await backend.call(lambda: batches.cancel(batch_id)) or found

@@ -7,13 +7,13 @@ from functools import partial
 from typing import TypeVar
 from urllib.parse import quote
 
-from fastapi import APIRouter
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
 from blockq.producer.gateway.backend import Backend
 from blockq.producer.gateway.guard import owner
-from blockq.producer.gateway.upload import Upload
+from blockq.producer.gateway.router import LOOKUP, SURVEY, Bound, Router
+from blockq.producer.gateway.routes.upload import Upload
 from blockq.producer.gateway.wire import (
     Refusal,
     json_response,
@@ -38,10 +38,10 @@ _FORM_BYTES = 64 << 10  # of a body that are not its file, at most
 T = TypeVar("T")
 
 
-def router(backend: Backend) -> APIRouter:
-    routes, files = APIRouter(prefix="/v1/files"), Files(backend.link)
+def router(backend: Backend) -> Router:
+    routes, files = Router(), Files(backend.link)
 
-    @routes.post("")
+    @routes.add("POST /v1/files", Bound("file", at_once=32))
     async def create(request: Request) -> Response:
         file_id = catalog.new_id(ID_PREFIX)
         try:
@@ -53,7 +53,7 @@ def router(backend: Backend) -> APIRouter:
         await backend.call(lambda: files.publish(file))
         return json_response(_described(file))
 
-    @routes.get("")
+    @routes.add("GET /v1/files", SURVEY)
     async def list_files(request: Request) -> Response:
         after, purpose = request.query_params.get("after"), request.query_params.get("purpose")
         backwards = newest_first(request)
@@ -65,16 +65,16 @@ def router(backend: Backend) -> APIRouter:
 
         return await backend.call(read)
 
-    @routes.get("/{file_id}")
+    @routes.add("GET /v1/files/{file_id}", LOOKUP)
     async def retrieve(request: Request, file_id: str) -> Response:
         return json_response(_described(await find_file(backend, request, file_id)))
 
-    @routes.delete("/{file_id}")
+    @routes.add("DELETE /v1/files/{file_id}", LOOKUP)
     async def delete(request: Request, file_id: str) -> Response:
         await backend.call(partial(files.delete, await find_file(backend, request, file_id)))
         return json_response({"id": file_id, "object": "file", "deleted": True})
 
-    @routes.get("/{file_id}/content")
+    @routes.add("GET /v1/files/{file_id}/content", Bound(at_once=32))
     async def content(request: Request, file_id: str) -> Response:
         file = await find_file(backend, request, file_id)
 

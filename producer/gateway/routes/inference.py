@@ -4,13 +4,13 @@ import os
 from collections.abc import Sequence
 from functools import partial
 
-from fastapi import APIRouter
 from starlette.requests import Request
 from starlette.responses import Response
 
 from blockq.producer.gateway.backend import Backend
-from blockq.producer.gateway.exchange import Exchange, Whole, is_private, requests_of, send_all
+from blockq.producer.gateway.exchange import Exchange, Whole, is_private, requests_of
 from blockq.producer.gateway.guard import key_tenant
+from blockq.producer.gateway.router import MODEL_CALL, Router
 from blockq.producer.gateway.streams import ChunkStream
 from blockq.producer.gateway.visit import Visit
 from blockq.producer.gateway.wire import json_response
@@ -32,18 +32,17 @@ _INTERACTIVE_TEXTS = 128  # a larger call is a corpus, which a user's query shou
 _OTHER_PATHS = {RERANK: ("/v2/rerank", "/rerank")}  # of Cohere's newer client, and of vLLM's
 
 
-def router(backend: Backend) -> APIRouter:
-    routes = APIRouter()
+def router(backend: Backend) -> Router:
+    async def answer(endpoint: str, request: Request) -> Response:
+        content, tenant = await request.body(), key_tenant(request)
+        parse = _embed_or_rerank if endpoint in PARSERS else _generate
+        work = partial(parse, backend, endpoint, content, tenant)
+        return await Visit.current().prepare(work, content)
+
+    routes = Router()
     for endpoint in (COMPLETIONS, CHAT, *PARSERS):
-
-        async def answer(request: Request, endpoint: str = endpoint) -> Response:
-            content, tenant = await request.body(), key_tenant(request)
-            submit = _embed_or_rerank if endpoint in PARSERS else _generate
-            work = partial(submit, backend, endpoint, content, tenant)
-            return await Visit.current().prepare(work, content)
-
         for path in (endpoint, *_OTHER_PATHS.get(endpoint, ())):
-            routes.add_route(path, answer, ["POST"])
+            routes.add(f"POST {path}", MODEL_CALL)(partial(answer, endpoint))
     return routes
 
 
@@ -54,7 +53,7 @@ def _generate(backend: Backend, endpoint: str, content: bytes, tenant: str | Non
 
     whole = _whole(backend, call, requests[0], reply_id)
     answer = ChunkStream(backend, call, reply_id) if requests[0].request.stream else whole
-    return Exchange(backend, send_all(backend, requests), answer, is_private(call))
+    return Exchange(backend, requests, answer, is_private(call))
 
 
 def _embed_or_rerank(
@@ -65,7 +64,7 @@ def _embed_or_rerank(
     priority: Priority = "normal" if len(call.requests) > _INTERACTIVE_TEXTS else "interactive"
     requests = requests_of(backend, call, reply_id, tenant, priority)
     whole = _whole(backend, call, requests[0], reply_id)
-    return Exchange(backend, send_all(backend, requests), whole, is_private(call))
+    return Exchange(backend, requests, whole, is_private(call))
 
 
 def _whole(backend: Backend, call: Call, first: Outgoing, reply_id: str) -> Whole:

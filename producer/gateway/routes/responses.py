@@ -7,17 +7,17 @@ from functools import partial
 from typing import TypeVar
 
 import msgspec
-from fastapi import APIRouter
 from starlette.requests import Request
 from starlette.responses import Response
 
 from blockq.producer.gateway.backend import Backend
-from blockq.producer.gateway.call_ticket import CallTicket
-from blockq.producer.gateway.exchange import Exchange, is_private, requests_of, send_all
+from blockq.producer.gateway.coalescer import Coalescer
+from blockq.producer.gateway.exchange import Exchange, is_private, requests_of
 from blockq.producer.gateway.guard import key_tenant, owner
+from blockq.producer.gateway.router import LOOKUP, MODEL_CALL, Bound, Router
 from blockq.producer.gateway.routes.conversations import Conversations, item_ids
 from blockq.producer.gateway.streams import ResponseStream
-from blockq.producer.gateway.visit import Visit
+from blockq.producer.gateway.visit import TINY_BYTES, Visit
 from blockq.producer.gateway.wire import (
     Refusal,
     json_response,
@@ -38,7 +38,7 @@ from blockq.protocol.errors import BlockqError, InvalidRequest, bad_field, shown
 from blockq.protocol.fields import DEFAULT_TTL, Priority, with_trait
 from blockq.protocol.result import Result
 from blockq.store.batch_api.catalog import new_id
-from blockq.store.responses import Responses, StoredResponse
+from blockq.store.responses import Responses, ResponseWrite, StoredResponse, write_responses
 
 T = TypeVar("T")
 
@@ -47,34 +47,43 @@ _POOLS_IN_REDIS = 8  # at least so many of a tenant's pools of responses fit its
 _ITEM_COST = 1024  # as it is stored, and as a message
 
 
-def router(backend: Backend) -> APIRouter:
-    routes = APIRouter()
+def router(backend: Backend) -> Router:
+    def write(writes: list[ResponseWrite]) -> list[bool]:
+        return backend.retry(lambda: write_responses(backend.link, writes))
+
+    routes, writing = Router(), Coalescer(backend.turns, write)
     one = RESPONSES + "/{response_id}"
 
-    def route(method: str, path: str, action: Callable[["_ResponseHandler"], Response]) -> None:
-        async def handle(request: Request) -> Response:
-            handler = _ResponseHandler(backend, request, content := await request.body())
+    def route(name: str, bound: Bound, action: Callable[..., Response]) -> None:
+        @routes.add(name, bound)
+        async def handle(request: Request, **parts: str) -> Response:
+            handler = _ResponseHandler(backend, writing, request, content := await request.body())
             try:
-                return await Visit.current().prepare(partial(action, handler), content)
+                return await Visit.current().prepare(partial(action, handler, **parts), content)
             except InvalidRequest as error:
                 raise with_own_name(error) from None
 
-        routes.add_api_route(path, handle, methods=[method])
-
-    route("POST", RESPONSES, _ResponseHandler.create)
-    route("POST", f"{RESPONSES}/input_tokens", _ResponseHandler.count_input_tokens)
-    route("GET", one, _ResponseHandler.retrieve)
-    route("DELETE", one, _ResponseHandler.delete)
-    route("POST", f"{one}/cancel", _ResponseHandler.cancel)
-    route("GET", f"{one}/input_items", _ResponseHandler.input_items)
+    route(f"POST {RESPONSES}", MODEL_CALL, _ResponseHandler.create)
+    route(f"POST {RESPONSES}/input_tokens", MODEL_CALL, _ResponseHandler.count_input_tokens)
+    route(f"GET {one}", LOOKUP, _ResponseHandler.retrieve)
+    route(f"DELETE {one}", LOOKUP, _ResponseHandler.delete)
+    route(f"POST {one}/cancel", LOOKUP, _ResponseHandler.cancel)
+    route(f"GET {one}/input_items", LOOKUP, _ResponseHandler.input_items)
     return routes
 
 
 class _ResponseHandler:
-    """Serves one call within `Visit.prepare`, on a thread that may wait for Redis."""
+    """Serves one call within `Visit.prepare`."""
 
-    def __init__(self, backend: Backend, request: Request, content: bytes) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        writing: Coalescer[ResponseWrite, bool],
+        request: Request,
+        content: bytes,
+    ) -> None:
         self._backend, self._request, self._content = backend, request, content
+        self._writing = writing
         self._store = Responses(backend.link, owner(request))
         self._stored, self._visit = Conversations(backend, self._store), Visit.current()
 
@@ -86,19 +95,17 @@ class _ResponseHandler:
         async def finish(result: Result) -> Json:
             done = msgspec.structs.replace(stored, model=self._stored.model(stored), result=result)
             if stored.settings["store"]:
-                size = self._visit.given + self._visit.received
-                await self._visit.run(partial(self._keep, done), size)
+                await self._keep_finished(done)
             return await self._convert(finished_response, self._stored.unfinished(done), result)
 
         async def whole(results: Sequence[Result]) -> Response:
             await self._backend.model_name()
             return await self._convert(json_response, await finish(results[0]))
 
-        tickets = send_all(self._backend, [outgoing])
         if not outgoing.request.stream:
-            return Exchange(self._backend, tickets, whole, private)
+            return Exchange(self._backend, [outgoing], whole, private)
         stream = ResponseStream(self._backend, self._stored.unfinished(stored), finish)
-        return Exchange(self._backend, tickets, stream, private)
+        return Exchange(self._backend, [outgoing], stream, private)
 
     def count_input_tokens(self) -> Response:
         """Only a worker knows what its template and its images make of a chat, so it runs it."""
@@ -114,10 +121,10 @@ class _ResponseHandler:
             count = results[0].prompt_tokens
             return json_response({"object": "response.input_tokens", "input_tokens": count})
 
-        return Exchange(self._backend, send_all(self._backend, requests), whole)
+        return Exchange(self._backend, requests, whole)
 
-    def retrieve(self) -> Response:
-        stored, query = self._find(), self._request.query_params
+    def retrieve(self, response_id: str) -> Response:
+        stored, query = self._find(response_id), self._request.query_params
         if query.get("stream", "").lower() != "true":
             return json_response(self._stored.described(stored))
         if not stored.background:
@@ -127,23 +134,23 @@ class _ResponseHandler:
         self._visit.expect(_FOLLOWER_COST + stored.result_bytes)
         return self._follow(stored, skipped)
 
-    def cancel(self) -> Response:
-        if not (stored := self._find()).background:
+    def cancel(self, response_id: str) -> Response:
+        if not (stored := self._find(response_id)).background:
             raise InvalidRequest(
                 "only a response that was created with 'background' can be cancelled"
             )
         self._cancel(stored)  # which is safe to repeat in a heavy turn
         return json_response(self._stored.described(stored))
 
-    def delete(self) -> Response:
-        if (stored := self._find()).background:
+    def delete(self, response_id: str) -> Response:
+        if (stored := self._find(response_id)).background:
             self._cancel(stored)
         self._backend.core.sender.forget([stored.request_id])
         self._backend.retry(lambda: self._store.delete(stored))
         return json_response({"id": stored.id, "object": "response", "deleted": True})
 
-    def input_items(self) -> Response:
-        items = self._find().items
+    def input_items(self, response_id: str) -> Response:
+        items = self._find(response_id).items
         if newest_first(self._request):
             items = items[::-1]
         if after := self._request.query_params.get("after"):
@@ -190,7 +197,7 @@ class _ResponseHandler:
             )
             raise Refusal(413, "quota_exceeded", message)
         try:
-            send_all(self._backend, [outgoing])
+            self._backend.send_here([outgoing])
         except BlockqError:
             with suppress(BlockqError):
                 self._store.delete(stored)
@@ -200,23 +207,18 @@ class _ResponseHandler:
         return json_response(self._stored.unfinished(stored) | {"status": "queued"})
 
     def _follow(self, stored: StoredResponse, skipped: int) -> Response:
-        """The ticket has not sent the request, so a disconnect leaves it running."""
-
         async def finish(result: Result) -> Json:
             return await self._convert(finished_response, self._stored.unfinished(stored), result)
 
-        core = self._backend.core
-        ticket = CallTicket(core.sender, core.watcher, stored.request_id)
         stream = ResponseStream(self._backend, self._stored.unfinished(stored), finish, skipped)
-        return Exchange(self._backend, [ticket], stream)
+        return Exchange(self._backend, stored.request_id, stream)
 
     def _cancel(self, stored: StoredResponse) -> None:
         """To cancel an id that the queue does not know would search all its inboxes."""
         if self._stored.progress(stored) in ("waiting", "running"):
             self._backend.core.sender.cancel(stored.request_id)
 
-    def _find(self) -> StoredResponse:
-        response_id = self._request.path_params["response_id"]
+    def _find(self, response_id: str) -> StoredResponse:
         if stored := self._stored.find(response_id):
             return stored
         raise not_found("response", response_id)
@@ -226,8 +228,17 @@ class _ResponseHandler:
         visit = self._visit
         return await visit.convert(partial(make, *given), visit.given + visit.received)
 
+    async def _keep_finished(self, stored: StoredResponse) -> None:
+        size = self._visit.given + self._visit.received
+        if size > TINY_BYTES:
+            await self._visit.run(partial(self._keep, stored), size)
+        else:
+            await self._writing.add(self._store.keeping(stored, self._most_bytes()))
+
     def _keep(self, stored: StoredResponse) -> bool:
+        return self._backend.retry(lambda: self._store.keep(stored, self._most_bytes()))
+
+    def _most_bytes(self) -> int:
         most_bytes = int(self._backend.settings.max_responses_mb * 2**20)
-        if redis_bytes := self._backend.redis_bytes:
-            most_bytes = min(most_bytes, redis_bytes // _POOLS_IN_REDIS)
-        return self._backend.retry(lambda: self._store.keep(stored, most_bytes))
+        redis_bytes = self._backend.redis_bytes
+        return min(most_bytes, redis_bytes // _POOLS_IN_REDIS) if redis_bytes else most_bytes

@@ -24,7 +24,7 @@ export function showPanels({ status, blocks }) {
   show("percentiles", latencyTable(status.latency_by_priority));
   show("blocks", blocks.length ? el("ol", "", ...blockTiles(blocks)) : el("p", "empty", "No block yet."));
   show("tenants", el("ul", "", ...tenants(status.backlog)));
-  show("workers", workerTable(status.workers));
+  show("workers", workerTable(status));
 }
 
 function showModels(models) {
@@ -48,16 +48,17 @@ function showModels(models) {
   choice.hidden = offered.length < 2;
 }
 
-function stages({ backlog, totals, workers, aggregators }) {
+function stages({ backlog, totals, workers, loading_workers, aggregators }) {
   const stage = (name, count, note, broken) =>
     el("li", broken ? "card critical" : "card", el("h2", "", name), el("strong", "", whole(count)), el("p", "muted", note));
   const unsent = backlog.unsent_rows ? ` · ${counted(backlog.unsent_rows, "row")} not yet sent` : "";
   const running = workers.reduce((sum, worker) => sum + worker.running, 0);
+  const loading = loading_workers.length ? ` · ${whole(loading_workers.length)} loading` : "";
   const others = ["error", "cancelled", "expired"].map((name) => `${whole(totals[name])}\u00a0${name.replace("error", "failed")}`);
   return [
     stage("Inbox", backlog.by_stage.inbox, counted(aggregators.length, "aggregator") + unsent, !aggregators.length),
     stage("In blocks", backlog.by_stage.blocks, `${counted(backlog.waiting_blocks, "block")} waiting`),
-    stage("With workers", backlog.by_stage.workers, `${counted(workers.length, "worker")} · ${whole(running)} running`, !workers.length),
+    stage("With workers", backlog.by_stage.workers, `${counted(workers.length, "worker")} · ${whole(running)} running${loading}`, !workers.length && !loading),
     stage("Done", totals.done, others.join(" · ")),
   ];
 }
@@ -116,7 +117,7 @@ function tenants(backlog) {
   });
 }
 
-function workerTable(workers) {
+function workerTable({ workers, loading_workers }) {
   const rows = workers.map((worker) => [
     wrapped(`${worker.host}:${worker.pid}`),
     wrapped(worker.model),
@@ -125,5 +126,7 @@ function workerTable(workers) {
     whole(worker.waiting),
     measured(percent(worker.kv_used), [worker.kv_used, worker.kv_used > 0.9 ? "warning" : "teal"]),
   ]);
-  return table(["Worker", "Model", "Device", "Batch", "Waiting", "KV use"], rows, "No worker is running.");
+  const loading = loading_workers.map(({ host, pid, model, seconds }) =>
+    [wrapped(`${host}:${pid}`), wrapped(model), `loading for ${duration(seconds)}`, "-", "-", "-"]);
+  return table(["Worker", "Model", "Device", "Batch", "Waiting", "KV use"], [...rows, ...loading], "No worker is running.");
 }
