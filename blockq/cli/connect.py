@@ -1,12 +1,15 @@
 """Which Redis a command uses."""
 
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from blockq.cli.parser import Arguments
-from blockq.producer.sdk.client import Client
 from blockq.settings.folders import default_url
 from blockq.settings.queue import QueueSettings
 from blockq.store.link import Link
+
+if TYPE_CHECKING:
+    from blockq.producer.sdk.client import Client
 
 
 def queue_settings(arguments: Arguments) -> QueueSettings:
@@ -20,6 +23,8 @@ def open_link(arguments: Arguments) -> Link:
     return Link(str(settings.redis), settings.queue)
 
 
-def open_client(arguments: Arguments) -> Client:
+def open_client(arguments: Arguments) -> "Client":
+    from blockq.producer.sdk.client import Client  # late, so that no role's start waits for it
+
     settings = queue_settings(arguments)
     return Client(settings.redis, settings.queue)

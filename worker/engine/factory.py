@@ -1,7 +1,6 @@
 """Chooses the engine for a worker's settings. Imports are late: only local models need torch."""
 
 import os
-import sys
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +9,7 @@ from blockq.protocol.errors import SetupError
 from blockq.settings.engine import EngineSettings, is_echo
 from blockq.settings.extras import missing_extra
 from blockq.worker.engine.contract import Engine
+from blockq.worker.model.stock.quick_import import quick_imports
 
 
 def build_engine(settings: EngineSettings) -> Engine[Any]:
@@ -69,23 +69,21 @@ def _choose_engine(settings: EngineSettings) -> Engine[Any]:
     # Read when torch loads. By default an idle thread spins for milliseconds, on a core that
     # Redis and the publisher need.
     os.environ.setdefault("GOMP_SPINCOUNT", "20000")
+    with quick_imports():
+        return _native_engine(settings)
+
+
+def _native_engine(settings: EngineSettings) -> Engine[Any]:
     try:
-        _hide_unused_triton()
         from blockq.worker.engine.local.startup import build_local_engine
         from blockq.worker.engine.pooling.engine import build_pooling_engine
+        from blockq.worker.model.cuda.faults import watch_gpu
         from blockq.worker.model.source.sentence_transformers.modules import pools
     except ModuleNotFoundError as error:
         raise missing_extra("worker", "running a model", error.name) from None
+    settings = watch_gpu(settings)
     if not pools(settings.model):
         return build_local_engine(settings)
     if settings.lora:
         raise SetupError(f"--lora needs a model that writes text, and {settings.model} does not")
     return build_pooling_engine(settings)
-
-
-def _hide_unused_triton() -> None:
-    """Transformers makes torch load it wherever it is installed, which takes 70 MB."""
-    import torch
-
-    if not (torch.cuda.is_available() or os.environ.get("TRITON_INTERPRET")):
-        sys.modules.setdefault("triton", None)  # type: ignore[arg-type]

@@ -30,6 +30,7 @@ from blockq.worker.model.kv import LayerShape, PagedKV, TorchKV
 from blockq.worker.model.load import LoadedModel, must_fit
 from blockq.worker.model.memory import divide_memory
 from blockq.worker.model.pooling import PoolingModel
+from blockq.worker.model.proof import Proof
 from blockq.worker.model.runner import PoolingRunner, Runner, TokenizedText
 from blockq.worker.model.stock.adapters import adapted_layers
 from blockq.worker.model.stock.general import GeneralEncoder, GeneralRunner
@@ -105,8 +106,10 @@ def _fused_runner(loaded: LoadedModel, settings: EngineSettings, kernels: Kernel
         return None
     context = loaded.packed_context
     rounding = settings.quantize if _rounds(loaded, settings) else None
-    with in_float32(loaded.stored):
-        reference = probe.Reference(loaded, loaded.stored, rounding)
+    proof, reference = Proof(loaded.stored, loaded.identity, settings, kernels, loaded.dtype), None
+    if not proof.exists:
+        with in_float32(loaded.stored):
+            reference = probe.Reference(loaded, loaded.stored, rounding)
 
     def free(mlps: ExpertMlps) -> None:
         loaded.stored = None  # any other path must read it again
@@ -114,7 +117,9 @@ def _fused_runner(loaded: LoadedModel, settings: EngineSettings, kernels: Kernel
 
     adapters = adapted_layers(loaded.stored), len(loaded.adapters)
     weights = FusedWeights(decoder, kernels, loaded.dtype, settings.cpu_quantize, free, *adapters)
-    reference.check(FusedRunner(weights, probe.PAGES, context, settings, probe.STATES))
+    if reference:
+        reference.check(FusedRunner(weights, probe.PAGES, context, settings, probe.STATES))
+        proof.keep()
     loaded.stored = None
     size, floats = CpuKV.page_bytes(kernels, weights.shapes), weights.model.state_floats
     pages, states = divide_memory(size, floats, context, settings, loaded.device)
@@ -206,6 +211,10 @@ def build_pooling_runner(
     kernels = best_kernels(dtype) if device.type == "cpu" else None
     if quantize != "none" and not kernels:
         raise SetupError(f"--quantize {quantize} needs --device cpu and the C kernels")
+    proof = kernels and Proof(module, model.identity, settings, kernels, dtype)
+    if kernels and proof and proof.exists:
+        encoder, model.module = describe_encoder(module, setup, model.longest), None
+        return FusedEncoder(encoder, kernels, dtype, quantize)
     expected = probe.plain_outputs(module, setup, samples)
 
     def proven(make: Callable[..., PoolingRunner], *given: Any, **named: Any) -> PoolingRunner:
@@ -229,6 +238,8 @@ def build_pooling_runner(
         return tuned or proven(PackedEncoder, encoder, device, dtype, attend_each, "packed, torch")
 
     if runner := attempt("packed layers", packed):
+        if proof:
+            proof.keep()
         return runner
     with must_fit(device):
         module.to(device)

@@ -12,7 +12,6 @@ import struct
 import time
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -20,9 +19,9 @@ from typing import Any
 from blockq.protocol.catalog import ServedModel
 from blockq.protocol.codec import digest
 from blockq.settings.engine import EngineSettings
-from blockq.settings.folders import state_dir
 from blockq.worker.model.source.gguf.find import find_gguf
 from blockq.worker.model.source.hub import local_folder
+from blockq.worker.model.source.memo import Memo
 
 # Only files that loading fetches: a cache that holds more of a repository has the same model.
 _TOKENIZER = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
@@ -147,21 +146,15 @@ def file_digest(path: Path) -> str:
     if just_written or found.st_size < _REMEMBERED_BYTES:
         return _sha256(path)
     # Copying can restore the time of modification, but never that of the last change.
-    stamp = f"{found.st_ino} {found.st_size} {found.st_mtime_ns} {found.st_ctime_ns} "
+    stamp = f"{found.st_ino} {found.st_size} {found.st_mtime_ns} {found.st_ctime_ns}"
     return _remembered(path.resolve(), stamp)
 
 
 @cache  # a container may have nowhere to write
 def _remembered(path: Path, stamp: str) -> str:
-    memo = state_dir() / "digests" / digest(os.fsencode(path))
-    with suppress(OSError, ValueError):
-        if known := re.fullmatch(stamp + "([0-9a-f]{64})", memo.read_text()):
-            return known[1]
-    value = _sha256(path)
-    with suppress(OSError):
-        state_dir().mkdir(mode=0o700, parents=True, exist_ok=True)
-        memo.parent.mkdir(exist_ok=True)
-        memo.write_text(stamp + value)
+    memo = Memo("digests", str(path), stamp)
+    if not (value := memo.read()):
+        memo.write(value := _sha256(path))
     return value
 
 
