@@ -42,7 +42,7 @@ def test_greedy_text_equals_transformers_in_chunks_and_from_snapshots(name, mode
 def test_variants_labels_scores_and_schemas_equal_those_of_padded_batches(hybrid, most, passes):
     rows = [
         {"prompt": STORY, "n": 5, "seed": 1, "temperature": 1, "max_tokens": 4},
-        {"prompt": STORY + "Is it?", "labels": [" yes", " no", " maybe"]},
+        {"prompt": STORY + "Is it? ", "labels": ["yes", "no", "maybe"]},
         {"prompt": STORY + "He sat.", "prompt_logprobs": 0, "max_tokens": 0},
         {"prompt": STORY + "She ran.", "prompt_logprobs": 0, "max_tokens": 3, "n": 2, "seed": 2},
         {"prompt": STORY, "json_schema": {"type": "boolean"}, "max_tokens": 8},

@@ -195,6 +195,11 @@ class WindowPool(PagePool):
 class WindowScheduler(Scheduler[S]):
     pool: WindowPool
 
+    def fork(self, leader: S, followers: list[S], shared: int) -> None:
+        """If the leader has left their window behind, they start from what the index has."""
+        passed = self.pool.tiling.first_page(shared, self.pool.page_size) < leader.passed
+        super().fork(leader, followers, 0 if passed else shared)
+
     def schedule(self, tokens: int, slots: int, allowance: float = math.inf) -> Step[S]:
         for running in self.running.values():
             for sequence in running:

@@ -12,6 +12,7 @@ from blockq.protocol import limits
 from blockq.protocol.errors import Code, InvalidRequest, bad_field
 from blockq.protocol.result import Alternative, Piece
 from blockq.worker.engine.contract import EngineInfo, Event, Failed, Share, Streamed, Task
+from blockq.worker.engine.local.label_search import Forking
 from blockq.worker.engine.local.picks import LogitConsumers, Meanwhile, pick
 from blockq.worker.engine.local.preparer import Preparer
 from blockq.worker.engine.local.sequences import LocalTask, TaskSequence
@@ -34,8 +35,17 @@ def is_out_of_memory(error: Exception) -> bool:
 
 
 class LocalEngine(ABC):
-    def __init__(self, info: EngineInfo, preparer: Preparer, sampler: Sampler) -> None:
+    def __init__(
+        self,
+        info: EngineInfo,
+        preparer: Preparer,
+        sampler: Sampler,
+        forking: Forking,
+        takes_chunks: bool,
+    ) -> None:
+        """If it `takes_chunks`, a sequence that runs may grow by several tokens at once."""
         self.info = info
+        self._forking, self._takes_chunks = forking, takes_chunks
         self._preparer = preparer
         self._sampler = sampler
         self._tasks: dict[int, LocalTask] = {}
@@ -55,13 +65,14 @@ class LocalEngine(ABC):
     def _run_step(self) -> None: ...
 
     def prepare(self, task: Task) -> LocalTask:
-        return self._preparer.prepare(task)
+        return self._preparer.prepare(task, self._forking, takes_chunks=self._takes_chunks)
 
     def add(self, block: Sequence[LocalTask]) -> None:
         for task in block:
             self._tasks[task.key] = task
+            self._generated_tokens += sum(variant.opening for variant in task.variants)
             self._events += [Streamed(task.key, piece) for piece in task.owed]
-            if not task.unfinished:  # an earlier worker streamed all of it
+            if not task.unfinished:  # an earlier worker streamed all of it, or all is forced
                 task.started_at = task.first_token_at = time.monotonic()
                 self._finish(task)
         if tasks := [task for task in block if task.unfinished]:
@@ -119,7 +130,9 @@ class LocalEngine(ABC):
                     if variant.task.logprobs > limits.ANSWER_LOGPROBS:
                         problem = f"has come to the limit of {limits.ANSWER_LOGPROBS}, with 'n'"
                         raise bad_field("logprobs", f"{problem} and the tokens", Code.TOO_LARGE)
+                before = variant.wanted
                 piece = variant.accept(token)
+                self._generated_tokens += variant.wanted - before - 1
             except Exception as error:
                 variant.done = False  # or it would never be dropped
                 self._fail(variant.task, error)
@@ -128,12 +141,12 @@ class LocalEngine(ABC):
                 self._events.append(Streamed(variant.task.key, piece))
             if variant.done:
                 done.append(variant)
-        for (_, label), score in zip(consumers.labels, picks.scores, strict=True):
-            if label.done:  # its task has failed
+        for (_, branch), logprobs in zip(consumers.branches, picks.logprobs, strict=True):
+            if branch.done:  # its task has failed, or an earlier row has shown that it cannot win
                 continue
-            label.accept(score)
-            if label.done:
-                done.append(label)
+            branch.accept(logprobs)
+            if branch.done:
+                done.append(branch)
         self._generated_tokens += len(consumers.variants)
         return done
 
@@ -155,7 +168,7 @@ class LocalEngine(ABC):
 
     def _finish(self, task: LocalTask) -> None:
         finished = task.finished(self._preparer.vocabulary)
-        if task.labels and task.request.stream and not task.label_streamed:
+        if task.search and task.search.begun and task.request.stream and not task.label_streamed:
             self._events.append(Streamed(task.key, Piece(finished.choices[0]["text"])))
         self._events.append(finished)
         self._forget(task)
@@ -181,4 +194,4 @@ class LocalEngine(ABC):
                 sequence.done = True
                 self._drop(sequence)
         # They point back at the task, and would wait for the cycle collector.
-        task.scored, task.variants, task.labels = None, [], []
+        task.scored, task.variants, task.search = None, [], None

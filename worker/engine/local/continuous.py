@@ -10,6 +10,7 @@ from blockq.protocol.fields import PRIORITIES, Priority
 from blockq.settings.engine import EngineSettings
 from blockq.worker.engine.contract import EngineInfo, EngineLoad, Room, Task
 from blockq.worker.engine.local.base import LocalEngine
+from blockq.worker.engine.local.label_search import Branch, Forking
 from blockq.worker.engine.local.lookahead import Launched, Lookahead
 from blockq.worker.engine.local.picks import LogitConsumers
 from blockq.worker.engine.local.preparer import Preparer
@@ -31,6 +32,8 @@ from blockq.worker.scheduling.step import Step
 from blockq.worker.scheduling.windows import WindowPool, WindowScheduler
 
 _STEPS_AHEAD = 4  # of prompt tokens, that wait here rather than in the queue
+# A step of fewer tokens waits for the weights, so some that may prove needless cost it little.
+_CHEAP_TOKENS = {"cpu": 16, "cuda": 1024}
 _SCHEDULERS: dict[type[PagePool], type[Scheduler[TaskSequence]]] = {
     PagePool: Scheduler,
     StatePool: RecurrentScheduler,
@@ -48,7 +51,8 @@ class ContinuousEngine(LocalEngine):
         cache: PromptCache,
         settings: EngineSettings,
     ) -> None:
-        super().__init__(info, preparer, sampler)
+        forking = Forking.ANYWHERE if runner.states is None else Forking.AT_THE_END
+        super().__init__(info, preparer, sampler, forking, takes_chunks=True)
         self._runner = runner
         self._cache = cache
         self._tenant_pace = TenantPace(on_cpu=info.device == "cpu")
@@ -215,6 +219,7 @@ class ContinuousEngine(LocalEngine):
                 else:
                     self._fail_not_finite(sequence.task)
             row += count
+        self._lookahead.drop_outrun(consumers, step)
         ahead = self._lookahead.may_launch()
         launch = partial(self._launch_ahead, consumers.variants) if ahead else None
         done = self._take(logits, consumers, launch)
@@ -226,7 +231,17 @@ class ContinuousEngine(LocalEngine):
             followers, leader.followers = leader.followers, []
             if going_on := [follower for follower in followers if not follower.done]:
                 self._scheduler.fork(leader, going_on, leader.head_length)
-        return done
+        return [each for each in done if not (isinstance(each, Branch) and self._search_on(each))]
+
+    def _search_on(self, branch: Branch) -> bool:
+        """After a branch is done. Returns whether it has got more to do."""
+        if branch.task.search is None:  # the task has failed
+            return False
+        spare = _CHEAP_TOKENS[self._runner.kv.device.type] // len(self._tasks)
+        for fork, shared in reversed(branch.search.go_on(branch, spare)):
+            self._scheduler.fork(branch, [fork], shared)
+            branch.task.unfinished += 1
+        return not branch.done
 
     def _prompt_is_computed(self, sequence: TaskSequence, chunk: Chunk, now: float) -> None:
         task = sequence.task

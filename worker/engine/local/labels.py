@@ -1,15 +1,31 @@
 """Turns a request's labels into the tokens whose log-probabilities make their scores."""
 
-from functools import cached_property
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
 
 from blockq.protocol.request import Request
 from blockq.worker.engine.labels import ends_label, scores_to_the_end
-from blockq.worker.engine.local.sequences import LabelTokens
 from blockq.worker.engine.text.detokenizer import Vocabulary
 from blockq.worker.engine.text.encoder import PromptEncoder
+
+END = -1  # in the place of a token: any of a label's endings
+
+_REMEMBERED = 16  # lists of labels,
+_REMEMBERED_CHARACTERS = 1 << 16  # of up to this size each
+
+
+@dataclass(frozen=True, slots=True)
+class LabelTokens:
+    text: str
+    path: list[int]  # its tokens, and then `END` if it has endings
+    endings: NDArray[np.int64] | None = None  # if its score includes that one of these follows
+
+    @property
+    def token_count(self) -> int:
+        return len(self.path) - (self.endings is not None)
 
 
 class LabelEncoder:
@@ -18,15 +34,22 @@ class LabelEncoder:
     ) -> None:
         self._encoder, self._vocabulary = encoder, vocabulary
         self._size, self._end_tokens = size, end_tokens
+        self._remembered = lru_cache(_REMEMBERED)(self._encode)
 
     def encode(self, request: Request, before: int) -> list[LabelTokens]:
-        """They follow `before` tokens."""
-        texts = request.labels or []
-        encoded = [self._encoder.encode_label(text, before) for text in texts]
-        if not scores_to_the_end(request, encoded):
+        """They follow `before` tokens. The list may be another request's too."""
+        texts = tuple(request.labels or ())
+        small = sum(map(len, texts)) <= _REMEMBERED_CHARACTERS
+        labels = (self._remembered if small else self._encode)(texts, request.whole_labels)
+        longest = max(labels, key=lambda label: len(label.path))
+        # This checks that it fits, with its end.
+        self._encoder.encode_label(longest.text, before + (longest.endings is not None))
+        return labels
+
+    def _encode(self, texts: tuple[str, ...], whole: bool) -> list[LabelTokens]:
+        encoded = [self._encoder.encode_label(text, 1) for text in texts]
+        if not scores_to_the_end(Request(labels=list(texts), whole_labels=whole), encoded):
             return [LabelTokens(*each) for each in zip(texts, encoded, strict=True)]
-        longest = max(range(len(texts)), key=lambda at: len(encoded[at]))
-        self._encoder.encode_label(texts[longest], before + 1)  # its end must fit too
         # The point after "3" is no end where "3.5" is a label too.
         going_on: dict[tuple[int, ...], list[int]] = {}
         open_starts: list[tuple[int, ...]] = []
@@ -36,7 +59,7 @@ class LabelEncoder:
                 going_on.setdefault(start, []).extend(tokens[len(start) : len(start) + 1])
             open_starts.append(tokens)
         return [
-            LabelTokens(text, tokens, self._endings_without(going_on.get(tuple(tokens))))
+            LabelTokens(text, [*tokens, END], self._endings_without(going_on.get(tuple(tokens))))
             for text, tokens in zip(texts, encoded, strict=True)
         ]
 

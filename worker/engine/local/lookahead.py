@@ -9,10 +9,12 @@ A wrong guess costs one row of a step.
 """
 
 from dataclasses import dataclass
+from itertools import compress
 from typing import Protocol, runtime_checkable
 
 from torch import Tensor
 
+from blockq.worker.engine.local.picks import LogitConsumers
 from blockq.worker.engine.local.sequences import TaskSequence
 from blockq.worker.engine.local.variant import Variant
 from blockq.worker.model.runner import Runner
@@ -56,6 +58,20 @@ class Lookahead:
         """To be asked once a step."""
         self._paused = max(self._paused - 1, 0)
         return self.enabled and not self._paused
+
+    def drop_outrun(self, consumers: LogitConsumers, step: Step[TaskSequence]) -> None:
+        """Since the step was launched, some may have taken forced tokens past their rows."""
+        if not self.enabled:
+            return
+        outrun = {
+            sequence
+            for sequence, chunk in zip(step.sequences, step.chunks, strict=True)
+            if not sequence.decoding and chunk.start + len(chunk.tokens) <= sequence.wanted
+        }
+        if outrun:
+            kept = [variant not in outrun for variant in consumers.variants]
+            consumers.variants = list(compress(consumers.variants, kept))
+            consumers.rows = list(compress(consumers.rows, kept))
 
     def guess(self, variants: list[Variant]) -> None:
         """These go on from their sampled tokens, in this order, unless those are their last."""

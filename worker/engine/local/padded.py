@@ -11,6 +11,7 @@ from blockq.protocol.fields import PRIORITIES, Priority
 from blockq.settings.engine import EngineSettings
 from blockq.worker.engine.contract import EngineInfo, EngineLoad, Room
 from blockq.worker.engine.local.base import LocalEngine, is_out_of_memory
+from blockq.worker.engine.local.label_search import Branch, Forking
 from blockq.worker.engine.local.padded_model import PaddedBatch, PaddedModel
 from blockq.worker.engine.local.picks import LogitConsumers
 from blockq.worker.engine.local.preparer import Preparer
@@ -54,7 +55,7 @@ class PaddedEngine(LocalEngine):
         loaded: LoadedModel,
         settings: EngineSettings,
     ) -> None:
-        super().__init__(info, preparer, sampler)
+        super().__init__(info, preparer, sampler, Forking.AFTER_THE_HEAD, takes_chunks=False)
         exact = loaded.dtype == torch.float32 and settings.quantize == "none"
         self._model = PaddedModel(loaded.module, exact=exact)
         self._most = (settings.max_sequences or _MAX_SEQUENCES) if self._model.batches else 1
@@ -234,7 +235,7 @@ class PaddedEngine(LocalEngine):
 
 def _expected_tokens(sequence: TaskSequence) -> int:
     """That it has yet to add."""
-    if sequence.task.labels:
+    if isinstance(sequence, Branch):
         return 1
     left = sequence.task.max_tokens - sequence.position
     return min(left, _OPEN_ENDED_TOKENS) if sequence.request.open_ended else left

@@ -3,14 +3,16 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import compress
+from itertools import compress, islice
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from blockq.worker.engine.local.sequences import Label, TaskSequence
+from blockq.worker.engine.local.label_search import Branch
+from blockq.worker.engine.local.labels import END
+from blockq.worker.engine.local.sequences import TaskSequence
 from blockq.worker.engine.local.variant import Variant
 from blockq.worker.engine.sampling.draw import (
     LEAST_LOGPROB,
@@ -26,18 +28,18 @@ Meanwhile = Callable[[Tensor], None]  # gets the sampled tokens while they are s
 
 @dataclass(slots=True)
 class LogitConsumers:
-    """Who takes which row of logits. A label may come with several, in order."""
+    """Who takes which row of logits. A branch may come with several, in order."""
 
     variants: list[Variant] = field(default_factory=list)
     rows: list[int] = field(default_factory=list)  # of each variant
-    labels: list[tuple[int, Label]] = field(default_factory=list)
+    branches: list[tuple[int, Branch]] = field(default_factory=list)
 
     def add(self, row: int, sequence: TaskSequence) -> None:
         if isinstance(sequence, Variant):
             self.variants.append(sequence)
             self.rows.append(row)
-        elif isinstance(sequence, Label) and not sequence.done:
-            self.labels.append((row, sequence))
+        elif isinstance(sequence, Branch) and not sequence.done:
+            self.branches.append((row, sequence))
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +47,7 @@ class Picks:
     tokens: list[int]  # for each variant
     # By the place of each variant that asked: its token, then the likeliest, with their logprobs.
     ranked: dict[int, list[tuple[int, float]]]
-    scores: list[float]  # for each row of a label
+    logprobs: list[list[float]]  # for each row of a branch, of its next tokens
     not_finite: list[TaskSequence]  # those whose logits hold NaN or overflow
 
 
@@ -53,8 +55,8 @@ def pick(
     logits: Tensor, consumers: LogitConsumers, sampler: Sampler, meanwhile: Meanwhile | None
 ) -> Picks:
     """What it picks for a variant that is done means nothing."""
-    variants, labels = consumers.variants, consumers.labels
-    scored = _scores(logits, labels) if labels else None
+    variants, branches = consumers.variants, consumers.branches
+    scored, counts = _scores(logits, branches) if branches else (None, [])
     if consumers.rows != list(range(logits.shape[0])):
         logits = logits.index_select(0, to_device(consumers.rows, logits, torch.int64))
     asking, biases, bans, penalties, masks, draws = {}, {}, {}, {}, {}, None
@@ -76,7 +78,7 @@ def pick(
 
     # Each call into torch counts here: the forward pass has emptied the processor's caches.
     changed = biases or bans or penalties or masks
-    if sampler.on_host and draws is None and not (asking or changed or labels or meanwhile):
+    if sampler.on_host and draws is None and not (asking or changed or branches or meanwhile):
         table = logits.numpy()
         best = table.argmax(axis=1)
         return Picks(best.tolist(), {}, [], _not_finite(variants, table[range(len(best)), best]))
@@ -99,7 +101,7 @@ def pick(
     tokens = sampler.sample(logits, draws)
     if peaks is None:
         peaks = logits.gather(1, tokens[:, None])
-    if not (asking or labels):
+    if not (asking or branches):
         tokens, peaks = _to_host([tokens, peaks], tokens, meanwhile)
         return Picks(tokens.tolist(), {}, [], _not_finite(variants, peaks.numpy()))
 
@@ -118,10 +120,11 @@ def pick(
         place: list(zip(row_ids, row_values, strict=True))[: count + 1]
         for (place, count), (row_ids, row_values) in zip(asking.items(), tables, strict=True)
     }
-    logprobs_of_labels = scores.tolist()
+    in_turn = iter(scores.tolist())
+    of_branches = [list(islice(in_turn, count)) for count in counts]
     failed = _not_finite(variants, peaks.numpy())
-    failed += compress([label for _, label in labels], map(math.isnan, logprobs_of_labels))
-    return Picks(tokens.long().tolist(), ranked, logprobs_of_labels, failed)
+    failed += compress([each for _, each in branches], map(math.isnan, map(sum, of_branches)))
+    return Picks(tokens.long().tolist(), ranked, of_branches, failed)
 
 
 def _not_finite(variants: list[Variant], peaks: NDArray[np.float32]) -> list[TaskSequence]:
@@ -140,19 +143,24 @@ def _to_host(values: list[Tensor], tokens: Tensor, meanwhile: Meanwhile | None) 
     return host
 
 
-def _scores(logits: Tensor, labels: list[tuple[int, Label]]) -> Tensor:
+def _scores(logits: Tensor, branches: list[tuple[int, Branch]]) -> tuple[Tensor, list[int]]:
+    """The log-probabilities of the next tokens of each, in one run, and how many each has."""
     places: dict[int, int] = {}
-    positions: dict[Label, int] = {}
-    pairs, endings = [], {}
-    for at, (row, sequence) in enumerate(labels):
-        position = positions[sequence] = positions.get(sequence, sequence.position - 1) + 1
-        place, label = places.setdefault(row, len(places)), sequence.label
-        if position == len(label.tokens):
-            endings[at] = place, label.endings
-        pairs.append((place, label.tokens[min(position, len(label.tokens) - 1)]))
-    logprobs = logits.index_select(0, to_device(list(places), logits)).log_softmax(dim=1)
-    index = to_device(pairs, logits)
+    ahead: dict[Branch, int] = {}
+    pairs: list[tuple[int, int]] = []
+    endings, counts = {}, []
+    for row, branch in branches:
+        ahead[branch] = ahead.get(branch, -1) + 1
+        place, tokens = places.setdefault(row, len(places)), branch.next_tokens(ahead[branch])
+        counts.append(len(tokens))
+        for token, label in tokens:
+            if token == END:
+                endings[len(pairs)] = place, label.endings
+            pairs.append((place, token))
+    if list(places) != list(range(len(logits))):
+        logits = logits.index_select(0, to_device(list(places), logits))
+    logprobs, index = logits.log_softmax(dim=1), to_device(pairs, logits)
     scores = logprobs[index[:, 0], index[:, 1]]
-    for at, (place, tokens) in endings.items():
-        scores[at] = logprobs[place, to_device(tokens, logits)].logsumexp(dim=0)
-    return scores
+    for at, (place, ids) in endings.items():
+        scores[at] = logprobs[place, to_device(ids, logits)].logsumexp(dim=0)
+    return scores, counts

@@ -9,9 +9,10 @@ from blockq.protocol.images import has_images
 from blockq.protocol.request import Request
 from blockq.worker.engine.contract import Task, check_copies, check_prompt_logprobs, refuse
 from blockq.worker.engine.images.support import NoImages
+from blockq.worker.engine.local.label_search import Forking, LabelSearch
 from blockq.worker.engine.local.labels import LabelEncoder
 from blockq.worker.engine.local.prompt_scores import PromptScores
-from blockq.worker.engine.local.sequences import Label, LocalTask, ScoredPrompt
+from blockq.worker.engine.local.sequences import LocalTask, ScoredPrompt
 from blockq.worker.engine.local.variant import Variant
 from blockq.worker.engine.sampling.draw import Sampling
 from blockq.worker.engine.sampling.guide import GuideRules, ThoughtTokens
@@ -68,7 +69,9 @@ class Preparer:
         self._grammars = GrammarCompiler(tokenizer, size, self._chat_ends)
         self._labels = LabelEncoder(self.encoder, self.vocabulary, size, self._chat_ends)
 
-    def prepare(self, task: Task) -> LocalTask:
+    def prepare(
+        self, task: Task, forking: Forking = Forking.ANYWHERE, *, takes_chunks: bool = False
+    ) -> LocalTask:
         request = task.request
         if has_images(request.messages):
             prompt = self._images.encode(task, self.encoder)
@@ -87,10 +90,11 @@ class Preparer:
             namespace = namespace.marked(position, "image", digest)
         sampling, ends = Sampling.of(request, self._generation), self._end_tokens(request)
         local = LocalTask(task.key, request, prompt, namespace, sampling, ends, max_tokens, adapter)
+        local.forcing_width = self._size if takes_chunks else 0
         if request.prompt_logprobs is not None:
             self._add_reading(local, request.prompt_logprobs)
         if request.labels:
-            self._add_labels(local, head)
+            self._add_labels(local, head, forking)
             local.label_streamed = any(piece.text for piece in task.published.values())
         else:
             self._add_variants(local, head, self._thought_tokens(request, prompt.thoughts))
@@ -98,6 +102,10 @@ class Preparer:
             if variant.index in task.published:
                 piece = variant.resume(task.published[variant.index])
                 local.owed += [piece] if piece else []
+        # Several could then not start from the same row of logits.
+        if len(local.sequences) == len(local.variants) == 1:
+            piece = local.variants[0].open()
+            local.owed += [piece] if piece else []
         local.unfinished = sum(not sequence.done for sequence in local.sequences)
         if local.awaits_labels and not local.unfinished:
             local.start_labels()
@@ -124,15 +132,16 @@ class Preparer:
         if len(tokens) > 1:
             task.scored = ScoredPrompt(task, task.prompt_scores)
 
-    def _add_labels(self, task: LocalTask, head: list[int]) -> None:
+    def _add_labels(self, task: LocalTask, head: list[int], forking: Forking) -> None:
         request = task.request
-        if not (thoughts := self._thought_tokens(request, task.prompt.thoughts)):
-            labels = self._labels.encode(request, len(head))
-            task.labels = [Label(task, head, label) for label in labels]
+        thoughts = self._thought_tokens(request, task.prompt.thoughts)
+        before = len(head) + (thoughts.overhead if thoughts else 0)
+        labels = self._labels.encode(request, before)
+        task.search = LabelSearch(labels, forking, scores_all=request.scores)
+        if not thoughts:
+            task.search.begin(task, head)
             return
-        before = len(head) + thoughts.overhead
-        task.later_labels = self._labels.encode(request, before)
-        longest = max(len(each.tokens) + (each.endings is not None) for each in task.later_labels)
+        longest = max(len(label.path) for label in labels)
         budget = int(min(thoughts.budget, request.output_limit, self._context - before - longest))
         task.max_tokens = budget + thoughts.overhead
         self._add_variants(task, head, dataclasses.replace(thoughts, budget=budget))
@@ -140,7 +149,7 @@ class Preparer:
     def _add_variants(
         self, task: LocalTask, head: list[int], thoughts: ThoughtTokens | None
     ) -> None:
-        request, labelled = task.request, bool(task.later_labels)
+        request, labelled = task.request, task.search is not None
         grammar = self._grammars.compile(request) if _has_grammar(request) else None
         min_tokens, stops, guide = request.min_tokens, request.stop, None
         if not (grammar or labelled or request.ignore_eos):  # the model decides where it ends

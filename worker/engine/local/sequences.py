@@ -1,10 +1,7 @@
-"""A task inside a local engine, with a sequence for each variant or label."""
+"""A task inside a local engine, with a sequence for each variant or branch of its labels."""
 
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
-
-import numpy as np
-from numpy.typing import NDArray
 
 from blockq.protocol.errors import InvalidRequest
 from blockq.protocol.request import Request
@@ -19,16 +16,10 @@ from blockq.worker.scheduling.memory.namespace import Namespace
 from blockq.worker.scheduling.sequence import Sequence
 
 if TYPE_CHECKING:
+    from blockq.worker.engine.local.label_search import LabelSearch
     from blockq.worker.engine.local.variant import Variant
 
 _WORTH_A_WAIT = 4  # rows of a prompt's scores, that another prompt is about to compute
-
-
-@dataclass(frozen=True, slots=True)
-class LabelTokens:
-    text: str
-    tokens: list[int]
-    endings: NDArray[np.int64] | None = None  # if its score includes that one of these follows
 
 
 @dataclass(eq=False, slots=True)
@@ -41,10 +32,10 @@ class LocalTask:
     end_tokens: frozenset[int]
     max_tokens: int  # the request's, or as many as the context leaves
     adapter: int = 0  # as in a `Chunk`
+    forcing_width: int = 0  # of the logits, if forced tokens may go without theirs
     scored: "ScoredPrompt | None" = None
     variants: list["Variant"] = field(default_factory=list)  # with labels, at most the thoughts
-    labels: list["Label"] = field(default_factory=list)
-    later_labels: list[LabelTokens] = field(default_factory=list)  # which wait for the thoughts
+    search: "LabelSearch | None" = None  # among its labels; it begins after the thoughts
     prompt_scores: PromptScores | None = None
     owed: list[Piece] = field(default_factory=list)  # what an earlier worker never streamed
     label_streamed: bool = False  # by an earlier worker
@@ -58,30 +49,32 @@ class LocalTask:
 
     @property
     def sequences(self) -> list["TaskSequence"]:
-        return [*([self.scored] if self.scored else ()), *self.variants, *self.labels]
+        branches = self.search.branches if self.search else ()
+        return [*([self.scored] if self.scored else ()), *self.variants, *branches]
 
     @property
     def awaits_labels(self) -> bool:
         """Thoughts that ended in a loop lead to no answer."""
-        return bool(self.later_labels) and self.variants[0].reason != "repetition"
+        waits = self.search is not None and not self.search.begun
+        return waits and self.variants[0].reason != "repetition"
 
     def start_labels(self) -> None:
         """After the thoughts, or after the prompt if the model chose to have none."""
         (thinker,) = self.variants
         head = thinker.tokens if thinker.has_thought else thinker.tokens[: thinker.head_length]
-        self.labels = [Label(self, head, label) for label in self.later_labels]
-        self.later_labels, self.unfinished = [], len(self.labels)
+        assert self.search
+        self.search.begin(self, head)
+        self.unfinished = len(self.search.branches)
 
     def finished(self, vocabulary: Vocabulary) -> Finished:
         choices, scores = [variant.choice() for variant in self.variants], None
-        if self.labels:
-            scores = {each.label.text: each.score for each in self.labels}
-            best = max(self.labels, key=lambda each: each.score).label
+        if self.search and self.search.begun:
+            scores, best = self.search.scores, self.search.best
             choice = Choice(index=0, text="", finish_reason="stop", completion_tokens=0)
             if self.variants and self.variants[0].has_thought:
                 choice = choices[0]
             choice["text"], choice["finish_reason"] = best.text, "stop"
-            choice["completion_tokens"] += len(best.tokens)
+            choice["completion_tokens"] += best.token_count
             choices = [choice]
         return Finished(
             self.key,
@@ -90,7 +83,7 @@ class LocalTask:
             self.cached_tokens,
             self.started_at,
             self.first_token_at,
-            scores if self.request.scores else None,
+            scores,
             self.prompt_scores.entries(vocabulary) if self.prompt_scores else None,
         )
 
@@ -144,19 +137,4 @@ class ScoredPrompt(TaskSequence):
 
     def advance(self, rows: int) -> None:
         self.wanted += rows
-        self.done = self.wanted == len(self.tokens)
-
-
-class Label(TaskSequence):
-    """Sums the log-probabilities of given tokens."""
-
-    def __init__(self, task: LocalTask, head: list[int], label: LabelTokens) -> None:
-        super().__init__(task, head)
-        self.tokens += label.tokens[:-1] if label.endings is None else label.tokens
-        self.label = label
-        self.score = 0.0
-
-    def accept(self, logprob: float) -> None:
-        self.score += logprob
-        self.wanted += 1
         self.done = self.wanted == len(self.tokens)

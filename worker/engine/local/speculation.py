@@ -139,7 +139,9 @@ def _guessed_right(
     """Those whose new token is the next of their draft, each with the row after that token."""
     following = LogitConsumers()
     for row, variant in zip(consumers.rows, consumers.variants, strict=True):
-        if not variant.done and variant.tokens[-1] == next(expected[variant], None):
+        # One that has taken forced tokens too is past that row, and has stopped decoding.
+        goes_on = variant.decoding and not variant.done
+        if goes_on and variant.tokens[-1] == next(expected[variant], None):
             following.add(row + 1, variant)
     return following
 

@@ -7,12 +7,13 @@ from blockq.protocol.result import Choice, FinishReason, Piece, TokenLogprob
 from blockq.worker.engine.local.sequences import LocalTask, TaskSequence
 from blockq.worker.engine.loops import loop_detector
 from blockq.worker.engine.sampling.draw import Penalties
-from blockq.worker.engine.sampling.guide import Guide, GuideRules, Mask
+from blockq.worker.engine.sampling.guide import Guide, GuideRules, Mask, only_token
 from blockq.worker.engine.sampling.shipped import BanRules, Bans
 from blockq.worker.engine.schemas.unique import check_unique_items
 from blockq.worker.engine.text.reply import Reply, ReplyRules
 
 _SLOW_SECONDS = 0.002  # for a token's mask and text. A step has only so much time for slower ones
+_MOST_FORCED = 64  # tokens at once, since all others wait for their masks
 
 
 class Variant(TaskSequence):
@@ -49,6 +50,8 @@ class Variant(TaskSequence):
         self._pushed = len(head)  # tokens that the reply has got
         self._streamed = len(head)  # tokens that pieces have carried,
         self._told = 0, 0, 0  # and how much of the text, the thoughts and the calls
+        self.opening = 0  # tokens that were forced before its first step
+        self._masks: dict[int, Mask | None] = {}  # of its next token, by their width
         self._mask_seconds = 0.0
         self._took(guide.grammar.seconds if guide and guide.grammar else 0.0)
 
@@ -67,22 +70,33 @@ class Variant(TaskSequence):
             self.logprobs += published.logprobs or []
         return self._piece()
 
+    def open(self) -> Piece | None:
+        """Take the tokens that it must begin with. They are streamed with the next, if any."""
+        self.opening = self._take_forced()
+        return self._piece() if self.opening and self.done and self.request.stream else None
+
     def accept(self, token: int) -> Piece | None:
+        """It also takes the tokens that must follow this one."""
         if self.task.failure:
             raise self.task.failure
-        began = perf_counter()
+        began = perf_counter() - self._mask_seconds
         self._advance(token)
+        count = 1 + self._take_forced()
         piece = self._piece() if self.request.stream else None
-        seconds, self._mask_seconds = perf_counter() - began + self._mask_seconds, 0.0
-        self._took(seconds)
+        seconds, self._mask_seconds = perf_counter() - began, 0.0
+        self._took(seconds / count)
         self.task.work.seconds += seconds
         return piece
 
     def allowed(self, width: int) -> Mask | None:
         """A grammar that fails has first done all the work that it may, so only one gets to."""
+        if not self.guide or self.task.failure:
+            return None
+        if width in self._masks:
+            return self._masks[width]
         began = perf_counter()
         try:
-            return self.guide.allowed(width) if self.guide and not self.task.failure else None
+            return self._masks.setdefault(width, self.guide.allowed(width))
         except InvalidRequest as error:
             self.task.failure = error
             return None
@@ -106,7 +120,22 @@ class Variant(TaskSequence):
             choice["tool_calls"] = reply.calls
         return choice
 
+    def _take_forced(self) -> int:
+        """As long as its mask allows only one token, that needs no logits. Returns their number."""
+        width = self.task.forcing_width
+        if not (self.guide and width) or self.logprobs is not None or self.host_seconds:
+            return 0
+        count, self._mask_seconds = 0, 0.0
+        while not self.done and count < _MOST_FORCED and self._mask_seconds < _SLOW_SECONDS:
+            if (token := only_token(self.allowed(width), width)) is None:
+                break
+            self._advance(token)
+            self.decoding = False  # it has a chunk to compute, as of a prompt
+            count += 1
+        return count
+
     def _advance(self, token: int) -> None:
+        self._masks.clear()
         if self._pushed < len(self.tokens):
             self.reply.push_quiet(self.tokens[self._pushed :])
         self.tokens.append(token)

@@ -140,6 +140,16 @@ class Guide:
         self._phase, self.complete = _Phase.ANSWER, self._rules.thoughts_only
 
 
+def only_token(mask: Mask | None, width: int) -> int | None:
+    """The one that it allows, or None if there is a choice."""
+    if mask is None or np.count_nonzero(mask) != 1:
+        return None
+    place = int(mask.argmax())
+    bits = int(mask[place])
+    token = 8 * place + bits.bit_length() - 1
+    return token if bits.bit_count() == 1 and token < width else None
+
+
 def _with(mask: Mask, token: int) -> Mask:
     mask = mask.copy()
     mask[token // 8] |= 1 << token % 8
