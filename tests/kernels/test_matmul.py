@@ -1,3 +1,5 @@
+import ctypes
+
 import pytest
 import torch
 
@@ -33,6 +35,21 @@ def test_both_ways_of_widening_give_the_same_bits(kernels, dtype, monkeypatch, s
             monkeypatch.setattr(kernels.keeps_widened, "value", keeps)
             products.append(matrix.multiply(x))
         assert torch.equal(*products)
+
+
+@pytest.mark.parametrize("quantize", ["none", "int8"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_size_of_the_cache_changes_no_bit(kernels, dtype, quantize, monkeypatch, set_threads):
+    set_threads(2)
+    x, weight = torch.randn(107, 1100), torch.randn(130, 1100).to(dtype)
+    matrix = Packer(kernels, torch.float32).pack([weight], torch.randn(130), quantize=quantize)
+    cache_bytes, products = ctypes.c_int.in_dll(kernels.library, "cache_bytes"), []
+    monkeypatch.setattr(kernels.keeps_widened, "value", True)
+    for size in (8 << 10, 50 << 10, 4 << 20):  # many slices, a few, and none
+        monkeypatch.setattr(cache_bytes, "value", size)
+        products.append(matrix.multiply(x))
+        assert torch.equal(products[-1], products[0])
+        assert torch.equal(matrix.multiply(x[:13]), products[0][:13])
 
 
 def test_int8_product_is_close(kernels):

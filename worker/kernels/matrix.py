@@ -54,7 +54,11 @@ class PackedMatrix(ABC):
         self.keep(name, self._slabs.take(self.padded_outputs * width, dtype).view(-1, width))
 
     def _put(self, name: str, rows: slice, arranged: Tensor) -> None:
-        self.tensors[name][rows].view(arranged.shape).copy_(arranged)
+        place = self.tensors[name][rows].view(arranged.shape)
+        if arranged.shape[-1] == 2:  # torch would run its innermost loop over these, 5 times slower
+            place[..., 0], place[..., 1] = arranged.unbind(-1)
+        else:
+            place.copy_(arranged)
 
     def multiply(self, rows: Tensor) -> Tensor:
         """`rows @ weight.T + bias`, in float32."""

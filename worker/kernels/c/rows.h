@@ -19,13 +19,6 @@ INLINE void convert(operand *to, const float *from, int size, int padded, float 
         store_operands(to + i, load_first(from + i, size - i) * factor);
 }
 
-INLINE void store_first(float *to, vf x, int count) {
-    if (count >= LANES)
-        store(to, x);
-    else
-        memcpy(to, &x, count * sizeof(float));
-}
-
 static float dot_product(const float *a, const float *b, int size) {
     vf sum = {0};
     for (int i = 0; i < size; i += LANES)

@@ -26,6 +26,7 @@ struct tile {
     const char *a, *weights, *ahead;
     size_t stride;
     int steps, pace;  // each step prefetches `pace` bytes from `ahead`
+    int resumes;      // whether the sums go on from those of earlier inputs
     vf *widened;      // or NULL. It gets the 16-bit weights as float32, for the tiles that follow
 };
 
@@ -34,6 +35,9 @@ INLINE void multiply_rows(int format, int rows, int prefetches, int widens, cons
     vf sums[TILE_ROWS][TILE_VECTORS] = {0}, *widened = tile->widened;
     const char *a = tile->a, *weights = tile->weights, *ahead = tile->ahead;
     size_t stride = tile->stride, pace = tile->pace, gap = pace / prefetches;
+    if (tile->resumes)
+        UNROLLED (int r = 0; r < rows; r++)
+            UNROLLED (int v = 0; v < TILE_VECTORS; v++) sums[r][v] = out[r][v];
     for (const char *end = a + 4 * tile->steps; a < end; ahead += TOGETHER * pace) {
         UNROLLED (int i = 0; i < prefetches; i++)
             __builtin_prefetch(ahead + i * TOGETHER * gap, 0, 2);

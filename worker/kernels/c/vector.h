@@ -88,6 +88,13 @@ INLINE vf load_first(const float *from, int count) {
     return x;
 }
 
+INLINE void store_first(float *to, vf x, int count) {
+    if (count >= LANES)
+        store(to, x);
+    else if (count > 0)
+        memcpy(to, &x, count * sizeof(float));
+}
+
 INLINE int all_finite(const float *x, int count) {
     vi flags = {0};  // has its sign set by an exponent of all ones
     for (int i = 0; i < count; i += LANES)
