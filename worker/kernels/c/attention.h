@@ -157,11 +157,12 @@ INLINE void mix(int rows, int vectors, const struct attention *at, int column,
     UNROLLED (int r = 0; r < rows; r++)
         UNROLLED (int v = 0; v < vectors; v++)
             sums[r][v] = load(out + r * width + column + v * LANES);
-    for (int p = 0; p * PAGE < length; p++) {
+    int p = 0;
+    do {  // GCC spills the sums around a loop that might not run
         const char *values = pages[p] + first, *later = ahead[p] + fetched;
         const char *a = (const char *)(weights + p * PAGE);
         const char *end = a + 4 * CEIL_DIV(MIN(length - p * PAGE, PAGE), PAIR);
-        for (; a < end; a += 4, values += 4 * width, later += vectors * VECTOR) {
+        do {
             vf b[TILE_VECTORS];
             if (fetches_in_turn(rows))
                 fetch_in_turn(ahead, fetched, turn++);
@@ -170,8 +171,9 @@ INLINE void mix(int rows, int vectors, const struct attention *at, int column,
                     __builtin_prefetch(later + i, 0, 2);
             UNROLLED (int v = 0; v < vectors; v++) b[v] = load(values + v * VECTOR);
             accumulate(0, rows, vectors, sums, a, SPAN * sizeof(operand), b);
-        }
-    }
+            a += 4, values += 4 * width, later += vectors * VECTOR;
+        } while (a < end);
+    } while (++p * PAGE < length);
     UNROLLED (int r = 0; r < rows; r++)
         UNROLLED (int v = 0; v < vectors; v++)
             store(out + r * width + column + v * LANES, sums[r][v]);
@@ -290,14 +292,15 @@ static void attend(struct member *me, const struct attention *at, const struct p
 
         for (int t = 0, row = 0; t < count; t++)
             for (int h = head * share; h < (head + 1) * share; h++, row++) {
-                operand result[width];
+                operand padded[width],
+                    *to = operands_of(out, tokens[t].target) + h * at->value_size;
                 float factor = 1 / sum_of_lanes(group->states[row].total);
                 if (queries->gated)
                     apply_gate(group->sums + row * width,
                                query_of(at, queries, tokens + t, h) + at->key_size, at->value_size);
-                convert(result, group->sums + row * width, width, width, factor);
-                memcpy(operands_of(out, tokens[t].target) + h * at->value_size, result,
-                       at->value_size * sizeof(operand));
+                int fits = width == at->value_size;
+                convert(fits ? to : padded, group->sums + row * width, width, width, factor);
+                if (!fits) memcpy(to, padded, at->value_size * sizeof(operand));
             }
     }
 }

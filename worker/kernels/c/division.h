@@ -66,8 +66,8 @@ static struct division divide(const struct matrix *matrix, int rows, int threads
     };
     d.height = rows / d.tiles, d.taller = rows % d.tiles;
     d.panel_bytes = (size_t)d.steps * step_bytes(format);
-    d.widens = PAIR == 1 && keeps_widened && (format == BF16 || format == F16) &&
-               d.tiles >= REUSING_TILES;
+    d.widens =
+        PAIR == 1 && keeps_widened && (format == BF16 || format == F16) && d.tiles >= REUSING_TILES;
 
     int quarters = d.steps * step_bytes(d.widens ? F32 : format) / (cache_bytes / 4);
     int is_sliced = quarters >= 2;

@@ -73,19 +73,9 @@ static int number_rows(struct encoding *e, const int *ids, const int *types) {
 // Writes the normed row to `floats` and to `operands`, where they are not NULL.
 INLINE void renorm(const float *x, int size, struct encoder_norm norm, int rms, float epsilon,
                    float *floats, operand *operands) {
-    float mean = 0, factor = 1;
-    if (norm.weight) {
-        vf sum = {0}, squares = {0};
-        for (int i = 0; !rms && i < size; i += LANES) sum += load(x + i);
-        mean = sum_of_lanes(sum) / size;
-        for (int i = 0; i < size; i += LANES)
-            squares = fused(load(x + i) - mean, load(x + i) - mean, squares);
-        factor = 1 / sqrtf(sum_of_lanes(squares) / size + epsilon);
-    }
-    for (int i = 0; i < size; i += LANES) {
-        vf y = load(x + i);
-        if (norm.weight) y = (y - mean) * factor * load(norm.weight + i);
-        if (norm.bias) y += load(norm.bias + i);
+    struct normed row = apply_norm(&(struct norm){norm.weight, norm.bias, epsilon, !rms}, x, size);
+    for (int i = 0; i + LANES <= size; i += LANES) {
+        vf y = read_normed(&row, i);
         if (floats) store(floats + i, y);
         if (operands) store_operands(operands + i, y);
     }

@@ -89,25 +89,28 @@ INLINE void score_keys(int vectors, const char *queries, size_t stride, const ui
         UNROLLED (int v = 0; v < vectors; v++) store(out + r * out_stride + v * LANES, sums[r][v]);
 }
 
-// From a row's scores for the keys `low` to `high`, of which it sees `begin` to `end`, to weights.
-// Returns their sum.
-INLINE float soften(float *scores, const float *bias, int low, int high, int begin, int end,
-                    float scale, operand *weights) {
+// Of a row's scores for the keys `low` to `high`, it sees `begin` to `end`. Returns their largest.
+INLINE float mask_scores(float *scores, const float *bias, int low, int high, int begin, int end) {
     for (int i = low; bias && i < high; i += LANES)
         store(scores + i, load(scores + i) + load(bias + i));
     for (int i = low; i < begin; i += LANES)
         store(scores + i, choose(lane_numbers() + i >= begin, load(scores + i), splat(-INFINITY)));
     for (int i = end / LANES * LANES; i < high; i += LANES)
         store(scores + i, choose(lane_numbers() + i < end, load(scores + i), splat(-INFINITY)));
-    vf top = load(scores + low), total = {0};
+    vf top = load(scores + low);
     for (int i = low + LANES; i < high; i += LANES) top = maximum(top, load(scores + i));
-    vf shift = splat(-scale * largest_lane(top));
+    return largest_lane(top);
+}
+
+// From those scores to weights. Returns their sum, lane by lane.
+INLINE vf soften(const float *scores, int low, int high, float top, float scale, operand *weights) {
+    vf shift = splat(-scale * top), total = {0};
     for (int i = low; i < high; i += LANES) {
         vf weight = power_of_two(fused(load(scores + i), splat(scale), shift), PAIR == 2);
         store_operands(weights + i, weight);
         total += weight;
     }
-    return sum_of_lanes(total);
+    return total;
 }
 
 INLINE void mix_values(int vectors, const struct head_memory *memory, int size, int column, int low,
@@ -131,7 +134,8 @@ INLINE void mix_values(int vectors, const struct head_memory *memory, int size, 
 __attribute__((noinline)) static void attend_queries(const struct encoder *model, int reach,
                                                      const struct head_memory *memory,
                                                      const struct text_rows *text, int head,
-                                                     int first, int rows, char *out, size_t stride) {
+                                                     int first, int rows, char *out,
+                                                     size_t stride) {
     int size = model->head_size, steps = size / PAIR, count = text->count, width = memory->stride;
     int back = reach ? reach : count, forth = model->causal ? 0 : back;
     int low = MAX(first - back, 0) / LANES * LANES, end = MIN(first + rows + forth, count);
@@ -144,14 +148,19 @@ __attribute__((noinline)) static void attend_queries(const struct encoder *model
     SCORE(TILE_VECTORS);
     SCORE(2);
     SCORE(1);
-    float totals[TILE_ROWS] = {0};
+    // Three loops, so that the rows of a short text do not wait for each other's long chains.
+    float tops[TILE_ROWS], totals[TILE_ROWS] = {0};
+    vf lanes[TILE_ROWS];
     for (int r = 0, query = first; r < rows; r++, query++) {
         const float *bias = model->relative;
         if (bias) bias += head * (2 * model->longest - 1) + model->longest - 1 - query;
-        totals[r] = 1 / soften(memory->scores + r * width, bias, low, high, query - back,
-                               MIN(query + forth + 1, count), model->scale * LOG2E,
-                               memory->weights + r * width);
+        tops[r] = mask_scores(memory->scores + r * width, bias, low, high, query - back,
+                              MIN(query + forth + 1, count));
     }
+    for (int r = 0; r < rows; r++)
+        lanes[r] = soften(memory->scores + r * width, low, high, tops[r], model->scale * LOG2E,
+                          memory->weights + r * width);
+    for (int r = 0; r < rows; r++) totals[r] = 1 / sum_of_lanes(lanes[r]);
 #define MIX(n)                                              \
     for (; column + n * LANES <= size; column += n * LANES) \
     mix_values(n, memory, size, column, low, end, totals, rows, out, stride)
@@ -160,7 +169,8 @@ __attribute__((noinline)) static void attend_queries(const struct encoder *model
     MIX(1);
 }
 
-// The heads that share one KV head, for the queries from `first` to `end`. `out` is the first's row.
+// The heads that share one KV head, for the queries from `first` to `end`. `out` is the first's
+// row.
 static void attend_text(const struct encoder *model, int reach, const struct head_memory *memory,
                         const struct text_rows *text, int kv_head, int first, int end, char *out,
                         size_t stride) {

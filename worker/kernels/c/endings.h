@@ -31,7 +31,7 @@ INLINE vf below_zero(vf x) { return maximum(splat(-6), (vf)((vi)x | INT32_MIN));
 INLINE vf log_tail(vf x, int rough) {
     static const float coarse[] = {0.0254853291f, -0.496503967f, 1.1318143f, -1.00275109f};
     static const float fine[] = {3.15676574e-05f, 0.000755214306f, 0.0080319297f, 0.0533309287f,
-                                 -0.458837473f,   1.15117713f,      -0.999996086f};
+                                 -0.458837473f,   1.15117713f,     -0.999996086f};
     const float *terms = rough ? coarse : fine;
     vf sum = splat(terms[0]);
     int count = rough ? 4 : 7;

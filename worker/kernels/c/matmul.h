@@ -108,7 +108,8 @@ static void matmul(struct member *me, const struct matrix *matrix, const struct 
     int share_end = (int64_t)d.tasks * (me->index + 1) / me->size;
     struct widened widened = {spare};
     EACH_TASK (me, task, d.tasks) {
-        int after = task - task % d.parts + d.parts, is_last = task < share_end && after >= share_end;
+        int after = task - task % d.parts + d.parts,
+            is_last = task < share_end && after >= share_end;
         const char *next = is_last ? upcoming : panel_of(matrix, &d, after);
         multiply_task(matrix, &d, task, next, in, &out, &widened);
     }

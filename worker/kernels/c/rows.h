@@ -15,8 +15,9 @@ INLINE operand *operands_of(const struct activations *all, int row) {
 
 // `size` floats times a factor, as operands, with zeros up to `padded`.
 INLINE void convert(operand *to, const float *from, int size, int padded, float factor) {
-    for (int i = 0; i < padded; i += LANES)
-        store_operands(to + i, load_first(from + i, size - i) * factor);
+    int i = 0;
+    for (; i + LANES <= size; i += LANES) store_operands(to + i, load(from + i) * factor);
+    for (; i < padded; i += LANES) store_operands(to + i, load_first(from + i, size - i) * factor);
 }
 
 static float dot_product(const float *a, const float *b, int size) {
@@ -35,20 +36,28 @@ struct normed {
     int size;
 };
 
+// The mean of `x - center`, or of its square. With one sum, each addition would wait for the last.
+INLINE float moment(const float *x, int size, float center, int squared) {
+    vf sums[4] = {0};
+    int i = 0;
+    for (; i + 4 * LANES <= size; i += 4 * LANES)
+        UNROLLED (int v = 0; v < 4; v++) {
+            vf own = load(x + i + v * LANES) - center;
+            sums[v] = squared ? fused(own, own, sums[v]) : sums[v] + own;
+        }
+    vf sum = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+    for (; i < size; i += LANES) {
+        vf own = choose(lane_numbers() < size - i, load_first(x + i, size - i) - center, splat(0));
+        sum = squared ? fused(own, own, sum) : sum + own;
+    }
+    return sum_of_lanes(sum) / size;
+}
+
 INLINE struct normed apply_norm(const struct norm *norm, const float *x, int size) {
     struct normed row = {x, norm->weight, norm->bias, .size = size};
     if (!norm->weight) return row;
-    vf sum = {0}, squares = {0};
-    if (norm->centered) {
-        for (int i = 0; i < size; i += LANES) sum += load_first(x + i, size - i);
-        row.mean = sum_of_lanes(sum) / size;
-    }
-    for (int i = 0; i < size; i += LANES) {
-        vf own = load_first(x + i, size - i);
-        if (norm->centered) own = choose(lane_numbers() < size - i, own - row.mean, splat(0));
-        squares = fused(own, own, squares);
-    }
-    row.factor = 1 / sqrtf(sum_of_lanes(squares) / size + norm->epsilon);
+    if (norm->centered) row.mean = moment(x, size, 0, 0);
+    row.factor = 1 / sqrtf(moment(x, size, row.mean, 1) + norm->epsilon);
     return row;
 }
 
