@@ -40,6 +40,14 @@ class Report:
         print(f"{figure.what}: {_shown(figure)} ({figure.basis})", file=sys.stderr)
         self._figures.append(figure)
         self._saved[figure.what] = asdict(figure)
+        self._save()
+
+    def forget(self, what):
+        """A figure of an earlier run that does not hold any more."""
+        if self._saved.pop(what, None):
+            self._save()
+
+    def _save(self):
         save_json(self._path, {"setup": self._setup, "figures": list(self._saved.values())})
 
     def end(self):

@@ -1,21 +1,15 @@
-"""Checks and times the CUDA path on random-weight models of real shapes. Needs no network.
+"""Checks and times a language model of random weights, in a real shape, on the device."""
 
-Each part can run alone, and saves each figure as soon as it has it. Exits with 1 if a check fails.
-"""
-
-import argparse
 import gc
 import itertools
 import json
-import logging
-import os
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -23,21 +17,21 @@ import torch
 import transformers
 
 from benchmarks.common.driving import drain, step
-from benchmarks.common.figures import Figure, Report
-from benchmarks.gpu.workloads import BACKLOGS, SHAPES, WAYS, as_loaded, backlog, config_of, prepared
+from benchmarks.common.figures import Figure
+from benchmarks.gpu.workloads import WAYS, as_loaded, backlog, prepared
 from blockq.bench.limit import ModelSize
-from blockq.bench.workloads import DEFAULT_SHAPES, Seeded, unshared
+from blockq.bench.workloads import Seeded, unshared
 from blockq.settings.engine import EngineSettings
 from blockq.worker.engine.local.startup import continuous_engine
 from blockq.worker.kernels.reference import AttentionOptions
-from blockq.worker.model.cuda.checks import check_attention
+from blockq.worker.model.cuda.checks import check_attention, check_graphs
 from blockq.worker.model.cuda.weights import move_weights
 from blockq.worker.model.fallback import CannotPack
 from blockq.worker.model.kv import LayerShape
+from blockq.worker.model.load import choose_dtype
 from blockq.worker.model.paths import build_cuda_runner
 
 FASTEST_PATH = ("fused", "CUDA graphs", "Triton sampling")
-PARTS = ("check", "decode", "backlog", "vllm")
 MOST_SHORTFALL = 0.5  # of a greedy token's logit, in standard deviations
 
 
@@ -80,19 +74,30 @@ def least_kv_reads(rows):
 
 
 class ShapeBench:
-    """One shape. Its engine is built when a part first needs it."""
+    """One shape, whose weights are made on the device. Its engine is built when a part needs it."""
 
-    def __init__(self, name, device, given):
-        self.config, self.device, self.given = config_of(name), device, given
-        self.size = ModelSize.of(self.config)
-        self.trial = name == "tiny"
-        self.dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+    def __init__(self, config, device, given, *, fp8=False):
+        self.config, self.device, self.given, self.fp8 = config, device, given, fp8
+        self.trial = device.type == "cpu"
+        self.dtype = choose_dtype("auto", device) if device.type == "cuda" else torch.float32
         self.prompt, self.output, self.batch = (4, 4, 2) if self.trial else (1024, 128, 64)
-        self.read_rate, self.flop_rate = peak_rates(device, self.dtype)
-        self.weight_bytes = 1 if given.quantize == "fp8" else self.dtype.itemsize
-        kv_values = 2 * self.size.layers * self.config.num_key_value_heads * self.config.head_dim
-        self.token_kv_bytes = kv_values * (1 if given.kv_dtype == "fp8" else self.dtype.itemsize)
+        self.formats = {"quantize": "fp8", "kv_dtype": "fp8"} if fp8 else {}
         self.seeds = itertools.count()
+
+    @cached_property
+    def rates(self):
+        return peak_rates(self.device, self.dtype)
+
+    @property
+    def value_bytes(self):
+        """Of a layer's weights, and of KV."""
+        return 1 if self.fp8 else self.dtype.itemsize
+
+    @property
+    def token_kv_bytes(self):
+        config = self.config
+        values = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
+        return values * self.value_bytes
 
     @cached_property
     def loaded(self):
@@ -101,15 +106,15 @@ class ShapeBench:
         with self.device:
             module = transformers.AutoModelForCausalLM.from_config(config, dtype=self.dtype)
         module.eval().requires_grad_(False).config.dtype = self.dtype
-        if self.given.quantize == "fp8":
+        if self.fp8:
             move_weights(module, self.device, to_fp8=True, kernels=True)
         return as_loaded(module, config, self.device, self.dtype)
 
     @cached_property
     def engine(self):
+        _ = self.rates  # while there is memory for it
         small = {"max_sequences": 2, "step_tokens": 4, "kv_memory_mb": 1} if self.trial else {}
-        formats = {"quantize": self.given.quantize, "kv_dtype": self.given.kv_dtype}
-        settings = EngineSettings(device=str(self.device), **small, **formats)
+        settings = EngineSettings(device=str(self.device), **small, **self.formats)
         self.runner = build_cuda_runner(self.loaded, settings)
         return continuous_engine(self.loaded, self.runner, settings)
 
@@ -127,13 +132,32 @@ class ShapeBench:
         return Seeded(self.loaded.tokenizer, next(self.seeds)).fixed(count, prompt, output)
 
     def check(self):
-        yield self.check_kernels()
+        """A worker's start with all its checks, and then answers."""
+        _ = self.rates, self.loaded  # which are no part of a start
+        taken = timed(self.device, lambda: self.engine)
         path = self.engine.info.path
-        missing = sum(word not in path for word in FASTEST_PATH)
+        missing = sum(word not in path for word in FASTEST_PATH + ("FP8 KV",) * self.fp8)
         yield Figure("fall-backs at start-up", missing, path, failed=missing > 0)
+        runner, first = self.runner, prepared(self.engine, self.fixed(1, self.prompt // 4, 1))
+        taken += timed(self.device, lambda: drain(self.engine, first))
+        basis = (
+            f"with compiling; KV for {runner.page_count * runner.page_size:,} tokens, and steps "
+            f"of {runner.step_tokens:,} tokens and {runner.max_sequences:,} sequences"
+        )
+        yield Figure("seconds from loaded weights to the first answer", taken, basis)
         yield self.check_tokens()
 
-    def check_kernels(self):
+    def graphs(self):
+        """All of them, where a worker checks three."""
+        self.release()  # the check writes over pages that the engine has kept
+        if not (self.engine and (graphs := self.runner.graphs)):
+            raise CannotPack("it runs without graphs")
+        checking = partial(check_graphs, self.runner, graphs, self.config.vocab_size, graphs.sizes)
+        taken, count = timed(self.device, checking), len(graphs.sizes)
+        yield Figure("seconds to capture and check a graph", taken / count, f"{count} graphs")
+        self.release()
+
+    def attention(self):
         """Beyond what a worker checks at start-up: long contexts, and other models' options."""
         config, long, size, failures = self.config, self.prompt, self.config.head_dim, []
         layer = LayerShape(config.num_attention_heads, config.num_key_value_heads, size, size)
@@ -146,7 +170,7 @@ class ShapeBench:
             except CannotPack as mismatch:
                 failures.append(f"{dtype} {extra}: {mismatch}")
         basis = "; ".join(failures) or "decode and prefill, with and without a window and a cap"
-        return Figure("attention mismatches", len(failures), basis, failed=bool(failures))
+        yield Figure("attention mismatches", len(failures), basis, failed=bool(failures))
 
     def check_tokens(self):
         """Greedy tokens, through graphs and lookahead, as the plain model ranks them."""
@@ -163,8 +187,8 @@ class ShapeBench:
         return Figure(what, worst, basis, failed=worst > MOST_SHORTFALL)
 
     def decode(self):
-        engine, size = self.engine, self.size
-        weights = size.layer_weights * self.weight_bytes + size.head_weights * self.dtype.itemsize
+        engine, size, (read_rate, _) = self.engine, ModelSize.of(self.config), self.rates
+        weights = size.layer_weights * self.value_bytes + size.head_weights * self.dtype.itemsize
         for batch in (1, self.batch):
             engine.add(prepared(engine, self.fixed(batch, self.prompt, self.output)))
             steps = []
@@ -178,15 +202,15 @@ class ShapeBench:
             if not steps:
                 sys.exit(f"{self.device} has no memory for {batch} sequences of this model")
             kv = batch * (self.prompt + self.output // 2) * self.token_kv_bytes
-            taken, floor = statistics.median(steps), (weights + kv) / self.read_rate
+            taken, floor = statistics.median(steps), (weights + kv) / read_rate
             basis = f"{taken * 1e3:.2f} ms a step; {floor * 1e3:.2f} ms to read the weights and KV"
             what = f"decode at batch {batch}, over one read"
             yield Figure(what, taken / floor, basis)
 
-    def runs(self, ways):
+    def runs(self):
         """Each has tokens of its own, so that none finds another's in the cache."""
         tokenizer = self.loaded.tokenizer
-        for way, name in itertools.product(self.given.ways or ways, self.given.backlogs):
+        for way, name in itertools.product(self.given.ways, self.given.backlogs):
             rows = backlog(name, tokenizer, self.given.requests, next(self.seeds))
             if self.trial:
                 rows = [replace(row, tokens=row.tokens[-3:], max_tokens=2) for row in rows[:2]]
@@ -200,11 +224,12 @@ class ShapeBench:
         return timed(self.device, lambda: drain(engine, prepared(engine, rows, **fields)))
 
     def backlog(self):
-        for what, rows, fields in self.runs(WAYS):
+        size, (read_rate, flop_rate) = ModelSize.of(self.config), self.rates
+        for what, rows, fields in self.runs():
             taken = self.seconds(rows, fields)
-            flops = self.size.least_flops(rows, [row.max_tokens for row in rows])
+            flops = size.least_flops(rows, [row.max_tokens for row in rows])
             read = least_kv_reads(rows) * self.token_kv_bytes
-            limit = flops / self.flop_rate + read / self.read_rate
+            limit = flops / flop_rate + read / read_rate
             share = self.runner.overlapped_replays / self.runner.steps
             basis = f"{taken:.2f} s against {limit:.2f} s; {share:.0%} of steps overlapped graphs"
             yield Figure(f"{what}: time over its limit", taken / limit, basis)
@@ -214,7 +239,7 @@ class ShapeBench:
         if not python:
             print("vLLM is not installed here; give --vllm-python to compare with it")
             return
-        runs = list(self.runs(["sampled"]))
+        runs = list(self.runs())
         ours = [self.seconds(rows, fields) for _, rows, fields in runs]
         with tempfile.TemporaryDirectory() as folder:
             config = self.loaded.config
@@ -223,7 +248,7 @@ class ShapeBench:
             self.loaded.tokenizer.save_pretrained(folder)
             self.release()
             work = [([(row.tokens, row.max_tokens) for row in rows], own) for _, rows, own in runs]
-            formats = {"quantize": self.given.quantize, "kv_dtype": self.given.kv_dtype}
+            formats = {"quantize": "none", "kv_dtype": "auto"} | self.formats
             Path(folder, "work.json").write_text(json.dumps({"runs": work, **formats}))
             command = [python, Path(__file__).parents[1] / "peers" / "run_vllm_gpu.py", folder]
             with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as peer:
@@ -233,38 +258,3 @@ class ShapeBench:
                     yield Figure(
                         f"{what}: speed over vLLM's", theirs / taken, basis, failed=not theirs
                     )
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["0.6b", "8b"])
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--backlogs", nargs="+", choices=BACKLOGS, default=DEFAULT_SHAPES)
-    parser.add_argument("--ways", nargs="+", choices=WAYS, help="by default all; for vLLM, sampled")
-    parser.add_argument("--requests", type=int, default=4096, help="in each backlog")
-    parser.add_argument("--quantize", choices=["none", "fp8"], default="none")
-    parser.add_argument("--kv-dtype", choices=["auto", "fp8"], default="auto")
-    parser.add_argument("--vllm-python", help="the Python of an environment that has vLLM")
-    parser.add_argument("--out", type=Path, default=Path("blockq-bench"), help="for gpu.json")
-    given = parser.parse_args()
-    logging.basicConfig(level=logging.WARNING)
-    if os.environ.get("TRITON_INTERPRET") == "1" and given.shapes == ["tiny"]:
-        device, name = torch.device("cpu"), "Triton's interpreter"
-    elif torch.cuda.is_available():
-        device, name = torch.device("cuda", 0), torch.cuda.get_device_name()
-    else:
-        parser.error("torch sees no GPU; for a trial, give TRITON_INTERPRET=1 and --shapes tiny")
-    machine = f"{name}, torch {torch.__version__}, transformers {transformers.__version__}"
-    report = Report(given.out / "gpu.json", machine)
-    formats = " fp8" * (given.quantize == "fp8") + " fp8-kv" * (given.kv_dtype == "fp8")
-    for shape in given.shapes:
-        bench = ShapeBench(shape, device, given)
-        for part in given.parts:
-            for figure in getattr(bench, part)():
-                report.add(replace(figure, what=f"{shape}{formats}: {figure.what}"))
-        bench.release()
-    report.end()
-
-
-if __name__ == "__main__":
-    main()

@@ -37,7 +37,7 @@ from blockq.worker.model.cuda.layout import StepSize
 from blockq.worker.model.cuda.runner import CudaRunner
 from blockq.worker.model.kv import LayerShape
 
-SEQUENCES, TOKENS = 1024, 16384
+SEQUENCES, TOKENS, PROCESSORS = 1024, 16384, 132
 PAGES = 26_000  # what an H100 has left beside an 8B model
 CONFIG = config_of("8b", vocab_size=512)
 CPU = torch.device("cpu")
@@ -79,7 +79,8 @@ def stub_engine(way, sequences=SEQUENCES):
     settings = EngineSettings(max_sequences=sequences, step_tokens=TOKENS, kv_memory_mb=1)
     heads = CONFIG.num_attention_heads, CONFIG.num_key_value_heads
     kv, sampler = TritonKV([LayerShape(*heads, 2, 2)], PAGES, torch.float16, CPU), KernelSampler()
-    kv.tiling = PagedAttention(*heads, 128, torch.float16, 132).tiling
+    on_one = PagedAttention(*heads, 128, torch.float16, CPU).tiling
+    kv.tiling = on_one._replace(enough=on_one.enough * PROCESSORS)
     kv.copy_pages = lambda *_: None
     sampler.kernel = lambda logits, *_: logits.argmax(1)
     runner = CudaRunner(StubModel(way == "schema"), kv, CONTEXT, settings, "stub")

@@ -6,6 +6,8 @@ With `--confcutdir tests/cuda` they need nothing of tests/conftest.py, and so no
 import os
 import shutil
 import sys
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -21,23 +23,28 @@ def models(tmp_path_factory):
     return tmp_path_factory.mktemp("models")
 
 
-def mend_interpreter():
-    """That of Triton 3.6 takes `int` of an array with one value, which NumPy 2.4 refuses."""
-    import triton
+def speed_up_interpreter():
+    """Half of its time goes into patching `triton.language` anew for every call in a kernel, and
+    into sums for checks of overflow, which it makes only when it debugs."""
     from triton.runtime import interpreter
 
-    def patch_tensor(tensor, scope, own=interpreter._patch_lang_tensor):
-        own(tensor, scope)
-        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+    patch, patched = interpreter._patch_lang, set()
 
-    if triton.__version__.startswith("3.6."):
-        interpreter._patch_lang_tensor = patch_tensor
+    def patch_once(function):
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            patch(function)
+        return SimpleNamespace(restore=lambda: None)
+
+    interpreter._patch_lang = patch_once
+    builder = interpreter.interpreter_builder
+    builder.options = replace(builder.options, sanitize_overflow=False)
 
 
 @pytest.fixture(scope="session")
 def device():
     if os.environ.get("TRITON_INTERPRET") == "1":
-        mend_interpreter()
+        speed_up_interpreter()
         return torch.device("cpu")
     if not torch.cuda.is_available():
         pytest.skip("torch sees no GPU; set TRITON_INTERPRET=1")

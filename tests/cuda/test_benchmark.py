@@ -2,6 +2,8 @@
 
 import itertools
 import json
+import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -9,8 +11,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from benchmarks.common.figures import Figure, Report
+from benchmarks.gpu import command, host
 from benchmarks.gpu import device as benchmark
-from benchmarks.gpu import host
 
 # The shape `tiny` has one layer, 32 wide, with two heads of 16, one head of KV and an MLP of 64.
 LAYER_WEIGHTS = 2 * 32 * 32 + 2 * 32 * 16 + 3 * 32 * 64
@@ -23,13 +26,19 @@ READ_RATE, FLOP_RATE = 1e3, 1e5
 def run(device, tmp_path, monkeypatch):
     """Runs a script, and returns whether it failed, its setup, and its figures by name."""
 
+    def here(parts, measure, report, *_):
+        """A process of its own would import everything again."""
+        for figure in filter(None, measure(parts)):
+            report.add(figure)
+
     def run(script, flags):
+        monkeypatch.setattr(command, "run_parts", here)
         monkeypatch.setattr(sys, "argv", ["script", *flags.split(), "--out", str(tmp_path)])
         with pytest.raises(SystemExit) as ended:
             script.main()
         (path,) = tmp_path.iterdir()
         report = json.loads(path.read_text())
-        figures = {each["what"].removeprefix("tiny: "): each for each in report["figures"]}
+        figures = {each["what"]: each for each in report["figures"]}
         return ended.value.code, report["setup"], figures
 
     return run
@@ -41,12 +50,13 @@ def test_trial_passes_its_checks_and_sets_each_time_against_the_least_work(
     """By this clock, whatever is timed takes a second."""
     monkeypatch.setattr(benchmark, "time", SimpleNamespace(perf_counter=itertools.count().__next__))
     monkeypatch.setattr(benchmark, "peak_rates", lambda *_: (READ_RATE, FLOP_RATE))
-    flags = "--shapes tiny --parts check decode backlog --backlogs docqa --requests 2"
-    failed, setup, figures = run(benchmark, flags)
+    flags = "--shapes tiny --parts attention check decode backlog --backlogs docqa --requests 2"
+    failed, setup, figures = run(command, f"{flags} --ways greedy sampled schema")
     assert not failed
     assert ("Triton's interpreter" in setup) == (device.type == "cpu")
     assert figures.pop("attention mismatches")["value"] == 0
     assert figures.pop("fall-backs at start-up")["value"] == 0
+    assert figures.pop("seconds from loaded weights to the first answer")["value"] == 2
     assert figures.pop("worst greedy token, below the plain best")["value"] <= 0.5
 
     itemsize = 4 if device.type == "cpu" else 2
@@ -69,10 +79,44 @@ def test_kernel_that_differs_from_the_reference_fails_the_trial(run, monkeypatch
         raise benchmark.CannotPack("it differs")
 
     monkeypatch.setattr(benchmark, "check_attention", differ)
-    monkeypatch.setattr(benchmark.ShapeBench, "check", lambda bench: [bench.check_kernels()])
-    failed, _, figures = run(benchmark, "--shapes tiny --parts check")
+    failed, _, figures = run(command, "--shapes tiny --parts attention")
     assert failed
     assert figures["attention mismatches"]["value"] == 4  # two dtypes, with and without a window
+
+
+def misbehave(parts):
+    for _, name in parts:
+        yield Figure(f"first of {name}", 1, "")
+        if name == "raises":
+            raise RuntimeError("an illegal\nmemory access")
+        if name == "dies":
+            os.kill(os.getpid(), signal.SIGKILL)
+        if name == "hangs":
+            signal.pause()
+        yield None
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_part_that_breaks_off_costs_only_itself_and_all_figures_are_kept(tmp_path):
+    def run(names, seconds, part_seconds, measure=misbehave):
+        parts, path = [("m", name) for name in names.split()], tmp_path / "gpu.json"
+        left = command.run_parts(parts, measure, Report(path, ""), seconds, part_seconds, "fork")
+        figures = json.loads(path.read_text())["figures"]
+        return left, {each["what"]: each["basis"] for each in figures}
+
+    left, figures = run("raises dies works", 60, 60)
+    assert not left and figures == {
+        "m: first of raises": "",
+        "m: the part `raises` broke off": "RuntimeError: an illegal memory access",
+        "m: first of dies": "",
+        "m: the part `dies` broke off": "its process ended with status -9",
+        "m: first of works": "",
+    }
+    assert run("hangs works", 0.3, 60)[0] == [("m", "hangs"), ("m", "works")]
+    left, later = run("hangs", 60, 0.3)
+    assert not left and later["m: the part `hangs` broke off"] == "it took over 0.3 s"
+    assert figures.items() < later.items()
+    assert "m: the part `dies` broke off" not in run("dies", 60, 60, lambda _: [None])[1]
 
 
 def test_backlog_over_a_stub_overlaps_its_graphs(run):
@@ -83,5 +127,5 @@ def test_backlog_over_a_stub_overlaps_its_graphs(run):
 
 def test_benchmarks_need_none_of_the_libraries_of_the_queue():
     absent = "import sys; sys.modules.update(redis=None, rq=None, ijson=None, chardet=None)"
-    command = [sys.executable, "-c", f"{absent}; import benchmarks.gpu.device, benchmarks.gpu.host"]
-    subprocess.run(command, cwd=Path(__file__).parents[2], check=True)
+    program = f"{absent}; import benchmarks.gpu.command, benchmarks.gpu.host"
+    subprocess.run([sys.executable, "-c", program], cwd=Path(__file__).parents[2], check=True)

@@ -5,20 +5,18 @@ import random
 import re
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
 
-from blockq.worker.kernels import reference
 from blockq.worker.kernels.cuda import layers
 from blockq.worker.kernels.cuda.attention import TILE_FIELDS, AttentionTiling
 from blockq.worker.kernels.reference import AttentionOptions
 from blockq.worker.model.cuda.checks import check_attention
-from blockq.worker.model.cuda.kv import AttentionExtras, FlashPrefill, TritonKV
+from blockq.worker.model.cuda.kv import TritonKV
 from blockq.worker.model.cuda.layout import Sections, StepColumns, lay_out, spans
-from blockq.worker.model.fallback import CannotPack
 from blockq.worker.model.kv import LayerShape
 from blockq.worker.scheduling.chunk import Chunk
 
@@ -72,39 +70,7 @@ def test_attention_reads_and_writes_fp8_pages(device):
     if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
         pytest.skip("this GPU has no FP8")
     step, options = [(70, 1), (20, 5)], AttentionOptions(0.25)
-    check_attention(SMALL, options, torch.float16, device, step, AttentionExtras(fp8=True))
-
-
-def flash_as_documented(query, keys, values, **given):
-    """What FlashAttention 3 says of `flash_attn_with_kvcache` with pages and ragged queries."""
-    table, ends, bounds = given["page_table"], given["cache_seqlens"], given["cu_seqlens_q"]
-    assert table.dtype == ends.dtype == bounds.dtype == torch.int32 and given["causal"]
-    assert (
-        len(table) == len(ends) == len(bounds) - 1 and given["max_seqlen_q"] >= bounds.diff().max()
-    )
-    left, output = given["window_size"][0], torch.full_like(query, torch.nan)
-    options = AttentionOptions(given["softmax_scale"], left + 1, given["softcap"])
-    for pages, end, first, last in zip(table, ends, bounds, bounds[1:], strict=False):
-        if first < last:
-            key, value = (store[pages].flatten(0, 1)[:end] for store in (keys, values))
-            output[first:last] = reference.attention(query[first:last], key, value, options)
-    return output
-
-
-def test_flash_attention_gets_the_prefills_and_is_checked(device, monkeypatch):
-    module = SimpleNamespace(flash_attn_with_kvcache=flash_as_documented)
-    monkeypatch.setitem(sys.modules, "flash_attn_interface", module)
-    given = (
-        SMALL,
-        AttentionOptions(0.25, 21, 1.5),
-        torch.float32,
-        device,
-        [(9, 1), (30, 20), (0, 5)],
-    )
-    check_attention(*given, AttentionExtras(flash=FlashPrefill(64)))
-    module.flash_attn_with_kvcache = lambda query, *_, **__: query
-    with pytest.raises(CannotPack, match="attention kernel differs"):
-        check_attention(*given, AttentionExtras(flash=FlashPrefill(64)))
+    check_attention(SMALL, options, torch.float16, device, step, fp8=True)
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -160,12 +126,28 @@ def test_pages_are_copied_read_and_written(device):
     assert torch.equal(kv.layers[1][0][0], before[3, 2])
 
 
-def test_kernels_compile_for_real_gpus(tmp_path):
+def test_kernels_compile_for_real_gpus_and_fit_the_shared_memory_of_small_ones(tmp_path):
     environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    command = [sys.executable, "-m", "tests.cuda.compile_ahead", "90"]
+    command = [sys.executable, "-m", "tests.cuda.compile_ahead", "90", "--sizes", "75", "86"]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     sources = "".join(path.read_text() for path in Path(layers.__file__).parent.glob("*.py"))
     assert set(re.findall(r"^90 (\w+)", done.stdout, re.M)) == set(
         re.findall(r"^ +(_\w+)\[", sources, re.M)
     )
+    multiplying = {"_attend", "_attend_text", "_multiply", "_multiply_experts"}
+    for small in ("75", "86"):
+        assert multiplying <= set(re.findall(rf"^{small} (\w+)", done.stdout, re.M))
+
+
+def test_extra_and_image_bring_the_triton_that_the_tests_install():
+    """PyPI's torch names its Triton exactly. Its CPU build, which the tests have, names none."""
+    root, brought = Path(__file__).parents[2], {"2.13.0": "3.7.1"}
+    extras = tomllib.loads((root / "pyproject.toml").read_text())["project"][
+        "optional-dependencies"
+    ]
+    (version,) = set(re.findall(r"torch==([\d.]+)", (root / "Dockerfile").read_text()))
+    major, minor, _ = map(int, version.split("."))
+    assert f"torch>={major}.{minor},<{major}.{minor + 1}" in extras["worker"]
+    tested = {each.partition(";")[0] for each in extras["dev"]}
+    assert {f"torch=={version}", f"triton=={brought[version]}"} <= tested

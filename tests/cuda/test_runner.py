@@ -15,6 +15,8 @@ from blockq.worker.model.cuda import branches, checks, graphs
 from blockq.worker.model.cuda.graphs import Graphs, bucket_sizes
 from blockq.worker.model.cuda.kv import TritonKV
 from blockq.worker.model.cuda.layout import StepColumns, StepSize
+from blockq.worker.model.cuda.paths import TritonPath
+from blockq.worker.model.cuda.runner import CudaRunner
 from blockq.worker.model.kv import LayerShape
 from blockq.worker.model.load import load_model
 from blockq.worker.model.paths import build_cuda_runner
@@ -97,6 +99,29 @@ def test_graph_that_reads_stale_input_is_reported_and_left_out(build, monkeypatc
     monkeypatch.setattr(graphs, "recorder_for", lambda _: lambda work: (work(), lambda: None)[1])
     assert build("qwen2")[1].path == FUSED
     assert "without CUDA graphs: the graph for 1 tokens differs" in caplog.text
+
+
+def test_start_captures_three_graphs_and_a_step_the_one_that_it_lacks(device, monkeypatch, caplog):
+    kv, captured = TritonKV([LayerShape(1, 1, 16, 16)], 1024, torch.float32, device), []
+
+    def record(work):
+        if len(captured) == 4:
+            raise torch.OutOfMemoryError
+        captured.append(work)
+        return work
+
+    def body(_, plan):
+        return plan.tokens[plan.rows, None] * torch.arange(4.0, device=device)
+
+    monkeypatch.setattr(graphs, "recorder_for", lambda _: record)
+    model = SimpleNamespace(body=body, head=lambda rows: rows)
+    runner = CudaRunner(model, kv, 4096, EngineSettings(step_tokens=16384, max_sequences=1024), "")
+    TritonPath(None, model, fp8=False).add_graphs(runner, 300)
+    assert len(runner.graphs.sizes) == 107 and len(captured) == 3
+    for length in (20, 21, 30, 31):  # two take the graph for 24 tokens; that for 32 fails
+        logits = runner.forward([Chunk([length] * length, 0, [0, 1], 1)])
+        assert logits.tolist() == [[0, length, 2 * length, 3 * length]] and len(captured) == 4
+    assert caplog.text.count("without the CUDA graph for 32 tokens") == 1
 
 
 def test_fp8_pages_take_a_quarter_of_float32(build, device):

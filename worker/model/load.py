@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 
 import torch
 import transformers
-from huggingface_hub import snapshot_download
 from transformers import AutoConfig
 
 from blockq.protocol.errors import SetupError
@@ -30,6 +29,12 @@ from blockq.worker.model.source import checkpoint
 from blockq.worker.model.source.adapters import Adapter, base_of, read_adapter
 from blockq.worker.model.source.gguf.find import find_gguf
 from blockq.worker.model.source.hub import ModelFiles, loading, local_folder, open_model
+from blockq.worker.model.source.mapped import (
+    fetch_safetensors,
+    read_mapped,
+    read_mixture,
+    stacked_fingerprint,
+)
 from blockq.worker.model.source.quantized.layers import is_quantized, read_quantized
 from blockq.worker.model.stock import private
 from blockq.worker.model.stock.adapters import attach_adapters
@@ -43,7 +48,7 @@ from blockq.worker.model.stock.pretrained import (
     read_chat_tokenizer,
     read_config,
 )
-from blockq.worker.model.stock.stand_in import stored_weight
+from blockq.worker.model.stock.stand_in import StandIn, stored_weight
 
 logger = logging.getLogger(__name__)
 
@@ -84,12 +89,14 @@ class LoadedModel:
             gc.collect()
             if self.reader:
                 self.stored = self.reader(self.dtype)
+            elif self.device.type != "cpu" and (mapped := read_mapped(self.folder, self.dtype)):
+                self.stored = mapped
             else:
                 self.stored = _read_module(self.folder, self.dtype, self.generation_config)
             self.attach_adapters()
         if self.stored.device != self.device:
             with must_fit(self.device):
-                if self.quantized or self.to_fp8:
+                if self.to_fp8 or any(isinstance(own, StandIn) for own in self.stored.parameters()):
                     move_weights(self.stored, self.device, to_fp8=self.to_fp8, kernels=self.triton)
                 else:
                     self.stored.to(self.device)
@@ -117,12 +124,12 @@ def load_model(settings: EngineSettings) -> LoadedModel:
     places: dict[str | None, str] = {None: settings.model} if base else {}
     places.update(settings.adapters.items())
     adapters = {name: read_adapter(place) for name, place in places.items()}
-    stored, tokenizer, folder, reader = _find_base(base, settings.model)
+    stored, tokenizer, folder, reader = _find_base(base, settings.model, device)
     weights = map(stored_weight, stored.parameters())
     quantized = any(isinstance(weight, GroupedWeight) for weight in weights)
     if quantized and settings.quantize != "none":
         raise SetupError(f"{settings.model} is quantized already; leave out --quantize")
-    sample = assembled_fingerprint(stored) if reader else checkpoint.fingerprint(stored)
+    sample = assembled_fingerprint(stored) if reader else stacked_fingerprint(stored)
     if base:
         sample += f"+{adapters[None].digest[:16]}"
     loaded = LoadedModel(
@@ -149,7 +156,7 @@ def set_up_torch(settings: EngineSettings) -> tuple[torch.device, torch.dtype]:
     """Sets the threads, and gives the device and the dtype in which any model runs."""
     device = choose_device(settings)
     torch.set_num_threads(settings.threads or default_threads())
-    return device, _choose_dtype(settings.dtype, device)
+    return device, choose_dtype(settings.dtype, device)
 
 
 @contextmanager
@@ -159,7 +166,7 @@ def must_fit(device: torch.device) -> Iterator[None]:
     except torch.OutOfMemoryError:
         raise SetupError(
             f"the model does not fit in the memory of {device}; "
-            "choose a smaller one, or serve it elsewhere and use --upstream"
+            "choose a smaller one, raise --gpu-share, or split it with --tensor-parallel"
         ) from None
 
 
@@ -191,11 +198,11 @@ def load_tokenizer(name: str) -> tuple[Any, Any]:
     return open_model(name, read)
 
 
-def _find_base(base: str | None, name: str) -> _Opened:
+def _find_base(base: str | None, name: str, device: torch.device) -> _Opened:
     if not base:
-        return _find(name)
+        return _find(name, device)
     try:
-        opened = _find(base)
+        opened = _find(base, device)
     except SetupError as error:
         cure = "you can give its model with --model, and the adapter with --lora"
         raise SetupError(f"{name!r} is an adapter, and needs its model: {error}; {cure}") from error
@@ -209,12 +216,13 @@ def _adapters_tokenizer(name: str) -> Any:
     return None
 
 
-def _find(name: str) -> _Opened:
+def _find(name: str, device: torch.device) -> _Opened:
     hint = ""
     if name.lower().endswith("-gguf") and not Path(name).expanduser().exists():
         hint = f"name one of its GGUF files too, as in {name}:Q4_K_M"
     with loading(f"the model {name!r}", hint):
-        return _open_gguf(parts) if (parts := find_gguf(name)) else open_model(name, _open)
+        parts = find_gguf(name)
+        return _open_gguf(parts) if parts else open_model(name, partial(_open, device))
 
 
 def _open_gguf(parts: list[Path]) -> _Opened:
@@ -224,7 +232,7 @@ def _open_gguf(parts: list[Path]) -> _Opened:
     return _Opened(model.read(None), model.tokenizer(), parts[0], model.read)
 
 
-def _open(name: str, _: str) -> _Opened:
+def _open(device: torch.device, name: str, _: str) -> _Opened:
     config = read_config(name)
     kind = auto_class(config)
     folder = local_folder(name)
@@ -232,13 +240,10 @@ def _open(name: str, _: str) -> _Opened:
     if not tokenizer.encode("a", add_special_tokens=False):
         raise ValueError("it has no tokenizer files")
     if is_quantized(config):
-        if not Path(name).is_dir():
-            shards = checkpoint.shard_names(ModelFiles(name).read(checkpoint.INDEX))
-            patterns = ["model*.safetensors", *shards, "generation_config.json"]
-            folder = Path(snapshot_download(name, allow_patterns=patterns))
-        reader = partial(read_quantized, folder, config)
+        reader = partial(read_quantized, folder := fetch_safetensors(name), config)
         return _Opened(reader(None), tokenizer, folder, reader)
-    return _Opened(load_stored(kind, name, config), tokenizer, folder)
+    mixture = device.type != "cpu" and read_mixture(name, config)
+    return _Opened(mixture or load_stored(kind, name, config), tokenizer, folder)
 
 
 def _read_module(folder: Path, dtype: torch.dtype, generation_config: Any) -> Any:
@@ -261,7 +266,7 @@ def default_threads() -> int:
     return int(wish) if wish.isdigit() and int(wish) else machine.allowed_threads()
 
 
-def _choose_dtype(name: str, device: torch.device) -> torch.dtype:
+def choose_dtype(name: str, device: torch.device) -> torch.dtype:
     if name != "auto":
         chosen: torch.dtype = getattr(torch, name)
         return chosen

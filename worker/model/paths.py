@@ -194,7 +194,7 @@ def build_cuda_runner(loaded: LoadedModel, settings: EngineSettings) -> Runner:
     floats = triton.model.state_floats if triton else 0
     runner = build(settings, *divide_memory(page_bytes, floats, context, settings, device))
     if triton and settings.cuda_path == "graphs":
-        attempt("CUDA graphs", partial(triton.add_graphs, runner, exact.logits.shape[-1]))
+        triton.add_graphs(runner, exact.logits.shape[-1])
     logger.info("the KV cache holds %d tokens", runner.page_count * runner.page_size)
     return cast(Runner, runner)
 

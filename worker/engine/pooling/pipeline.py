@@ -14,6 +14,7 @@ from blockq.protocol import vectors
 from blockq.protocol.errors import Code, bad_field
 from blockq.worker.engine.contract import Embedded, Event, Failed, Scored, Task
 from blockq.worker.engine.pooling.tokenizer import InputTokenizer
+from blockq.worker.model.cuda.faults import check_gpu
 from blockq.worker.model.pooling import PoolingModel
 from blockq.worker.model.runner import PoolingRunner, TokenizedText
 
@@ -62,10 +63,9 @@ class PoolingPipeline:
         try:
             outputs = self._outputs([pending.text for pending in batch])
         except Exception as error:
+            check_gpu()
             if len(batch) > 1:  # so that only the one at fault fails
                 return [event for each in batch for event in self.run([each], threads)]
-            if isinstance(error, torch.AcceleratorError):
-                raise  # the device is of no more use to this process
             name, task = type(error).__name__, batch[0].task
             logger.error("a step raised %s", name, extra={"request_id": task.request.id})
             return [Failed(task.key, Code.ENGINE_ERROR, f"{name}: {error}"[:500])]

@@ -20,6 +20,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from blockq.worker.kernels.cuda.tiles import SMALLEST_DOT, padded, tile_sides
 from blockq.worker.kernels.reference import AttentionOptions
 
 LARGEST_HEAD = 512
@@ -29,7 +30,6 @@ TILE_FIELDS = 6
 DECODE_FIELDS = 3  # its token, its first part, and how many parts it has (none in padding)
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _NO_SCORE = tl.constexpr(-1e30)  # finite, so that the difference of two is not NaN
-_SMALLEST_DOT = 16
 _PROGRAMS_EACH = 8  # that keep a multiprocessor busy
 
 
@@ -130,10 +130,6 @@ def _merge(
         tl.store(target, result.to(output.dtype.element_ty), columns < SIZE)
 
 
-def _width(size: int) -> int:
-    return max(_SMALLEST_DOT, 1 << (size - 1).bit_length())
-
-
 class AttentionTiling(NamedTuple):
     """What whoever makes the tiles has to know."""
 
@@ -157,15 +153,16 @@ class PagedAttention:
     """The launches for one shape of layer. K and V are [pages, page size, KV heads, head size]."""
 
     def __init__(
-        self, heads: int, kv_heads: int, size: int, dtype: torch.dtype, processors: int
+        self, heads: int, kv_heads: int, size: int, dtype: torch.dtype, device: torch.device
     ) -> None:
         self._heads, self._kv_heads, self._size = heads, kv_heads, size
         group = self._group = heads // kv_heads
-        # Blocks are sized for the 99 KiB of shared memory that the smaller GPUs give a program.
-        row_bytes = _width(size) * dtype.itemsize
-        self._keys = max(min(64, 16384 // row_bytes), _SMALLEST_DOT)
-        self._prefill_rows = max(min(2 * self._keys, 32768 // row_bytes), _width(group))
-        self._shared_rows = max(self._keys, _width(group))
+        self._keys, rows = tile_sides(size, dtype, device)
+        self._prefill_rows = max(rows, padded(group))
+        self._shared_rows = max(self._keys, padded(group))
+        processors = 1  # under the interpreter
+        if device.type == "cuda":
+            processors = torch.cuda.get_device_properties(device).multi_processor_count
         self.tiling = AttentionTiling(
             self._prefill_rows // group,
             self._shared_rows // group,
@@ -196,12 +193,12 @@ class PagedAttention:
         parts = query.new_empty((most, self._heads, self._size), dtype=torch.float32)
         totals = parts.new_empty((most, self._heads))
         self._launch(query, kv, work, options, work.shared, self._shared_rows, parts, totals)
-        self._launch(query, kv, work, options, work.own, _width(self._group), parts, totals)
+        self._launch(query, kv, work, options, work.own, padded(self._group), parts, totals)
         few = count < enough // 4  # then each has many parts
         _merge[count, self._heads](
             parts, totals, output, work.decodes,
             HEADS=self._heads, SIZE=self._size, TOGETHER=16 if few else 2,
-            WIDTH=_width(self._size), num_warps=4 if few else 1,
+            WIDTH=padded(self._size), num_warps=4 if few else 1,
         )  # fmt: skip
 
     def _launch(
@@ -217,7 +214,7 @@ class PagedAttention:
     ) -> None:
         if not len(tiles):
             return
-        width = _width(self._size)
+        width = padded(self._size)
         _attend[self._kv_heads, min(len(tiles) // TILE_FIELDS, 2 * self.tiling.enough)](
             query, *kv, output, output if totals is None else totals,
             tiles, work.decodes, work.positions, work.table,
@@ -228,7 +225,7 @@ class PagedAttention:
             SINKS=options.sinks is not None, PARTS=totals is not None,
             ROWS=rows, KEYS=self._keys, WIDTH=width,
             num_warps=8 if rows * width >= 128 * 128 else 4,
-            num_stages=1 if width > 256 else 3 if rows == _SMALLEST_DOT else 2,
+            num_stages=1 if width > 256 else 3 if rows == SMALLEST_DOT else 2,
         )  # fmt: skip
 
 

@@ -9,9 +9,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from blockq.worker.kernels.cuda.tiles import padded, tile_sides
+
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _NO_SCORE = tl.constexpr(-1e30)  # finite, so that the difference of two is not NaN
-_SMALLEST_DOT = 16
 
 
 @triton.jit
@@ -82,8 +83,7 @@ def attend_packed(
     """As `Attend` of model/cuda/encoder.py. A token's heads must lie side by side."""
     _, heads, size = query.shape
     output = torch.empty(query.shape, dtype=query.dtype, device=query.device)
-    width = max(_SMALLEST_DOT, 1 << (size - 1).bit_length())
-    block = 64 if width * query.element_size() <= 256 else 32  # within any GPU's shared memory
+    block, _ = tile_sides(size, query.dtype, query.device)
     _attend_text[len(bounds) - 1, heads, -(-longest // block)](
         *(query, key, value, output, bounds, query if relative is None else relative),
         *(query.stride(0), key.stride(0), value.stride(0)),
@@ -97,7 +97,7 @@ def attend_packed(
         RELATIVE=relative is not None,
         ROWS=block,
         KEYS=block,
-        WIDTH=width,
+        WIDTH=padded(size),
         num_stages=2,
     )
     return output

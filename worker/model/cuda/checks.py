@@ -1,14 +1,14 @@
 """Start-up comparisons of the kernels and the graphs with what they stand in for."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 import torch
 from torch import Tensor
 
 from blockq.worker.kernels.reference import AttentionOptions
 from blockq.worker.model.cuda.graphs import Graphs
-from blockq.worker.model.cuda.kv import PLAIN, AttentionExtras, TritonKV
+from blockq.worker.model.cuda.kv import TritonKV
 from blockq.worker.model.cuda.layout import StepColumns, StepSize
 from blockq.worker.model.cuda.runner import CudaRunner
 from blockq.worker.model.fallback import compare
@@ -27,7 +27,7 @@ def check_attention(
     dtype: torch.dtype,
     device: torch.device,
     spans: Sequence[tuple[int, ...]],
-    extras: AttentionExtras = PLAIN,
+    fp8: bool = False,
     seed: int = 0,
 ) -> None:
     """One step over shuffled pages.
@@ -40,7 +40,7 @@ def check_attention(
     free = random.Random(seed).sample(range(page_count), page_count)
     tables = [[free.pop() for _ in range(need)] for need in needs]
     generator = torch.Generator().manual_seed(seed)
-    tested = TritonKV([shape], page_count, dtype, device, extras)
+    tested = TritonKV([shape], page_count, dtype, device, fp8)
     trusted = TorchKV([shape], page_count, dtype, device)
     kept = tested.layers[0][0].dtype
 
@@ -75,9 +75,13 @@ def check_attention(
     compare("its attention kernel", actual, expected, _ATTENTION_TOLERANCE[dtype])
 
 
-def check_graphs(runner: CudaRunner, graphs: Graphs, vocabulary: int) -> None:
-    """Each graph, as padded as it gets, against the same step with no graph."""
+def check_graphs(
+    runner: CudaRunner, graphs: Graphs, vocabulary: int, sizes: Container[int]
+) -> None:
+    """Those graphs, as padded as they get, against the same steps with no graph."""
     for smaller, room in zip([0, *graphs.sizes], graphs.rooms, strict=False):
+        if room.tokens not in sizes:
+            continue
         # Each chunk has a state of its own, or they would race.
         states = runner.kv.states[: room.sequences]
         chunks = _mixed_step(

@@ -1,4 +1,7 @@
-"""A step is padded to the next of some token counts, and replayed as the graph for that count."""
+"""A step is padded to the next of some token counts, and replayed as the graph for that count.
+
+A graph is captured when a step first needs it, so the first answer does not wait for them all.
+"""
 
 from bisect import bisect_left
 from collections.abc import Callable
@@ -9,9 +12,11 @@ import torch
 from blockq.worker.model.cuda.kv import Plan, TritonKV, send
 from blockq.worker.model.cuda.layout import StepColumns, StepSize, lay_out, spans
 from blockq.worker.model.cuda.models import CudaModel
+from blockq.worker.model.fallback import attempt
 
 Work = Callable[[], object]
 Recorder = Callable[[Work], Work]  # gives what repeats the work on the same addresses
+Graph = tuple[Plan, Work]  # its input, and its replay
 
 _TABLE_ENTRIES = 1 << 22  # pages of all the sequences of a step; past this it runs with no graph
 
@@ -61,22 +66,17 @@ class Graphs:
     """A graph reads and writes fixed addresses: all share one buffer of input and one of output."""
 
     def __init__(self, model: CudaModel, kv: TritonKV, largest: StepSize, record: Recorder) -> None:
-        self.sizes, self._kv = bucket_sizes(largest.tokens), kv
+        self.sizes = bucket_sizes(largest.tokens)
+        self._model, self._kv, self._record = model, kv, record
         self.rooms = [StepSize(size, min(size, largest.sequences)) for size in self.sizes]
         length = spans(self.rooms[-1], kv.tiling).table.start + _TABLE_ENTRIES
         self._numbers = torch.zeros(length, dtype=torch.int32, device=kv.device)
         sample = model.body(kv, self._send(StepColumns([]), self.rooms[0]))
-        output = self.output = sample.new_empty(largest.sequences, sample.shape[1])
+        self.output = sample.new_empty(largest.sequences, sample.shape[1])
+        # The others then fit in the memory of this one. None stands for one that has failed.
+        self._graphs: dict[StepSize, Graph | None] = {self.rooms[-1]: self._capture(self.rooms[-1])}
 
-        def work(plan: Plan) -> None:
-            output[: len(plan.rows)].copy_(model.body(kv, plan))
-
-        self._graphs: dict[StepSize, tuple[Plan, Work]] = {}
-        for room in reversed(self.rooms):  # the smaller ones then fit in the largest one's memory
-            plan = self._send(StepColumns([]), room)
-            self._graphs[room] = plan, record(partial(work, plan))
-
-    def load(self, step: StepColumns) -> tuple[Plan, Work] | None:
+    def load(self, step: StepColumns) -> Graph | None:
         """The graph that computes the step into `output`, with its input. None if none fits."""
         at = bisect_left(self.sizes, step.room.tokens)
         if at == len(self.rooms) or len(step.table) >= _TABLE_ENTRIES:
@@ -84,8 +84,17 @@ class Graphs:
         room = self.rooms[at]
         if step.room.sequences > room.sequences:
             return None
+        if room not in self._graphs:
+            what = f"the CUDA graph for {room.tokens} tokens"
+            self._graphs[room] = attempt(what, partial(self._capture, room))
         send(lay_out(step, room, self._kv.tiling), self._numbers)
         return self._graphs[room]
+
+    def _capture(self, room: StepSize) -> Graph:
+        """On a step of padding alone, which changes no page and no state of a running sequence."""
+        plan, body = self._send(StepColumns([]), room), self._model.body
+        kv, output = self._kv, self.output[: room.sequences]
+        return plan, self._record(lambda: output.copy_(body(kv, plan)))
 
     def _send(self, step: StepColumns, room: StepSize) -> Plan:
         send(lay_out(step, room, self._kv.tiling), self._numbers)

@@ -2,9 +2,6 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
-from importlib import import_module
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -23,61 +20,7 @@ from blockq.worker.model.fallback import CannotPack
 from blockq.worker.model.kv import PAGE_SIZE, LayerShape, PagedKV
 from blockq.worker.scheduling.chunk import Chunk
 
-_FLASH_MODULE = "flash_attn_interface"
-
 Plan = Sections[Tensor]  # views of one int32 tensor on the device
-
-
-def has_flash() -> bool:
-    return find_spec(_FLASH_MODULE) is not None
-
-
-class FlashPrefill:
-    """Prefill through FlashAttention 3. Version 2 cannot read pages of 16 tokens."""
-
-    def __init__(self, context: int) -> None:
-        self._attend = import_module(_FLASH_MODULE).flash_attn_with_kvcache
-        self._width = -(-context // PAGE_SIZE)
-
-    def page_table(self, plan: Plan) -> Tensor:
-        """A row for each prefill. What follows its own pages in that row is never read."""
-        columns = torch.arange(self._width, dtype=torch.int32, device=plan.table.device)
-        return plan.table[(plan.prefill_pages[:, None] + columns).clamp_(max=len(plan.table) - 1)]
-
-    def __call__(
-        self,
-        query: Tensor,
-        kv: list[Tensor],
-        plan: Plan,
-        page_table: Tensor,
-        options: AttentionOptions,
-    ) -> Tensor:
-        """The output for all tokens, of which only the prefills' rows are written."""
-        output: Tensor = self._attend(
-            query,
-            *kv,
-            cache_seqlens=plan.prefill_ends,
-            page_table=page_table,
-            cu_seqlens_q=plan.prefill_bounds,
-            max_seqlen_q=len(query),
-            softmax_scale=options.scale,
-            causal=True,
-            window_size=(options.window - 1, 0) if options.window else (-1, -1),
-            softcap=options.softcap or 0.0,
-            num_splits=1,
-        )
-        return output.contiguous()
-
-
-@dataclass(frozen=True, slots=True)
-class AttentionExtras:
-    """What attention may use besides the Triton kernels on the model's own type."""
-
-    fp8: bool = False  # for K and V, with no scale
-    flash: FlashPrefill | None = None
-
-
-PLAIN = AttentionExtras()
 
 
 def send(numbers: Any, buffer: Tensor) -> None:
@@ -94,28 +37,24 @@ class TritonKV(PagedKV):
         page_count: int,
         dtype: torch.dtype,
         device: torch.device,
-        extras: AttentionExtras = PLAIN,
+        fp8: bool = False,  # for K and V, with no scale
     ) -> None:
         if not all(own.key_size == own.value_size <= LARGEST_HEAD for own in shapes):
             raise CannotPack(f"its keys and values differ in size, or are past {LARGEST_HEAD}")
         self.dtype = dtype
-        processors = 1  # under the interpreter
-        if device.type == "cuda":
-            processors = torch.cuda.get_device_properties(device).multi_processor_count
         # FP8 pages move as bytes, since torch has few operations for that type.
-        stored, typed = (torch.uint8, torch.float8_e4m3fn) if extras.fp8 else (dtype, dtype)
+        stored, typed = (torch.uint8, torch.float8_e4m3fn) if fp8 else (dtype, dtype)
         self._memories, pairs, attentions = [], {}, {}
         for shape, count in Counter(shapes).items():  # layers of one shape lie together
             size = (2 * count, page_count, PAGE_SIZE, shape.kv_heads, shape.key_size)
             self._memories.append(torch.empty(size, dtype=stored, device=device))
             pairs[shape] = iter(self._memories[-1].view(typed).split(2))
-            attentions[shape] = PagedAttention(shape.heads, *size[3:], dtype, processors)
+            attentions[shape] = PagedAttention(shape.heads, *size[3:], dtype, device)
         super().__init__([memory.transpose(0, 1) for memory in self._memories], "triton1")
         self.layers = [list(next(pairs[shape])) for shape in shapes]  # K and V of each
         self._attentions = [attentions[shape] for shape in shapes]
         self.tiling = agree_on_tiling(self._attentions)
         self.states = torch.empty(0, 0)  # of recurrent layers, a row for each sequence
-        self._flash, self._flash_pages = extras.flash, torch.empty(0)
         self._copies: list[int] = []
 
     def copy_page(self, source: int, target: int) -> None:
@@ -173,14 +112,9 @@ class TritonKV(PagedKV):
     def attend_written(
         self, plan: Plan, layer: int, query: Tensor, options: AttentionOptions
     ) -> Tensor:
-        """A step's layers must come in order. The rows of padding are left unwritten."""
+        """The rows of padding are left unwritten."""
         kv, work = self.layers[layer], AttentionWork(*plan[-len(AttentionWork._fields) :])
-        if self._flash and len(plan.prefills):
-            if layer == 0:
-                self._flash_pages = self._flash.page_table(plan)
-            output = self._flash(query, kv, plan, self._flash_pages, options)
-        else:
-            output = torch.empty(query.shape, dtype=query.dtype, device=query.device)
-            self._attentions[layer].prefill(query, kv, work, options, output)
+        output = torch.empty(query.shape, dtype=query.dtype, device=query.device)
+        self._attentions[layer].prefill(query, kv, work, options, output)
         self._attentions[layer].decode(query, kv, work, options, output)
         return output

@@ -39,9 +39,6 @@ class Sections(NamedTuple, Generic[Section]):
     adapters: Section  # of each token
     runs: Section  # the chunks, for recurrent layers
     rows: Section  # the tokens that need logits, in the order of the chunks
-    prefill_bounds: Section  # the first token of each prefill, and the end of the last
-    prefill_ends: Section  # the position that each reaches
-    prefill_pages: Section  # where its pages start in `table`
     # The rest is the attention kernel's `AttentionWork`.
     positions: Section
     prefills: Section
@@ -65,9 +62,6 @@ def spans(room: StepSize, tiling: AttentionTiling) -> Sections[slice]:
         adapters=tokens,
         runs=RUN_FIELDS * sequences,
         rows=sequences,
-        prefill_bounds=prefills + 1,
-        prefill_ends=prefills,
-        prefill_pages=prefills,
         positions=tokens,
         prefills=tiles(prefills and prefills + tokens // tiling.prefill_tokens),
         shared=tiles(sequences + tiling.enough if min(sequences, tiling.sharers) > 1 else 0),
@@ -143,10 +137,6 @@ def lay_out(step: StepColumns, room: StepSize, tiling: AttentionTiling) -> Colum
 
     if prefilled:
         starts, pages_at = step.starts[prefills], step.pages_at[prefills]
-        out.prefill_bounds[1:] = prefilled
-        out.prefill_bounds[1 : len(bounds) + 1] = bounds
-        out.prefill_ends[: len(bounds)] = starts + counts
-        out.prefill_pages[: len(bounds)] = pages_at
         chunk, nth = _spread(-(-counts // tiling.prefill_tokens))
         at = nth * tiling.prefill_tokens
         taken = np.minimum(counts[chunk] - at, tiling.prefill_tokens)

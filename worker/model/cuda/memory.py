@@ -9,6 +9,7 @@ import torch
 
 from blockq.protocol.errors import SetupError
 from blockq.settings.engine import EngineSettings
+from blockq.worker.model.cuda.device import OUTSIDE_TORCH
 from blockq.worker.model.kv import PAGE_SIZE
 from blockq.worker.model.memory import MIB
 from blockq.worker.model.runner import Runner
@@ -23,8 +24,9 @@ _GIB = 1 << 30
 _STEPS = ((70 * _GIB, 16384, 1024), (36 * _GIB, 8192, 512), (14 * _GIB, 4096, 256), (0, 2048, 64))
 _LOGITS_COPIES = 6  # that two steps in flight and the dearest sampling hold at once
 _STEP_COPIES = 2.25  # the graphs have one, a step with no graph takes another, and both fragment
-_SPARE_SHARE = 0.05  # for kernels that are loaded later, and for the graphs themselves
-_OUTSIDE_TORCH = 600 * MIB  # about what CUDA itself takes for a process
+_SPARE, _SPARE_SHARE = 256 * MIB, 0.015  # for kernels that are loaded later, and graphs themselves
+# Beside large weights, KV is worth more than large steps. But not than steps of this size.
+_MOST_RESERVE, _LEAST_TOKENS, _LEAST_SEQUENCES = 1 / 6, 1024, 64
 _MOST_PAGES = 1 << 18  # each costs the scheduler memory, and a small model could have millions
 
 
@@ -35,13 +37,22 @@ def fit_steps(
     share = torch.cuda.mem_get_info(device)[1] * settings.gpu_share
     tokens, sequences = next(step for least, *step in _STEPS if share >= least)
     tokens, sequences = settings.step_tokens or tokens, settings.max_sequences or sequences
+    given = settings
     while True:
         settings = replace(settings, step_tokens=tokens, max_sequences=sequences)
-        pages = _pages_beside_a_step(build(settings, 1), page_bytes, device, share)
-        if pages * PAGE_SIZE >= tokens or tokens <= PAGE_SIZE:
+        free, reserve = _free_and_reserve(build(settings, 1), device, share)
+        pages = max(int(free - reserve) // page_bytes, 0)
+        if pages * PAGE_SIZE < tokens and tokens > PAGE_SIZE:
+            tokens, sequences = tokens // 2, max(sequences // 2, 1)
+            logger.warning("%s is short of memory; steps shrink to %d tokens", device, tokens)
+            continue
+        smaller = (
+            min(given.step_tokens or max(tokens // 2, _LEAST_TOKENS), tokens),
+            min(given.max_sequences or max(sequences // 2, _LEAST_SEQUENCES), sequences),
+        )
+        if reserve <= free * _MOST_RESERVE or smaller == (tokens, sequences):
             break
-        tokens, sequences = tokens // 2, max(sequences // 2, 1)
-        logger.warning("%s is short of memory; steps shrink to %d tokens", device, tokens)
+        tokens, sequences = smaller
     if (wanted := settings.kv_memory_mb) is not None:
         if int(wanted * MIB) // page_bytes > pages:
             raise SetupError(
@@ -68,21 +79,19 @@ def largest_step(runner: Runner) -> list[Chunk]:
     return chunks
 
 
-def _pages_beside_a_step(
-    runner: Runner, page_bytes: int, device: torch.device, share: float
-) -> int:
+def _free_and_reserve(runner: Runner, device: torch.device, share: float) -> tuple[float, float]:
+    """The bytes that the weights leave, and how many of those the runner's steps need."""
     gc.collect()
     torch.cuda.reset_peak_memory_stats(device)
     before = torch.cuda.memory_allocated(device)
     try:
         logits_bytes = runner.forward(largest_step(runner)).nbytes
     except torch.OutOfMemoryError:
-        return 0
+        return 0, 0
     torch.cuda.synchronize(device)
     step = torch.cuda.max_memory_allocated(device) - before
     torch.cuda.empty_cache()
     # Workers that share a GPU start together, so what is free now may be another's part.
-    own = share - torch.cuda.memory_reserved(device) - _OUTSIDE_TORCH
-    free = min(torch.cuda.mem_get_info(device)[0], own)
-    spare = step * _STEP_COPIES + logits_bytes * _LOGITS_COPIES + share * _SPARE_SHARE
-    return max(int(free - spare) // page_bytes, 0)
+    own = share - torch.cuda.memory_reserved(device) - OUTSIDE_TORCH
+    free = min(torch.cuda.mem_get_info(device)[0], own) - _SPARE - share * _SPARE_SHARE
+    return free, step * _STEP_COPIES + logits_bytes * _LOGITS_COPIES

@@ -16,6 +16,7 @@ from blockq.worker.kernels.cuda.matrix import QuantizedMatrix, in_torch
 from blockq.worker.kernels.grouped import GroupedWeight, same_order
 from blockq.worker.model.describe.read_decoder import describe_experts
 from blockq.worker.model.fallback import attempt, compare
+from blockq.worker.model.source.checkpoint import release
 from blockq.worker.model.source.quantized.fp8 import Fp8Weight
 from blockq.worker.model.stock.separate_experts import SeparateExperts
 from blockq.worker.model.stock.stand_in import StandIn, stored_weight
@@ -119,6 +120,8 @@ def _moved(weight: Tensor, device: torch.device, product: bool, rounded: bool) -
     else:
         floats = stored.floats() if isinstance(stored, GroupedWeight) else stored
         floats = floats.to(device, weight.dtype).contiguous()
+        if isinstance(stored, Tensor):
+            release(stored)
         if not rounded:
             return nn.Parameter(floats, requires_grad=False)
         matrix = QuantizedMatrix.rounded_to_fp8(floats)

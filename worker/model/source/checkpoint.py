@@ -3,7 +3,9 @@
 import ctypes
 import hashlib
 import json
+import math
 import mmap
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from weakref import WeakKeyDictionary
 
@@ -14,6 +16,8 @@ from torch import Tensor, nn
 
 from blockq.worker.model.source.gguf.find import find_gguf
 from blockq.worker.model.source.identity import file_digest
+
+Pieces = tuple[Sequence[int], Sequence[Tensor]]  # a tensor's shape, and its values in equal parts
 
 INDEX = "model.safetensors.index.json"
 _FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
@@ -73,14 +77,23 @@ def read_converted(folder: Path, dtype: torch.dtype) -> dict[str, Tensor]:
 
 def fingerprint(module: nn.Module) -> str:
     """A hash of every tensor's name and shape, and of a few stretches of its values."""
+    return fingerprint_of({name: (own.shape, [own]) for name, own in module.named_parameters()})
+
+
+def fingerprint_of(tensors: Mapping[str, Pieces]) -> str:
     digest = hashlib.sha256()
-    for name, tensor in sorted(module.named_parameters()):
-        digest.update(f"{name}{tuple(tensor.shape)}".encode())
-        flat = tensor.detach().flatten()
-        for start in range(0, len(flat), max(len(flat) // _SAMPLES, _SAMPLE_LENGTH)):
-            digest.update(flat[start : start + _SAMPLE_LENGTH].float().cpu().numpy().tobytes())
-        if tensor.nbytes > 1 << 16:
-            release(tensor)
+    for name, (shape, pieces) in sorted(tensors.items()):
+        digest.update(f"{name}{tuple(shape)}".encode())
+        size, total = pieces[0].numel(), math.prod(shape)
+        for start in range(0, total, max(total // _SAMPLES, _SAMPLE_LENGTH)):
+            end = min(start + _SAMPLE_LENGTH, total)
+            for at in range(start - start % size, end, size):
+                piece = pieces[at // size].detach()
+                stretch = piece.flatten()[max(start - at, 0) : end - at]
+                digest.update(stretch.float().cpu().numpy().tobytes())
+        for piece in pieces:
+            if piece.nbytes > 1 << 16:
+                release(piece)
     return digest.hexdigest()[:16]
 
 

@@ -9,22 +9,32 @@ from torch import Tensor, nn
 
 from blockq.worker.kernels.grouped import GroupedWeight, Weight
 from blockq.worker.model.source.checkpoint import release
+from blockq.worker.model.stock import private
 from blockq.worker.model.stock.pretrained import load_whole
 from blockq.worker.model.stock.stand_in import StandIn, StoredMatrix
 from blockq.worker.model.stock.unused import is_of_other_senses
 
 
 def assemble(
-    kind: Any, config: Any, weights: Mapping[str, Weight], dtype: torch.dtype | None
+    kind: Any,
+    config: Any,
+    weights: Mapping[str, Weight],
+    dtype: torch.dtype | None,
+    *,
+    converts: bool = True,
 ) -> Any:
     """A quantized matrix becomes a stand-in. With no `dtype`, so does every other one: the model
-    then computes in float32, slowly, and all its matrices stay as they are stored."""
+    then computes in float32, slowly, and all its matrices stay as they are stored. Unless it
+    `converts`, so do those that are stored in another dtype, until they are moved to a GPU."""
     wanted = dtype or torch.float32
+    casts = not private.keeps_float32(kind, wanted)  # else transformers knows which ones to cast
     tensors: dict[str, Tensor] = {}
     names: dict[int, str] = {}
     for name, weight in weights.items():
-        if isinstance(weight, Tensor) and (dtype or not _is_plain_matrix(name, weight)):
-            tensors[name] = weight.to(wanted) if weight.is_floating_point() else weight
+        if isinstance(weight, Tensor) and (
+            (dtype and (converts or weight.dtype == dtype)) or not _is_plain_matrix(name, weight)
+        ):
+            tensors[name] = weight.to(wanted) if casts and weight.is_floating_point() else weight
             release(weight)
         else:
             # transformers finds its place. It takes no memory, and is known by its address.

@@ -1,7 +1,8 @@
-"""Reads the experts of a quantized checkpoint, which transformers would stack as floats."""
+"""Reads the experts of a checkpoint one by one, where transformers would stack them as floats."""
 
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -27,11 +28,11 @@ _MXFP4_LAYOUT = GroupFormat(5, 32, symmetric=True)
 
 
 def assemble_with_experts(
-    kind: Any, config: Any, weights: dict[str, Weight], dtype: torch.dtype | None
+    kind: Any, config: Any, weights: dict[str, Weight], dtype: torch.dtype | None, *, converts: bool
 ) -> Any:
     """As `assemble`. The experts are taken out of `weights`."""
     wanted, by_address = dtype or torch.float32, {}
-    if any(map(_NAME.fullmatch, weights)):
+    if has_numbered_experts(weights):
         with torch.device("meta"):
             check_experts(kind(config))
     for transposed, found in enumerate((_take_numbered(weights), _take_mxfp4(weights))):
@@ -43,7 +44,7 @@ def assemble_with_experts(
                 empty = torch.zeros((), dtype=wanted).expand(count, *shape)
                 weights[f"{owner}.{name}"] = empty.mT if transposed else empty
             by_address[empty.data_ptr()] = stacks
-    module = assemble(kind, config, weights, dtype)
+    module = assemble(kind, config, weights, dtype, converts=converts)
     for parent in list(module.modules()):
         mlps = describe_experts(getattr(parent, "experts", None))
         if mlps and (own := by_address.pop(parent.experts.down_proj.data_ptr(), None)):
@@ -53,6 +54,11 @@ def assemble_with_experts(
     if by_address:
         raise ValueError(_UNSUPPORTED.format(config.model_type))
     return module
+
+
+def has_numbered_experts(names: Iterable[str]) -> bool:
+    """Each in tensors of its own, which transformers would copy into stacks."""
+    return any(map(_NAME.fullmatch, names))
 
 
 def check_experts(module: Any) -> None:

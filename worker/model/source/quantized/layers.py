@@ -6,6 +6,7 @@ A reader takes one layer's tensors, by the last part of their names, and removes
 import copy
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -34,12 +35,15 @@ def is_quantized(config: Any) -> bool:
     """
     options = getattr(config, "quantization_config", None) or {}
     method = options.get("quant_method")
-    has_experts = any("experts" in name and value for name, value in vars(config).items())
-    if method == "fp8" and (has_experts or config.get_text_config() is not config):
+    if method == "fp8" and (has_experts(config) or config.get_text_config() is not config):
         return False
     if method in _READERS:
         _READERS[method](options, {})
     return method in _READERS
+
+
+def has_experts(config: Any) -> bool:
+    return any("experts" in name and value for name, value in vars(config).items())
 
 
 def without_quantization(config: Any) -> Any:
@@ -56,6 +60,21 @@ def read_quantized(folder: Path, config: Any, dtype: torch.dtype | None, auto: A
     The tensors show which layers are quantized, so a config's lists of exceptions are not needed.
     """
     options = config.quantization_config
+    return read_layers(
+        folder, config, dtype, auto, partial(_READERS[options["quant_method"]], options)
+    )
+
+
+def read_layers(
+    folder: Path,
+    config: Any,
+    dtype: torch.dtype | None,
+    auto: Any = None,
+    read: Callable[[Layer], Weight | None] = lambda _: None,
+    *,
+    converts: bool = True,
+) -> Any:
+    """As `read_quantized`. With no `read`, it is for a checkpoint of floats."""
     kind, config = model_class(without_quantization(config), auto)
     has_senses = config.get_text_config() is not config
     layers: dict[str, Layer] = defaultdict(dict)
@@ -68,13 +87,13 @@ def read_quantized(folder: Path, config: Any, dtype: torch.dtype | None, auto: A
     weights: dict[str, Weight] = {}
     for owner, layer in layers.items():
         try:
-            weight = _READERS[options["quant_method"]](options, layer)
+            weight = read(layer)
         except KeyError as error:
             raise ValueError(f"its layer {owner} lacks {error}") from None
         parts = layer if weight is None else {**layer, "weight": weight}
         weights |= {f"{owner}.{part}".lstrip("."): own for part, own in parts.items()}
     _settle_head(config, weights)
-    module = assemble_with_experts(kind, config, weights, dtype)
+    module = assemble_with_experts(kind, config, weights, dtype, converts=converts)
     if (folder / "generation_config.json").is_file():
         module.generation_config = GenerationConfig.from_pretrained(folder)
     return module
