@@ -1,6 +1,5 @@
 # docker compose up --scale worker=2                    on CPU
-# docker compose --profile gpu up --scale worker=0      on a GPU
-# docker compose --profile vllm up --scale worker=0     on one GPU or several, through vLLM
+# docker compose --profile gpu up --scale worker=0      with vLLM, on one GPU or several
 # docker compose --profile search up                    with an embedder and a reranker too
 # docker compose --profile prometheus up                with metrics and alerts
 #
@@ -120,39 +119,20 @@ services:
 
   worker-gpu:
     <<: *worker
-    profiles: [gpu]
-    build: {context: ., target: gpu}
-    command: [worker, --device, cuda]
-    deploy:
-      resources:
-        reservations:
-          devices: [{driver: nvidia, device_ids: ["${GPU:-0}"], capabilities: [gpu]}]
-
-  vllm:
-    profiles: [vllm]
-    image: vllm/vllm-openai:${VLLM_VERSION:-latest}
-    # The number of GPUs must divide the model's attention heads, of which the default model has 9.
-    command: [*model, --tensor-parallel-size, "${TENSOR_PARALLEL_SIZE:-1}"]
-    environment: [HF_TOKEN]
-    restart: unless-stopped
-    shm_size: 16gb # its ranks talk through shared memory
-    volumes: ["vllm-models:/root/.cache/huggingface"]
+    profiles: [gpu, vllm]
+    build: {context: ., target: gpu, args: [VLLM_VERSION]}
+    command:
+      - worker
+      - --device
+      - cuda:${GPU:-0}
+      # The number of GPUs must divide the model's attention heads, of which the default model has 9.
+      - --tensor-parallel
+      - ${TENSOR_PARALLEL_SIZE:-${BLOCKQ_TENSOR_PARALLEL:-1}}
+    shm_size: 16gb # vLLM's processes talk through shared memory
     deploy:
       resources:
         reservations:
           devices: [{driver: nvidia, count: all, capabilities: [gpu]}]
-    healthcheck:
-      <<: *health
-      test: [CMD, curl, --fail, --silent, "http://localhost:8000/health"]
-      start_period: 60m
-
-  worker-vllm:
-    <<: *worker
-    profiles: [vllm]
-    command: [worker, --upstream, "http://vllm:8000/v1"]
-    depends_on:
-      redis: {condition: service_healthy}
-      vllm: {condition: service_healthy}
 
   prometheus:
     profiles: [prometheus]
@@ -169,5 +149,4 @@ volumes:
   queue:
   jobs:
   models:
-  vllm-models:
   metrics:

@@ -1,76 +1,212 @@
-"""What the queue costs an OpenAI-compatible server: the same work through blockq and directly.
+"""What the queue costs a server, what it gains for chats, and how fast a worker can feed one."""
 
-Start vLLM, SGLang or llama-server first.
-"""
-
-import argparse
+import asyncio
+import json
 import random
+import shlex
 import statistics
 import sys
+import tempfile
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from pathlib import Path
 
-import httpx
+import aiohttp
 
-import blockq
-from benchmarks.common.harness import answer_all, seconds, take_turns
+from benchmarks.common.figures import Figure
+from benchmarks.common.harness import answer_all, run_parts, seconds, take_turns
+from blockq import Client
+from blockq.bench.timing import percentile
+from blockq.settings.engine import EngineSettings
+from blockq.supervisor.pipeline import Pipeline
+from blockq.supervisor.plan import Plan
+from blockq.worker.engine.upstream.connections import most_connections
+from blockq.worker.engine.vllm.choice import find_program
+from blockq.worker.engine.vllm.command import plan_launch
+from blockq.worker.engine.vllm.keeper import ServerKeeper
+from blockq.worker.engine.vllm.traits import ModelTraits
+from tests.cli.shell import children
+from tests.support.vllm_stand_in import StandIn
 
 # A token each. On prompts of random token ids, llama-server now and then answers 500.
 WORDS = ("the", "of", "in", "and", "old", "new", "day", "night", "house", "road", "sea", "saw")
+BACKLOG, CHATS, CHAT_WORDS, CHAT_PERIOD = 10_000, 20, 12, 1.5
+GIVE_UP_SECONDS = 60  # on a chat that waits in the server, which might take half an hour
+FED_REQUESTS = 20_000
+_NEEDED_FLAGS = ("--dtype", "--kv-cache-memory-bytes")  # to start on a CPU at all
 
 
-def parse():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("url", help="of the server, without /v1")
-    parser.add_argument("--model", required=True, help="as the server names it")
+def own_flags(parser):
+    parser.add_argument("--url", help="for `server`: a running one, without /v1")
+    parser.add_argument("--concurrency", type=int, help="for `server`; by default all at once")
+    parser.add_argument("--engine-path", help="for `vllm`: its program")
+    parser.add_argument("--engine-args", default="", help="as in --engine-args=--enforce-eager")
     parser.add_argument("--requests", type=int, default=256, help="in each round")
     parser.add_argument("--prompt-tokens", type=int, default=128)
     parser.add_argument("--max-tokens", type=int, default=64)
-    parser.add_argument("--concurrency", type=int, default=64)
-    parser.add_argument("--rounds", type=int, default=5, help="the median ratio counts")
-    return parser.parse_args()
 
 
-def main():
-    given, draw = parse(), random.Random()
+def text(words):
+    """A new one each time, so that the server's cache helps neither side."""
+    return " ".join(random.choices(WORDS, k=words))
+
+
+def rows(bench, count):
+    given = bench.arguments
     fields = {"max_tokens": given.max_tokens, "temperature": 0, "ignore_eos": True}
-    settings = {"upstream": given.url, "upstream_concurrency": given.concurrency}
-    with (
-        blockq.local(given.model, **settings) as client,
-        httpx.Client(timeout=None, limits=httpx.Limits(max_connections=None)) as http,
-        ThreadPoolExecutor(given.concurrency) as threads,
-    ):
+    return [{"prompt": text(given.prompt_tokens), **fields} for _ in range(count)]
 
-        def post(prompt):
-            body = {"model": given.model, "prompt": prompt, **fields}
-            http.post(f"{given.url}/v1/completions", json=body).raise_for_status()
 
-        def directly(prompts):
-            list(threads.map(post, prompts))
+def chat():
+    messages = [{"role": "user", "content": text(CHAT_WORDS)}]
+    return {"messages": messages, "max_tokens": 8, "temperature": 0, "stream": True}
 
-        def queued(prompts):
-            answer_all(client, [{"prompt": prompt, **fields} for prompt in prompts])
 
-        def prompts(count):
-            """New ones each time, so that the server's cache helps neither side."""
-            return [" ".join(draw.choices(WORDS, k=given.prompt_tokens)) for _ in range(count)]
-
-        def timed(way):
-            taken = seconds(way, prompts(given.requests))
-            print(f"{way.__name__}: {taken:.2f} s", file=sys.stderr)
-            return taken
-
-        for way in (directly, queued):
-            way(prompts(2))
-        times = take_turns(given.rounds, lambda: timed(queued), lambda: timed(directly))
-    costs = [1 - direct / through_queue for through_queue, direct in zip(*times, strict=True)]
-    cost = statistics.median(costs)
-    resampled = [statistics.median(draw.choices(costs, k=len(costs))) for _ in range(2000)]
-    low, *_, high = statistics.quantiles(resampled, n=40)
-    print(
-        f"blockq costs {cost:.1%} of the server's throughput "
-        f"(95% interval: {low:.1%} to {high:.1%})"
+def session(place, limit=0):
+    """With a server at a URL, or on a socket."""
+    unix = isinstance(place, Path)
+    connector = (
+        aiohttp.UnixConnector(place, limit=limit) if unix else aiohttp.TCPConnector(limit=limit)
     )
+    url, timeout = "http://localhost" if unix else place, aiohttp.ClientTimeout(total=None)
+    return aiohttp.ClientSession(url, connector=connector, timeout=timeout, raise_for_status=True)
+
+
+async def post(http, model, row):
+    async with http.post("/v1/completions", json={"model": model, **row}) as response:
+        await response.read()
+
+
+@contextmanager
+def pipeline_of(model, **settings):
+    with Pipeline(Plan.of(model=model, **settings)) as pipeline, Client(pipeline.url) as client:
+        yield pipeline, client
+
+
+def throughput(bench, client, place):
+    async def post_all(some):
+        async with session(place, bench.arguments.concurrency or 0) as http:
+            await asyncio.gather(*(post(http, bench.model, row) for row in some))
+
+    def directly(count=bench.arguments.requests):
+        return seconds(asyncio.run, post_all(rows(bench, count)))
+
+    def queued(count=bench.arguments.requests):
+        return seconds(answer_all, client, [x | {"priority": "bulk"} for x in rows(bench, count)])
+
+    directly(8), queued(8)
+    ratios = [a / b for a, b in zip(*take_turns(bench.rounds, directly, queued), strict=True)]
+    resampled = [statistics.median(random.choices(ratios, k=len(ratios))) for _ in range(2000)]
+    low, *_, high = statistics.quantiles(resampled, n=40)
+    basis = f"the median of {len(ratios)} rounds; 95% interval {low:.3f} to {high:.3f}"
+    return Figure("throughput through blockq / directly", statistics.median(ratios), basis)
+
+
+def server(bench):
+    if not (url := bench.arguments.url):
+        print("left out, for want of --url", file=sys.stderr)
+        return
+    settings = {"upstream": url, "upstream_concurrency": bench.arguments.concurrency}
+    with pipeline_of(bench.model, **settings, free_slots=0) as (_, client):
+        yield throughput(bench, client, url)
+
+
+def vllm(bench):
+    given = bench.arguments
+    engine = {"engine": "vllm", "engine_path": given.engine_path, "engine_args": given.engine_args}
+    backlog, count = rows(bench, bench.scaled(BACKLOG)), bench.scaled(CHATS)
+    with pipeline_of(bench.model, **engine) as (pipeline, client):
+        commands = children(pipeline.pids["worker"]).values()
+        socket = next(Path(each.split()[-1]) for each in commands if "--uds" in each)
+        figure = throughput(bench, client, socket)
+        yield replace(figure, what=f"{figure.what}, with its own vLLM")
+        queued = percentile(chats_through_queue(client, backlog, count), 95)
+    with usual_server(EngineSettings(model=bench.model, **engine)) as socket:
+        waits = asyncio.run(chats_directly(socket, bench.model, backlog, count))
+    what = f"a chat's first token behind {len(backlog):,} rows, p95: through blockq / directly"
+    figure = Figure.ratio(what, queued, percentile(waits, 95))
+    unanswered = sum(wait >= GIVE_UP_SECONDS for wait in waits)
+    yield replace(figure, basis=f"{figure.basis}; {unanswered} of {count} were given up on")
+
+
+def chats_through_queue(client, backlog, count):
+    def first_text():
+        return seconds(lambda: next(client.submit(**chat(), priority="interactive").stream()))
+
+    for row in backlog:
+        client.submit(**row, priority="bulk")
+    with ThreadPoolExecutor(count) as pool:
+        waits = []
+        for _ in range(count):
+            waits.append(pool.submit(first_text))
+            time.sleep(CHAT_PERIOD)
+    return [wait.result() for wait in waits]
+
+
+async def chats_directly(socket, model, backlog, count):
+    async def first_text(http, delay):
+        await asyncio.sleep(delay)
+        started = time.perf_counter()
+        try:
+            async with (
+                asyncio.timeout(GIVE_UP_SECONDS),
+                http.post("/v1/chat/completions", json={"model": model, **chat()}) as response,
+            ):
+                await response.content.readline()  # it sends nothing before the first token
+        except TimeoutError:
+            return GIVE_UP_SECONDS
+        return time.perf_counter() - started
+
+    if most_connections() < len(backlog) + count:
+        sys.exit("this needs a higher limit of open files")
+    async with session(socket) as http:
+        bulk = []
+        for row in backlog:
+            bulk.append(asyncio.create_task(post(http, model, row)))
+            await asyncio.sleep(0.001)  # so that the socket's backlog does not overflow
+        waits = await asyncio.gather(*(first_text(http, CHAT_PERIOD * n) for n in range(count)))
+        for task in bulk:
+            if task.done():
+                task.result()  # a row that failed has held up no chat
+            task.cancel()
+    return waits
+
+
+@contextmanager
+def usual_server(settings):
+    """vLLM with its own default flags. Gives its socket."""
+    launch = plan_launch(find_program(settings), settings, ModelTraits())
+    words = launch.words[:3]
+    for flag in filter(launch.words.__contains__, _NEEDED_FLAGS):
+        words += flag, launch.words[launch.words.index(flag) + 1]
+    launch = replace(launch, words=words + shlex.split(settings.engine_args))
+    most_connections()
+    keeper = ServerKeeper(launch, settings, ("generate",), 3600, lambda _: False)
+    with closing(keeper):
+        keeper.wait_until_ready()
+        yield keeper.own.socket
+
+
+def feeding(bench):
+    """Only the worker and the stand-in work meanwhile: the requests wait in Redis beforehand."""
+    count = bench.scaled(FED_REQUESTS)
+
+    def rate():
+        with tempfile.TemporaryDirectory() as folder, pipeline_of("m", workers=0) as (host, client):
+            stand_in = StandIn(Path(folder), notes_calls=False)
+            handles = [client.submit(text(32), max_tokens=8, priority="bulk") for _ in range(count)]
+            engine = {"engine": "vllm", "engine_path": stand_in.program}
+            with pipeline_of(folder, redis=host.url, **engine):
+                handles[count // 20].result()
+                taken = seconds(handles[-1].result)
+        return (count - count // 20) / taken
+
+    (rates,) = take_turns(bench.rounds, rate)
+    basis = f"rounds of {count:,}: {json.dumps(list(map(round, rates)))}"
+    yield Figure("requests a second from one worker", statistics.median(rates), basis)
 
 
 if __name__ == "__main__":
-    main()
+    run_parts(__doc__, vllm, feeding, server, own_flags=own_flags)

@@ -7,6 +7,7 @@ import threading
 import time
 import zlib
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -17,6 +18,7 @@ from blockq.protocol.errors import SetupError
 from blockq.settings.queue import WorkerSettings
 from blockq.store.link import Link
 from blockq.store.queue import claims
+from blockq.store.queue.admission import identity_of_same_files
 from blockq.store.queue.roster import WorkerReport, process_name
 from blockq.store.queue.usage import Count
 from blockq.worker.engine.contract import Engine, EngineLoad
@@ -67,7 +69,12 @@ class Lease:
             renewed = claims.renew(self._link, self.partition, *terms, *news, holds)
         codec.check_format(renewed.format)
         if renewed.refusal:
-            raise self._refusal(renewed)
+            identity = identity_of_same_files(self._link, self.partition, self.offer)
+            if identity is None or identity == info.identity:
+                raise self._refusal(renewed)
+            self._engine.info = replace(info, identity=identity)
+            self.renew()
+            return
         self._send_tokenizer = not renewed.has_tokenizer
         lost = {holds[position] for position in renewed.lost}
         if lost and (keys := self._holdings.keys(lambda held: held.hold in lost)):

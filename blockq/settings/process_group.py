@@ -30,6 +30,11 @@ class ProcessGroup:
         self._warden = self._start_warden(0)
         self.id = self._warden.pid
 
+    @property
+    def alive(self) -> bool:
+        """Until `kill`. After that, its number may be another group's."""
+        return self._warden.stdin is not None and not self._warden.stdin.closed
+
     def tend(self) -> None:
         """Replace a warden that somebody has killed."""
         if self._warden.poll() is not None:

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import signal
 import subprocess
 import threading
 import time
@@ -84,9 +83,3 @@ class Child:
             record = logger.makeRecord(logger.name, level, "", 0, message, (), None, extra=extra)
             record.exc_text = entry.get("traceback")
             logger.handle(record)
-
-
-def ending(status: int) -> str:
-    if status >= 0:
-        return f"exited with status {status}"
-    return f"was killed by signal {-status} ({signal.strsignal(-status)})"

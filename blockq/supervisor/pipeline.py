@@ -155,7 +155,8 @@ class Pipeline:
     def _stop(self) -> None:
         kept = self.plan.queue.redis or self.plan.data_dir
         # A role that is still loading would not notice the request to stop, and has no work.
-        orderly = self.supervisor.settled and (kept or self.plan.engine.prompt_cache_dir)
+        tidies_up = kept or self.plan.engine.prompt_cache_dir
+        orderly = self.supervisor.settled and (tidies_up or self.plan.runs_vllm)
         stages = [(self._roles, _HAND_BACK_SECONDS if orderly else 0.0)]
         self.supervisor.close([*stages, (self._redis, _LAST_WRITE_SECONDS if kept else 0.0)])
 

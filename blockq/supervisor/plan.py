@@ -2,11 +2,12 @@
 
 import difflib
 import json
+import logging
 import os
-import shutil
-import subprocess
+import shlex
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
 from importlib import metadata
 from typing import Any, Self
 
@@ -20,6 +21,12 @@ from blockq.settings.queue import AggregatorSettings, QueueSettings, SharingSett
 from blockq.settings.runner import JobsSettings
 from blockq.settings.variables import as_variables, from_text
 from blockq.store.keys import extra_partition
+from blockq.supervisor.shares import memory_shares
+from blockq.worker.engine.vllm.arguments import EngineArguments
+from blockq.worker.engine.vllm.choice import cpu_build, find_program, obstacle
+from blockq.worker.gpus import visible_gpus
+
+log = logging.getLogger(__name__)
 
 # The settings that `run`, `up` and `blockq.local` take alike, by their names in a Plan.
 GROUPS: dict[str, type[Settings]] = {
@@ -29,6 +36,7 @@ GROUPS: dict[str, type[Settings]] = {
     "pipeline": PipelineSettings,
 }
 _WITH_QUEUE = GROUPS | {"queue": QueueSettings}
+_SHARED_BY_VLLM = 0.88  # of a GPU, for several servers together
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +72,8 @@ class Plan:
             settings["lora"] = json.dumps([f"{name}={place}" for name, place in places.items()])
         if isinstance(names := settings.get("alias"), list | tuple):
             settings["alias"] = json.dumps(names)
+        if isinstance(words := settings.get("engine_args"), list | tuple):
+            settings["engine_args"] = shlex.join(map(str, words))
 
         def read(group: type[Settings]) -> Settings:
             # By way of text, since that is how the roles will get them.
@@ -86,29 +96,59 @@ class Plan:
         return replace(self, engine=replace(self.engine, model=first), extra_models=tuple(others))
 
     def worker_environments(self, cores_file: str | None = None) -> list[dict[str, str]]:
-        """Each model has the same number of workers."""
-        engines = self.engines
-        gpus = _visible_gpus() if any(map(_may_use_gpu, engines.values())) else []
+        """Each model has the same number of workers. Raises SetupError."""
+        engines, places = self.engines, self._gpu_groups()
         count = self.pipeline.workers
-        count = len(gpus) or 1 if count is None else count
+        count = len(places) or 1 if count is None else count
         partitions = [partition for partition in engines for _ in range(count)]
-        chosen = [gpus[at % len(gpus)] if gpus else "" for at in range(len(partitions))]
+        chosen = [places[at % len(places)] if places else "" for at in range(len(partitions))]
+        workers = list(zip(map(engines.__getitem__, partitions), chosen, strict=True))
+        shares = {
+            gpus: iter(self._shares([engine for engine, on in workers if on == gpus]))
+            for gpus in set(chosen) - {""}
+        }
         environments = []
-        for partition, gpu in zip(partitions, chosen, strict=True):
-            engine = engines[partition]
+        for partition, (engine, gpus) in zip(partitions, workers, strict=True):
             if count > 1 and engine.threads is None:
                 engine = replace(engine, threads=max(1, _cores() // count))
-            if gpu:
-                engine = replace(engine, gpu_share=engine.gpu_share / chosen.count(gpu))
+            if gpus:
+                engine = replace(engine, gpu_share=next(shares[gpus]))
             extra = partition != DEFAULT_PARTITION
             sharing = SharingSettings(extra_model=extra, cores_file=cores_file)
             variables = as_variables(engine, self.worker, sharing)
-            environments.append(variables | {"CUDA_VISIBLE_DEVICES": gpu} if gpu else variables)
+            environments.append(variables | {"CUDA_VISIBLE_DEVICES": gpus} if gpus else variables)
         return environments
+
+    @cached_property
+    def runs_vllm(self) -> bool:
+        """As far as the settings tell. Raises SetupError if they cannot be met."""
+        engines = self.engines.values() if self.pipeline.workers != 0 else ()
+        return "" in [obstacle(engine) for engine in engines]
+
+    def _gpu_groups(self) -> list[str]:
+        """The GPUs of one worker each, as CUDA_VISIBLE_DEVICES names them."""
+        program = find_program(self.engine) if self.runs_vllm else None
+        if not any(map(_may_use_gpu, self.engines.values())):
+            return []
+        if not program:
+            return _visible_gpus()
+        gpus = [] if cpu_build(program) else visible_gpus()
+        size = EngineArguments(self.engine).gpus_among(gpus)
+        if unused := gpus[len(gpus) - len(gpus) % size :]:
+            log.info("each worker takes %d GPUs, which leaves GPU %s idle", size, ",".join(unused))
+        return [",".join(gpus[at : at + size]) for at in range(0, len(gpus) - len(unused), size)]
+
+    def _shares(self, engines: Sequence[EngineSettings]) -> list[float]:
+        """Of the workers on one GPU."""
+        whole = self.engine.gpu_share
+        if self.runs_vllm and engines[1:]:  # each CUDA context lies outside what vLLM counts
+            whole = min(whole, _SHARED_BY_VLLM)
+        return [whole * share for share in memory_shares(engines)]
 
 
 def _may_use_gpu(engine: EngineSettings) -> bool:
-    return engine.device in ("auto", "cuda") and not (engine.upstream or is_echo(engine.model))
+    built_in = is_echo(engine.model) and engine.engine != "vllm"
+    return engine.device in ("auto", "cuda") and not (engine.upstream or built_in)
 
 
 def _cores() -> int:
@@ -116,19 +156,8 @@ def _cores() -> int:
 
 
 def _visible_gpus() -> list[str]:
-    """Asks the driver, since importing torch here would cost seconds."""
-    program = shutil.which("nvidia-smi")
-    if program is None:
-        return []
+    """Those that our own engine can use. Importing torch here would cost seconds."""
     try:
-        if metadata.version("torch").endswith("+cpu"):
-            return []
-        query = [program, "--query-gpu=index", "--format=csv,noheader"]
-        found = subprocess.run(query, capture_output=True, text=True, timeout=30, check=True)
-    except (metadata.PackageNotFoundError, OSError, subprocess.SubprocessError):
+        return [] if metadata.version("torch").endswith("+cpu") else visible_gpus()
+    except metadata.PackageNotFoundError:
         return []
-    gpus = found.stdout.split()
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
-        return gpus
-    named = (name.strip() for name in visible.split(","))
-    return [name for name in named if name in gpus or name.startswith(("GPU-", "MIG-"))]

@@ -29,6 +29,8 @@ spec:
           securityContext:
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL]}
+          # So that a restarted container knows which CUDA path broke its GPU.
+          env: [{name: XDG_STATE_HOME, value: /models/state}]
           envFrom:
             - configMapRef: {name: blockq}
             - secretRef: {name: blockq-redis}
@@ -40,10 +42,14 @@ spec:
             timeoutSeconds: 15
           resources:
             # A worker fits its threads and its KV cache to these limits.
-            # For a GPU, use the image's `gpu` target and add `nvidia.com/gpu: 1`.
+            # For a GPU, use the image's `gpu` target and add `nvidia.com/gpu: 1`. For several,
+            # also give that number as BLOCKQ_TENSOR_PARALLEL. vLLM needs 16Gi of memory or more.
             limits: {cpu: "2", memory: 4Gi}
           volumeMounts:
             - {name: models, mountPath: /models}
+            - {name: shm, mountPath: /dev/shm}
       volumes:
         # Each new pod downloads the model. A shared volume here makes scaling up faster.
         - {name: models, emptyDir: {}}
+        # vLLM's processes talk through it, and a pod's own has only 64 MiB.
+        - {name: shm, emptyDir: {medium: Memory}}

@@ -47,7 +47,7 @@ def test_gateway_starts_without_keys_on_its_containers_address(services, monkeyp
 def test_services_of_every_profile_call_real_commands_in_real_stages(services):
     stages = (ROOT / "Dockerfile").read_text().split("\nFROM ")
     ours = [service for service in services.values() if "build" in service]
-    assert len(ours) == 8
+    assert len(ours) == 7
     assert not any("image" in service for service in ours)  # a shared tag can't be built at once
     for service in ours:
         name, *words = service["command"]
@@ -69,8 +69,8 @@ def test_job_store_is_a_volume_that_the_images_user_owns(services):
 
 
 def test_vllm_can_split_the_default_models_nine_heads(services):
-    command = services["vllm"]["command"]
-    assert 9 % int(command[command.index("--tensor-parallel-size") + 1]) == 0
+    command = services["worker-gpu"]["command"]
+    assert 9 % int(command[command.index("--tensor-parallel") + 1]) == 0
 
 
 def test_services_answer_a_request_and_their_health_checks_can_fail(

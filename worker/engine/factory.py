@@ -1,22 +1,36 @@
 """Chooses the engine for a worker's settings. Imports are late: only local models need torch."""
 
+import logging
 import os
+import threading
 from dataclasses import replace
 from typing import Any
+
+from msgspec import structs
 
 from blockq.protocol.catalog import ServedModel
 from blockq.protocol.errors import SetupError
 from blockq.settings.engine import EngineSettings, is_echo
 from blockq.settings.extras import missing_extra
+from blockq.settings.queue import WorkerSettings
 from blockq.worker.engine.contract import Engine
+from blockq.worker.engine.vllm.arguments import EngineArguments
+from blockq.worker.engine.vllm.choice import obstacle
 from blockq.worker.model.stock.quick_import import quick_imports
 
+logger = logging.getLogger(__name__)
 
-def build_engine(settings: EngineSettings) -> Engine[Any]:
+
+def build_engine(
+    settings: EngineSettings,
+    worker: WorkerSettings | None = None,
+    stop: threading.Event | None = None,
+) -> Engine[Any]:
+    """Raises Unavailable if `stop` is set while vLLM loads."""
     before = None if settings.upstream else expected_model(settings)
-    engine = _choose_engine(settings)
+    engine = _choose_engine(settings, worker or WorkerSettings(), stop or threading.Event())
     engine.info = replace(engine.info, aliases=settings.aliases)
-    if settings.upstream or is_echo(settings.model):
+    if settings.upstream or (is_echo(settings.model) and settings.engine != "vllm"):
         return engine
     if model := expected_model(settings):  # loading may have fetched its files
         if before and _has_changed(before, model):
@@ -46,7 +60,11 @@ def expected_model(settings: EngineSettings) -> ServedModel | None:
         from blockq.worker.model.source.identity import read_model
     except ModuleNotFoundError:  # building the engine says what to install
         return None
-    return read_model(settings)
+    if not (model := read_model(settings)):
+        return None
+    identity = EngineArguments(settings).identity
+    identities = {name: identity(each) for name, each in model.identities.items()}
+    return structs.replace(model, identities=identities)
 
 
 def _has_changed(before: ServedModel, after: ServedModel) -> bool:
@@ -57,15 +75,26 @@ def _has_changed(before: ServedModel, after: ServedModel) -> bool:
     return old != new
 
 
-def _choose_engine(settings: EngineSettings) -> Engine[Any]:
+def _choose_engine(
+    settings: EngineSettings, worker: WorkerSettings, stop: threading.Event
+) -> Engine[Any]:
     if settings.upstream:
         from blockq.worker.engine.upstream.engine import UpstreamEngine
 
         return UpstreamEngine(settings)
+    if not (reason := obstacle(settings)):
+        from blockq.worker.engine.vllm.engine import start_vllm
+
+        if not isinstance(started := start_vllm(settings, worker.stall_seconds, stop), str):
+            return started
+        reason = started
     if is_echo(settings.model):
         from blockq.worker.engine.echo import EchoEngine
 
         return EchoEngine(settings)
+    logger.info("running %s with blockq's own engine, since %s", settings.model, reason)
+    if settings.engine_words:
+        logger.warning("--engine-args is not used, as it is for vLLM")
     # Read when torch loads. By default an idle thread spins for milliseconds, on a core that
     # Redis and the publisher need.
     os.environ.setdefault("GOMP_SPINCOUNT", "20000")

@@ -4,6 +4,7 @@ import json
 import logging
 import sys
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -122,4 +123,6 @@ def _backend(arguments: Arguments, fields: dict[str, Any], cleanup: ExitStack) -
         raise SetupError("--workers must be at least 1 for `run`")
     if plan.engine.lora:
         log.info("a row picks an adapter by its `model`; for all rows, give its folder as --model")
+    if plan.engine.free_slots is None:  # no chat can reach a private pipeline
+        plan = replace(plan, engine=replace(plan.engine, free_slots=0))
     return Private(with_step_models(plan, arguments), cleanup)

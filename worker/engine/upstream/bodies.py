@@ -44,7 +44,7 @@ def generation_body(dialect: Dialect, task: Task, seed: int | None) -> Body:
         count = max(request.logprobs, 1)  # to llama.cpp, zero means none at all
         chat = {"logprobs": True, "top_logprobs": count}
         body |= chat if request.messages else {"logprobs": count}
-    return body | _schema(dialect, request) | salt(dialect, request)
+    return body | _schema(dialect, request) | routing(dialect, request)
 
 
 def prompt_body(dialect: Dialect, task: Task) -> Body:
@@ -70,18 +70,13 @@ def prompt_body(dialect: Dialect, task: Task) -> Body:
     return body | _thinking(dialect, request)
 
 
-def salt(dialect: Dialect, request: Request) -> Body:
-    """The salt of the cache, with the rest of the `routing`."""
-    body = routing(dialect, request)
+def routing(dialect: Dialect, request: Request) -> Body:
+    """For every call that computes: when it runs, on which adapter, and with whose cache."""
+    body = dialect.priority(request.priority) | ({"model": request.model} if request.model else {})
     if request.cache_salt is not None and "cache_salt" in dialect.extra:
         # vLLM refuses long salts, and some characters.
         body["cache_salt"] = hashlib.sha256(request.cache_salt.encode()).hexdigest()
     return body
-
-
-def routing(dialect: Dialect, request: Request) -> Body:
-    """For every call that computes: when it runs, and on which adapter."""
-    return dialect.priority(request.priority) | ({"model": request.model} if request.model else {})
 
 
 def constrains_calls(dialect: Dialect, request: Request) -> bool:

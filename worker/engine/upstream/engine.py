@@ -46,7 +46,7 @@ class UpstreamEngine:
     def __init__(self, settings: EngineSettings, own: OwnServer | None = None) -> None:
         self._server = UpstreamServer(settings, own)
         self._capacity = Capacity(self._server, most_connections())
-        self._policy = RetryPolicy(self._capacity.slots.most, own_server=own is not None)
+        self._policy = RetryPolicy(self._capacity.slots.most, self._server.is_own)
         self._loop = asyncio.new_event_loop()
         self._bell = asyncio.Event()
         self._background: set[asyncio.Task[Any]] = set()
@@ -222,9 +222,10 @@ class UpstreamEngine:
 
     def _fit_to_server(self) -> None:
         self._capacity.fit()
-        dialect = self._server.dialect
-        path = f"{dialect.name} server at {self._server.address}"
-        self.info = replace(self.info, path=path, chat=dialect.takes_chat)
+        self.info = replace(self.info, path=self._path(), chat=self._server.dialect.takes_chat)
+
+    def _path(self) -> str:
+        return f"{self._server.dialect.name} server at {self._server.address}"
 
     def _finish(self, key: int) -> None:
         subtasks = self._subtasks.get(key)

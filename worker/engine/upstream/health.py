@@ -138,12 +138,12 @@ class HealthMonitor:
             # A refusal of our own tiny call quotes no user's prompt, as the report of a crash may.
             if 400 <= error.status < 500:
                 words += f": {self._server.without_secrets(error.detail)!r}"
-        if reason != self.down:
+        if reason != self.down and not self._server.is_own:  # whose keeper reports
             logger.warning("the server at %s is down (%s); requests wait for it", address, words)
         self.down = reason
 
     def _regain(self) -> None:
-        if self.down:
+        if self.down and not self._server.is_own:
             logger.info("the server at %s is up", self._server.address)
         self._reached, self.down, self._recovery = True, "", None
         self._on_up()

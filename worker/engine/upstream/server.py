@@ -41,7 +41,7 @@ class UpstreamServer(Connections):
             super().__init__("http://localhost", None, own.socket)
         else:
             super().__init__(settings.upstream or "", settings.upstream_api_key)
-        self.settings = settings
+        self.settings, self.is_own = settings, own is not None
         self.heard_at = 0.0  # when it last gave something that its model had computed
         self._limit_name = "max_tokens"  # in a chat
         # What has been learned about the server. `identify` starts it anew, as after a restart.

@@ -10,14 +10,11 @@ from typing import NamedTuple
 
 from blockq.protocol.fields import Priority
 
+ONE_FREE_IN = 16  # of the slots, by default
 _FIRST_GUESS, _LAST_GUESS = 32, 2048
 _LOOKS = 3  # that must find a batch full and unchanged
 _LEAST_OUTPUT = 8  # tokens; shorter answers leave the batch before it can fill
 _TRUSTED_SECONDS = 300.0  # after which a larger batch is tried, as the work may have changed
-
-
-def usual_free_slots(batch: int) -> int:
-    return -(-batch // 16)
 
 
 class ServerLoad(NamedTuple):
@@ -78,7 +75,7 @@ class Slots(NamedTuple):
     def of(cls, batch: int, allowed: int | None, free: int | None) -> "Slots":
         """`allowed` and `free` are the user's, if given."""
         size = min(batch, allowed or batch)
-        free = min(usual_free_slots(size) if free is None else free, size - 1)
+        free = min(-(-size // ONE_FREE_IN) if free is None else free, size - 1)
         # With nobody to make room for, a few calls wait in the server, to fill each gap at once.
         most = size if free else size + max(size // 4, 2)
         return cls(min(most, allowed or most), free)

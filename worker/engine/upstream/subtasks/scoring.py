@@ -10,7 +10,7 @@ from blockq.protocol.result import Choice, PromptLogprob
 from blockq.worker.engine.contract import Task, check_prompt_logprobs
 from blockq.worker.engine.labels import ends_label, scores_to_the_end
 from blockq.worker.engine.text.parsing.thoughts import SWITCHES, THINK
-from blockq.worker.engine.upstream.bodies import prompt_body, salt
+from blockq.worker.engine.upstream.bodies import prompt_body, routing
 from blockq.worker.engine.upstream.dialects import Body
 from blockq.worker.engine.upstream.errors import UpstreamError
 from blockq.worker.engine.upstream.replies import Completion, ScoredToken
@@ -36,8 +36,8 @@ class _Scoring(Subtask):
         return prompt_body(self._server.dialect, self.task)
 
     async def _one_token(self, body: Body) -> Completion:
-        fixed = {"max_tokens": 1, "temperature": 0} | salt(self._server.dialect, self.task.request)
-        return await self._server.whole(fixed | body)
+        route = routing(self._server.dialect, self.task.request)
+        return await self._server.whole({"max_tokens": 1, "temperature": 0} | route | body)
 
     async def _prompt(self, body: Body) -> list[int] | str:
         """As ids, if the server tells them."""
