@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
 from http.client import HTTPConnection
+from operator import sub
 from statistics import median
 
 from benchmarks.common.figures import Figure
@@ -25,15 +26,25 @@ class Backlog:
     def __init__(self, pipeline, client, rows, **fields):
         self._pipeline = pipeline
         self._ids = [client.submit(**row.fields(), **fields).id for row in rows]
-        self._sent_at, self._computed_before = time.perf_counter(), self._computed()
+        client.flush()
 
     def finished(self):
         return sum(map(bool, Sender(self._pipeline.link).results(self._ids)))
 
+    def start_clock(self):
+        self._started_at, self._computed_before = self._next_count()
+
     def token_rate(self, other_tokens=0):
         """Computed tokens, as a count of results would miss the work on those that still run."""
-        tokens = self._computed() - self._computed_before - other_tokens
-        return tokens / (time.perf_counter() - self._sent_at)
+        now, computed = self._next_count()
+        return (computed - self._computed_before - other_tokens) / (now - self._started_at)
+
+    def _next_count(self):
+        """The count lags behind the work, so it is read at a moment when it changes."""
+        before = self._computed()
+        while (computed := self._computed()) == before:
+            time.sleep(0.02)
+        return time.perf_counter(), computed
 
     def _computed(self):
         link = self._pipeline.link
@@ -44,37 +55,49 @@ def interactive(bench):
     rows, count = bench.seeded.squad(BACKLOG), bench.scaled(LIVE_REQUESTS)
 
     def chat(client, period):
-        """Seconds until the client has the first text, with a request every `period`."""
+        """With a request every `period`: seconds until each one's first text, and its last."""
 
-        def first_text(prompt):
+        def read(prompt):
             started = time.perf_counter()
             fields = {"max_tokens": LIVE_OUTPUT_TOKENS, "ignore_eos": True, "temperature": 0}
-            next(client.submit(prompt, priority="interactive", stream=True, **fields).stream())
-            return time.perf_counter() - started
+            handle = client.submit(prompt, priority="interactive", stream=True, **fields)
+            times = [time.perf_counter() - started for _ in handle.stream()]
+            return times[0], times[-1]
 
         with ThreadPoolExecutor(count) as pool:
-            waits = []
+            chats = []
             for _ in range(count):
-                waits.append(pool.submit(first_text, bench.words(LIVE_PROMPT_TOKENS)))
+                chats.append(pool.submit(read, bench.words(LIVE_PROMPT_TOKENS)))
                 time.sleep(period)
-        return [wait.result() for wait in waits]
+        return list(zip(*(each.result() for each in chats), strict=True))
 
     with bench.pipeline() as (pipeline, client):
-        idle = median(chat(client, PERIOD / 4))
+        idle_firsts, idle_lasts = chat(client, PERIOD / 4)
         backlog = Backlog(pipeline, client, rows, priority="bulk")
+        backlog.start_clock()
         time.sleep(count * PERIOD)
         undisturbed = backlog.token_rate()
     with bench.pipeline() as (pipeline, client):
         backlog = Backlog(pipeline, client, rows, priority="bulk")
-        waits = chat(client, PERIOD)
-        disturbed = backlog.token_rate(count * (LIVE_PROMPT_TOKENS + LIVE_OUTPUT_TOKENS))
+        backlog.start_clock()
+        firsts, lasts = chat(client, PERIOD)
+        live_tokens = LIVE_PROMPT_TOKENS + LIVE_OUTPUT_TOKENS - 1  # the last is not computed
+        disturbed = backlog.token_rate(count * live_tokens)
 
-    busy = percentile(waits, 95)
-    spread = " / ".join(f"{1000 * percentile(waits, percent):.0f}" for percent in (50, 95, 100))
+    idle, busy = median(idle_firsts), percentile(firsts, 95)
+    spread = " / ".join(f"{1000 * percentile(firsts, percent):.0f}" for percent in (50, 95, 100))
     basis = f"p50 / p95 / max {spread} ms, of {count}; idle median {idle * 1000:.0f} ms"
     what = "first token behind 10,000 bulk requests, p95 / idle"
     yield Figure(what, busy / idle, basis)
+    idle, busy = (
+        median(map(sub, *times)) / (LIVE_OUTPUT_TOKENS - 1)
+        for times in ((idle_lasts, idle_firsts), (lasts, firsts))
+    )
+    basis = f"{1000 * busy:.0f} ms; idle {1000 * idle:.0f} ms"
+    yield Figure("time between its later tokens, median / idle", busy / idle, basis)
+    most = 1 - live_tokens / PERIOD / undisturbed
     basis = f"{disturbed:.0f} tokens a second; alone {undisturbed:.0f}"
+    basis += f"; the chats' own tokens leave at most {most:.2f}"
     what = "bulk throughput that is kept meanwhile"
     yield Figure(what, disturbed / undisturbed, basis)
 

@@ -59,10 +59,9 @@ def test_output_ends_with_length_at_the_context(tmp_path, batching):
     assert choices[2]["text"] == one(engine, **rows[2]).text
 
 
-@pytest.mark.parametrize("kind", ["llama", "gpt2"], ids=["fused", "general"])
-def test_first_chat_interrupts_a_step_and_changes_no_answer(models, monkeypatch, kind):
+def test_first_chat_ends_a_step_that_cannot_pause_and_changes_no_answer(models, monkeypatch):
     given = {"step_tokens": 50, "threads": 2, "prefix_reuse": False}
-    engine = build(tiny_model(kind, models), "cpu", **given)  # a GPU's steps are not interrupted
+    engine = build(tiny_model("gpt2", models), "cpu", **given)  # a GPU's steps are not interrupted
     rows = [row | {"priority": "bulk"} for row in ROWS]
     expected = [outcome.text for outcome in run(engine, *rows)]
     outcomes, forward = add(engine, *rows), engine._runner.forward

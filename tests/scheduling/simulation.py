@@ -22,6 +22,8 @@ class Generating(Sequence):
 
 
 class Simulation:
+    pauses = True
+
     def __init__(self, pages=1000, tokens=64, rows=8, idle_limit=1000, reuse=True):
         self.tokens, self.rows = tokens, rows
         self.pool, scheduler = self._parts(pages, idle_limit)
@@ -47,23 +49,28 @@ class Simulation:
         self.scheduler.remove(sequence)
         self.live.remove(sequence)
 
-    def step(self, allowance=float("inf"), undo=None):
+    def step(self, allowance=float("inf"), undo=None, pause=False):
         """`undo` is the scheduler's method for a step that goes wrong."""
         step = self.scheduler.schedule(self.tokens, self.rows, allowance)
         assert sum(len(chunk.tokens) for chunk in step.chunks) <= self.tokens
         assert len(step.chunks) <= self.rows
+        pause = pause and step.chunks and (step.resume or not self.scheduler.paused)
         pairs = list(zip(step.sequences, step.chunks, strict=True))
         for sequence, chunk in pairs:
-            self._write(sequence.tokens, chunk, spoilt=bool(undo))
+            self._write(sequence.tokens, chunk, spoilt=bool(undo or pause))
         if undo:
             undo(step)
+            return step
+        if pause:
+            step.resume = True
+            self.scheduler.pause(step)
             return step
         for sequence, chunk in pairs:
             self._read(sequence.tokens, chunk)
         self.scheduler.commit(step)
         for sequence, chunk in pairs:
             self.computed += len(chunk.tokens)
-            if chunk.logits:
+            if chunk.logits and sequence in self.live:
                 self._generate(sequence)
         return step
 
@@ -96,6 +103,8 @@ class Simulation:
 
 class RecurrentSimulation(Simulation):
     """A state is the list of the tokens that have passed through it."""
+
+    pauses = False
 
     def __init__(self, states=25, **sizes):
         self.states = [None] * states

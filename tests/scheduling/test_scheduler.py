@@ -15,7 +15,7 @@ def distinct(name, length):
 
 
 def churn(seed, kind=Simulation):
-    """Random arrivals, cancels, pins and undone steps. Each step checks all the KV it reads."""
+    """Random arrivals, cancels, pins, pauses and undone steps. Each checks the KV it reads."""
     rng = random.Random(seed)
     simulation = kind(
         pages=rng.choice([9, 12, 20, 200]),
@@ -38,7 +38,8 @@ def churn(seed, kind=Simulation):
             simulation.pool.pin(rng.randrange(3), sequence.pages[: sequence.indexed // PAGE])
         else:
             undos = [None, simulation.scheduler.retract, simulation.scheduler.abandon]
-            simulation.step(rng.choice([math.inf, 10]), *rng.choices(undos, [17, 1, 2]))
+            pause = simulation.pauses and seed % 2 and rng.random() < 0.6
+            simulation.step(rng.choice([math.inf, 10]), *rng.choices(undos, [17, 1, 2]), pause)
     simulation.finish()
     return simulation.pool
 
@@ -143,6 +144,23 @@ def test_prefill_shrinks_only_beside_a_short_answer(max_tokens, prefill):
     simulation.step()
     simulation.add(distinct(1, 1100))
     assert [len(chunk.tokens) for chunk in simulation.step().chunks] == [1, prefill]
+
+
+def test_short_prompts_fill_a_step_beside_a_short_answer():
+    simulation = Simulation(tokens=512, rows=64)
+    simulation.add([1], 8)
+    simulation.step()
+    for name in range(1, 30):
+        simulation.add(distinct(name, 20), 8)
+    assert simulation.step().tokens == 512
+
+
+def test_short_answers_in_bulk_shrink_no_step():
+    simulation = Simulation(tokens=512)
+    simulation.add([1], 8, priority="bulk")
+    simulation.step()
+    simulation.add(distinct(1, 900), priority="bulk")
+    assert simulation.step().tokens == 512
 
 
 def test_allowance_bounds_bulk_work_only():

@@ -1,10 +1,10 @@
 """The structures of c/abi.h and c/encoder_abi.h, and the C functions, as ctypes sees them."""
 
-from ctypes import POINTER, Structure, c_float, c_int, c_size_t, c_void_p
+from ctypes import POINTER, Structure, c_double, c_float, c_int, c_int64, c_size_t, c_void_p
 from enum import IntEnum
 from typing import Any
 
-VERSION = 11
+VERSION = 12
 PAGE = 16
 ALIGN = 64
 HEAD_ALIGN = 16
@@ -28,7 +28,7 @@ class KernelStatus(IntEnum):
     ARENA_TOO_SMALL = 1
     BAD_CHUNK = 2
     BAD_TOKEN = 3
-    INTERRUPTED = 4
+    PAUSED = 4
     BAD_EXPERT = 5
     BAD_ADAPTER = 6
 
@@ -48,8 +48,21 @@ class MatrixStruct(Structure):
     )
 
 
+class ScreenStruct(Structure):
+    _fields_ = (
+        ("matrix", MatrixStruct),
+        *_fields(c_void_p, "by_length by_quantum"),
+        *_fields(c_int64, "rows exact_panels"),
+    )
+
+
 class StepStruct(Structure):
-    _fields_ = _fields(c_void_p, "chunks tables") + _fields(c_int, "chunk_count")
+    _fields_ = (
+        *_fields(c_void_p, "chunks tables"),
+        *_fields(c_int, "chunk_count mask_bytes"),
+        ("masks", c_void_p),
+        ("screen", POINTER(ScreenStruct)),
+    )
 
 
 class AttentionStruct(Structure):
@@ -168,6 +181,7 @@ SIGNATURES: dict[str, list[Any]] = {
     "look_up": [POINTER(MatrixStruct), c_void_p, c_int, c_void_p],
     "paged_attention": [*_TEAM, POINTER(AttentionStruct), POINTER(StepStruct), *[c_void_p] * 4],
     "forward": [*_TEAM, POINTER(ModelStruct), POINTER(StepStruct), *[c_void_p] * 5],
+    "resume_forward": [POINTER(ArenaStruct), c_double],
     "mix_experts": [*_TEAM, POINTER(ExpertsStruct), c_int, *[c_void_p] * 4],
     "encode": [*_TEAM, POINTER(EncoderStruct), c_int, *[c_void_p] * 4],
     "delta_floats": [POINTER(DeltaStruct)],

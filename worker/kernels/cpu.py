@@ -30,13 +30,19 @@ _LEAST_WIDENING_GAIN = 1.02
 _TRIAL_ROWS, _TRIAL_INPUTS, _TRIAL_OUTPUTS, _TRIALS = 96, 512, 128, 40
 
 
-class _ThreadArena(threading.local):
+class Arena:
+    """Scratch memory for one call at a time."""
+
     def __init__(self) -> None:
-        self.arena = abi.ArenaStruct()
+        self.struct = abi.ArenaStruct()
 
     def grow(self) -> None:
-        self.memory = allocate(2 * self.arena.needed)
-        self.arena = abi.ArenaStruct(self.memory.data_ptr(), len(self.memory))
+        self._memory = allocate(2 * self.struct.needed)
+        self.struct = abi.ArenaStruct(self._memory.data_ptr(), len(self._memory))
+
+
+class _ThreadArena(Arena, threading.local):
+    pass
 
 
 class Kernels:
@@ -56,13 +62,12 @@ class Kernels:
         self.keeps_widened = ctypes.c_int.in_dll(self.library, "keeps_widened")  # see c/matmul.h
         self._scratch = _ThreadArena()
 
-    def run(self, name: str, *arguments: Any, threads: int = 0) -> None:
+    def run(self, name: str, *arguments: Any, threads: int = 0, arena: Arena | None = None) -> None:
         """Calls a kernel that takes scratch memory and threads."""
         kernel, threads = getattr(self.library, name), threads or torch.get_num_threads()
-        while (
-            status := kernel(self._scratch.arena, threads, *arguments)
-        ) == abi.KernelStatus.ARENA_TOO_SMALL:
-            self._scratch.grow()
+        arena, too_small = arena or self._scratch, abi.KernelStatus.ARENA_TOO_SMALL
+        while (status := kernel(arena.struct, threads, *arguments)) == too_small:
+            arena.grow()
         check(status)
 
 
@@ -75,7 +80,7 @@ def check(status: int) -> None:
         raise IndexError("a chosen expert does not exist")
     if status == abi.KernelStatus.BAD_ADAPTER:
         raise IndexError("a chunk's adapter does not exist")
-    if status == abi.KernelStatus.INTERRUPTED:
+    if status == abi.KernelStatus.PAUSED:
         raise InterruptedError
 
 
@@ -86,16 +91,18 @@ class StepArrays:
         tokens: list[int] = []
         tables: list[int] = []
         fields: list[int] = []
+        masks = array("B")
         self.logits = 0
         for chunk in chunks:
             fields += (len(chunk.tokens), chunk.start, chunk.logits, len(tables), len(chunk.pages))
-            fields += (chunk.state, chunk.adapter)
+            fields += (chunk.state, chunk.adapter, chunk.greedy, len(masks) if chunk.mask else -1)
+            masks.frombytes(chunk.mask)
             tokens += chunk.tokens
             tables += chunk.pages
             self.logits += chunk.logits
-        self._arrays = [array("i", values) for values in (tokens, fields, tables)]
-        self.tokens, *addresses = (values.buffer_info()[0] for values in self._arrays)
-        self.struct = abi.StepStruct(*addresses, len(chunks))
+        self._arrays = [*(array("i", values) for values in (tokens, fields, tables)), masks]
+        self.tokens, *addresses, masks_at = (values.buffer_info()[0] for values in self._arrays)
+        self.struct = abi.StepStruct(*addresses, len(chunks), len(masks), masks_at)
 
 
 def allowed_levels() -> list[str]:

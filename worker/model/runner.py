@@ -1,7 +1,7 @@
 """What the engines need of a model: a `Runner` to write text, and a `PoolingRunner` to read it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ctypes import c_int
 from typing import NamedTuple, Protocol
 
@@ -18,12 +18,25 @@ STEP_TOKENS = 512
 MAX_SEQUENCES = 128
 
 
+class Paused(InterruptedError):
+    """A step has stopped part of the way. Others may run meanwhile, if they share no work with it.
+
+    `resume` goes on for at most so many seconds. It returns the logits, or raises this again.
+    """
+
+    def __init__(self, resume: Callable[[float], Tensor]) -> None:
+        super().__init__()
+        self.resume = resume
+
+
 class Runner(ABC):
     """Owns the weights and the pages of KV memory. The scheduler says who uses which page."""
 
     page_size = PAGE_SIZE
     rewinds = True  # a chunk may start before the end of the last one, and replace those tokens
     takes_embeddings = False  # it heeds a chunk's `image_inputs`
+    pauses = False  # its InterruptedError is a `Paused`
+    narrowed_width = 0  # of its logits, if it heeds a chunk's `mask` and `greedy`
     adapted = False  # its model has adapters
 
     def __init__(self, kv: PagedKV, context: int, settings: EngineSettings, path: str) -> None:

@@ -9,7 +9,8 @@ RECENT_SECONDS = 60.0
 # Until an interactive prompt has been timed, there is no telling how short steps must be. They are
 # kept tiny only while the first is on its way to the engine, as it may be cancelled before it runs.
 ARRIVAL_SECONDS = 1.0
-# An interactive request waits out one bounded step, and then runs alone.
+# Each later token of an interactive request waits for a bounded step, and where steps cannot
+# pause, so does its first.
 STEP_IN_LONE_STEPS = 1.8
 _LEAST_WORK = 20.0
 _FIRST_WORK = 128.0  # before any step has been timed
@@ -57,13 +58,17 @@ class Pace:
         seconds = RECENT_SECONDS if self._lone_seconds else ARRIVAL_SECONDS
         return now - self._interactive_at <= seconds
 
+    @property
+    def step_seconds(self) -> float:
+        lone = sorted(self._lone_seconds)
+        return STEP_IN_LONE_STEPS * lone[len(lone) // 4] if lone else _PORTION_SECONDS
+
     def allowance(self, now: float) -> float:
         if not self.applies(now):
             return math.inf
         if not (self._lone_seconds and self._rates):
             return _LEAST_WORK
-        short = sorted(self._lone_seconds)[len(self._lone_seconds) // 4]
-        return max(_LEAST_WORK, STEP_IN_LONE_STEPS * short * median(self._rates))
+        return max(_LEAST_WORK, self.step_seconds * median(self._rates))
 
 
 class TenantPace:
@@ -85,6 +90,11 @@ class TenantPace:
             return self._work_in(_PORTION_SECONDS)
         bounded = beside_light or now < self._wary_until
         return self._work_in(_LONG_STEP_SECONDS) if bounded else math.inf
+
+    @property
+    def seconds(self) -> float:
+        """The time of a portion beside a tenant with little work, on a CPU."""
+        return max(_PORTION_SECONDS, _LEAST_WORK / median(self._rates) if self._rates else 0)
 
     def begin(self, now: float, work: float, tenants: Iterable[str]) -> None:
         long = self._on_cpu and work > self._work_in(2 * _LONG_STEP_SECONDS)

@@ -23,6 +23,7 @@ class Paging(Generic[S]):
         self.pool = pool
         self.running: dict[Priority, list[S]] = {priority: [] for priority in PRIORITIES}
         self.preemptions = 0
+        self.paused: Step[S] | None = None  # its pages are half written, and nobody may have them
         self._copy_page = copy_page
         self._prefix_reuse = prefix_reuse
         self._before_start = before_start
@@ -31,13 +32,6 @@ class Paging(Generic[S]):
         """Just before it is removed: nobody else is to start from what it has computed or read."""
         self.pool.hide(sequence.pages)
         sequence.computed = 0
-
-    def _undo(self, step: Step[S], restarting: Iterable[S]) -> None:
-        for page in step.promised:
-            self.pool.index.discard(page)
-        for sequence in restarting:
-            sequence.computed = 0
-            self._release(sequence)
 
     def _start(self, sequence: S, step: Step[S]) -> bool:
         """Only with room for all of its tokens, and for the sequences before it to grow."""
@@ -56,11 +50,12 @@ class Paging(Generic[S]):
         size, match = self.pool.page_size, self.pool.index.match
         full = sequence.computed // size
         keys, known = sequence.keys, sequence.pages[:full]
-        pages, end = match(keys, sequence.wanted, known)
+        unwritten = self.paused.promised if self.paused else set()
+        pages, end = match(keys, sequence.wanted, known, unwritten)
         gain = 0
         if pages and end % size and pages[-1] in step.promised:
             pages.pop()
-            ready, ready_end = match(keys, end, [*known, *pages], step.promised)
+            ready, ready_end = match(keys, end, [*known, *pages], step.promised | unwritten)
             gain = end - max(ready_end, sequence.computed)
             pages, end = pages + ready, ready_end
         if end > sequence.computed:
@@ -92,6 +87,8 @@ class Paging(Generic[S]):
     def _make_room(self, pages: int, sequence: S, step: Step[S]) -> bool:
         if self.pool.available >= pages:
             return True
+        if self.paused:
+            return False
         for victim in self._victims(sequence, step):
             self._preempt(victim, step)
             if self.pool.available >= pages:

@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Callable
-from itertools import chain
 
 from blockq.protocol.fields import PRIORITIES, Priority
-from blockq.worker.scheduling.line import Line, PriorityAging
+from blockq.worker.scheduling.line import PATIENCE, Line, PriorityAging
 from blockq.worker.scheduling.memory.pages import PagePool
+from blockq.worker.scheduling.outcomes import StepOutcomes
 from blockq.worker.scheduling.pace import tokens_within
-from blockq.worker.scheduling.paging import Paging
 from blockq.worker.scheduling.sequence import S
 from blockq.worker.scheduling.shares import RunningCounts, Shares, WorkPortions
 from blockq.worker.scheduling.step import Step
@@ -16,7 +15,7 @@ from blockq.worker.scheduling.step import Step
 _FEW = 4  # sequences, of a tenant who waits for each step and not for the throughput
 
 
-class Scheduler(Paging[S]):
+class Scheduler(StepOutcomes[S]):
     """Each priority has a list of running sequences: oldest first, but any surplus last.
 
     A step serves each list from the front, and pages are taken back from the end. A preempted
@@ -24,6 +23,9 @@ class Scheduler(Paging[S]):
 
     A step may be scheduled before the logits of the one before it are taken. The sequences that
     wait for those have computed more than `wanted`.
+
+    A step may also pause. Until it is committed or undone, it takes turns with steps of the
+    interactive sequences that have no part in it.
     """
 
     def __init__(
@@ -50,6 +52,9 @@ class Scheduler(Paging[S]):
         self._tenant_work = tenant_work
         self._turns = PriorityAging()
 
+    def has_work(self, priority: Priority) -> bool:
+        return bool(self.running[priority] or self.line.waiting(priority).requests)
+
     def add(self, sequence: S) -> None:
         _, known = self.pool.index.match(sequence.keys, sequence.wanted, [])
         self.line.add(sequence, sequence, sequence.request, len(sequence.tokens) - known)
@@ -60,7 +65,7 @@ class Scheduler(Paging[S]):
         if self.line.remove(sequence) is None and sequence in running:
             running.remove(sequence)
             self._counts[sequence.request.priority].count(sequence.request, -1)
-            self._release(sequence)
+            self._leave(sequence)
 
     def fork(self, leader: S, followers: list[S], shared: int) -> None:
         """Start `followers` on the KV of the leader's first `shared` tokens."""
@@ -73,12 +78,10 @@ class Scheduler(Paging[S]):
 
     def schedule(self, tokens: int, slots: int, allowance: float = math.inf) -> Step[S]:
         """`allowance` bounds the step's work, except for that of interactive sequences."""
-        step = Step[S](tokens_left=tokens, slots_left=slots, prefill_left=tokens)
-        wanting = [
-            priority
-            for priority in self._turns.order()
-            if self.running[priority] or self.line.waiting(priority).requests
-        ]
+        if self.paused and (step := self._take_turns(self.paused, tokens, slots)):
+            return step
+        step = Step[S](tokens_left=tokens, slots_left=slots)
+        wanting = list(filter(self.has_work, self._turns.order()))
         light = self._light_tenants(wanting)
         for priority in wanting:
             step.work_limit = math.inf if priority == "interactive" else allowance
@@ -90,22 +93,21 @@ class Scheduler(Paging[S]):
         self._turns.record(wanting, step.served)
         return step
 
-    def commit(self, step: Step[S]) -> None:
-        """The step has been computed, and its logits are yet to be taken."""
-
-    def retract(self, step: Step[S]) -> None:
-        """Undo a step that failed. All start again, as any may rely on a page that it promised."""
-        self._undo(step, chain(*self.running.values()))
-
-    def abandon(self, step: Step[S]) -> None:
-        """Undo a step that was interrupted before its logits. Those that decode keep their KV."""
-        prefills = set(step.prefills)
-        for sequence, chunk in zip(step.sequences, step.chunks, strict=True):
-            sequence.computed = chunk.start
-            if sequence in prefills:
-                sequence.prefilled -= len(chunk.tokens)
-                sequence.decoding = False
-        self._undo(step, (each for each in chain(*self.running.values()) if not each.decoding))
+    def _take_turns(self, paused: Step[S], tokens: int, slots: int) -> Step[S] | None:
+        """Prompts go first. None if they need the pages of the paused step, which is then lost."""
+        prompts = self.line.waiting("interactive").requests or not all(
+            each.decoding for each in self.overtakers()
+        )
+        gives_way = self._gives_way and self.has_work("interactive")
+        if not gives_way or self._overtaken >= (PATIENCE if prompts else 1):
+            return paused
+        step = Step[S](tokens_left=tokens, slots_left=slots)
+        light = self._light_tenants(list(filter(self.has_work, PRIORITIES)))
+        if not self._serve("interactive", step, light["interactive"]):
+            self.abandon(step)
+            return None
+        self._overtaken += 1
+        return step if step.chunks else paused
 
     def _light_tenants(self, wanting: list[Priority]) -> dict[Priority, set[str]]:
         """For each priority, those with few sequences at that one or above, who are not alone."""
@@ -172,7 +174,9 @@ class Scheduler(Paging[S]):
             return True
         start = sequence.computed
         count = min(len(sequence.tokens), sequence.wanted + step.slots_left) - start
-        count = min(count, step.tokens_left, step.prefill_left)
+        if (room := step.prefill_room(count)) < min(count, step.tokens_left):
+            step.tokens_left = room  # so that nobody takes the rest ahead of it
+        count = min(count, room)
         affordable = tokens_within(start, step.work_limit - step.work)
         paced = affordable < count
         if paced:

@@ -1,8 +1,9 @@
 """A step, as the scheduler fills it."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Generic
+from typing import Any, Generic
 
 from blockq.protocol.fields import Priority
 from blockq.worker.scheduling.chunk import Chunk
@@ -11,7 +12,8 @@ from blockq.worker.scheduling.pace import work_of, work_of_decodes
 from blockq.worker.scheduling.sequence import S
 
 # Each token of an answer waits for all the prefill in its step, which for a short answer is most
-# of its latency. Beside one, prefill shrinks in proportion, to a size that is still efficient.
+# of its latency. Beside one, long prompts get fewer tokens in proportion. That costs some
+# throughput, which is all that `bulk` is after.
 _SHORT_ANSWER = 32
 _LEAST_PREFILL_SHARE = 0.25
 _LEAST_PREFILL = 128
@@ -22,8 +24,9 @@ _HOST_SECONDS = 0.03  # for each tenant's slow masks and stops. Its other such s
 class Step(Generic[S]):
     tokens_left: int
     slots_left: int  # a chunk takes a slot, or one for each of its logits
-    prefill_left: int
+    long_prompt: float = math.inf  # a prompt with more tokens left ends the step at this many
     tokens: int = 0  # that it computes
+    prefill_tokens: int = 0
     shortest_answer: int = _SHORT_ANSWER
     work_limit: float = math.inf
     work: float = 0.0
@@ -39,9 +42,18 @@ class Step(Generic[S]):
 
     host_seconds: dict[str, float] = field(default_factory=dict)  # by tenant
 
+    # Once it has been paused: what goes on with it for so many seconds, and how long it has run.
+    resume: Callable[[float], Any] | None = None
+    earlier_seconds: float = 0.0
+
     def has_room(self) -> bool:
-        left = self.tokens_left and self.slots_left and self.prefill_left
-        return left > 0 and self.work < self.work_limit
+        return self.tokens_left > 0 and self.slots_left > 0 and self.work < self.work_limit
+
+    def prefill_room(self, remaining: int) -> int:
+        """For a prompt with that many tokens to go. Short ones of the first priority fill it."""
+        if remaining <= self.long_prompt and not self.served:
+            return self.tokens_left
+        return int(min(self.tokens_left, max(self.long_prompt - self.prefill_tokens, 0)))
 
     def decode(self, running: list[S], first: int, pause: int, pool: PagePool, many: bool) -> int:
         """Gives a token to each from place `first` on, up to one that prefills or finds no page.
@@ -69,11 +81,11 @@ class Step(Generic[S]):
                 if not pool.available:
                     break
                 sequence.pages.append(pool.allocate())
-            if sequence.max_tokens < shortest:
+            if sequence.max_tokens < shortest and sequence.request.priority != "bulk":
                 shortest = self.shortest_answer = sequence.max_tokens
                 share = max(shortest / _SHORT_ANSWER, _LEAST_PREFILL_SHARE)
                 most = int((self.tokens_left - len(chunks) + before) * share)
-                self.prefill_left = min(self.prefill_left, max(most, _LEAST_PREFILL))
+                self.long_prompt = min(self.long_prompt, max(most, _LEAST_PREFILL))
             sequence.computed = start + 1
             starts += start
             sequences.append(sequence)
@@ -99,7 +111,7 @@ class Step(Generic[S]):
         self.prefill_places.append(len(self.chunks))
         self.sequences.append(sequence)
         self.chunks.append(Chunk(sequence.tokens[start:end], start, sequence.pages, logits))
-        self.prefill_left -= count
+        self.prefill_tokens += count
         self.tokens += count
         self.tokens_left -= count
         self.slots_left -= logits or 1

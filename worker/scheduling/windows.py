@@ -201,7 +201,8 @@ class WindowScheduler(Scheduler[S]):
         super().fork(leader, followers, 0 if passed else shared)
 
     def schedule(self, tokens: int, slots: int, allowance: float = math.inf) -> Step[S]:
-        for running in self.running.values():
+        # A paused step has yet to read what its sequences seem to have passed.
+        for running in [self.overtakers()] if self.paused else self.running.values():
             for sequence in running:
                 self._move_window(sequence)
         return super().schedule(tokens, slots, allowance)

@@ -12,7 +12,8 @@ from blockq.worker.engine.contract import EngineInfo, EngineLoad, Room, Task
 from blockq.worker.engine.local.base import LocalEngine
 from blockq.worker.engine.local.label_search import Branch, Forking
 from blockq.worker.engine.local.lookahead import Launched, Lookahead
-from blockq.worker.engine.local.picks import LogitConsumers
+from blockq.worker.engine.local.pacing import Pacing
+from blockq.worker.engine.local.picks import LogitConsumers, narrow
 from blockq.worker.engine.local.preparer import Preparer
 from blockq.worker.engine.local.prompt_scores import ScoreMemory
 from blockq.worker.engine.local.recovery import StepSize, check_device
@@ -25,7 +26,7 @@ from blockq.worker.model.runner import Runner
 from blockq.worker.scheduling.chunk import Chunk
 from blockq.worker.scheduling.memory.pages import PagePool
 from blockq.worker.scheduling.memory.snapshots import StatePool
-from blockq.worker.scheduling.pace import Pace, TenantPace
+from blockq.worker.scheduling.pace import TenantPace
 from blockq.worker.scheduling.recurrent import RecurrentScheduler
 from blockq.worker.scheduling.scheduler import Scheduler
 from blockq.worker.scheduling.step import Step
@@ -55,7 +56,7 @@ class ContinuousEngine(LocalEngine):
         super().__init__(info, preparer, sampler, forking, takes_chunks=True)
         self._runner = runner
         self._cache = cache
-        self._tenant_pace = TenantPace(on_cpu=info.device == "cpu")
+        tenant_pace = TenantPace(on_cpu=info.device == "cpu")
         self._scheduler: Scheduler[TaskSequence] = _SCHEDULERS[type(cache.pool)](
             cache.pool,
             runner.max_sequences,
@@ -63,25 +64,23 @@ class ContinuousEngine(LocalEngine):
             prefix_reuse=settings.prefix_reuse,
             before_start=cache.restore,
             before_prefill=self._catch_up,
-            tenant_work=lambda light: self._tenant_pace.portion(time.monotonic(), light),
+            tenant_work=lambda light: tenant_pace.portion(time.monotonic(), light),
         )
         self._memory = ScoreMemory() if settings.prefix_reuse else None
         self._lookahead = Lookahead(runner)
         # A step that is launched ahead does not know the tokens that a draft would follow.
         speculates = settings.speculate == "auto" and not self._lookahead.enabled
         self._speculation = Speculation(runner, cache.pool, enabled=speculates)
-        self._pace = Pace()
+        self._pacing = Pacing(runner, self._scheduler, tenant_pace, self._lookahead.enabled)
         self._size = StepSize(runner)
 
     def prepare(self, task: Task) -> LocalTask:
-        local, request, now = super().prepare(task), task.request, time.monotonic()
-        waits = request.priority != "bulk" and self._tenant_pace.arrive(now, request.tenant)
-        if request.priority == "interactive":
-            waits |= not self._pace.applies(now)  # then a step that runs now is a long one
-            self._pace.saw_interactive(now)
-        if waits and self._runner.states is None:  # to end it would cost all their recurrent states
-            self._runner.interrupt.value = True
+        local = super().prepare(task)
+        self._pacing.arrive(task.request)
         return local
+
+    def wake(self) -> None:
+        self._pacing.wake()
 
     def room(self, priority: Priority) -> Room:
         most = self._runner.max_sequences
@@ -106,6 +105,7 @@ class ContinuousEngine(LocalEngine):
         )
 
     def _enqueue(self, tasks: list[LocalTask]) -> None:
+        self._runner.interrupt.value = False  # these may have asked for it
         for task in tasks:
             sequences = [sequence for sequence in task.sequences if not sequence.done]
             fresh = [sequence for sequence in sequences if sequence.position <= 0]
@@ -132,32 +132,25 @@ class ContinuousEngine(LocalEngine):
         super()._fail_not_finite(task)
 
     def _run_step(self) -> None:
-        self._runner.interrupt.value = False
+        self._pacing.drop_unwanted()
         began, launched = time.monotonic(), self._lookahead.take()
         step = launched.step if launched else self._schedule()
         if not step.chunks:
             return
-        self._tenant_pace.begin(began, step.work, (each.request.tenant for each in step.sequences))
         try:
-            if drafts := self._speculation.propose(step, self._pace.allowance(began)):
-                done = self._speculation.verify(step, drafts, self._take)
-            else:
-                logits = launched.logits if launched else self._runner.forward(step.chunks)
-                self._scheduler.commit(step)
-                done = self._advance(step, logits)
+            with self._pacing.running(step):
+                done = self._advance(step, launched.logits) if launched else self._compute(step)
         except InterruptedError:
-            self._scheduler.abandon(step)
+            if step is not self._scheduler.paused:
+                self._scheduler.abandon(step)
             return
         except Exception as error:
             self._recover(step, error)
             return
-        finally:
-            self._tenant_pace.end()
         ended = time.monotonic()
-        lone = step.served == {"interactive"} and bool(step.prefills)
-        self._pace.record(step.work, ended - began, lone=lone)
-        self._tenant_pace.record(step.work, ended - began)
-        self._speculation.record(step, ended - began)
+        seconds = step.earlier_seconds + ended - began
+        self._pacing.record(step, seconds)
+        self._speculation.record(step, seconds)
         self._computed_tokens += step.tokens
         for sequence, place in zip(step.prefills, step.prefill_places, strict=True):
             chunk = step.chunks[place]
@@ -169,9 +162,17 @@ class ContinuousEngine(LocalEngine):
         self._retire(done)
         self._size.regrow()
 
+    def _compute(self, step: Step[TaskSequence]) -> list[TaskSequence]:
+        # A step with drafts cannot pause, and to end it would cost a paused one too.
+        allowance, paused = self._pacing.allowance(), self._scheduler.paused
+        if not paused and (drafts := self._speculation.propose(step, allowance)):
+            return self._speculation.verify(step, drafts, self._take)
+        if self._runner.narrowed_width and not (step.resume or self._lookahead.enabled):
+            narrow(step, self._runner.narrowed_width)
+        return self._advance(step, self._pacing.forward(step))
+
     def _schedule(self) -> Step[TaskSequence]:
-        now = time.monotonic()
-        allowance = self._pace.allowance(now)
+        now, allowance = time.monotonic(), self._pacing.allowance()
         step = self._scheduler.schedule(self._size.tokens, self._size.slots, allowance)
         for sequence in step.prefills:
             sequence.task.started_at = sequence.task.started_at or now
@@ -194,6 +195,7 @@ class ContinuousEngine(LocalEngine):
             self._lookahead.pause()
 
     def _advance(self, step: Step[TaskSequence], logits: Tensor) -> list[TaskSequence]:
+        self._scheduler.commit(step)
         consumers, leaders, scored_prompts, row, at = LogitConsumers(), [], [], 0, 0
         for place in [*step.prefill_places, len(step.chunks)]:
             if at < place:  # only variants decode

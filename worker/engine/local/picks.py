@@ -22,6 +22,7 @@ from blockq.worker.engine.sampling.draw import (
     penalize,
     to_device,
 )
+from blockq.worker.scheduling.step import Step
 
 Meanwhile = Callable[[Tensor], None]  # gets the sampled tokens while they are still on the device
 
@@ -49,6 +50,19 @@ class Picks:
     ranked: dict[int, list[tuple[int, float]]]
     logprobs: list[list[float]]  # for each row of a branch, of its next tokens
     not_finite: list[TaskSequence]  # those whose logits hold NaN or overflow
+
+
+def narrow(step: Step[TaskSequence], width: int) -> None:
+    """Tell the runner which logits `pick` can do without."""
+    for sequence, chunk in zip(step.sequences, step.chunks, strict=True):
+        if not (chunk.logits and isinstance(sequence, Variant)):
+            continue
+        if sequence.followers or sequence.logprobs is not None:
+            continue
+        shifted = sequence.penalties or sequence.bans or sequence.task.sampling.bias
+        chunk.greedy = not (sequence.draws or shifted)
+        if sequence.guide and (mask := sequence.allowed(width)) is not None:
+            chunk.mask = mask.tobytes()
 
 
 def pick(

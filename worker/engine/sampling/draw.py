@@ -25,6 +25,9 @@ _ROW = struct.Struct("=4dQ")
 _LARGEST_KEY = 2**64 - 1
 _DRAW_FIELDS = ("temperature", "top_k", "top_p", "min_p")
 _NARROWEST = 0.1  # a temperature or a `top_p` up to this hardly ever leaves a choice
+# For each byte of a mask, the most that its eight logits may be.
+_BITS = np.arange(256)[:, None] >> np.arange(8) & 1
+_CEILINGS = np.where(_BITS, np.inf, -np.inf).astype(np.float32)
 
 # A row for each draw: temperature, top_k, top_p and min_p as the bits of float64, and then the key
 # of its random numbers. It goes to a device as it is.
@@ -160,10 +163,10 @@ class Sampler:
 
     def restrict(self, logits: Tensor, masks: dict[int, Mask]) -> None:
         """In place, for the rows given."""
-        bits = np.stack(list(masks.values()))
-        allowed = np.unpackbits(bits, axis=1, count=logits.shape[1], bitorder="little")
-        rows = torch.tensor(list(masks))
-        logits[rows] = logits[rows].masked_fill_(torch.from_numpy(allowed == 0), -torch.inf)
+        table = logits.numpy()
+        for row, mask in masks.items():
+            ceilings = _CEILINGS.take(mask, axis=0).ravel()[: table.shape[1]]
+            np.minimum(table[row], ceilings, out=table[row])
 
     def sample(self, logits: Tensor, draws: Draws | None) -> Tensor:
         """A token for each row: the likeliest without `draws`, or where the temperature is 0."""

@@ -3,7 +3,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-enum { ABI_VERSION = 11 };
+enum { ABI_VERSION = 12 };
 enum { PAGE = 16 };           // tokens
 enum { ALIGN = 64 };          // rows of activations are padded with zeros to a multiple of this
 enum { ZERO_QUANTUM = 128 };  // quantized activations are unsigned bytes
@@ -39,12 +39,24 @@ struct chunk {
     int table, pages;  // where its page table starts in `tables`, and how long it is
     int state;         // which of the model's states its recurrent layers advance
     int adapter;       // counted from 1; 0 is the model alone
+    int greedy;        // only its largest logits are needed
+    int mask;          // where the bits of the tokens that it needs start in `masks`, or -1
+};
+
+// The head in bytes: see screen.py. An output's logit is off by at most its `by_length` times the
+// row's length, and its `by_quantum` times the row's scale.
+struct screen {
+    struct matrix matrix;
+    const float *by_length, *by_quantum;
+    int64_t rows, exact_panels;  // counts: what has gone through it, and what it has left over
 };
 
 struct step {
     const struct chunk *chunks;
     const int *tables;
-    int chunk_count;
+    int chunk_count, mask_bytes;
+    const uint8_t *masks;
+    struct screen *screen;  // or NULL
 };
 
 // One layer's attention.
@@ -121,7 +133,7 @@ struct model {
     struct norm final_norm, token_norm;
     const float *frequencies, *turn_scales;  // of all its rotaries, end to end
     float *states;                           // [state_count][state_floats]
-    const volatile int *interrupt;  // another thread sets it, to end a step before the next layer
+    const volatile int *interrupt;  // another thread sets it, to pause a step
     size_t state_floats;
     int layer_count, last_remembering, hidden, frequency_count, page_count, state_count;
     int adapter_count, largest_rank;
@@ -134,4 +146,4 @@ struct arena {
     size_t size, needed;
 };
 
-enum status { OK, ARENA_TOO_SMALL, BAD_CHUNK, BAD_TOKEN, INTERRUPTED, BAD_EXPERT, BAD_ADAPTER };
+enum status { OK, ARENA_TOO_SMALL, BAD_CHUNK, BAD_TOKEN, PAUSED, BAD_EXPERT, BAD_ADAPTER };

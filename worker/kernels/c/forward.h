@@ -3,6 +3,7 @@
 #include "attention.h"
 #include "delta.h"
 #include "experts.h"
+#include "head.h"
 
 struct forward {
     const struct model *model;
@@ -15,6 +16,7 @@ struct forward {
     struct group *groups;
     struct mixing mixing;
     struct schedule *schedules;
+    struct head_plan head;
 };
 
 // The rows that a layer works on. A token's place among them is its `target`.
@@ -84,6 +86,8 @@ static struct forward prepare_forward(struct arena *arena, const struct model *m
     f.scratch = f.sampled_scratch = take_scratch(arena, rows, most, threads);
     f.scratch.adapting = plan_adapters(arena, &f.all, rows, model->largest_rank);
     f.sampled_scratch.adapting = plan_adapters(arena, &f.sampled, sampled, model->largest_rank);
+    f.head = plan_head(arena, step, sampled, model->head.outputs,
+                       model->head.low_ranks && f.sampled_scratch.adapting);
     f.change = take_floats(arena, rows, model->hidden);
     f.sum = take_floats(arena, rows, model->hidden);
     f.token_inputs = take_floats(arena, rows, model->token_projection.outputs);
@@ -278,20 +282,6 @@ static void feed_forward(struct member *me, const struct forward *f, const struc
                        1);
 }
 
-static void write_logits(struct member *me, const struct forward *f, struct stream in, float *to) {
-    const struct model *model = f->model;
-    int size = model->head.outputs;
-    struct floats logits = {to, size};
-    norm_and_multiply(me, f, in, &model->final_norm, &model->head, &model->head, logits);
-    if (model->logit_scale == 1 && !model->logit_cap) return;
-    EACH_TASK (me, row, in.rows)
-        for (int i = 0; i < size; i += LANES) {
-            float *own = floats_of(logits, row) + i;
-            vf x = load_first(own, size - i) * model->logit_scale;
-            store_first(own, model->logit_cap ? soft_cap(x, model->logit_cap) : x, size - i);
-        }
-}
-
 static void run_forward(struct member *me, const struct forward *f, const int *ids,
                         const float *table_rows, const float *const *given, const int *places,
                         float *logits) {
@@ -302,7 +292,6 @@ static void run_forward(struct member *me, const struct forward *f, const int *i
         norm_and_multiply(me, f, now, &(struct norm){0}, &model->token_projection,
                           model->layers->projections, f->token_inputs);
     for (int index = 0; index < model->layer_count; index++) {
-        if (is_interrupted(me, model->interrupt)) return;
         const struct layer *layer = model->layers + index;
         struct stream before = now;
         if (index == model->last_remembering) {  // of the other rows, only that memory is wanted
@@ -322,5 +311,5 @@ static void run_forward(struct member *me, const struct forward *f, const int *i
             EACH_ROW (me, row, now.rows)
                 scale_row(floats_of(now.hidden, row), model->hidden, layer->scale);
     }
-    write_logits(me, f, now, logits);
+    write_logits(me, model, &f->head, now.scratch, now.hidden, logits);
 }

@@ -108,6 +108,41 @@ int mix_experts(struct arena *arena, int threads, const struct experts *experts,
 // How much of a state one such layer takes.
 int delta_floats(const struct delta *delta) { return delta->key_heads * key_head_floats(delta); }
 
+// All that a step needs to go on after a pause. It lies at the start of the step's arena.
+struct forward_call {
+    struct forward state;
+    const int *ids, *places;
+    const float *table_rows, *const *given;
+    float *logits;
+    int threads;
+    struct team team;
+};
+
+static struct forward_call *call_in(const struct arena *arena) {
+    return (void *)ROUND_UP((uintptr_t)arena->memory, _Alignof(struct forward_call));
+}
+
+// Whether this thread has seen the step end.
+static int run_until_pause(struct forward_call *call, double at) {
+    struct pause pause = {call->state.model->interrupt, at};
+    struct member me = {&call->team, &pause, omp_get_thread_num(), call->threads};
+    if (setjmp(pause.exit)) return 0;
+    run_forward(&me, &call->state, call->ids, call->table_rows, call->given, call->places,
+                call->logits);
+    return 1;
+}
+
+// For about that many seconds at most, which may be infinite. The arena is as `forward` left it,
+// and so is all that `forward` was given.
+int resume_forward(struct arena *arena, double seconds) {
+    struct forward_call *call = call_in(arena);
+    double at = isinf(seconds) ? 0 : omp_get_wtime() + seconds;
+    int ended = 0;
+#pragma omp parallel num_threads(call->threads) reduction(| : ended)
+    ended = run_until_pause(call, at);
+    return ended ? OK : PAUSED;
+}
+
 // `logits` is [rows that need them][vocabulary]. `table_rows` is what the tokens look up for the
 // layers' token inputs, or NULL if the model has none. `given` and `places` are for images; see `embed`.
 int forward(struct arena *arena, int threads, const struct model *model, const struct step *step,
@@ -119,16 +154,17 @@ int forward(struct arena *arena, int threads, const struct model *model, const s
         if ((unsigned)step->chunks[i].state >= (unsigned)model->state_count) return BAD_CHUNK;
     for (int i = 0; i < step->chunk_count; i++)
         if ((unsigned)step->chunks[i].adapter > (unsigned)model->adapter_count) return BAD_ADAPTER;
+    for (int i = 0, bytes = CEIL_DIV(model->head.outputs, 8); i < step->chunk_count; i++)
+        if (step->chunks[i].mask >= 0 && step->chunks[i].mask > step->mask_bytes - bytes)
+            return BAD_CHUNK;
     if (!all_below(ids, rows, model->embedding.outputs)) return BAD_TOKEN;
     if (!rows) return OK;
     reset(arena);
+    size_t size = sizeof(struct forward_call) + threads * sizeof(struct counter);
+    take(arena, 1, size + _Alignof(struct forward_call));
     struct forward state = prepare_forward(arena, model, step, rows, sampled, threads);
     if (overflowed(arena)) return ARENA_TOO_SMALL;
-    DECLARE_TEAM(team, threads);
-#pragma omp parallel num_threads(threads)
-    {
-        struct member me = join(team);
-        run_forward(&me, &state, ids, table_rows, given, places, logits);
-    }
-    return team->interrupted_in ? INTERRUPTED : OK;
+    struct forward_call *call = memset(call_in(arena), 0, size);
+    *call = (struct forward_call){state, ids, places, table_rows, given, logits, threads};
+    return resume_forward(arena, INFINITY);
 }

@@ -3,10 +3,14 @@
 // A thread starts on a contiguous share of the tasks, which keeps its reads sequential, and then
 // helps with the others' shares. A phase ends when its tasks are done, not when all threads have
 // arrived: a thread that lost its core to Redis or to Python holds up at most one task.
+//
+// So a call can pause between any two tasks. Its threads leave, and later start it again with the
+// same team. Like any thread that comes late, they find nothing to do in the phases that are done.
 #pragma once
 #include <limits.h>
 #include <omp.h>
 #include <sched.h>
+#include <setjmp.h>
 #include <stdatomic.h>
 #if defined(__linux__)
 #include <linux/futex.h>
@@ -26,12 +30,20 @@ struct counter {
 struct team {
     _Alignas(2 * LINE) _Atomic uint32_t done;  // tasks, over all phases
     _Atomic uint32_t sleepers;
-    _Atomic uint32_t interrupted_in;  // a phase, or 0
     struct counter shares[];
+};
+
+// When a thread leaves its team, and where it then goes.
+struct pause {
+    const volatile int *asked;
+    double at;  // by `omp_get_wtime`, or 0. It does one task even if that has passed
+    int worked;
+    jmp_buf exit;
 };
 
 struct member {
     struct team *team;
+    struct pause *pause;  // or NULL
     int index, size;
     uint32_t phase, expected;
     int tasks, visited, finished;
@@ -52,15 +64,29 @@ INLINE int share_start(const struct member *me, int owner) {
     return (int64_t)me->tasks * owner / me->size;
 }
 
+// Whether its tasks were the phase's last.
+static int report_tasks(struct member *me) {
+    struct team *team = me->team;
+    if (!me->finished || atomic_fetch_add(&team->done, me->finished) + me->finished != me->expected)
+        return 0;
+#if defined(__linux__)
+    if (team->sleepers) syscall(SYS_futex, &team->done, FUTEX_WAKE_PRIVATE, INT_MAX, 0, 0, 0);
+#endif
+    return 1;
+}
+
+INLINE void leave_if_asked(struct member *me) {
+    struct pause *pause = me->pause;
+    if (*pause->asked || (pause->at && pause->worked && omp_get_wtime() >= pause->at)) {
+        report_tasks(me);
+        longjmp(pause->exit, 1);
+    }
+    pause->worked = 1;
+}
+
 static void finish_phase(struct member *me) {
     struct team *team = me->team;
-    if (me->finished &&
-        atomic_fetch_add(&team->done, me->finished) + me->finished == me->expected) {
-#if defined(__linux__)
-        if (team->sleepers) syscall(SYS_futex, &team->done, FUTEX_WAKE_PRIVATE, INT_MAX, 0, 0, 0);
-#endif
-        return;
-    }
+    if (report_tasks(me)) return;
     double began = 0;
     for (uint32_t spins = 1, done; (done = team->done) < me->expected; spins++) {
         if (me->wanted < me->wanted_end) {  // by loads: prefetches in such a burst gained nothing
@@ -92,7 +118,8 @@ static int next_task(struct member *me) {
         _Atomic uint64_t *claimed = &me->team->shares[owner].claimed;
         uint64_t base = (uint64_t)me->phase << 32, seen = *claimed;
         for (uint64_t taken; (taken = MAX(seen, base) - base) < (uint64_t)length;) {
-            if (atomic_compare_exchange_weak(claimed, &seen, base + taken + 1)) {
+            if (me->pause) leave_if_asked(me);
+            if (atomic_compare_exchange_strong(claimed, &seen, base + taken + 1)) {
                 me->finished++;
                 return start + taken;
             }
@@ -112,13 +139,6 @@ static int first_task(struct member *me, int tasks) {
 // One phase. Every thread must reach the same phases, with the same counts.
 #define EACH_TASK(me, task, count) \
     for (int task = first_task(me, count); task >= 0; task = next_task(me))
-
-// One phase. Whether `*flag` is set, with one answer for all threads, however late they come.
-static int is_interrupted(struct member *me, const volatile int *flag) {
-    EACH_TASK (me, task, 1)
-        if (*flag) me->team->interrupted_in = me->phase;
-    return me->team->interrupted_in == me->phase;
-}
 
 // A phase over rows, a few to a task.
 #define EACH_ROW(me, row, count)              \
