@@ -8,14 +8,14 @@ from benchmarks.common.figures import Figure
 from benchmarks.common.harness import run_parts
 from blockq.bench.peers import find_drivers
 from blockq.bench.timing import time_queue
-from blockq.bench.workloads import DEFAULT_SHAPES
+from blockq.bench.workloads import FREE_TEXT_SHAPES
 from blockq.settings.bench import BenchSettings
 
 
 def own_flags(parser):
     families = list(random_models.SHAPES)
     parser.add_argument("--families", nargs="+", choices=families, default=families)
-    parser.add_argument("--shapes", nargs="+", default=DEFAULT_SHAPES, help="the workloads")
+    parser.add_argument("--shapes", nargs="+", default=FREE_TEXT_SHAPES, help="the workloads")
     parser.add_argument("--depth", type=float, default=1.0, help="a share of the layers")
     parser.add_argument("--models", type=Path, default="blockq-bench/models", help="kept here")
     parser.add_argument("--vllm-python", help="without it, the peer is transformers")

@@ -8,7 +8,7 @@ from benchmarks.common.harness import run_parts
 from benchmarks.common.memory import peak_megabytes
 from blockq.bench.limit import ModelSize, Peaks
 from blockq.bench.timing import time_queue
-from blockq.bench.workloads import DEFAULT_SHAPES, unshared
+from blockq.bench.workloads import FREE_TEXT_SHAPES, unshared
 from blockq.worker.model.source.gguf.find import find_gguf
 
 KV_MEMORY_MIB = 128  # small enough for the first run to fill it
@@ -48,7 +48,7 @@ def int8(bench):
 
     times = {}
     with bench.pipeline() as (_, default), bench.pipeline(quantize="int8") as (_, quantized):
-        for shape in DEFAULT_SHAPES:
+        for shape in FREE_TEXT_SHAPES:
             rows = bench.rows(shape)
             times[shape] = bench.in_turns(timer(default, rows), timer(quantized, rows))
     yield Figure.mean_ratio("throughput with int8 / default", times)

@@ -32,6 +32,22 @@ def serve(build):
         print(json.dumps({"timings": timings, **peer.describe()}), file=replies)
 
 
+def held_to(row):
+    """Its labels and its schema, each None if it has none."""
+    extra = row.get("extra", {})
+    return extra.get("labels"), extra.get("json_schema")
+
+
+def warm_up_row(rows):
+    """Like the first row but with other tokens, so that only its grammar is ready afterwards."""
+    return rows[0] | {"tokens": list(range(10, 42)), "max_tokens": 2, "at": 0}
+
+
+def one_of(labels):
+    """A grammar, in the notation that llama.cpp and xgrammar share."""
+    return "root ::= " + " | ".join(json.dumps(label, ensure_ascii=False) for label in labels)
+
+
 class Clock:
     """Seconds since the run began, and the rows that have arrived by then."""
 

@@ -1,14 +1,14 @@
 """OpenVINO GenAI's continuous batching, on a folder that `optimum-cli export openvino` wrote."""
 
 import gc
+import json
 
 import numpy
 import openvino
 import openvino_genai as genai
-from exchange import Clock, serve
+from exchange import Clock, held_to, one_of, serve, warm_up_row
 
 SCHEDULER = {"enable_prefix_caching": True, "max_num_batched_tokens": 1024, "cache_size": 4}
-WARM_UP = [{"tokens": list(range(10, 42)), "max_tokens": 2, "ignore_eos": True, "at": 0}]
 
 
 class OpenVino:
@@ -32,7 +32,7 @@ class OpenVino:
         self._pipeline = genai.ContinuousBatchingPipeline(
             self._config["folder"], scheduler, "CPU", properties
         )
-        self.run(WARM_UP)
+        self.run([warm_up_row(rows)])
 
     def run(self, rows):
         clock, handles = Clock(rows), {}
@@ -60,6 +60,10 @@ class OpenVino:
             ignore_eos=row["ignore_eos"],
             stop_token_ids=set(self._config["end_tokens"]),
         )
+        labels, schema = held_to(row)
+        if labels or schema:
+            held = {"grammar": one_of(labels)} if labels else {"json_schema": json.dumps(schema)}
+            settings.structured_output_config = genai.StructuredOutputConfig(**held)
         tokens = openvino.Tensor(numpy.array([row["tokens"]], dtype=numpy.int64))
         return self._pipeline.add_request(index, tokens, settings)
 

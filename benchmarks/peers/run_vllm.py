@@ -4,10 +4,14 @@ import os
 import sys
 from glob import glob
 
-from exchange import Clock, configuration, serve
+from exchange import Clock, configuration, held_to, serve, warm_up_row
 
 # The smallest block that its CPU attention prefers; the default, 128, shares less of a prefix.
-OPTIONS = {"block_size": 32}
+# With free whitespace, a schema's answer would be longer than blockq's.
+OPTIONS = {
+    "block_size": 32,
+    "structured_outputs_config": {"backend": "xgrammar", "disable_any_whitespace": True},
+}
 # Without these, vLLM looks for the outside network.
 LOCAL = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_NO_USAGE_STATS": "1"}
 
@@ -28,6 +32,19 @@ def environment(config):
     }
 
 
+def sampling(row):
+    from vllm.sampling_params import SamplingParams, StructuredOutputsParams
+
+    labels, schema = held_to(row)
+    held = StructuredOutputsParams(choice=labels, json=schema) if labels or schema else None
+    return SamplingParams(
+        temperature=0,
+        max_tokens=row["max_tokens"],
+        ignore_eos=row["ignore_eos"],
+        structured_outputs=held,
+    )
+
+
 class Vllm:
     def __init__(self, config):
         import torch
@@ -45,20 +62,16 @@ class Vllm:
         return self._description
 
     def prepare(self, rows):
+        self.run([warm_up_row(rows)])
         if not self._engine.reset_prefix_cache():
             raise RuntimeError("vLLM kept its prefix cache")
 
     def run(self, rows):
-        from vllm import SamplingParams
-
         engine, firsts, timings = self._engine, {}, [None] * len(rows)
         clock = Clock(rows)
         while clock.coming or engine.has_unfinished_requests():
             for index, row in clock.arrivals(wait=not engine.has_unfinished_requests()):
-                sampling = SamplingParams(
-                    temperature=0, max_tokens=row["max_tokens"], ignore_eos=row["ignore_eos"]
-                )
-                engine.add_request(str(index), {"prompt_token_ids": row["tokens"]}, sampling)
+                engine.add_request(str(index), {"prompt_token_ids": row["tokens"]}, sampling(row))
             for output in engine.step():
                 index, now = int(output.request_id), clock.now()
                 firsts.setdefault(index, now)

@@ -9,12 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from blockq.bench.limit import ModelSize, Peaks
+from blockq.bench.needs import needs_of
 from blockq.bench.peers import Driver, Peer
 from blockq.bench.report import OURS
 from blockq.bench.subject import Subject, describe_machine, describe_pipeline
 from blockq.bench.timing import Run, median_run, time_queue
 from blockq.bench.workloads import DEFAULT_SHAPES, BenchRequest, OpenTable, Seeded, load_rows
 from blockq.protocol.errors import SetupError
+from blockq.protocol.fields import with_role
 from blockq.settings.bench import BenchSettings
 from blockq.supervisor.plan import Plan
 from blockq.worker.model.machine import available_memory
@@ -22,6 +24,7 @@ from blockq.worker.model.machine import available_memory
 log = logging.getLogger(__name__)
 
 _FORMAT = 1
+_WITH_LIMIT = {"labels", "scores", "json_schema", "stop", *with_role("sampling")}
 
 Turns = dict[str, list[tuple[Run, dict[str, Any]]]]  # by engine: each run, with its settings
 
@@ -38,40 +41,33 @@ def compare(
     if drivers and subject.device != "cpu":
         raise SetupError("the peers run on the CPU; add --device cpu")
     workloads = _workloads(sources, settings, subject, open_table)
-    extra = {name: {f for row in rows for f in row.extra} for name, rows in workloads.items()}
-    for name, fields in extra.items():
-        if drivers and fields:
-            raise SetupError(
-                f"the peers time plain greedy generation, and {name} has field {min(fields)!r}; "
-                "leave out that field, or the peers"
-            )
+    takers = {name: _takers(name, rows, drivers) for name, rows in workloads.items()}
+    if drivers and not any(takers.values()):
+        raise SetupError("no peer has a means for these workloads; leave out the peers")
     on_this_cpu = subject.device == "cpu" and not plan.engine.upstream
-    size = None if subject.quantized else ModelSize.of(subject.config)
 
     turns: dict[str, Turns] = {}
-    peaks: Peaks | None = None
+    tries: list[Peaks] = []
     free = available_memory()
     with ExitStack() as stack:
         longest = max((row.length for rows in workloads.values() for row in rows), default=0)
-        peers = [stack.enter_context(subject.peer(driver, longest)) for driver in drivers]
+        peers = {each.name: stack.enter_context(subject.peer(each, longest)) for each in drivers}
         for name, rows in workloads.items():
             if peers:
                 warn_if_crowded(free, available_memory())
-            turns[name] = _take_turns(name, rows, plan, subject, peers, settings.rounds)
-            # The best of all tries: one that was disturbed would give a limit that is none.
+            playing = [peers[taker] for taker in takers[name]]
+            turns[name] = _take_turns(name, rows, plan, subject, playing, settings.rounds)
             if on_this_cpu and (now := Peaks.measure(subject.dtype, subject.threads)):
-                best = peaks or now
-                peaks = Peaks(max(best.flops, now.flops), max(best.bytes, now.bytes))
+                tries.append(now)
+    peaks = Peaks.best(tries) if tries else None
     report = {}
     for name, taken in turns.items():
-        ours = taken[OURS][0][0]
-        limit = None
-        if size and peaks and not extra[name]:
-            limit = size.limit_seconds(ours, peaks, speculating=plan.engine.speculate != "off")
+        limit, why_not = _limit(taken, subject, peaks, plan.engine.speculate != "off")
         report[name] = {
-            "requests": len(ours.rows),
-            "prompt_tokens": sum(len(row.tokens) for row in ours.rows),
+            "requests": len(workloads[name]),
+            "prompt_tokens": sum(len(row.tokens) for row in workloads[name]),
             "limit_seconds": limit,
+            "no_limit": why_not,
             "engines": _engines(taken),
         }
     return {
@@ -88,10 +84,11 @@ def compare(
 def speedups(workloads: Mapping[str, Any]) -> dict[str, Any]:
     """Each peer's time over blockq's, and that of whichever peer is fastest on a workload."""
     ratios: dict[str, dict[str, float]] = {}
+    several_peers = any(len(workload["engines"]) > 2 for workload in workloads.values())
     for name, workload in workloads.items():
         seconds = {engine: figures["seconds"] for engine, figures in workload["engines"].items()}
         ours = seconds.pop(OURS)
-        if len(seconds) > 1:
+        if seconds and several_peers:
             seconds["fastest peer"] = min(seconds.values())
         for peer, theirs in seconds.items():
             ratios.setdefault(peer, {})[name] = theirs / ours
@@ -99,6 +96,14 @@ def speedups(workloads: Mapping[str, Any]) -> dict[str, Any]:
         peer: {"workloads": each, "geometric_mean": statistics.geometric_mean(each.values())}
         for peer, each in ratios.items()
     }
+
+
+def unbeaten(limit: float, turns: Turns) -> tuple[float | None, str | None]:
+    """A time that any turn of any engine has beaten is no limit."""
+    seconds, engine = min((run.seconds, engine) for engine in turns for run, _ in turns[engine])
+    if seconds < limit:
+        return None, f"{engine} was faster than the measured peaks allow"
+    return limit, None
 
 
 def warn_if_crowded(free_before: int, free_now: int) -> None:
@@ -135,6 +140,36 @@ def _workloads(
     return workloads
 
 
+def _takers(name: str, rows: Sequence[BenchRequest], drivers: Sequence[Driver]) -> list[str]:
+    """The peers that have a means for all fields of a workload. The others sit it out."""
+    fields, takers = _fields(rows), []
+    for driver in drivers:
+        if lacking := fields - driver.takes:
+            log.warning("%s sits out %s, which has field %r", driver.name, name, min(lacking))
+        else:
+            takers.append(driver.name)
+    return takers
+
+
+def _limit(
+    turns: Turns, subject: Subject, peaks: Peaks | None, speculating: bool
+) -> tuple[float | None, str | None]:
+    """Its seconds, or else why there is none."""
+    ours = turns[OURS][0][0]
+    if not peaks:
+        return None, "the model does not run on this CPU, or the C kernels are missing"
+    if subject.quantized or not (size := ModelSize.of(subject.config)):
+        return None, "the model is not a dense, unquantized decoder"
+    if unknown := _fields(ours.rows) - _WITH_LIMIT:
+        return None, f"the arithmetic of field {min(unknown)!r} is not counted"
+    limit = size.limit_seconds(ours.rows, needs_of(ours, subject), peaks, speculating=speculating)
+    return unbeaten(limit, turns)
+
+
+def _fields(rows: Sequence[BenchRequest]) -> set[str]:
+    return {name for row in rows for name in row.extra}
+
+
 def _take_turns(
     name: str,
     rows: list[BenchRequest],
@@ -151,6 +186,7 @@ def _take_turns(
 
     for _ in range(rounds):
         with subject.pipeline(plan) as (pipeline, client):
+            time_queue(client, [subject.warm_up_like(rows[0])])
             note(OURS, time_queue(client, rows), describe_pipeline(pipeline))
         for peer in peers:
             note(peer.name, peer.run(rows), peer.description)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import torch
 from transformers import AutoModelForCausalLM
@@ -11,9 +11,6 @@ from transformers import AutoModelForCausalLM
 from blockq.bench.workloads import BenchRequest, unshared
 from blockq.worker.engine.local import speculation
 from blockq.worker.kernels import peak
-
-if TYPE_CHECKING:  # it imports redis, which the GPU benchmark runs without
-    from blockq.bench.timing import Run
 
 _FULL = {"full_attention"}
 
@@ -28,6 +25,11 @@ class Peaks:
         """None without the C kernels."""
         flops, read = peak.arithmetic_rate(dtype, threads), peak.read_rate(threads)
         return cls(flops, read) if flops and read else None
+
+    @classmethod
+    def best(cls, tries: Sequence[Self]) -> Self:
+        """One that was disturbed would give a limit that is none."""
+        return cls(max(each.flops for each in tries), max(each.bytes for each in tries))
 
 
 @dataclass(frozen=True)
@@ -63,34 +65,39 @@ class ModelSize:
         """To read the weights once, in 16 bits."""
         return 2 * (self.layer_weights + self.head_weights) / peaks.bytes
 
-    def least_flops(self, rows: Sequence[BenchRequest], outputs: Sequence[int]) -> float:
-        """To give each row that many tokens.
-
-        Shared prefixes count once, and the last layer and the head only for rows that sample.
-        """
+    def least_flops(self, rows: Sequence[BenchRequest], needs: Sequence[Sequence[float]]) -> float:
+        """Shared prefixes count once, and the last layer only where logits are needed."""
         flops = 0.0
-        for row, span, tokens in zip(rows, unshared(rows), outputs, strict=True):
+        for row, span, need in zip(rows, unshared(rows), needs, strict=True):
             last = len(row.tokens) - 1
-            silent = range(span.start, last)
-            flops += self._flops(silent) * (self.layers - 1) / self.layers
-            flops += self._flops(range(last, last + tokens))
-            flops += 2 * self.head_weights * tokens
+            flops += self._flops(range(span.start, last), self.layers - 1)
+            for at, share in enumerate(need, last):
+                flops += self._flops(range(at, at + 1), self.layers if share else self.layers - 1)
+                flops += 2 * self.head_weights * share
         return flops
 
-    def limit_seconds(self, run: "Run", peaks: Peaks, *, speculating: bool = False) -> float:
+    def limit_seconds(
+        self,
+        rows: Sequence[BenchRequest],
+        needs: Sequence[Sequence[float]],
+        peaks: Peaks,
+        *,
+        speculating: bool = False,
+    ) -> float:
         """The arithmetic at its peak, or the longest output at one reading of the weights a step.
 
-        A step gives a request one token, or with speculation as many as it has rows.
+        A step gives a request one free token, or with speculation as many as it has rows. Labels
+        are known beforehand, so one step can do for them.
         """
-        flops = self.least_flops(run.rows, [timing.tokens for timing in run.timings])
         step_tokens = speculation.MOST_ROWS if speculating else 1
-        reading = max(
-            row.at + math.ceil(timing.tokens / step_tokens) * self.step_seconds(peaks)
-            for row, timing in zip(run.rows, run.timings, strict=True)
-        )
-        return max(flops / peaks.flops, reading)
+        reading = 0.0
+        for row, need in zip(rows, needs, strict=True):
+            choices = 1 if "labels" in row.extra else sum(share > 0 for share in need)
+            steps = math.ceil(choices / step_tokens)
+            reading = max(reading, row.at + steps * self.step_seconds(peaks))
+        return max(self.least_flops(rows, needs) / peaks.flops, reading)
 
-    def _flops(self, positions: range) -> int:
+    def _flops(self, positions: range, layers: int) -> float:
         attended = sum(positions) + len(positions)
-        attention = 4 * self.layers * self.attention_width * attended
-        return 2 * self.layer_weights * len(positions) + attention
+        products = 2 * self.layer_weights / self.layers * len(positions)
+        return layers * (products + 4 * self.attention_width * attended)

@@ -17,13 +17,26 @@ from blockq.bench.timing import Run, Timing
 from blockq.bench.workloads import BenchRequest
 from blockq.protocol.errors import SetupError
 from blockq.settings.bench import BenchSettings
+from blockq.settings.variables import flag
 
-_DRIVERS = {
-    "vllm": "run_vllm.py",
-    "padded": "run_transformers.py",
-    "continuous": "run_transformers.py",
-    "llama": "run_llama.py",
-    "openvino": "run_openvino.py",
+_HELD = frozenset({"labels", "json_schema"})
+# Each peer's driver, and the fields beyond a prompt and its length that it has a means for.
+_PEERS: dict[str, tuple[str, frozenset[str]]] = {
+    "vllm": ("run_vllm.py", _HELD),
+    "openvino": ("run_openvino.py", _HELD),
+    "llama": ("run_llama.py", _HELD),
+    "ik": ("run_llama.py", _HELD),
+    "pace": ("run_pace.py", frozenset()),
+    "padded": ("run_transformers.py", frozenset()),
+    "continuous": ("run_transformers.py", frozenset()),
+}
+# The setting that says where a peer is installed, and so adds it.
+_PROGRAMS = {
+    "vllm": "vllm_python",
+    "openvino": "openvino_python",
+    "llama": "llama_server",
+    "ik": "ik_server",
+    "pace": "pace_python",
 }
 _CHECKOUT = Path(__file__).parents[2] / "benchmarks" / "peers"
 
@@ -33,19 +46,16 @@ class Driver:
     name: str  # the peer's, with the label of a variant after a colon
     command: list[str]
     config: dict[str, Any]
+    takes: frozenset[str] = frozenset()  # of the fields in a row's `extra`
 
 
 def find_drivers(settings: BenchSettings) -> list[Driver]:
     """The peers that are asked for, by `--peers` or by a path. Checks all that it can."""
     names = [name.strip() for name in settings.peers.split(",") if name.strip()]
-    paths = {
-        "vllm": settings.vllm_python,
-        "openvino": settings.openvino_python,
-        "llama": settings.llama_server,
-    }
-    for peer, path in paths.items():
-        if path and peer not in (name.partition(":")[0] for name in names):
-            names.append(peer)
+    named = {name.partition(":")[0] for name in names}
+    names += [
+        peer for peer in _PROGRAMS if getattr(settings, _PROGRAMS[peer]) and peer not in named
+    ]
     options = _options(settings.peer_options, names)
     return [_driver(name, options.get(name, {}), settings) for name in dict.fromkeys(names)]
 
@@ -63,34 +73,35 @@ def _options(text: str, names: list[str]) -> dict[str, dict[str, Any]]:
 
 def _driver(name: str, options: dict[str, Any], settings: BenchSettings) -> Driver:
     peer = name.partition(":")[0]
-    if peer not in _DRIVERS:
-        raise SetupError(f"unknown peer {peer!r} in --peers; choose from {', '.join(_DRIVERS)}")
-    script = Path(settings.drivers or _CHECKOUT) / _DRIVERS[peer]
+    if peer not in _PEERS:
+        raise SetupError(f"unknown peer {peer!r} in --peers; choose from {', '.join(_PEERS)}")
+    file, takes = _PEERS[peer]
+    script = Path(settings.drivers or _CHECKOUT) / file
     if not script.is_file():
         raise SetupError(
             f"the driver of peer {peer!r} is not at {script}. Drivers come with blockq's source, "
             "not with an install: give --drivers CHECKOUT/benchmarks/peers, or leave the peers out"
         )
-    python, config = sys.executable, {"peer": peer, "options": options}
-    if peer == "vllm":
-        python = _program(settings.vllm_python, "--vllm-python")
+    program = _program(settings, _PROGRAMS[peer]) if peer in _PROGRAMS else sys.executable
+    config = {"peer": peer, "options": options}
     if peer == "openvino":
-        python = _program(settings.openvino_python, "--openvino-python")
         if not Path(settings.openvino_model or "", "openvino_model.xml").is_file():
             raise SetupError("--openvino-model must be a folder from `optimum-cli export openvino`")
         config["folder"] = settings.openvino_model or ""
-    if peer == "llama":
-        config["server"] = _program(settings.llama_server, "--llama-server")
+    if peer in ("llama", "ik"):
         if not Path(settings.gguf or "").is_file():
             raise SetupError("--gguf must be the model's GGUF file, for llama-server")
-        config["gguf"] = settings.gguf or ""
-    return Driver(name, [python, str(script)], config)
+        config |= {"server": program, "gguf": settings.gguf or ""}
+        program = sys.executable
+    return Driver(name, [program, str(script)], config, takes)
 
 
-def _program(given: str | None, flag: str) -> str:
-    if found := given and shutil.which(given):
-        return found
-    raise SetupError(f"{flag} {given!r} is not a program" if given else f"that peer needs {flag}")
+def _program(settings: BenchSettings, name: str) -> str:
+    if not (given := getattr(settings, name)):
+        raise SetupError(f"that peer needs {flag(name)}")
+    if not (found := shutil.which(given)):
+        raise SetupError(f"{flag(name)} {given!r} is not a program")
+    return str(found)
 
 
 class Peer:

@@ -35,11 +35,12 @@ def _latency(key: str, statistic: str) -> Callable[[Any], float]:
 
 
 def _bars(axes: Axes, workloads: Mapping[str, Any], value: Callable[[Any], float]) -> None:
-    engines = list(next(iter(workloads.values()))["engines"])
+    each = [workload["engines"] for workload in workloads.values()]
+    engines = dict.fromkeys(engine for played in each for engine in played)
     width = 0.8 / len(engines)
     for at, engine in enumerate(engines):
         places = [group - 0.4 + (at + 0.5) * width for group in range(len(workloads))]
-        heights = [value(workload["engines"][engine]) for workload in workloads.values()]
+        heights = [value(played[engine]) if engine in played else 0 for played in each]
         axes.bar(places, heights, width, label=engine)
     axes.set_xticks(range(len(workloads)), list(workloads))
 

@@ -47,8 +47,11 @@ def _heading(report: Mapping[str, Any]) -> str:
             f"Peaks: {peaks['flops'] / 1e9:.0f} GFLOP/s of arithmetic for {peaks['dtype']}, "
             f"{peaks['bytes'] / 1e9:.1f} GB/s of reading."
         )
-    if not all(workload["limit_seconds"] for workload in report["workloads"].values()):
-        lines.append("No limit: it needs the C kernels, a CPU and a dense, unquantized decoder.")
+    without: dict[str, list[str]] = {}
+    for name, workload in report["workloads"].items():
+        if reason := workload["no_limit"]:
+            without.setdefault(reason, []).append(name)
+    lines += [f"No limit for {', '.join(names)}: {reason}." for reason, names in without.items()]
     return "\n".join(lines)
 
 
@@ -79,7 +82,7 @@ def _latency(report: Mapping[str, Any]) -> str:
 
 def _speedups(report: Mapping[str, Any]) -> str:
     rows = [
-        [peer, *ratios["workloads"].values(), ratios["geometric_mean"]]
+        [peer, *map(ratios["workloads"].get, report["workloads"]), ratios["geometric_mean"]]
         for peer, ratios in report["speedups"].items()
     ]
     return f"The peer's time over {OURS}'s:\n\n" + table(

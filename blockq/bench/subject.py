@@ -72,6 +72,11 @@ class Subject:
             BenchRequest(seeded.tokens(max(longest // size, 1)), 2 * size) for size in range(1, 9)
         ]
 
+    def warm_up_like(self, row: BenchRequest) -> BenchRequest:
+        """With other tokens, so that only its schema is ready afterwards, as it is for a peer."""
+        tokens = Seeded(self.tokenizer, "like").tokens(min(len(row.tokens), 32))
+        return replace(row, tokens=tokens, max_tokens=min(row.max_tokens, 2), at=0.0)
+
     @contextmanager
     def pipeline(self, plan: Plan) -> Iterator[tuple[Pipeline, Client]]:
         """A new pipeline: its code is warm, and its prefix cache has nothing of use."""

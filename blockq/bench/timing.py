@@ -28,7 +28,11 @@ class Run:
     rows: Sequence[BenchRequest]
     timings: Sequence[Timing]
     seconds: float  # until the caller has the last result
-    cached_tokens: int | None = None
+    results: Sequence[Result] = ()  # blockq's; a peer gives none
+
+    @property
+    def cached_tokens(self) -> int:
+        return sum(result.cached_tokens for result in self.results)
 
     def first_token_times(self) -> list[float]:
         return [timing.first - row.at for row, timing in zip(self.rows, self.timings, strict=True)]
@@ -92,8 +96,9 @@ def time_queue(client: Client, rows: Sequence[BenchRequest], **fields: Any) -> R
     else:
         results = list(client.map(arrivals()))
     seconds = time.perf_counter() - started
-    timings = [each for _, each in sorted(zip(order, map(_timing, results, sent), strict=True))]
-    return Run(rows, timings, seconds, sum(result.cached_tokens for result in results))
+    places = sorted(range(len(rows)), key=order.__getitem__)
+    timings = [_timing(results[at], sent[at]) for at in places]
+    return Run(rows, timings, seconds, [results[at] for at in places])
 
 
 def _planned(rows: Sequence[BenchRequest]) -> Sequence[int]:

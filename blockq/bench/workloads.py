@@ -19,7 +19,28 @@ if TYPE_CHECKING:  # the readers are imported late: the GPU benchmark runs witho
     from blockq.producer.tables.prompts.rows import Rows
 
 _MORE_THAN_PLAIN = ("stop", "n", "labels", "json_schema")
-_GREEDY = {"temperature": 0, "repetition_penalty": 1}
+_PLAIN = {"temperature": 0, "repetition_penalty": 1, "scores": False}
+_TOPICS = (
+    "billing",
+    "a late delivery",
+    "a damaged item",
+    "returns and refunds",
+    "a lost password",
+    "praise",
+    "something else",
+)
+_TICKET: dict[str, Any] = {
+    "type": "object",
+    "properties": {
+        "product_name": {"type": "string", "maxLength": 32},
+        "department": {"enum": ["sales", "support", "shipping", "accounts"]},
+        "asks_for_a_refund": {"type": "boolean"},
+        "needs_an_answer": {"type": "boolean"},
+        "days_waited": {"type": "integer", "minimum": 0, "maximum": 365},
+    },
+    "additionalProperties": False,
+}
+_TICKET["required"] = list(_TICKET["properties"])
 
 OpenTable = Callable[[str], AbstractContextManager["Rows"]]
 
@@ -30,20 +51,20 @@ class BenchRequest:
     max_tokens: int
     ignore_eos: bool = True
     at: float = 0.0  # seconds from the start to its arrival
-    extra: dict[str, Any] = field(default_factory=dict)  # request fields that no peer is given
+    extra: dict[str, Any] = field(default_factory=dict)  # further request fields
 
     @property
     def length(self) -> int:
         return len(self.tokens) + self.max_tokens
 
     def fields(self) -> dict[str, Any]:
-        """As a request, which is greedy unless `extra` says otherwise."""
+        """As a request, which is greedy and wants no scores unless `extra` says otherwise."""
         return {
             "prompt_token_ids": self.tokens,
             "max_tokens": self.max_tokens,
             "ignore_eos": self.ignore_eos,
             "ttl": 3600,
-            **_GREEDY,
+            **_PLAIN,
             **self.extra,
         }
 
@@ -72,7 +93,7 @@ def read_rows(table: "Rows", tokenizer: Any, limit: int | None = None) -> list[B
         except InvalidRequest as error:
             raise SetupError(f"{table.name}, {row.place}: {error}") from None
         given = request.fields().items()
-        extra = {name: v for name, v in given if name in counted and v != _GREEDY.get(name)}
+        extra = {name: v for name, v in given if name in counted and v != _PLAIN.get(name)}
         most = PROMPT_MAX_TOKENS if request.open_ended else request.output_limit  # peers need one
         rows.append(BenchRequest(tokens, most, request.ignore_eos, extra=extra))
     return rows
@@ -94,7 +115,7 @@ def _tokens(request: Request, tokenizer: Any) -> list[int]:
 
 
 class Seeded:
-    """Prompts of random ordinary tokens, with no chat template and fixed output lengths."""
+    """Prompts of random ordinary tokens, with no chat template. Free text has fixed lengths."""
 
     def __init__(self, tokenizer: Any, seed: int | str) -> None:
         special = {*tokenizer.all_special_ids, *tokenizer.added_tokens_decoder}
@@ -132,6 +153,14 @@ class Seeded:
         documents = [opening + self.tokens(self._length(200, 0.35)) for _ in range(-(-count // 6))]
         return self._shared(documents, count, own=24, output=16)
 
+    def label(self, count: int = 512) -> list[BenchRequest]:
+        """Short rows after one instruction, and seven labels."""
+        return self._instructed(count, own=16, labels=list(_TOPICS))
+
+    def extract(self, count: int = 96) -> list[BenchRequest]:
+        """A sentence after one instruction, and a schema that forces most of the answer."""
+        return self._instructed(count, own=40, json_schema=_TICKET)
+
     def burst(self, count: int = 64) -> list[BenchRequest]:
         """Prompts of very different lengths."""
         spread = NormalDist(math.log(130), 1.35)  # by its quantiles: a sample's tail varies much
@@ -160,15 +189,22 @@ class Seeded:
         self._random.shuffle(rows)
         return rows
 
+    def _instructed(self, count: int, own: int, **extra: Any) -> list[BenchRequest]:
+        opening = self.tokens(64)
+        return [
+            BenchRequest(opening + self.tokens(self._length(own, 0.3)), 128, False, extra=extra)
+            for _ in range(count)
+        ]
+
     def _length(self, mean: float, spread: float) -> int:
         return math.ceil(self._random.lognormvariate(math.log(mean) - spread**2 / 2, spread))
 
 
+FREE_TEXT_SHAPES = ("squad", "math", "fewshot", "docqa")
+DEFAULT_SHAPES = (*FREE_TEXT_SHAPES, "label", "extract")
 SHAPES: dict[str, Callable[..., list[BenchRequest]]] = {
-    shape.__name__: shape
-    for shape in (Seeded.squad, Seeded.math, Seeded.fewshot, Seeded.docqa, Seeded.burst)
+    name: getattr(Seeded, name) for name in (*DEFAULT_SHAPES, "burst")
 }
-DEFAULT_SHAPES = ("squad", "math", "fewshot", "docqa")
 
 
 def load_rows(

@@ -14,7 +14,7 @@ class BenchSettings(Settings):
     rounds: int = setting(1, "turns that each engine gets; the median one counts", minimum=1)
     report_dir: str = setting("blockq-bench", "folder for the JSON and the plots")
     peers: str = setting(
-        "", "engines to compare with, with commas: vllm, openvino, llama, padded, continuous"
+        "", "engines to compare with: vllm, openvino, llama, ik, pace, padded, continuous"
     )
     peer_options: str = setting("{}", "JSON that gives each peer's name its own options")
     vllm_python: str | None = setting(None, "Python of an environment with vLLM; adds that peer")
@@ -23,5 +23,9 @@ class BenchSettings(Settings):
     )
     openvino_model: str | None = setting(None, "the model as a folder exported for OpenVINO")
     llama_server: str | None = setting(None, "a `llama-server` program; adds that peer")
-    gguf: str | None = setting(None, "the model as a GGUF file, for that server")
+    ik_server: str | None = setting(None, "the `llama-server` of ik_llama.cpp; adds that peer")
+    gguf: str | None = setting(None, "the model as a GGUF file, for those servers")
+    pace_python: str | None = setting(
+        None, "Python of an environment with amd-pace; adds that peer"
+    )
     drivers: str | None = setting(None, "the folder benchmarks/peers of blockq's source")

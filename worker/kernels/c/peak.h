@@ -7,6 +7,9 @@
 // The compiler must take `object` as read and changed, so it can neither foresee nor drop the work.
 #define HIDE(object) __asm__ volatile("" : "+m"(object))
 
+// Sums stay in registers only if their loop is unrolled whole, and UNROLLED stops at 16 turns.
+#define EACH_SUM(i) _Pragma("GCC unroll 32") for (int i = 0; i < SUMS; i++)
+
 // Operations a second, a multiplication and an addition counting as two. A shared host takes a
 // core away often but briefly, so the best of many short tries counts.
 double arithmetic_rate(int threads) {
@@ -19,12 +22,12 @@ double arithmetic_rate(int threads) {
         size = omp_get_num_threads(), began = omp_get_wtime();
         vf hidden[SUMS + 1] = {0}, sums[SUMS];
         HIDE(hidden);
-        UNROLLED (int i = 0; i < SUMS; i++) sums[i] = hidden[i];
+        EACH_SUM (i) sums[i] = hidden[i];
         vf x = hidden[SUMS];
         for (int step = 0; step < STEPS; step++) {
-            UNROLLED (int i = 0; i < SUMS; i++) sums[i] = dot(sums[i], x, x);
+            EACH_SUM (i) sums[i] = dot(sums[i], x, x);
         }
-        UNROLLED (int i = 0; i < SUMS; i++) hidden[i] = sums[i];
+        EACH_SUM (i) hidden[i] = sums[i];
         HIDE(hidden);
 #pragma omp barrier
 #pragma omp single
