@@ -80,7 +80,7 @@ static void multiply_panel(const struct matrix *head, const struct scratch *s, i
         tile.ahead = weights + STREAM_DISTANCE;
         multiply_tile(head->format, 1, &tile, sums);
     }
-    finish_row(head, column, sums[0], NULL, in, slot, &(struct destination){STORE, logits});
+    finish_tile(head, column, sums, in, slot, 1, &(struct destination){STORE, logits});
 }
 
 INLINE void write_panel(const struct model *model, const struct scratch *s, int slot, int column,
