@@ -27,6 +27,7 @@ BATCH, BATCH_PREFIX = "batch", "batch_"  # its kind of job, and the start of its
 
 # What a line takes, of an answer of a few words or of an error. So a row always has room to fail.
 _LINE_BYTES = 512
+_VALIDATING_BYTES = 4 << 20  # a job of this size needs the memory that any validation does
 _USUAL_DIMENSIONS = 384  # of a small model, until a first vector has shown this one's
 _ENDED_BYTES = 1024  # that the list of jobs and the indexes take for a batch
 
@@ -121,7 +122,9 @@ class Batch(msgspec.Struct, kw_only=True):
 
     @property
     def offer(self) -> leases.Offer:
-        size = max(self.input.size, self.reserved)
+        """Until it is validated it takes a small place, and so does not wait for large jobs."""
+        whole = max(self.input.size, self.reserved)
+        size = whole if self.total else min(whole, _VALIDATING_BYTES)
         return leases.Offer(BATCH, self.id, self.tenant, size, self.longest)
 
     def enter(self, status: BatchStatus) -> None:

@@ -3,6 +3,7 @@
 import codecs
 import hashlib
 import time
+from array import array
 from contextlib import suppress
 
 from blockq.producer.openai.batch import check_batch_row, parse_batch_row
@@ -17,12 +18,29 @@ from blockq.store.batch_api.record import Batch, Expansion
 MOST_ROWS = 1_000_000  # to find doubled ids takes memory for each row
 ROUND_SECONDS = 0.03
 _MOST_ERRORS = 100
+_LEAST_ROW_BYTES = 40
 _OTHER_FORMATS = {
     codecs.BOM_UTF16_LE: "UTF-16",
     codecs.BOM_UTF16_BE: "UTF-16",
     b"\x1f\x8b": "compressed",
     b"[": "a JSON array",
 }
+
+
+class _SeenIds:
+    """Their hashes, in a table of 16 bytes a row. A set would take five times that."""
+
+    def __init__(self, most: int) -> None:
+        self._slots = array("q", [0]) * (2 * most)
+
+    def add(self, custom_id: str) -> bool:
+        """Whether it is new."""
+        slots, hashed = self._slots, hash(custom_id) or 1
+        at = hashed % len(slots)
+        while slots[at] and slots[at] != hashed:
+            at = (at + 1) % len(slots)
+        is_new, slots[at] = not slots[at], hashed
+        return is_new
 
 
 class Validation:
@@ -34,7 +52,7 @@ class Validation:
         self.errors: list[Json] = []
         self._endpoint, self._hash = batch.endpoint, hashlib.sha256()
         self._chunks = read_lines(map(self._hashed, read_chunks(files, batch.input)))
-        self._seen: set[int] = set()
+        self._seen = _SeenIds(min(batch.input.size // _LEAST_ROW_BYTES + 1, MOST_ROWS))
 
     @property
     def sha256(self) -> str:
@@ -75,10 +93,9 @@ class Validation:
 
     def _check_row(self, row: Json) -> None:
         custom_id = check_batch_row(row, self._endpoint)
-        if hash(custom_id) in self._seen:
+        if not self._seen.add(custom_id):
             message = f"is {shown(custom_id)}, as on an earlier line"
             raise bad_field("custom_id", message, "duplicate_custom_id")
-        self._seen.add(hash(custom_id))
         if not EXPANDING.isdisjoint(row["body"]):
             with suppress(InvalidRequest):
                 call = parse_batch_row(row)
