@@ -79,7 +79,7 @@ class Connection(HttpToolsProtocol):
             self._header_bytes += len(part)  # until the parser finds that it is something else
             super().data_received(part)
         # Any byte stops uvicorn's own timer, even one that starts no call.
-        if not self._timer and not self._answering():
+        if not self._timer and (self._begun or not self._answering()):
             self._start_timer()
         return None
 
@@ -87,7 +87,7 @@ class Connection(HttpToolsProtocol):
         super().on_message_begin()
         self.scope["state"]["gone"] = self._gone
         self._begun = True
-        self._start_timer()
+        self._stop_timer()  # most calls come whole, and need none
 
     def on_body(self, body: bytes) -> None:
         self._header_bytes = 0

@@ -3,8 +3,8 @@
 import asyncio
 import os
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
-from typing import Any
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from functools import partial
 
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
@@ -83,13 +83,10 @@ class Exchange(Response):
         self._private = private  # see `is_private`
         self._backend, self._requests, self._answer = backend, requests, answer
         self._tickets: list[CallTicket] = []
-        self._work: list[asyncio.Task[None]] = []
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             response = await self._answered(send)
-        except ClientDisconnect:
-            return
         except asyncio.CancelledError:  # only the server does that, and nothing more with this task
             response = await self._failed(Refusal(503, "unavailable", _STOPPING))
         except Exception as error:
@@ -104,7 +101,7 @@ class Exchange(Response):
         """None for a stream, which has written itself."""
         answer, self._tickets = self._answer, await self._send()
         if not isinstance(answer, EventStream):
-            return await answer(await self._results(map(_await_result, self._tickets)))
+            return await answer(await self._results(list(map(_await_result, self._tickets))))
         results = await self._results(answer.start(send, self._tickets))
         await answer.write(await answer.ending(results), last=True)
         return None
@@ -123,25 +120,18 @@ class Exchange(Response):
         watcher = backend.bulk_watcher if len(requests) > _MANY_REQUESTS else core.watcher
         return [CallTicket(core.sender, watcher, one.id, one) for one in requests]
 
-    async def _results(self, waits: Iterable[Coroutine[None, None, None]]) -> list[Result]:
+    async def _results(self, waits: list[Coroutine[None, None, None]]) -> list[Result]:
         """Raises the first failure, or ClientDisconnect."""
-        started, gone, first = time.monotonic(), Visit.current().gone, self._tickets[0].outgoing
-        work = self._work = list(map(asyncio.create_task, waits))
-        together: asyncio.Future[Any] = work[0] if len(work) == 1 else asyncio.gather(*work)
-        together.add_done_callback(lambda done: done.cancelled() or done.exception())
-        while not together.done():
-            if gone.done():
-                raise ClientDisconnect
-            seconds = self._backend.patience(started, first.request if first else None)
-            await asyncio.wait([together, gone], timeout=seconds, return_when="FIRST_COMPLETED")
-        together.result()
+        first = self._tickets[0].outgoing
+        request = first.request if first else None
+        patience = partial(self._backend.patience, time.monotonic(), request)
+        with _Watchdog(Visit.current().gone, patience):
+            await (waits[0] if len(waits) == 1 else _all(waits))
         return [ticket.result for ticket in self._tickets if ticket.result]
 
     def _give_up(self) -> None:
         if not self._tickets:
             return
-        while self._work:
-            self._work.pop().cancel()
         if unfinished := [t.outgoing for t in self._tickets if t.outgoing and not t.result]:
             self._backend.cancel_soon(unfinished)
         first = self._tickets[0].outgoing
@@ -149,6 +139,55 @@ class Exchange(Response):
         pooled = first and first.request.kind != "generate"
         if self._private and (pooled or Visit.current().received > _KEPT_BYTES):
             self._backend.forget_soon([ticket.id for ticket in self._tickets if ticket.result])
+
+
+class _Watchdog:
+    """Ends the wait inside it once the caller has gone, or `patience` raises.
+
+    That gives the seconds until it is asked again. A task that watched would cost each call more.
+    """
+
+    def __init__(self, gone: asyncio.Future[None], patience: Callable[[], float]) -> None:
+        self._gone, self._patience, self._task = gone, patience, asyncio.current_task()
+        self._cause: Exception | None = None
+
+    def __enter__(self) -> None:
+        self._gone.add_done_callback(self._on_gone)
+        self._ask()
+
+    def __exit__(self, *_: object) -> None:
+        self._gone.remove_done_callback(self._on_gone)
+        self._timer.cancel()
+        self._task = None
+        if self._cause:
+            try:
+                raise self._cause from None
+            finally:
+                self._cause = None  # or it would keep the call in a cycle
+
+    def _ask(self) -> None:
+        loop = asyncio.get_running_loop()
+        try:
+            self._timer: asyncio.Handle = loop.call_later(self._patience(), self._ask)
+        except Refusal as refusal:
+            self._timer = loop.call_soon(self._interrupt, refusal.with_traceback(None))
+
+    def _on_gone(self, _: object) -> None:
+        self._interrupt(ClientDisconnect())
+
+    def _interrupt(self, cause: Exception) -> None:
+        if self._task and not self._cause:
+            self._cause = cause
+            self._task.cancel()
+
+
+async def _all(waits: list[Coroutine[None, None, None]]) -> None:
+    tasks = list(map(asyncio.create_task, waits))
+    try:
+        await asyncio.gather(*tasks)
+    finally:
+        while tasks:
+            tasks.pop().cancel()
 
 
 async def _await_result(ticket: CallTicket) -> None:

@@ -25,7 +25,7 @@ class Allowance:
 
     def __init__(self, each: float, total: float = math.inf, most_waiting: float = math.inf):
         self._each, self._total, self._most_waiting = each, total, most_waiting
-        self.held = Counter[str]()
+        self.held: dict[str, int] = {}
         self.lines: dict[str, dict[asyncio.Future[None], int]] = {}
         self._all = 0
         self._charged: dict[str, float] = {}  # seconds, of those who hold or wait
@@ -67,10 +67,10 @@ class Allowance:
             del self.held[tenant], self._charged[tenant]
 
     def _has_room(self, tenant: str) -> bool:
-        return self.held[tenant] < self._each and self._all < self._total
+        return self.held.get(tenant, 0) < self._each and self._all < self._total
 
     def _hold(self, tenant: str, amount: int) -> None:
-        self.held[tenant] += amount
+        self.held[tenant] = self.held.get(tenant, 0) + amount
         self._all += amount
 
     def _leave_line(self, tenant: str, asked: asyncio.Future[None]) -> None:
@@ -100,4 +100,4 @@ class Turns:
         for allowance in lines:
             waiting.update({tenant: len(line) for tenant, line in allowance.lines.items()})
         busy = sorted({*waiting, *self.heavy.held, *self.bodies.held})
-        return [TenantWork(tenant, self.heavy.held[tenant], waiting[tenant]) for tenant in busy]
+        return [TenantWork(each, self.heavy.held.get(each, 0), waiting[each]) for each in busy]

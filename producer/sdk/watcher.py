@@ -57,11 +57,13 @@ class Watch:
         return news
 
     async def next_async(self, timeout: float | None) -> Entries:
-        async with asyncio.timeout(timeout):
-            while self._news.empty():
-                self.sleeper = asyncio.Future()
-                if self._news.empty():  # or else the reader may have missed this sleeper
-                    await self.sleeper
+        if timeout is not None:
+            async with asyncio.timeout(timeout):
+                return await self.next_async(None)
+        while self._news.empty():
+            self.sleeper = asyncio.Future()
+            if self._news.empty():  # or else the reader may have missed this sleeper
+                await self.sleeper
         return self.next(0)
 
     def tell(self, news: Entries | Exception) -> None:
