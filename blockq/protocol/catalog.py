@@ -63,6 +63,7 @@ class Catalog:
         ]
         self._own_routes = [route for route in self._routes if route.adapter is None]
         self._choose = lru_cache(256)(self._route)
+        self._named = lru_cache(256)(self._routes_named)
 
     @property
     def names(self) -> list[str]:
@@ -137,7 +138,7 @@ class Catalog:
             name = ""
         return name if name in self.names else self.default_name
 
-    def _named(self, name: str) -> list[Route]:
+    def _routes_named(self, name: str) -> list[Route]:
         """A whole name counts first, then an alias, which models may share, then a last part."""
         found = self.find(name)
         if found and found.name == name:

@@ -141,12 +141,12 @@ def variants(result: Result) -> list[Choice]:
     """Its `choices`, also where it has only one."""
     if result.choices:
         return result.choices
-    only = Choice(
-        index=0,
-        text=result.text,
-        finish_reason=result.finish_reason or "stop",
-        completion_tokens=result.completion_tokens,
-    )
+    only: Choice = {
+        "index": 0,
+        "text": result.text,
+        "finish_reason": result.finish_reason or "stop",
+        "completion_tokens": result.completion_tokens,
+    }
     for name in ("logprobs", "reasoning", "reasoning_tokens", "tool_calls"):
         if (value := getattr(result, name)) is not None:
             only[name] = value

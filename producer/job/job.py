@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Generic
 
 from blockq.producer.job.flight import Flight, Steering
-from blockq.producer.job.plan import Item, NoteT, PlannedRows, StreamedRows
+from blockq.producer.job.plan import Item, NoteForm, NoteT, PlannedRows, StreamedRows
 from blockq.producer.job.schedule import WINDOW, GoesOn, Schedule
 from blockq.producer.job.sorting.reorder import TURN_BYTES, OutputT
 from blockq.producer.sdk.core import Core
@@ -37,6 +37,7 @@ class Job(Generic[NoteT, OutputT]):
         finish: Callable[[NoteT, Result], OutputT | GoesOn],
         *,
         beside: Callable[[NoteT], Sequence[Outgoing]] | None = None,
+        note_form: NoteForm[NoteT] | None = None,
         planned: bool = True,
         resumed: bool = False,
         total: int | None = None,
@@ -48,7 +49,7 @@ class Job(Generic[NoteT, OutputT]):
         that are yet to be sent. `on_send` is told of all in flight, before new ones are sent.
         In a `resumed` job, a request whose id the queue has is taken to be that request.
         """
-        waiting = PlannedRows[NoteT]() if planned else StreamedRows[NoteT]()
+        waiting = PlannedRows(note_form) if planned else StreamedRows[NoteT]()
         self.schedule = Schedule(waiting, finish, beside)
         self.steering = Steering()  # its listing sets this
         self._connect, self._total, self._on_send = connect, total, on_send

@@ -1,12 +1,11 @@
 """The rows of a job that wait to be sent: in a planned order, or else as they came."""
 
-import io
 import math
 import pickle
 from bisect import insort
 from collections import deque
-from collections.abc import Iterator
-from typing import Any, Generic, NamedTuple, TypeVar
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, TypeVar
 
 import msgspec
 
@@ -25,7 +24,7 @@ _MOST = 16_384
 _CANDIDATES = 128
 
 
-class Item(NamedTuple, Generic[NoteT]):
+class Item(msgspec.Struct, Generic[NoteT], frozen=True):
     """A row that needs a model."""
 
     note: NoteT  # whatever the caller wants back with the result; it must pickle
@@ -33,7 +32,14 @@ class Item(NamedTuple, Generic[NoteT]):
     named: bool = False  # whether somebody may ask the queue for it by its id, so it is no copy
 
 
-class Departure(NamedTuple):
+class NoteForm(msgspec.Struct, Generic[NoteT], frozen=True):
+    """What is pickled in the place of a note, and how the note is made of that again."""
+
+    flat: Callable[[NoteT], Any] = lambda note: note
+    of_flat: Callable[[Any], NoteT] = lambda flat: flat
+
+
+class Departure(msgspec.Struct, frozen=True):
     """A row that is to be sent."""
 
     number: int
@@ -78,11 +84,12 @@ class PlannedRows(Generic[NoteT]):
 
     planned = True
 
-    def __init__(self) -> None:
-        self._order = Order()
+    def __init__(self, form: NoteForm[NoteT] | None = None) -> None:
+        self._order, self._form = Order(), form or NoteForm()
         self._head_start: HeadStart | None = HeadStart()
         self._ids = Scratch("CREATE TABLE ids (id TEXT PRIMARY KEY) WITHOUT ROWID;")
         self._waiting = 0
+        self._notes: dict[int, bytes] = {}  # small ones, of the rows that have been taken
 
     def __len__(self) -> int:
         return self._waiting
@@ -106,7 +113,8 @@ class PlannedRows(Generic[NoteT]):
             entry = entry.last()  # an id belongs to the first row that has it
         else:
             self._head_start.offer(entry)
-        self._order.add(entry, bytes([item.named]) + outgoing.packed, pickled(item.note))
+        note = pickle.dumps(self._form.flat(item.note))
+        self._order.add(entry, bytes([item.named]) + outgoing.packed, note)
         self._waiting += 1
 
     def end_input(self) -> None:
@@ -118,14 +126,16 @@ class PlannedRows(Generic[NoteT]):
         if self._head_start:
             rows = [(n, self._order.take(n)) for n in self._head_start.pick(most, now)]
         else:
-            rows = [(row.number, row.content) for row in self._next_rows(most, most_bytes)]
+            planned = self._next_rows(most, most_bytes)
+            self._notes |= {row.number: row.note for row in planned if row.note}
+            rows = [(row.number, row.content) for row in planned]
         self._waiting -= len(rows)
         return [_departure(number, content) for number, content in rows]
 
     def note(self, number: int) -> tuple[NoteT, int]:
         """With its size in bytes."""
-        stored = self._order.note(number)
-        return pickle.loads(stored), len(stored)
+        stored = self._notes.pop(number, None) or self._order.note(number)
+        return self._form.of_flat(pickle.loads(stored)), len(stored)
 
     def copies(self, original: int) -> Iterator[tuple[int, Request]]:
         """The rows that this one answers. They are known once the input has ended."""
@@ -176,22 +186,6 @@ class HeadStart:
                 numbers.append(entry.number)
         self._picked += len(numbers)
         return numbers
-
-
-def pickled(value: object) -> bytes:
-    """With only those fields of a request that it uses, which takes a third of the time."""
-    pickler = _Pickler(file := io.BytesIO())
-    pickler.dump(value)
-    return file.getvalue()
-
-
-def _request(fields: dict[str, Any]) -> Request:
-    return Request(**fields)
-
-
-class _Pickler(pickle.Pickler):
-    def reducer_override(self, value: object) -> Any:
-        return (_request, (value.fields(),)) if isinstance(value, Request) else NotImplemented
 
 
 def unpack(packed: bytes) -> Request:

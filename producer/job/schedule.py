@@ -194,7 +194,7 @@ class Schedule(Generic[NoteT, OutputT]):
             self._notes[number] = note
             self._follow(number, output.requests)
         else:
-            self._outputs.put(number, output)
+            self._outputs.put(number, output, None if is_known else _size_with(result, size))
             self.unfinished, self.open_rows = self.unfinished - 1, self.open_rows - 1
         return size
 
@@ -217,3 +217,11 @@ class Schedule(Generic[NoteT, OutputT]):
     def _copies_of(self, original: int, result: Result) -> Iterator[RowResult]:
         for number, request in self.waiting.copies(original):
             yield number, copy_of(result, request)
+
+
+def _size_with(result: Result, note_size: int) -> int | None:
+    """Of a row's output, in bytes. None if it has parts that take long to measure."""
+    lists = result.choices or result.logprobs or result.prompt_logprobs or result.tool_calls
+    if lists or result.scores or result.metadata or result.reasoning:
+        return None
+    return note_size + len(result.text) + 4 * len(result.embedding or ())

@@ -38,8 +38,9 @@ def as_made(result: Result) -> Result:
 
 
 def is_cut_off(result: Result) -> bool:
-    reasons = [choice["finish_reason"] for choice in result.choices or ()]
-    return "length" in (result.finish_reason, *reasons)
+    if result.choices and any(choice["finish_reason"] == "length" for choice in result.choices):
+        return True
+    return result.finish_reason == "length"
 
 
 def fault_of(request: Request, variant: Choice) -> tuple[Code, str] | None:

@@ -6,7 +6,10 @@ keeps its order, and its output grows from the beginning.
 """
 
 from collections.abc import Iterator, Sequence
+from itertools import starmap
 from typing import NamedTuple
+
+import msgspec
 
 from blockq.producer.job.scratch import Scratch
 from blockq.producer.job.sorting.likeness import answer_key, shared_bytes, start_of
@@ -17,13 +20,13 @@ _GROUP_BYTES = 32  # about 8 tokens: a shorter start saves too little to disturb
 
 _TURN_ROWS = 256  # the tenants of one job take turns, with this many rows each
 _BUFFERED_ROWS, _BUFFERED_BYTES = 256, 4 << 20
+_SMALL_NOTE_BYTES = 2048
 _SCHEMA = """
 CREATE TABLE contents (number INTEGER PRIMARY KEY, content BLOB, note BLOB);
 CREATE TABLE entries (lane TEXT, start BLOB, answer TEXT, number INTEGER);
 CREATE TABLE taken (number INTEGER PRIMARY KEY);
-CREATE TABLE sorted (
-    number INTEGER, lane TEXT, group_id INTEGER, shared INTEGER, original INTEGER
-);
+CREATE TABLE sorted (number INTEGER, lane TEXT, leader INTEGER, shared INTEGER, original INTEGER);
+CREATE TABLE firsts (leader INTEGER PRIMARY KEY, first INTEGER);
 CREATE TABLE copies (original INTEGER, number INTEGER, PRIMARY KEY (original, number))
     WITHOUT ROWID;
 CREATE TABLE plan (number INTEGER, shared INTEGER);
@@ -36,13 +39,20 @@ ORDER BY lane, rest, answer, number NOT IN taken, number
 _COPIES = """
 INSERT INTO copies SELECT original, number FROM sorted WHERE original != number ORDER BY 1, 2
 """
+# A group is known by its leader, the alphabetically first. As a rule that is its earliest row too.
+_FIRSTS = """
+INSERT INTO firsts SELECT leader, min(number) FROM sorted WHERE number < leader GROUP BY leader
+"""
 # With no join, for which some versions of SQLite read all rows once for each group.
-_PLAN = f"""
+_TO_RUN = """(
+    SELECT rowid AS at, *,
+        coalesce((SELECT first FROM firsts WHERE firsts.leader = sorted.leader), leader) AS first
+    FROM sorted WHERE original = number AND number NOT IN taken
+)"""
+_PLAN = f"INSERT INTO plan SELECT number, shared FROM {_TO_RUN} ORDER BY first, at"
+_PLAN_OF_LANES = f"""
 INSERT INTO plan SELECT number, shared FROM (
-    SELECT number, shared, lane,
-        row_number() OVER (PARTITION BY lane ORDER BY first, at) - 1 AS place
-    FROM (SELECT rowid AS at, *, min(number) OVER (PARTITION BY group_id) AS first FROM sorted)
-    WHERE original = number AND number NOT IN taken
+    SELECT *, row_number() OVER (PARTITION BY lane ORDER BY first, at) - 1 AS place FROM {_TO_RUN}
 ) ORDER BY substr(lane, 1, 1), place / {_TURN_ROWS}, lane, place
 """
 
@@ -65,10 +75,11 @@ class Entry(NamedTuple):
         return self._replace(lane=str(len(PRIORITIES)))
 
 
-class PlannedRow(NamedTuple):
+class PlannedRow(msgspec.Struct, frozen=True, gc=False):
     number: int
     shared: int  # bytes of its start that it has in common with the row before, beyond all rows'
     content: bytes
+    note: bytes | None  # if it is small
 
 
 def best_cut(shared: Sequence[int]) -> int:
@@ -87,13 +98,15 @@ class Order:
         self._buffer: list[tuple[Entry, bytes, bytes]] = []
         self._buffered_bytes = 0
         self._common: bytes | None = None  # how all rows start
+        self._lane, self._has_lanes = "", False  # the first row's, and whether any has another
 
     def add(self, entry: Entry, content: bytes, note: bytes = b"") -> None:
         """Both are the caller's own. The note is read only on request, as it may be large."""
         if self._common is None:
-            self._common = entry.start
+            self._common, self._lane = entry.start, entry.lane
         elif not entry.start.startswith(self._common):
             self._common = self._common[: shared_bytes(self._common, entry.start)]
+        self._has_lanes |= entry.lane != self._lane
         self._buffer.append((entry, content, note))
         self._buffered_bytes += len(entry.start) + len(content) + len(note)
         if len(self._buffer) >= _BUFFERED_ROWS or self._buffered_bytes >= _BUFFERED_BYTES:
@@ -113,14 +126,15 @@ class Order:
         self._flush()
         self._scratch.run_for_each("INSERT INTO sorted VALUES (?, ?, ?, ?, ?)", self._grouped())
         self.copy_count = self._scratch.run(_COPIES)
-        self.length = self._scratch.run(_PLAN)
+        self._scratch.run(_FIRSTS)
+        self.length = self._scratch.run(_PLAN_OF_LANES if self._has_lanes else _PLAN)
 
     def rows(self, start: int = 0) -> Iterator[PlannedRow]:
         query = (
-            "SELECT number, shared, content FROM plan CROSS JOIN contents USING (number) "
-            "WHERE plan.rowid > ? ORDER BY plan.rowid"
+            "SELECT number, shared, content, CASE WHEN length(note) <= ? THEN note END "
+            "FROM plan CROSS JOIN contents USING (number) WHERE plan.rowid > ? ORDER BY plan.rowid"
         )
-        return map(PlannedRow._make, self._scratch.select(query, start))
+        return starmap(PlannedRow, self._scratch.select(query, _SMALL_NOTE_BYTES, start))
 
     def copies(self, original: int) -> Iterator[tuple[int, bytes]]:
         """The number and the content of each row that the original answers."""
@@ -138,14 +152,11 @@ class Order:
         self._scratch.run_for_each("INSERT INTO entries VALUES (?, ?, ?, ?)", entries)
 
     def _grouped(self) -> Iterator[tuple[int, str, int, int, int]]:
-        before, group, original = Entry("", b"", "", 0), 0, 0
-        for lane, rest, answer, number in self._scratch.select(
-            _ALPHABETICAL, len(self._common or b"") + 1
-        ):
-            entry = Entry(lane, rest or b"", answer, number)
-            shared = shared_bytes(before.start, entry.start) if lane == before.lane else 0
-            if not (answer and answer == before.answer):
-                original = number
-                group += shared < _GROUP_BYTES
-            yield number, lane, group, shared, original
-            before = entry
+        last_lane, last_rest, last_answer, leader, original = "", b"", "", 0, 0
+        skipped = len(self._common or b"")
+        for lane, rest, answer, number in self._scratch.select(_ALPHABETICAL, skipped + 1):
+            shared = shared_bytes(last_rest, rest or b"") if lane == last_lane else 0
+            if not (answer and answer == last_answer):
+                original, leader = number, number if shared < _GROUP_BYTES else leader
+            yield number, lane, leader, shared, original
+            last_lane, last_rest, last_answer = lane, rest or b"", answer

@@ -3,12 +3,12 @@
 import pickle
 from typing import Generic, TypeVar
 
-from blockq.producer.job.plan import pickled
 from blockq.producer.job.scratch import Scratch
 
 OutputT = TypeVar("OutputT")
 
 TURN_BYTES = 16 << 20  # of the rows that one turn reads, finishes or gives back
+_KEPT_BYTES, _OBJECT_BYTES = 8 << 20, 2048  # of the outputs that wait in memory; of any one
 
 
 class ReorderBuffer(Generic[OutputT]):
@@ -18,10 +18,14 @@ class ReorderBuffer(Generic[OutputT]):
         self.next_number = 0
         self.more = False  # whether the last `pop` stopped only at its limit
         self._in_memory: dict[int, OutputT] = {}
+        self._largest = 0  # of those
         self._disk: Scratch | None = None
 
-    def put(self, number: int, output: OutputT) -> None:
+    def put(self, number: int, output: OutputT, size: int | None = None) -> None:
+        """Unless its `size` in bytes is roughly known, it does not wait in memory."""
         self._in_memory[number] = output
+        if size is None or size > self._largest:
+            self._largest = _KEPT_BYTES if size is None else size
 
     def pop(self, most: int) -> list[OutputT]:
         query = "SELECT number, output FROM outputs ORDER BY number"
@@ -45,13 +49,15 @@ class ReorderBuffer(Generic[OutputT]):
         return ready
 
     def spill(self) -> None:
-        """Move those that must wait to disk."""
-        if self._in_memory:
+        """Move those that must wait to disk, unless they are few and small."""
+        if len(self._in_memory) * (self._largest + _OBJECT_BYTES) > _KEPT_BYTES:
             schema = "CREATE TABLE outputs (number INTEGER PRIMARY KEY, output BLOB);"
             self._disk = self._disk or Scratch(schema)
-            rows = ((number, pickled(each)) for number, each in self._in_memory.items())
+            rows = ((number, pickle.dumps(each)) for number, each in self._in_memory.items())
             self._disk.run_for_each("INSERT INTO outputs VALUES (?, ?)", rows)
             self._in_memory.clear()
+        if not self._in_memory:
+            self._largest = 0
 
     def close(self) -> None:
         if self._disk:

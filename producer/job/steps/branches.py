@@ -30,7 +30,8 @@ class Branches:
         self._next = [[later for later in every if at in self.waits[later]] for at in every]
 
     def spot(self, step: int, path: Path) -> Spot:
-        return (step, *map(path.__getitem__, self.forks[step]))
+        forks = self.forks[step]
+        return (step, *map(path.__getitem__, forks)) if forks else (step,)
 
     def answer(self, answers: Answers, step: int, path: Path) -> Answer | None:
         return answers[self.spot(step, path)][path.get(step, 0)]

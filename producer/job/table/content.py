@@ -1,7 +1,5 @@
 """What a row asks, apart from how it travels. A result is kept under the digest of this."""
 
-from typing import NamedTuple
-
 import msgspec
 from msgspec.structs import replace
 
@@ -11,10 +9,13 @@ from blockq.protocol.request import Request
 
 # These say how a request travels, not what it asks, so changing them repeats no row.
 DELIVERY = with_role("delivery")
-_PLAIN_DELIVERY = {name: FIELDS[name].default for name in DELIVERY}
+# A label is the same with and without `scores`.
+_PLAIN = {name: FIELDS[name].default for name in (*DELIVERY, "scores")}
+# An answer which ended by itself outlasts a change of `max_tokens`.
+_UNLIMITED = _PLAIN | {"max_tokens": None}
 
 
-class RowContent(NamedTuple):
+class RowContent(msgspec.Struct, frozen=True):
     sent: Request
     name: str  # the row's own id, if it has one
     prefix_digest: str  # of its named prompt's text
@@ -22,11 +23,10 @@ class RowContent(NamedTuple):
 
     @property
     def request(self) -> Request:
-        model = self.overruled_model or self.sent.model
-        # A label is the same with and without `scores`.
-        return replace(self.sent, model=model, scores=True, **_PLAIN_DELIVERY)
+        return replace(self.sent, model=self.overruled_model or self.sent.model, **_PLAIN)
 
     def digest(self, fingerprint: str = "") -> str:
-        # It leaves out `max_tokens`, so that an answer which ended by itself outlasts a change.
-        fingerprint = fingerprint or codec.fingerprint(replace(self.request, max_tokens=None))
+        if not fingerprint:
+            request = self.request if self.overruled_model else self.sent
+            fingerprint = codec.fingerprint(replace(request, **_UNLIMITED))
         return codec.digest(msgspec.json.encode((fingerprint, self.prefix_digest, self.name)))

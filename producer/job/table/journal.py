@@ -6,7 +6,7 @@ import sqlite3
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
@@ -18,13 +18,14 @@ from blockq.protocol.errors import SetupError
 from blockq.protocol.result import Result, present_fields
 
 _SPARE_BYTES = 16 << 20  # with less room than this, it is the journal's disk that is full
+_SEEN_IN_MEMORY = 1 << 17  # contents, which take 14 MB. Further ones are counted on disk
 
 
 class InUse(SetupError):
     """Another run has this journal open."""
 
 
-class Stored(NamedTuple):
+class Stored(msgspec.Struct, frozen=True):
     result: Result
     max_tokens: int
     # Of the weights that made it. One from before format 3 has none, until it takes those of all
@@ -44,6 +45,7 @@ class Journal:
         self.has_one_model = False  # whether the same weights made all results
         self.has_new_results = False  # since it was opened
         self._resuming = False
+        self._seen: dict[str, int] = {}
         if path and not path.exists():
             path.touch(0o600)  # it holds answers
         # asyncio's threads take turns with it.
@@ -146,6 +148,7 @@ class Journal:
                 f"UPDATE results SET identity = :all WHERE identity IS NULL AND {same_name}",
                 {"model": model, "all": "\n".join(identities)},
             )
+        self._seen.clear()
         self.db.execute("DELETE FROM seen")
         self.db.execute("DELETE FROM finished")
         indexed = self.db.execute(
@@ -161,12 +164,15 @@ class Journal:
 
     def key(self, content: str) -> str:
         """Rows with the same content are told apart by their order, as each may sample anew."""
-        name = (content,)
-        if self.db.execute("INSERT OR IGNORE INTO seen VALUES (?, 0)", name).rowcount:
-            return content
-        self.db.execute("UPDATE seen SET times = times + 1 WHERE content = ?", name)
-        (times,) = self.db.execute("SELECT times FROM seen WHERE content = ?", name).fetchone()
-        return f"{content}.{times}"
+        if content in self._seen or len(self._seen) < _SEEN_IN_MEMORY:
+            times = self._seen[content] = self._seen.get(content, -1) + 1
+        elif self.db.execute("INSERT OR IGNORE INTO seen VALUES (?, 0)", (content,)).rowcount:
+            times = 0
+        else:
+            self.db.execute("UPDATE seen SET times = times + 1 WHERE content = ?", (content,))
+            query = "SELECT times FROM seen WHERE content = ?"
+            (times,) = self.db.execute(query, (content,)).fetchone()
+        return f"{content}.{times}" if times else content
 
     def earlier(self, key: str) -> list[Stored]:
         """The results under this key, oldest first."""

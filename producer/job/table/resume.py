@@ -1,7 +1,7 @@
 """The journal's side of a job: what an earlier run has answered, and storing what this one does."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from operator import attrgetter
 
 import msgspec
 from msgspec.structs import replace
@@ -20,8 +20,10 @@ from blockq.protocol.fields import DEFAULT_TTL
 from blockq.protocol.request import Request
 from blockq.protocol.result import Result, refusal_result
 
+_delivery_of = attrgetter(*DELIVERY)
 
-class Asked(NamedTuple):
+
+class Asked(msgspec.Struct, frozen=True):
     """A request, with what else its key in the journal depends on."""
 
     request: Request
@@ -29,7 +31,7 @@ class Asked(NamedTuple):
     overruled_model: str | None = None
 
 
-class Found(NamedTuple):
+class Found(msgspec.Struct, frozen=True):
     key: str  # in the journal
     request: Request  # as it is to be sent
     request_id: str  # the same again after a kill, so that a queue that has it runs it once
@@ -83,9 +85,8 @@ class Ledger:
         if place and not stored and (orphan := self.places.take_orphan(digest)):
             stored = [each for each in journal.earlier(orphan) if each.result.status == "done"]
             journal.add_results([(key, each) for each in stored], self._backend.model())
-        identity = self._with_precision(route.identity)
-        ours = [each for each in stored if self._is_by(each, identity)]
-        delivery = [journal.nonce, key, limit, *(getattr(request, field) for field in DELIVERY)]
+        ours = stored and [each for each in stored if self._is_by(each, route)]
+        delivery = [journal.nonce, key, limit, *_delivery_of(request)]
         if content.overruled_model:
             delivery.append(request.model)
         if not request.scores:
@@ -94,7 +95,7 @@ class Ledger:
         if request.webhook and (spent := len(stored) - sum(_is_answer(e.result) for e in ours)):
             delivery.append(spent)
         request_id = f"row-{codec.digest(msgspec.json.encode(delivery))}"
-        holding = [each for each in ours if _holds(each.result, each.max_tokens, limit)]
+        holding = ours and [each for each in ours if _holds(each.result, each.max_tokens, limit)]
         if request.labels:
             holding = _as_asked(holding, request.scores)
         return Found(key, request, request_id, holding)
@@ -162,17 +163,18 @@ class Ledger:
             self.in_flight.end()
 
     def _content(self, asked: Asked) -> tuple[RowContent, Route]:
-        request, name, overruled = asked
+        request, overruled = asked.request, asked.overruled_model
         prefix = self._backend.prefix_digest(request.prefix) if request.prefix else ""
         route = route_of(self._backend, request)
         if route.partition:  # stored keys name a model only if it is not the default one
             request, overruled = replace(request, model=route.name), None
-        return RowContent(request, name, prefix, overruled), route
+        return RowContent(request, asked.name, prefix, overruled), route
 
-    def _is_by(self, stored: Stored, identity: str) -> bool:
-        """`identity` is that of the weights that would answer now, if they are known."""
+    def _is_by(self, stored: Stored, route: Route) -> bool:
+        """Whether by the weights that would answer now, as far as they are known."""
         if stored.identity is None:
             return True
+        identity = self._with_precision(route.identity)
         return identity in stored.identity.split("\n") if identity else self._journal.has_one_model
 
     def _is_of_another_model(self, request: Request, result: Result) -> bool:
@@ -204,7 +206,7 @@ def _as_asked(labelled: list[Stored], scores: bool) -> list[Stored]:
     """A result that has scores also answers a row that wants none."""
     if scores:
         return [each for each in labelled if each.result.scores or each.result.status != "done"]
-    return [each._replace(result=replace(each.result, scores=None)) for each in labelled]
+    return [replace(each, result=replace(each.result, scores=None)) for each in labelled]
 
 
 def _identities(catalog: Catalog) -> list[str]:

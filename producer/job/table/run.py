@@ -8,7 +8,7 @@ from contextlib import closing
 from msgspec.structs import replace
 
 from blockq.producer.job.job import Job
-from blockq.producer.job.plan import Item
+from blockq.producer.job.plan import Item, NoteForm
 from blockq.producer.job.schedule import WINDOW, GoesOn
 from blockq.producer.job.sorting.reorder import TURN_BYTES
 from blockq.producer.job.steps.stepper import RowState, Stepper
@@ -110,6 +110,7 @@ class TableRun:
             self._connect,
             self._finish,
             beside=RowState.take_unsent if has_several else None,
+            note_form=NoteForm(RowState.flat, RowState.of_flat),
             resumed=self._ledger.left_in_queue,
             total=rows.count,
             on_send=self._ledger.in_flight.note if self._ledger.in_flight else None,

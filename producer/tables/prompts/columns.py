@@ -32,6 +32,7 @@ _EVERYDAY = frozenset(
 )
 # A column that is nearly one of these is a slip. Near a short name it is just a word, as `title`.
 _DISTINCTIVE = sorted({name for name in FIELDS if "_" in name} | {"temperature", "logprobs"})
+_POOLED = frozenset(POOLED_FIELDS)
 _FOR_TOOLS = ("tools", "functions")  # fields only where they hold a list of objects
 _WILD_TEMPERATURE = 5  # above this a model writes noise, so it is the weather's or a patient's
 _COUNTING = 5  # an `n` that counts up for this many rows is the row's number
@@ -92,9 +93,9 @@ class Columns:
         """A row whose inputs are empty is of the kind that its columns suggest."""
         if self._kind:
             return self._kind
-        cells = {plain_name(column): value for column, value in record.values.items()}
-        if cells.keys().isdisjoint(POOLED_FIELDS):
+        if _POOLED.isdisjoint(map(plain_name, record.values)):
             return "generate"
+        cells = {plain_name(column): value for column, value in record.values.items()}
         inputs = [name for name in cells if name in self._fields or name in PROMPT_COLUMNS]
         filled = [name for name in inputs if not (is_gap(cells[name]) or cells[name] == "")]
         return kind_asked(filled) or kind_asked(inputs) or "generate"

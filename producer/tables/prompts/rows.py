@@ -24,6 +24,8 @@ from blockq.protocol.request import Request
 from blockq.protocol.result import Result
 from blockq.protocol.values import mended, plain_text
 
+_NESTED = list | dict
+
 
 class Row(msgspec.Struct):
     """For the first step it has a request, or a result that says what is wrong with it.
@@ -164,7 +166,8 @@ class Rows:
     def _ask(
         self, row: Row, record: Record, step: int, answers: Mapping[str, Any]
     ) -> Request | Result | None:
-        asker, links, fields = self.steps[step], self.links[step], dict[str, Any]()
+        asker, links = self.steps[step], self.links[step]
+        fields: dict[str, Any] = {}
         try:
             problem = asker.read_fields(record, fields)
             given_id = fields.pop("id", None)
@@ -234,7 +237,7 @@ def _keep(row: Row, record: Record) -> Record:
 def _keep_cell(row: Row, column: str, value: Any) -> None:
     try:
         row.size += len(to_json([column, value]))
-        if isinstance(value, list | dict):
+        if isinstance(value, _NESTED):
             pickle.dumps([[[[[value]]]]])  # as deep as it will lie while the row waits on disk
     except UnicodeError:
         row.columns[mended(column)] = mended(value) if isinstance(value, str) else None
