@@ -1,15 +1,23 @@
-"""What the queue costs and gains: against the bare engine, against RQ, and by sorting."""
+"""What the queue costs and gains: against the bare engine, RQ and a bare XADD, and by sorting."""
 
+import csv
 import itertools
+import json
 import os
+import random
 import signal
+import subprocess
+import tempfile
 import time
 from contextlib import closing, contextmanager
+from functools import partial
+from pathlib import Path
 from statistics import fmean, median
 
 from redis import Redis
 from rq import Queue, SimpleWorker
 
+from benchmarks.common.checkouts import CHECKOUT, add_earlier_flag, blockq_of
 from benchmarks.common.driving import drain, prepare
 from benchmarks.common.figures import Figure
 from benchmarks.common.harness import aggregator, answer_all, run_parts, seconds
@@ -20,6 +28,13 @@ from blockq.settings.engine import ECHO_MODEL, EngineSettings
 from blockq.supervisor.pipeline import Pipeline
 from blockq.supervisor.plan import Plan
 from blockq.worker.engine.factory import build_engine
+
+# For each kind of run: its file, the field that a row's text goes into, and its flags.
+_RUNS = {
+    "plain prompts": ("rows.jsonl", "prompt", []),
+    "a template over a CSV": ("rows.csv", "prompt", ["--template", "Repeat this: {text}"]),
+    "embeddings": ("rows.csv", "embed", ["--embed", "{text}", "--dimensions", 32]),
+}
 
 
 def overhead(bench):
@@ -111,5 +126,52 @@ def empty(bench):
     yield Figure("a lone request's round trip, median ms", median(waits), basis)
 
 
+def file_run(bench):
+    """A whole `blockq run` with no model, from its start to its end."""
+
+    def bare(field):
+        redis.delete("bare")
+        return seconds(_add_all, redis, field, texts)
+
+    def run(checkout, file, flags):
+        words = "run", file, *flags, "--model", ECHO_MODEL, "--log-level", "error"
+        with tempfile.TemporaryDirectory() as output:
+            command = blockq_of(checkout, *words, "-o", Path(output, "answers.jsonl"))
+            return seconds(partial(subprocess.run, command, cwd=folder, check=True))
+
+    checkouts = [CHECKOUT, *filter(None, [bench.arguments.earlier])]
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Pipeline(Plan.of(workers=0, queue="unused")) as host,
+        Redis.from_url(host.url) as redis,
+    ):
+        texts = _write_rows(Path(folder), bench.scaled(100_000))
+        for name, (file, field, flags) in _RUNS.items():
+            runs = (partial(run, each, file, flags) for each in checkouts)
+            added, ours, *earlier = bench.in_turns(partial(bare, field), *runs)
+            basis = f"{len(texts) / ours:,.0f} and {len(texts) / added:,.0f} rows a second"
+            yield Figure(f"time of `run` of {name} / a pipelined XADD", ours / added, basis)
+            for before in earlier:
+                yield Figure.ratio(f"time of `run` of {name}, earlier / now", before, ours)
+
+
+def _write_rows(folder, count):
+    chance = random.Random(0)
+    words = ["".join(chance.choices("abcdefghij", k=chance.randint(2, 8))) for _ in range(3000)]
+    texts = [" ".join(chance.choices(words, k=chance.randint(4, 24))) for _ in range(count)]
+    with open(folder / "rows.jsonl", "w") as lines, open(folder / "rows.csv", "w") as table:
+        lines.writelines(json.dumps({"prompt": text}) + "\n" for text in texts)
+        csv.writer(table).writerows([("id", "text"), *enumerate(texts)])
+    return texts
+
+
+def _add_all(redis, field, texts):
+    for start in range(0, len(texts), 1000):
+        pipeline = redis.pipeline(transaction=False)
+        for text in texts[start : start + 1000]:
+            pipeline.xadd("bare", {field: text})
+        pipeline.execute()
+
+
 if __name__ == "__main__":
-    run_parts(__doc__, overhead, burst, empty)
+    run_parts(__doc__, overhead, burst, empty, file_run, own_flags=add_earlier_flag)

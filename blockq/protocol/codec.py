@@ -4,6 +4,8 @@ import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from contextlib import suppress
 from functools import lru_cache
+from itertools import compress
+from operator import call, methodcaller
 from typing import Any
 
 import msgpack
@@ -25,12 +27,9 @@ _RESULT_TEXTS = frozenset(
     {"id", "status", "text", "finish_reason", "reasoning", "identity"}
     | {"error_code", "error", "error_field"}
 )
+_RESULT_FIELDS = {name.encode(): name for name in Result.__struct_fields__}
 _to_json, _from_json = msgspec.json.Encoder().encode, msgspec.json.Decoder().decode
-_RESULT_READERS: dict[bytes, tuple[str, Callable[[bytes], Any]]] = {
-    name.encode(): (name, bytes.decode if name in _RESULT_TEXTS else _from_json)
-    for name in Result.__struct_fields__
-    if name != "embedding"
-}
+_to_text = methodcaller("encode", "utf-8", "replace")
 _ORDERED = with_trait("ordered")
 _NOT_CONTENT = ("id", *with_role("storage"))
 _ADDRESS = (*with_role("address"), "ttl")  # the fields that say where a result goes
@@ -241,33 +240,42 @@ def _unpack(packed: bytes) -> dict[Any, Any]:
 
 
 def encode_result(result: Result, encoding: vectors.Encoding = "bytes") -> list[str | bytes]:
-    flat: list[str | bytes] = []
-    for name, value in present_fields(result).items():
-        if name in _RESULT_TEXTS:
-            flat += name, value.encode("utf-8", "replace")
-        elif name == "embedding":
-            flat += name, vectors.encode(value, encoding), "encoding_format", encoding
-        else:
-            flat += name, _to_json(value)
+    fields = present_fields(result)
+    vector = fields.pop("embedding", None)
+    flat: list[str | bytes] = [b""] * (2 * len(fields))
+    flat[::2] = names = tuple(fields)
+    flat[1::2] = map(call, _writers(names), fields.values())
+    if vector is not None:
+        flat += "embedding", vectors.encode(vector, encoding), "encoding_format", encoding
     if result.identity:
         flat += "identity", result.identity
     flat += "v", str(FORMAT)
     return flat
 
 
+@lru_cache(256)
+def _writers(names: tuple[str, ...]) -> list[Callable[[Any], bytes]]:
+    return [_to_text if name in _RESULT_TEXTS else _to_json for name in names]
+
+
 def decode_result(flat: Flat) -> Result:
     """Fields that a later release added are skipped."""
-    fields: dict[str, Any] = {}
-    parts = iter(flat)
-    for raw_name in parts:
-        value = next(parts)
-        if raw_name in _RESULT_READERS:
-            name, read = _RESULT_READERS[raw_name]
-            fields[name] = read(value)
-        elif raw_name == b"embedding":
-            encoding = flat[2 * flat[::2].index(b"encoding_format") + 1]
-            fields["embedding"] = vectors.decode(value, encoding.decode())
+    stored, values = tuple(flat[::2]), flat[1::2]
+    known, names, readers = _readers(stored)
+    fields = dict(zip(names, map(call, readers, compress(values, known))))  # noqa: B905
+    if "embedding" in fields:
+        encoding = values[stored.index(b"encoding_format")].decode()
+        fields["embedding"] = vectors.decode(fields["embedding"], encoding)
     return Result(**fields)
+
+
+@lru_cache(256)
+def _readers(stored: tuple[bytes, ...]) -> tuple[list[bool], list[str], list[Callable[..., Any]]]:
+    """Which of these fields are known, and the name and the reader of each that is."""
+    names = [_RESULT_FIELDS[name] for name in stored if name in _RESULT_FIELDS]
+    readers: dict[str, Any] = dict.fromkeys(_RESULT_TEXTS, bytes.decode) | {"embedding": bytes}
+    known = [name in _RESULT_FIELDS for name in stored]
+    return known, names, [readers.get(name, _from_json) for name in names]
 
 
 def encode_piece(piece: Piece) -> list[str | bytes]:

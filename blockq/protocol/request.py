@@ -107,7 +107,10 @@ class Request(RequestFields, frozen=True):
     @property
     def charged_output(self) -> int:
         """The tokens that a tenant's share is charged for output, until the result is known."""
-        return self.n * min(self.output_limit, GUESSED_TOKENS) if self.kind == "generate" else 0
+        if self.kind != "generate":
+            return 0
+        most = self.max_tokens
+        return self.n * (GUESSED_TOKENS if most is None else min(most, GUESSED_TOKENS))
 
     @property
     def callable_tools(self) -> list[chat.Tool]:

@@ -101,6 +101,8 @@ class Result(msgspec.Struct, frozen=True, kw_only=True):
 
 
 _SHOWN = Result.__struct_fields__[:-1]  # all but `identity`
+_USUAL = _SHOWN[: _SHOWN.index("metadata")]  # most results have these, and no others
+_NO_OTHERS = (None,) * (len(_SHOWN) - len(_USUAL))
 
 
 class RequestFailed(BlockqError):
@@ -117,8 +119,11 @@ class RequestFailed(BlockqError):
 
 def present_fields(result: Result) -> dict[str, Any]:
     """Those to show. A model that generates nothing has no text and no such counts."""
-    named = zip(_SHOWN, msgspec.structs.astuple(result))  # noqa: B905
-    fields = {name: value for name, value in named if value is not None}
+    values = msgspec.structs.astuple(result)
+    usual = values[: len(_USUAL)]
+    if values[len(usual) : -1] == _NO_OTHERS and None not in usual:
+        return dict(zip(_USUAL, usual))  # noqa: B905
+    fields = {name: value for name, value in zip(_SHOWN, values) if value is not None}  # noqa: B905
     if result.truncated is not None:
         del fields["cached_tokens"], fields["completion_tokens"]
         if not result.text:

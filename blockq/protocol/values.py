@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sized
+from collections.abc import Callable, Sized
 from typing import Any, NamedTuple
 
 import msgspec
@@ -134,8 +134,8 @@ def too_deep(field: str) -> InvalidRequest:
     return bad_field(field, f"is nested deeper than {limits.NESTING} levels", Code.TOO_LARGE)
 
 
-def json_line(value: object) -> bytes:
-    line = msgspec.json.encode(value)
+def json_line(value: object, encode: Callable[[Any], bytes] = msgspec.json.encode) -> bytes:
+    line = encode(value)
     if not line.isascii():
         line = _UNSAFE.sub(lambda found: b"\\u%04x" % ord(found[0].decode()), line)
     return line + b"\n"

@@ -5,7 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import islice
+from itertools import compress, filterfalse, islice
 from typing import NamedTuple
 
 from blockq.producer.sdk.core import Core
@@ -180,7 +180,7 @@ class Flight:
         return None
 
     def _sent(self, most: int | None = None) -> list[int]:
-        return [number for number in islice(self._open, most) if number not in self._unsent]
+        return list(filterfalse(self._unsent.__contains__, islice(self._open, most)))
 
     def _collect(self, numbers: list[int]) -> bool:
         """Returns whether it has looked for all. Large results come a few at a time."""
@@ -189,10 +189,9 @@ class Flight:
             if taken >= _COLLECTED_BYTES:
                 return False
             results = self._sender.results([self._open[number].id for number in part])
-            for number, result in zip(part, results, strict=True):
-                if result:
-                    taken += self._large.get(number, 0) if result.status == "done" else 0
-                    self._land(number, result)
+            for number, result in zip(compress(part, results), filter(None, results), strict=True):
+                taken += self._large.get(number, 0) if result.status == "done" else 0
+                self._land(number, result)
         return True
 
     def _parts(self, numbers: list[int]) -> Iterator[list[int]]:

@@ -58,7 +58,7 @@ class Schedule(Generic[NoteT, OutputT]):
         self._notes: dict[int, NoteT] = {}  # of the open rows that have several requests
         self._followers = Followers()
         self._bytes = 0
-        self._sent_at = 0.0
+        self._sent_at = self._began_at = 0.0  # of the last requests, and of the first
         self._landed = deque[RowResult]()
         self._originals = deque[RowResult]()  # their copies have yet to finish
         self._copies: Iterator[RowResult] = iter(())
@@ -147,7 +147,10 @@ class Schedule(Generic[NoteT, OutputT]):
         # A quick job ends soon, and a slow one can spare a hundredth of its time at the end.
         waited = now - self._sent_at
         least = max(min(waited / 8, _USUAL_PAUSE), waited / 100)
-        return min(max(_PAUSE_FOR_EACH * len(self.in_flight), least), _LONGEST_PAUSE)
+        # Where results come fast, the workers must not run dry meanwhile.
+        each = (now - self._began_at) / max(self.requests - len(self.in_flight), 1)
+        pause = min(_PAUSE_FOR_EACH, each / 8) * len(self.in_flight)
+        return min(max(pause, least), _LONGEST_PAUSE)
 
     def close(self) -> None:
         self.waiting.close()
@@ -173,6 +176,7 @@ class Schedule(Generic[NoteT, OutputT]):
         if requests:
             self.in_flight.update((each.number, each) for each in requests)
             self._bytes += sum(len(each.outgoing.packed) for each in requests)
+            self._began_at = self._began_at if self.requests else now
             self.requests, self._sent_at = self.requests + len(requests), now
         return requests
 

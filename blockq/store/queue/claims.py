@@ -9,7 +9,7 @@ from blockq.protocol import codec
 from blockq.protocol.fields import Priority
 from blockq.store.link import Link
 from blockq.store.queue.results import Ending
-from blockq.store.queue.script import Id, script
+from blockq.store.queue.script import EntryFields, Id, script
 from blockq.store.queue.usage import Count
 
 # How many workers have died holding a block: few, two, three (its last try), and too many.
@@ -72,7 +72,7 @@ class NewPiece(msgspec.Struct, gc=False):
     id: Id
     claim: str
     number: int  # from 1
-    fields: list[Any]
+    fields: EntryFields
 
 
 class NewResult(msgspec.Struct, gc=False):

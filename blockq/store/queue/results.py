@@ -15,7 +15,7 @@ from blockq.protocol.request import Request
 from blockq.protocol.result import Result, error_result
 from blockq.store.keys import BEFORE_RESULT, RESULT_ENTRY, EntryId, entry_id
 from blockq.store.link import Link
-from blockq.store.queue.script import Id, script
+from blockq.store.queue.script import EntryFields, Id, script
 
 Entries = list[tuple[EntryId, codec.Flat]]
 
@@ -30,7 +30,7 @@ class Ending(msgspec.Struct, gc=False):
     ttl_ms: int
     webhook: str
     tenant: str  # who pays for its webhook
-    fields: list[Any]
+    fields: EntryFields
 
     @classmethod
     def of(cls, request: Request, result: Result) -> "Ending":

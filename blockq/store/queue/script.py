@@ -28,6 +28,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 Id = Annotated[str, "a request's id; the script may use its result key"]
 Key = Annotated[str, "a key that the script uses"]
+EntryFields = Annotated[list[Any], "of a new stream entry: name, value, name, value, ..."]
 
 _LUA = files(__package__) / "lua"
 _NAMES = ", ".join(f'["{name}"] = KEYS[{index}]' for index, name in enumerate(FIXED, 1))
@@ -98,6 +99,13 @@ def _pack_ids(values: Iterable[str], call: _ScriptCall) -> None:
     call.keys.extend(call.names.outs(ids))
 
 
+def _pack_entries(values: Iterable[list[Any]], call: _ScriptCall) -> None:
+    """The names of each go as one argument, since every argument costs both sides."""
+    entries = list(values)
+    call.arguments.extend([" ".join(flat[::2]) for flat in entries])
+    call.arguments.extend(chain.from_iterable([flat[1::2] for flat in entries]))
+
+
 def _coded(codes: dict[Any, bytes]) -> Callable[[Iterable[Any], _ScriptCall], None]:
     return lambda values, call: call.arguments.extend(map(codes.__getitem__, values))
 
@@ -111,6 +119,7 @@ _WIRES: dict[Any, _Wire] = {
     bytes: _TEXT._replace(unpack=bytes),
     Id: _TEXT._replace(pack=_pack_ids, read="read_ids"),
     Key: _TEXT._replace(pack=lambda values, call: call.keys.extend(values), read="read_keys"),
+    EntryFields: _TEXT._replace(pack=_pack_entries, read="read_entries"),
     int: _NUMBER,
     bool: _Wire(_coded({False: b"0", True: b"1"}), "read_flags", "($ and 1 or 0)", bool),
     Priority: _NUMBER._replace(

@@ -24,7 +24,7 @@ from blockq.protocol.request import Request
 from blockq.protocol.result import Result
 from blockq.protocol.values import mended, plain_text
 
-_NESTED = list | dict
+_NESTED = (list, dict)
 
 
 class Row(msgspec.Struct):

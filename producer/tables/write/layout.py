@@ -61,6 +61,7 @@ class Layout:
             self._results = self._name_for_one(rows.recipe.steps[0].column)
         else:
             self._results = self._name_for_several()
+        self._unrenamed = {name for name, column in self._results.items() if name == column}
         self._taken = {*self._results.values(), *self._of_steps}
         self.inputs = {name: self._input(name) for name in names if name not in self.merged}
         taken = {*self._taken, *self.inputs.values()}
@@ -112,7 +113,10 @@ class Layout:
         if result.status != "done" or not only:
             found |= {name: None for name in self._answers if name in (self._answers[0], "text")}
         names = self._results
-        values = {names[name]: value for name, value in found.items() if name in names}
+        if found.keys() <= self._unrenamed:
+            values = found
+        else:
+            values = {names[name]: value for name, value in found.items() if name in names}
         for at, spread in enumerate(self._spread):
             for name, (step, part) in self._of_steps.items():
                 if step == at:
@@ -212,9 +216,10 @@ def spread_of(answer: Answer | None, fields: Iterable[str]) -> list[Any]:
 
 def first_failure(rows: Rows, answers: Sequence[Answer | None]) -> Result | None:
     """Among several steps, its error names the step."""
-    for step, answer in zip(rows.recipe.steps, answers, strict=True):
+    for at, answer in enumerate(answers):
         if answer and (result := answer.result).status != "done":
-            error = f"step {shown(step.column)}: {result.error}" if answers[1:] else result.error
+            column = shown(rows.recipe.steps[at].column)
+            error = f"step {column}: {result.error}" if answers[1:] else result.error
             return msgspec.structs.replace(result, error=error)
     return None
 

@@ -143,7 +143,7 @@ class JsonlWriter:
 
     def _line(self, line: Line, model: str) -> bytes:
         if self._layout:
-            return json_line(msgspec.Raw(to_json(self._layout.values(line))))
+            return json_line(self._layout.values(line), to_json)
         row, (answer,) = line
         assert answer
         result = answer.result

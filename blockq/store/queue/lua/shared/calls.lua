@@ -63,6 +63,24 @@ local function read_ids(count)
   for index = 1, count do OUT[ids[index]] = keys[index] end
   return ids
 end
+-- The names of each come first, as one text, and then the values of them all.
+local function read_entries(count)
+  local entries, blanks = read_texts(count), {}
+  for index = 1, count do
+    local names = entries[index]
+    if not blanks[names] then
+      blanks[names] = {}
+      for name in string.gmatch(names, '%S+') do
+        table.insert(blanks[names], name)
+        table.insert(blanks[names], '')
+      end
+    end
+    local fields, before = {unpack(blanks[names])}, arg_at
+    for at = 1, #fields / 2 do fields[2 * at] = ARGV[before + at] end
+    entries[index], arg_at = fields, before + #fields / 2
+  end
+  return entries
+end
 -- Their lengths come first, and then the items of them all.
 local function read_lists(count, read_items)
   local lists, total = read_numbers(count), 0
