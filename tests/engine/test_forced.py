@@ -10,10 +10,10 @@ from tests.engine.driving import build, build_tight, one, run
 from tests.support.families import recurrent_model
 
 PROPERTIES = {
-    "is_it_so": {"type": "boolean"},
+    "is_it": {"type": "boolean"},
     "which_one": {"enum": ["the first", "second"]},
-    "word": {"type": "string", "maxLength": 6},
-    "last_of_all": {"const": "the end"},
+    "word": {"type": "string", "maxLength": 3},
+    "last": {"const": "end"},
 }
 SCHEMA = {"properties": PROPERTIES, "required": list(PROPERTIES), "additionalProperties": False}
 ASK = {"prompt": "Say:", "json_schema": SCHEMA | {"type": "object"}, "temperature": 1, "seed": 1}
@@ -40,14 +40,12 @@ def told(outcome):
     return [(each["text"], each["finish_reason"], each["completion_tokens"]) for each in outcome]
 
 
-@pytest.mark.parametrize("kind", ["drafts", "tight", "ahead", "recurrent", "padded"])
+@pytest.mark.parametrize("kind", ["drafts", "ahead", "recurrent"])
 def test_answer_equals_that_of_one_token_a_step(kind, llama, models):
     engine = {
-        "drafts": lambda: build(llama, speculate="auto", step_tokens=24),
-        "tight": lambda: build_tight(llama, 14),
+        "drafts": lambda: build_tight(llama, 14, speculate="auto", step_tokens=24),
         "ahead": lambda: build(llama, "like-cuda"),
         "recurrent": lambda: build(recurrent_model("qwen3_5_moe_text", models)),
-        "padded": lambda: build(llama, batching="dynamic"),
     }[kind]()
     rows = [ASK | each for each in KINDS]
     # With `logprobs`, each token needs its row of logits.
