@@ -186,7 +186,8 @@ def run(rows, kills, seed, folder, spares=1):
     """Returns what happened, and what went wrong. `spares` are further workers and runners."""
     chance = random.Random(seed)
     with (
-        RedisServer(folder / "redis", "--appendonly", "yes") as server,
+        # With `everysec`, a kill may undo results that a job has read, which then run again.
+        RedisServer(folder / "redis", "--appendonly", "yes", "--appendfsync", "always") as server,
         Processes(server.url, "default", folder) as processes,
         Services(server.url, "default") as services,
         Client(server.url) as client,

@@ -15,7 +15,7 @@ from blockq.settings.folders import fits_socket, is_ours
 
 _PREFIX = "blockq-"
 _SHORT_PARENT = "/tmp"
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)  # the last is a limit on a file's size
 
 
 class TemporaryFolder:

@@ -108,7 +108,7 @@ class PlannedRows(Generic[NoteT]):
         outgoing = item.outgoing
         entry = Entry.of(number, outgoing.request)
         if item.named:
-            entry = entry._replace(answer="")
+            entry = msgspec.structs.replace(entry, answer="")
         if item.named and not self._ids.run("INSERT OR IGNORE INTO ids VALUES (?)", outgoing.id):
             entry = entry.last()  # an id belongs to the first row that has it
         else:

@@ -14,9 +14,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
-from blockq.producer.tables.read.shards import is_url, shown_url
+from blockq.producer.tables.urls import is_url, open_url, require_libraries, shown_url
 from blockq.protocol.errors import BlockqError, SetupError, shown
-from blockq.settings.extras import require_extra
 
 _WORD = re.compile(r"[\w-]{1,64}", re.ASCII)
 _EMPTIED = "what it held is not there; bring that back, or restart the runner to begin anew"
@@ -148,10 +147,10 @@ def _sync(folder: Path) -> None:
 
 
 class _Remote:
+    _PURPOSE = "a --job-store that is a URL"
+
     def __init__(self, url: str) -> None:
-        require_extra("tables", "a --job-store that is a URL", "fsspec")
-        if url.startswith("s3://"):
-            require_extra("s3", "a --job-store on S3", "s3fs")
+        require_libraries(url, self._PURPOSE)
         import fsspec
 
         try:
@@ -163,9 +162,7 @@ class _Remote:
     @cached_property
     def _opened(self) -> tuple[Any, str]:
         """At first need, since some kinds connect at once."""
-        import fsspec
-
-        files, root = fsspec.core.url_to_fs(self._url, use_listings_cache=False)
+        files, root = open_url(self._url, self._PURPOSE, use_listings_cache=False)
         return files, root.rstrip("/")
 
     def make(self) -> None:

@@ -67,7 +67,7 @@ def dry_run(
             is_whole = rehearsal.piloted_rows == rows.count
             seconds += ready.seconds + (rehearsal.pilot_seconds if is_whole else expected)
         elif order.length:
-            log.warning("the queue has no worker, so the time is not known")
+            log.warning("no worker is ready, so the time is not known")
 
     scale = _tokens_for_each(sample) if sample and not counter.exact else 1.0
     report: dict[str, Any] = {

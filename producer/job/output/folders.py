@@ -9,9 +9,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, Protocol
 
-from blockq.producer.tables.read.shards import shown_url
-from blockq.protocol.errors import BlockqError, SetupError
-from blockq.settings.extras import require_extra
+from blockq.producer.tables.urls import naming_url, open_url
 
 
 class Folder(Protocol):
@@ -74,13 +72,10 @@ class RemoteFolder:
     """`url` names the folder itself, or with `of_file`, a file in it."""
 
     def __init__(self, url: str, of_file: bool) -> None:
-        require_extra("tables", "writing to a URL", "fsspec")
-        import fsspec
-
         self._url = url
         with self._explained():
             # An instance of its own, since a transaction takes in all that an instance writes.
-            self._store, path = fsspec.core.url_to_fs(url, skip_instance_cache=True)
+            self._store, path = open_url(url, "writing to a URL", skip_instance_cache=True)
         parent, self.last_name = posixpath.split(path.rstrip("/"))
         self._path: str = parent if of_file else path.rstrip("/")
         self.has_parent = bool(parent)  # which a bucket has not
@@ -130,13 +125,5 @@ class RemoteFolder:
     def _of(self, name: str) -> str:
         return posixpath.normpath(posixpath.join(self._path, name))
 
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except BlockqError:
-            raise
-        except Exception as error:  # each kind of store has errors of its own
-            shown = shown_url(self._url)
-            cause = str(error).replace(self._url, shown).partition("?")[0] or type(error).__name__
-            raise SetupError(f"cannot use {shown}: {cause}") from None
+    def _explained(self) -> AbstractContextManager[None]:
+        return naming_url("use", self._url)

@@ -1,6 +1,5 @@
 """An output from its opening to its end, for `run` and for `job get`."""
 
-import errno
 import logging
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -21,10 +20,9 @@ from blockq.protocol.codec import digest
 from blockq.protocol.errors import SetupError
 from blockq.protocol.request import Request
 from blockq.settings.commands import OutputSettings
+from blockq.settings.temporary import is_full_disk
 
 log = logging.getLogger(__name__)
-
-_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class Output:
@@ -164,7 +162,7 @@ class Output:
         try:
             yield
         except OSError as error:
-            if error.errno not in _FULL:
+            if not is_full_disk(error):
                 raise
             drafted = self._place and not self._place.path
             raise SetupError(

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from blockq.producer.job.output.folders import Folder, LocalFolder, RemoteFolder
 from blockq.producer.tables.read.inputs import Input
-from blockq.producer.tables.read.shards import is_url, shown_url
+from blockq.producer.tables.urls import is_url, shown_url
 from blockq.protocol.codec import digest
 from blockq.protocol.errors import SetupError
 from blockq.protocol.values import mended

@@ -7,7 +7,6 @@ keeps its order, and its output grows from the beginning.
 
 from collections.abc import Iterator, Sequence
 from itertools import starmap
-from typing import NamedTuple
 
 import msgspec
 
@@ -57,7 +56,7 @@ INSERT INTO plan SELECT number, shared FROM (
 """
 
 
-class Entry(NamedTuple):
+class Entry(msgspec.Struct, frozen=True, order=True, gc=False):
     """All that the order needs to know of a row."""
 
     lane: str  # a digit for its priority, and then its tenant
@@ -72,7 +71,7 @@ class Entry(NamedTuple):
 
     def last(self) -> "Entry":
         """To run after the rows of every priority."""
-        return self._replace(lane=str(len(PRIORITIES)))
+        return msgspec.structs.replace(self, lane=str(len(PRIORITIES)))
 
 
 class PlannedRow(msgspec.Struct, frozen=True, gc=False):
@@ -146,9 +145,10 @@ class Order:
 
     def _flush(self) -> None:
         rows, self._buffer, self._buffered_bytes = self._buffer, [], 0
-        contents = ((entry.number, content, note) for entry, content, note in rows)
+        # sqlite3 takes a bytearray as it is, and for `bytes` looks for an adapter each time.
+        contents = [(e.number, bytearray(content), bytearray(note)) for e, content, note in rows]
         self._scratch.run_for_each("INSERT INTO contents VALUES (?, ?, ?)", contents)
-        entries = (entry for entry, _, _ in rows)
+        entries = [(e.lane, bytearray(e.start), e.answer, e.number) for e, _, _ in rows]
         self._scratch.run_for_each("INSERT INTO entries VALUES (?, ?, ?, ?)", entries)
 
     def _grouped(self) -> Iterator[tuple[int, str, int, int, int]]:

@@ -197,7 +197,9 @@ class Journal:
         self.add_encoded(encoded(results, model))
 
     def add_encoded(self, rows: Iterable[Sequence[Any]]) -> None:
-        self.db.executemany("INSERT INTO results VALUES (?, ?, ?, ?, ?)", rows)
+        # sqlite3 is quicker with a bytearray.
+        values = ((key, model, bytearray(result), *rest) for key, model, result, *rest in rows)
+        self.db.executemany("INSERT INTO results VALUES (?, ?, ?, ?, ?)", values)
         self.db.commit()
         self.has_new_results = True
 

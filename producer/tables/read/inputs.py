@@ -11,6 +11,7 @@ from typing import Self
 from blockq.producer.tables.read import shards
 from blockq.producer.tables.read.records import Needed, Reader, Record, blanks_failed
 from blockq.producer.tables.read.source import Source
+from blockq.producer.tables.urls import is_url, shown_url
 from blockq.protocol.codec import digest
 from blockq.protocol.errors import SetupError
 from blockq.settings.commands import InputSettings
@@ -41,10 +42,10 @@ class Input:
                 self._add(each, cleanup)
             self._cleanup = cleanup.pop_all()
         names = [each for each in origins if isinstance(each, str)]
-        self.urls = [name for name in names if shards.is_url(name)]
+        self.urls = [name for name in names if is_url(name)]
         self.name, self.path = self.files[0].name, self.files[0].path
         if self.urls:
-            self.name, self.path = shards.shown_url(self.urls[0]), None
+            self.name, self.path = shown_url(self.urls[0]), None
         elif self.path:
             # The first name alone, so that a run resumes after a shard has been added.
             self.path = Path(names[0]).resolve()
@@ -70,7 +71,7 @@ class Input:
 
     def identity(self) -> bytes:
         if self.urls:
-            return digest(os.fsencode(" ".join(map(shards.shown_url, self.urls)))).encode()
+            return digest(os.fsencode(" ".join(map(shown_url, self.urls)))).encode()
         return os.fsencode(self.path) if self.path else self.files[0].content_digest()
 
     def reader(self, needed: Needed, keep_blank: bool = False) -> Callable[[], Iterator[Record]]:
@@ -105,7 +106,7 @@ class Input:
             self.files.append(cleanup.enter_context(Source(origin, encoding)))
             return
         folder = None
-        if shards.is_url(origin):
+        if is_url(origin):
             folder = str(cleanup.enter_context(TemporaryFolder()))
             origin = shards.fetch(origin, folder)
         for file in shards.find_files(origin, self._output):

@@ -13,8 +13,8 @@ from urllib.parse import unquote
 import msgspec
 
 from blockq.producer.tables.read.source import format_by_suffix, suffix_of
+from blockq.producer.tables.urls import naming_url, open_url, shown_url
 from blockq.protocol.errors import SetupError, listed
-from blockq.settings.extras import require_extra
 from blockq.settings.temporary import naming_full_disk
 
 log = logging.getLogger(__name__)
@@ -77,25 +77,13 @@ def partition_of(file: str, root: str) -> dict[str, str | None]:
     return {name: None if text == "__HIVE_DEFAULT_PARTITION__" else text for name, text in pairs}
 
 
-def is_url(origin: str) -> bool:
-    return bool(re.match(r"[a-z][a-z0-9+]+://", origin))
-
-
-def shown_url(url: str) -> str:
-    """Without a password or a signature."""
-    return re.sub(r"(?<=://)[^/@]*@|\?.*", "", url)
-
-
 def fetch(url: str, folder: str) -> str:
     """Copy what a URL such as `s3://bucket/rows/` names, since an input is read several times.
 
     Returns the path or glob that stands for it in the folder.
     """
-    require_extra("tables", "reading a URL", "fsspec")
-    import fsspec
-
-    try:
-        store, path = fsspec.core.url_to_fs(url)
+    with naming_url("read", url):
+        store, path = open_url(url, "reading a URL")
         plain = path.partition("?")[0]
         if "*" in plain:
             root, pattern = posixpath.dirname(plain.partition("*")[0]), "**"
@@ -113,11 +101,6 @@ def fetch(url: str, folder: str) -> str:
                 with naming_full_disk(f"a copy of {shown_url(url)}"):
                     target.parent.mkdir(parents=True, exist_ok=True)
                     store.get_file(name, str(target))
-    except SetupError:
-        raise
-    except Exception as error:  # each kind of store has errors of its own
-        cause = str(error).replace(url, shown_url(url)).partition("?")[0] or type(error).__name__
-        raise SetupError(f"cannot read {shown_url(url)}: {cause}") from None
     return os.path.join(folder, pattern)
 
 
