@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from blockq.worker.kernels import screen
+from blockq.worker.kernels import rounding, screen
 from blockq.worker.scheduling.chunk import Chunk
 from tests.kernels.test_forward import make_runner, no_trimming  # noqa: F401
 
@@ -26,8 +26,7 @@ def model():
 def screened(model, kernels):
     runner = make_runner(model, kernels)
     runner._screen = screen.Screen(kernels, runner._model.head)  # the portable level has none
-    while runner._screen.for_rows(1000) is None:
-        pass
+    runner._screen.for_rows(1000)
     return runner
 
 
@@ -80,6 +79,18 @@ def test_the_screen_keeps_ties_and_near_ties(model, kernels, gap):
     weight[:] = weight[:50].repeat(101, 1)[:WORDS] * (1 + gap * torch.randn_like(weight))
     model.model.norm.weight[5] = 30  # as in real models, one activation is far above the others
     computed_shares(screened(model, kernels), [(EVERY, True)] * ROWS)
+
+
+def test_the_screen_errs_within_its_bound(model, kernels):
+    made = screened(model, kernels)._screen
+    weight, rows = model.lm_head.weight.to(kernels.operand).double(), torch.randn(64, 64)
+    rounded = made._matrix.multiply(torch.eye(64)).T.double()
+    rows[:32] = (weight - rounded)[:32] * 1e4  # for those outputs, the worst that a row can be
+    rows = rows.to(kernels.operand).float()
+    quanta = (rounding.spread(rows, torch.ones(64)) * 64).abs().amax(1) / 127
+    bounds = torch.stack([rows.norm(dim=1), quanta], 1) @ made._margins[:, :WORDS]
+    used = (made._matrix.multiply(rows) - rows.double() @ weight.T).abs() / bounds
+    assert 0.3 < used.max() < 1
 
 
 def test_the_screen_hides_no_damage(model, kernels):

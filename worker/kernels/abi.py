@@ -4,7 +4,7 @@ from ctypes import POINTER, Structure, c_double, c_float, c_int, c_int64, c_size
 from enum import IntEnum
 from typing import Any
 
-VERSION = 12
+VERSION = 13
 PAGE = 16
 ALIGN = 64
 HEAD_ALIGN = 16
@@ -179,6 +179,7 @@ _TEAM = [POINTER(ArenaStruct), c_int]
 SIGNATURES: dict[str, list[Any]] = {
     "linear": [*_TEAM, POINTER(MatrixStruct), c_void_p, c_int, c_int, c_void_p],
     "look_up": [POINTER(MatrixStruct), c_void_p, c_int, c_void_p],
+    "make_screen": [c_int, POINTER(MatrixStruct), POINTER(ScreenStruct)],
     "paged_attention": [*_TEAM, POINTER(AttentionStruct), POINTER(StepStruct), *[c_void_p] * 4],
     "forward": [*_TEAM, POINTER(ModelStruct), POINTER(StepStruct), *[c_void_p] * 5],
     "resume_forward": [POINTER(ArenaStruct), c_double],

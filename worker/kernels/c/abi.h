@@ -3,7 +3,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-enum { ABI_VERSION = 12 };
+enum { ABI_VERSION = 13 };
 enum { PAGE = 16 };           // tokens
 enum { ALIGN = 64 };          // rows of activations are padded with zeros to a multiple of this
 enum { ZERO_QUANTUM = 128 };  // quantized activations are unsigned bytes
@@ -43,11 +43,11 @@ struct chunk {
     int mask;          // where the bits of the tokens that it needs start in `masks`, or -1
 };
 
-// The head in bytes: see screen.py. An output's logit is off by at most its `by_length` times the
+// The head in bytes: see screen.h. An output's logit is off by at most its `by_length` times the
 // row's length, and its `by_quantum` times the row's scale.
 struct screen {
     struct matrix matrix;
-    const float *by_length, *by_quantum;
+    float *by_length, *by_quantum;
     int64_t rows, exact_panels;  // counts: what has gone through it, and what it has left over
 };
 

@@ -1,7 +1,7 @@
 // The output layer, which computes only the logits that may be picked. The others are -infinity.
 //
 // A row whose mask allows few tokens takes only their panels. A greedy row first goes through the
-// screen, a copy of the weights in bytes, whose error has a bound: see screen.py. It then takes the
+// screen, a copy of the weights in bytes, whose error has a bound: see screen.h. It then takes the
 // panels that may hold its largest logit. Either way, a logit has the bits of the whole product.
 #pragma once
 #include <float.h>

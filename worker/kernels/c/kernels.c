@@ -1,6 +1,7 @@
 // The functions that Python calls. This file is compiled once for each level of CPU.
 #include "forward.h"
 #include "peak.h"
+#include "screen.h"
 #include "encoder.h"
 
 // What Python must know to pack weights and to size pages.
@@ -47,6 +48,13 @@ int look_up(const struct matrix *matrix, const int *ids, int count, float *out) 
     if (!all_below(ids, count, matrix->outputs)) return BAD_TOKEN;
     for (int i = 0; i < count; i++) look_up_row(matrix, ids[i], out + (size_t)i * matrix->inputs);
     return OK;
+}
+
+// Fills `screen`, whose memory is that of an INT8 matrix of the head's shape.
+void make_screen(int threads, const struct matrix *head, const struct screen *screen) {
+#pragma omp parallel for num_threads(threads)
+    for (int column = 0; column < ROUND_UP(head->outputs, PANEL); column += LANES)
+        write_screen_vector(head, screen, column);
 }
 
 // Writes the step's KV, then attends. All four are [tokens][heads][head size].
