@@ -48,7 +48,7 @@ def run_parts(parts, measure, report, seconds, part_seconds, start_method="spawn
             try:
                 cause = _follow(reader, parts, report, deadline, part_seconds)
             except EOFError:
-                child.join(part_seconds)
+                child.join(5)
                 cause = f"its process ended with status {child.exitcode}"
             finally:
                 with suppress(ProcessLookupError):

@@ -18,7 +18,7 @@ import transformers
 
 from benchmarks.common.driving import drain, step
 from benchmarks.common.figures import Figure
-from benchmarks.gpu.workloads import WAYS, as_loaded, backlog, prepared
+from benchmarks.gpu.workloads import SHAPES, WAYS, as_loaded, backlog, prepared
 from blockq.bench.limit import ModelSize
 from blockq.bench.workloads import Seeded, unshared
 from blockq.settings.engine import EngineSettings
@@ -78,7 +78,7 @@ class ShapeBench:
 
     def __init__(self, config, device, given, *, fp8=False):
         self.config, self.device, self.given, self.fp8 = config, device, given, fp8
-        self.trial = device.type == "cpu"
+        self.trial = device.type == "cpu" or config.vocab_size == SHAPES["tiny"]["vocab_size"]
         self.dtype = choose_dtype("auto", device) if device.type == "cuda" else torch.float32
         self.prompt, self.output, self.batch = (4, 4, 2) if self.trial else (1024, 128, 64)
         self.formats = {"quantize": "fp8", "kv_dtype": "fp8"} if fp8 else {}
@@ -113,7 +113,7 @@ class ShapeBench:
     @cached_property
     def engine(self):
         _ = self.rates  # while there is memory for it
-        small = {"max_sequences": 2, "step_tokens": 4, "kv_memory_mb": 1} if self.trial else {}
+        small = {"max_sequences": 2, "step_tokens": 4, "kv_memory_mb": 16} if self.trial else {}
         settings = EngineSettings(device=str(self.device), **small, **self.formats)
         self.runner = build_cuda_runner(self.loaded, settings)
         return continuous_engine(self.loaded, self.runner, settings)
@@ -227,7 +227,7 @@ class ShapeBench:
         size, (read_rate, flop_rate) = ModelSize.of(self.config), self.rates
         for what, rows, fields in self.runs():
             taken = self.seconds(rows, fields)
-            flops = size.least_flops(rows, [row.max_tokens for row in rows])
+            flops = size.least_flops(rows, [[1] * row.max_tokens for row in rows])
             read = least_kv_reads(rows) * self.token_kv_bytes
             limit = flops / flop_rate + read / read_rate
             share = self.runner.overlapped_replays / self.runner.steps

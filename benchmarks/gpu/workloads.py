@@ -6,13 +6,13 @@ from transformers import AutoConfig, GenerationConfig
 
 from benchmarks.common.driving import prepare
 from benchmarks.common.random_models import made_up_tokenizer
-from blockq.bench.workloads import DEFAULT_SHAPES, Seeded, load_rows
+from blockq.bench.workloads import FREE_TEXT_SHAPES, Seeded, load_rows
 from blockq.protocol.request import Request
 from blockq.worker.model.load import LoadedModel
 
 CONTEXT = 8192
 FIXED = {"210+32": (210, 32), "1000+256": (1000, 256)}
-BACKLOGS = (*DEFAULT_SHAPES, *FIXED)
+BACKLOGS = (*FREE_TEXT_SHAPES, *FIXED)
 # A list too long to end, so that each request makes all its tokens, under a mask that changes.
 SCHEMA = {"type": "array", "items": {"type": "string", "maxLength": 24}, "minItems": 300}
 WAYS = {
