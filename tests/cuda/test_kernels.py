@@ -128,6 +128,7 @@ def test_pages_are_copied_read_and_written(device):
 
 def test_kernels_compile_for_real_gpus_and_fit_the_shared_memory_of_small_ones(tmp_path):
     environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    environment["TRITON_DISABLE_LINE_INFO"] = "1"
     command = [sys.executable, "-m", "tests.cuda.compile_ahead", "90", "--sizes", "75", "86"]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]

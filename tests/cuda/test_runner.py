@@ -71,10 +71,19 @@ def test_engine_gives_the_text_that_it_gives_on_the_cpu(build):
     ]
     engine = continuous_engine(loaded, runner, settings)
     outcomes = driving.run(engine, *rows)
-    expected = driving.run(driving.build(settings.model, "cpu"), *rows)
+    expected = driving.run(on_cpu := driving.build(settings.model, "cpu"), *rows)
     assert engine.info.path == f"{FUSED}, CUDA graphs, Triton sampling"
     assert runner.overlapped_replays == runner.steps - 1
     assert [each.tokens for each in outcomes] == [each.tokens for each in expected]
+
+    forced = {"properties": {"key": {"type": "boolean"}}, "required": ["key"], "type": "object"}
+    rows = [
+        {"prompt": "a", "json_schema": forced | {"additionalProperties": False}, "temperature": 0},
+        *({"prompt": "b", "labels": ["no", "not", "yes"], "scores": own} for own in (True, False)),
+    ]
+    outcomes, expected = driving.run(engine, *rows), driving.run(on_cpu, *rows)
+    assert [each.text for each in outcomes] == [each.text for each in expected]
+    assert outcomes[1].end.scores == pytest.approx(expected[1].end.scores, abs=1e-4)
 
 
 def test_wrong_attention_kernel_is_reported_and_left_out(build, monkeypatch, caplog):
