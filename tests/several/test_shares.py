@@ -1,12 +1,14 @@
 """The parts of one GPU that several models get."""
 
 import json
+import re
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 from blockq.settings.engine import EngineSettings
-from blockq.supervisor import shares
+from blockq.supervisor import plan, shares
 from blockq.worker.model.source import size
 
 GIB = 1 << 30
@@ -55,8 +57,8 @@ def test_adapter_has_the_size_of_its_model(tmp_path):
 
 
 def test_model_that_is_not_downloaded_is_measured_on_the_hub(monkeypatch):
-    listed = SimpleNamespace(siblings=[SimpleNamespace(rfilename="model.safetensors", size=1000)])
-    monkeypatch.setattr(size, "model_info", lambda *_, **__: listed)
+    monkeypatch.setattr(size, "list_repo_files", lambda _: ["config.json", "model.safetensors"])
+    monkeypatch.setattr(size, "get_hf_file_metadata", lambda _: SimpleNamespace(size=1000))
     monkeypatch.setattr(size.ModelFiles, "read", lambda *_: {"dtype": "bfloat16"})
     assert size.weight_bytes("somebody/model", "float32") == 2000
 
@@ -65,3 +67,11 @@ def test_parts_are_equal_if_a_size_is_unknown(divide, tmp_path, caplog):
     known = model(tmp_path / "known", {"model.safetensors": 9})
     assert divide(known, model(tmp_path / "empty", {})) == [11.25, 11.25]
     assert "has no weights" in caplog.text
+
+
+def test_demo_takes_one_gpu_of_many(monkeypatch):
+    makefile = (Path(__file__).parents[2] / "Makefile").read_text()
+    (workers,) = re.findall(r"^demo:.*\n\t.* --workers (\d+)", makefile, re.M)
+    monkeypatch.setattr(plan, "_visible_gpus", lambda: ["0", "1", "2"])
+    environments = plan.Plan.of(workers=workers, engine="native").worker_environments()
+    assert [each["CUDA_VISIBLE_DEVICES"] for each in environments] == ["0"]
