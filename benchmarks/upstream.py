@@ -19,6 +19,7 @@ from benchmarks.common.figures import Figure
 from benchmarks.common.harness import answer_all, run_parts, seconds, take_turns
 from blockq import Client
 from blockq.bench.timing import percentile
+from blockq.producer.sdk.sender import Outgoing, Sender
 from blockq.settings.engine import EngineSettings
 from blockq.supervisor.pipeline import Pipeline
 from blockq.supervisor.plan import Plan
@@ -85,6 +86,20 @@ def pipeline_of(model, **settings):
         yield pipeline, client
 
 
+def send_bulk(pipeline, some):
+    if any(Sender(pipeline.link).send([Outgoing.of(row | {"priority": "bulk"}) for row in some])):
+        sys.exit("a request was refused")
+
+
+def until_done(pipeline, count):
+    """Returns how many are done by then."""
+    link = pipeline.link
+    while (done := int(link.call("HGET", link.keys["stats"], "done") or 0)) < count:
+        pipeline.supervisor.check()
+        time.sleep(0.02)
+    return done
+
+
 def throughput(bench, client, place):
     async def post_all(some):
         async with session(place, bench.arguments.concurrency or 0) as http:
@@ -122,7 +137,9 @@ def vllm(bench):
         socket = next(Path(each.split()[-1]) for each in commands if "--uds" in each)
         figure = throughput(bench, client, socket)
         yield replace(figure, what=f"{figure.what}, with its own vLLM")
-        queued = percentile(chats_through_queue(client, backlog, count), 95)
+        send_bulk(pipeline, backlog)
+        time.sleep(CHAT_PERIOD)
+        queued = percentile(chats_through_queue(client, count), 95)
     with usual_server(EngineSettings(model=bench.model, **engine)) as socket:
         waits = asyncio.run(chats_directly(socket, bench.model, backlog, count))
     what = f"a chat's first token behind {len(backlog):,} rows, p95: through blockq / directly"
@@ -131,12 +148,10 @@ def vllm(bench):
     yield replace(figure, basis=f"{figure.basis}; {unanswered} of {count} were given up on")
 
 
-def chats_through_queue(client, backlog, count):
+def chats_through_queue(client, count):
     def first_text():
         return seconds(lambda: next(client.submit(**chat(), priority="interactive").stream()))
 
-    for row in backlog:
-        client.submit(**row, priority="bulk")
     with ThreadPoolExecutor(count) as pool:
         waits = []
         for _ in range(count):
@@ -194,14 +209,13 @@ def feeding(bench):
     count = bench.scaled(FED_REQUESTS)
 
     def rate():
-        with tempfile.TemporaryDirectory() as folder, pipeline_of("m", workers=0) as (host, client):
+        with tempfile.TemporaryDirectory() as folder, pipeline_of("m", workers=0) as (host, _):
             stand_in = StandIn(Path(folder), notes_calls=False)
-            handles = [client.submit(text(32), max_tokens=8, priority="bulk") for _ in range(count)]
+            send_bulk(host, [{"prompt": text(32), "max_tokens": 8} for _ in range(count)])
             engine = {"engine": "vllm", "engine_path": stand_in.program}
             with pipeline_of(folder, redis=host.url, **engine):
-                handles[count // 20].result()
-                taken = seconds(handles[-1].result)
-        return (count - count // 20) / taken
+                before = until_done(host, count // 20)
+                return (count - before) / seconds(until_done, host, count)
 
     (rates,) = take_turns(bench.rounds, rate)
     basis = f"rounds of {count:,}: {json.dumps(list(map(round, rates)))}"

@@ -38,6 +38,7 @@ from blockq.worker.tasks import TaskMaker
 log = logging.getLogger(__name__)
 
 _PARTING_SECONDS = 5.0  # for the last results to reach Redis
+_YOUNG_OBJECTS = 20_000  # Python's 700 has it search every call in flight, again and again
 
 
 def run_worker(
@@ -58,8 +59,9 @@ def run_worker(
         announce = partial(Announcement, link, partition, engine_settings.model)
         loading = link.retry_until_back(announce, stop=stop)
         gc.disable()  # loading makes a million objects that stay, which it would search in vain
-        with closing(loading), closing(build_engine(engine_settings)) as engine:
+        with closing(loading), closing(build_engine(engine_settings, settings, stop)) as engine:
             gc.freeze()
+            gc.set_threshold(_YOUNG_OBJECTS)
             gc.enable()
             # After each kernel call, this thread must get the interpreter back quickly.
             sys.setswitchinterval(0.001)

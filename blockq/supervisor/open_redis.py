@@ -20,6 +20,7 @@ from blockq.settings.queue import QueueSettings
 from blockq.settings.variables import flag
 from blockq.supervisor.plan import Plan
 from blockq.supervisor.ports import free_port, host_and_port
+from blockq.worker.engine.vllm.arguments import EngineArguments
 
 # The settings that decide what a worker serves. The others suit only the machine they are for.
 _SERVED = ("dtype", "quantize", "upstream_kind")
@@ -70,6 +71,8 @@ def join_commands(plan: Plan, url: str) -> Iterator[str]:
         for each in fields(EngineSettings):
             if each.name in _SERVED and (value := getattr(engine, each.name)) != each.default:
                 words += flag(each.name), value
+        if needed := EngineArguments(engine).changing_answers:
+            words += "--engine-args", shlex.join(needed)
         # Its URL may hold a secret, and is seldom the same on another machine.
         upstream = ' --upstream "${BLOCKQ_UPSTREAM:?}"' if engine.upstream else ""
         yield f"BLOCKQ_REDIS={url} {shlex.join(words)}{upstream}"

@@ -42,7 +42,7 @@ def process_left_alone(monkeypatch):
 def test_worker_counts_as_loading_until_it_is_ready(link, monkeypatch, process_left_alone):
     seen, stop = [], threading.Event()
 
-    def build(settings):
+    def build(settings, *_):
         seen.extend((loading_workers(link), live_workers(link)))
         return EchoEngine(settings)
 
@@ -57,7 +57,7 @@ def test_worker_counts_as_loading_until_it_is_ready(link, monkeypatch, process_l
 
 
 def test_worker_that_fails_to_load_leaves_at_once(link, monkeypatch, process_left_alone):
-    def build(_):
+    def build(*_):
         raise SetupError("no such model")
 
     monkeypatch.setattr(service, "build_engine", build)

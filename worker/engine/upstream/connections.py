@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import errno
 import re
 import resource
 import socket
@@ -97,14 +98,15 @@ class Connections:
 
 
 class _PatientUnixConnector(aiohttp.UnixConnector):
-    """Where TCP would wait for a full backlog, asyncio gives a socket that is not connected."""
+    """It waits while the server's backlog is full, as TCP does. A Unix socket refuses at once."""
 
     async def _create_connection(self, *arguments: Any, **named: Any) -> Any:
         while True:
-            protocol = await super()._create_connection(*arguments, **named)
-            if protocol.transport and protocol.transport.get_extra_info("peername") is not None:
-                return protocol
-            protocol.close()
+            try:
+                return await super()._create_connection(*arguments, **named)
+            except aiohttp.ClientConnectorError as error:
+                if error.errno != errno.EAGAIN:
+                    raise
             await asyncio.sleep(0.02)
 
 

@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+import uvloop
 from msgspec import structs
 
 from blockq.protocol.errors import InvalidRequest
@@ -47,7 +48,7 @@ class UpstreamEngine:
         self._server = UpstreamServer(settings, own)
         self._capacity = Capacity(self._server, most_connections())
         self._policy = RetryPolicy(self._capacity.slots.most, self._server.is_own)
-        self._loop = asyncio.new_event_loop()
+        self._loop = uvloop.new_event_loop()
         self._bell = asyncio.Event()
         self._background: set[asyncio.Task[Any]] = set()
         self._subtasks: dict[int, list[Subtask]] = {}
@@ -196,7 +197,7 @@ class UpstreamEngine:
             message = self._server.without_secrets(str(error))
             self._emit(Failed(key, error.error_code, message, error.field))
             self._forget(key)
-        self._send()
+        self._bell.set()  # the next step fills all the gaps together
 
     async def _retry_delay(self, call: RetryState, error: UpstreamError, sent_at: float) -> float:
         """Find out what the policy needs to know. Raises InvalidRequest if it gives up."""
@@ -215,7 +216,7 @@ class UpstreamEngine:
         self._flying.discard(subtask)
         if delay:
             self._delayed.add(subtask)
-            self._send()
+            self._bell.set()
             await asyncio.sleep(delay)
             self._delayed.discard(subtask)
         self._waiting.add_retry(subtask)

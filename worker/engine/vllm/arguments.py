@@ -1,6 +1,7 @@
 """What the user's --engine-args say, as far as blockq depends on it."""
 
 import re
+import shlex
 from collections.abc import Sequence
 
 from blockq.protocol.codec import digest
@@ -73,7 +74,12 @@ class EngineArguments:
             raise SetupError(f"a worker needs {count} GPUs (--tensor-parallel), but {found}")
         return count
 
+    @property
+    def changing_answers(self) -> list[str]:
+        """The rest, such as limits on memory, may differ between workers, and on resuming."""
+        names = sorted(filter(_CHANGE_ANSWERS.fullmatch, self._values))
+        return [word for name in names for word in (name, *self._values[name])]
+
     def identity(self, of_files: str) -> str:
-        """The rest, such as limits on memory, may change between a run and its resuming."""
-        changes = sorted(x for x in self._values.items() if _CHANGE_ANSWERS.fullmatch(x[0]))
-        return f"{digest(repr(changes).encode())[:8]}-{of_files}" if changes else of_files
+        words = self.changing_answers
+        return f"{digest(shlex.join(words).encode())[:8]}-{of_files}" if words else of_files

@@ -9,6 +9,8 @@ import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, asynccontextmanager, suppress
 
+import uvloop
+
 from blockq.protocol.codec import digest
 from blockq.protocol.errors import SetupError, Unavailable
 from blockq.protocol.fields import Kind
@@ -69,7 +71,7 @@ class ServerKeeper:
 
     def _run(self) -> None:
         try:
-            asyncio.run(self._keep_until_closed())
+            uvloop.run(self._keep_until_closed())
         except Exception as error:
             self.failure = error
 

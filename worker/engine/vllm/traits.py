@@ -90,6 +90,8 @@ def _from_files(files: ModelFiles) -> ModelTraits:
     if not config and files.read("adapter_config.json"):
         cure = "give its model with --model, and the adapter with --lora"
         return ModelTraits(obstacle=f"vLLM takes no adapter as its model; {cure}")
+    if not config:
+        return ModelTraits()
     names = config.get("architectures") or ()
     classifies = any(name.endswith("ForSequenceClassification") for name in names)
     if classifies or _optional(files, "modules.json"):
