@@ -62,7 +62,7 @@ def test_answer_equals_that_of_one_token_a_step(kind, llama, models):
 
 
 def test_only_choices_take_a_row_of_logits(llama, monkeypatch):
-    engine, rows = build(llama), []
+    engine, rows = build(llama, "cpu"), []  # a GPU launches a step ahead
     forward = engine._runner.forward
 
     def watched(chunks):

@@ -2,7 +2,6 @@
 
 import time
 from functools import partial
-from typing import cast
 
 from torch import Tensor
 
@@ -196,40 +195,23 @@ class ContinuousEngine(LocalEngine):
 
     def _advance(self, step: Step[TaskSequence], logits: Tensor) -> list[TaskSequence]:
         self._scheduler.commit(step)
-        consumers, leaders, scored_prompts, row, at = LogitConsumers(), [], [], 0, 0
-        for place in [*step.prefill_places, len(step.chunks)]:
-            if at < place:  # only variants decode
-                consumers.variants += cast(list[Variant], step.sequences[at:place])
-                consumers.rows += range(row, row := row + place - at)
-            at = place + 1
-            if place == len(step.chunks) or not (count := step.chunks[place].logits):
-                continue
-            sequence = step.sequences[place]
-            # Followers start from the logits after the head, if those are among the chunk's.
-            if sequence.followers and -sequence.position < count:
-                leaders.append(sequence)
-                for follower in sequence.followers:
-                    consumers.add(row - sequence.position, follower)
-            if not isinstance(sequence, ScoredPrompt):
-                for own in range(row, row + count):
-                    consumers.add(own, sequence)
-            elif not sequence.done:
-                if sequence.scores.record(sequence.wanted, logits[row : row + count]):
-                    if self._memory:
-                        sequence.remember(self._memory, count)  # before a step is launched ahead
-                    scored_prompts.append((sequence, count))
-                else:
-                    self._fail_not_finite(sequence.task)
-            row += count
+        consumers, scored_prompts = LogitConsumers.of(step), []
+        for scored, rows in consumers.prompts:
+            if scored.scores.record(scored.wanted, logits[rows.start : rows.stop]):
+                if self._memory:
+                    scored.remember(self._memory, len(rows))  # before a step is launched ahead
+                scored_prompts.append((scored, len(rows)))
+            else:
+                self._fail_not_finite(scored.task)
         self._lookahead.drop_outrun(consumers, step)
         ahead = self._lookahead.may_launch()
         launch = partial(self._launch_ahead, consumers.variants) if ahead else None
         done = self._take(logits, consumers, launch)
-        for scored, rows in scored_prompts:
+        for scored, count in scored_prompts:
             if not scored.done:  # else a variant has failed the task
-                scored.advance(rows)
+                scored.advance(count)
                 done += [scored] if scored.done else []
-        for leader in leaders:
+        for leader in consumers.leaders:
             followers, leader.followers = leader.followers, []
             if going_on := [follower for follower in followers if not follower.done]:
                 self._scheduler.fork(leader, going_on, leader.head_length)

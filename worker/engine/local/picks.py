@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import compress, islice
+from typing import Self, cast
 
 import numpy as np
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from blockq.worker.engine.local.label_search import Branch
 from blockq.worker.engine.local.labels import END
-from blockq.worker.engine.local.sequences import TaskSequence
+from blockq.worker.engine.local.sequences import ScoredPrompt, TaskSequence
 from blockq.worker.engine.local.variant import Variant
 from blockq.worker.engine.sampling.draw import (
     LEAST_LOGPROB,
@@ -34,6 +35,32 @@ class LogitConsumers:
     variants: list[Variant] = field(default_factory=list)
     rows: list[int] = field(default_factory=list)  # of each variant
     branches: list[tuple[int, Branch]] = field(default_factory=list)
+    prompts: list[tuple[ScoredPrompt, range]] = field(default_factory=list)  # not read by `pick`
+    leaders: list[TaskSequence] = field(default_factory=list)  # whose followers take a row
+
+    @classmethod
+    def of(cls, step: Step[TaskSequence]) -> Self:
+        consumers, row, at = cls(), 0, 0
+        for place in [*step.prefill_places, len(step.chunks)]:
+            if at < place:  # only variants decode
+                consumers.variants += cast(list[Variant], step.sequences[at:place])
+                consumers.rows += range(row, row := row + place - at)
+            at = place + 1
+            if place == len(step.chunks) or not (count := step.chunks[place].logits):
+                continue
+            sequence = step.sequences[place]
+            # Followers start from the logits after the head, if those are among the chunk's.
+            if sequence.followers and -sequence.position < count:
+                consumers.leaders.append(sequence)
+                for follower in sequence.followers:
+                    consumers.add(row - sequence.position, follower)
+            if not isinstance(sequence, ScoredPrompt):
+                for own in range(row, row + count):
+                    consumers.add(own, sequence)
+            elif not sequence.done:
+                consumers.prompts.append((sequence, range(row, row + count)))
+            row += count
+        return consumers
 
     def add(self, row: int, sequence: TaskSequence) -> None:
         if isinstance(sequence, Variant):
