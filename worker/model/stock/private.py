@@ -1,6 +1,6 @@
 """Every use of what transformers does not publish: underscore names, and its inner modules.
 
-A new release may change any of these, so this is the file to check after an upgrade.
+A new release may change any of these, so check this file and quick_import.py after an upgrade.
 tests/model/test_private.py runs each of them, and finds such a name in any other file.
 """
 
