@@ -17,6 +17,7 @@ from blockq.worker.model.cpu.experts import discard_experts, pack_experts
 from blockq.worker.model.cpu.fused import FusedRunner
 from blockq.worker.model.cpu.kv import CpuKV
 from blockq.worker.model.cpu.linear import pack_linears
+from blockq.worker.model.cpu.parts import packing_threads
 from blockq.worker.model.cpu.tiled_kv import TiledKV, tiles_pay
 from blockq.worker.model.cpu.weights import FusedWeights
 from blockq.worker.model.cuda.encoder import PackedEncoder, attend_each
@@ -116,7 +117,9 @@ def _fused_runner(loaded: LoadedModel, settings: EngineSettings, kernels: Kernel
         discard_experts(mlps)
 
     adapters = adapted_layers(loaded.stored), len(loaded.adapters)
-    weights = FusedWeights(decoder, kernels, loaded.dtype, settings.cpu_quantize, free, *adapters)
+    quantize = settings.cpu_quantize
+    with packing_threads(loaded.stored.num_parameters(), rounds=bool(rounding)):
+        weights = FusedWeights(decoder, kernels, loaded.dtype, quantize, free, *adapters)
     if reference:
         reference.check(FusedRunner(weights, probe.PAGES, context, settings, probe.STATES))
         proof.keep()

@@ -1,6 +1,7 @@
 """Packs the parts that decoders and encoders share, and keeps what the C structures point into."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -14,6 +15,8 @@ from blockq.worker.kernels.packer import Packer, Quantize
 from blockq.worker.model.describe.parts import Linear
 from blockq.worker.model.source.checkpoint import release
 from blockq.worker.model.stock.stand_in import stored_weight
+
+_FEW_PARAMETERS = 5 * 10**8  # one thread copies these in about a second
 
 
 class PackedParts:
@@ -42,6 +45,17 @@ class PackedParts:
         flat = values.float().flatten()
         self._kept.append(padded := pad(flat, round_up(len(flat), abi.ALIGN)).clone())
         return padded.data_ptr()
+
+
+@contextmanager
+def packing_threads(parameters: int, rounds: bool) -> Iterator[None]:
+    """One thread for a small model: where a core is busy, a team waits for it after each copy."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(threads if rounds or parameters > _FEW_PARAMETERS else 1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def bias_of(*linears: Linear) -> Tensor | None:
