@@ -20,6 +20,7 @@ from blockq.worker.model.load import load_model
 from blockq.worker.model.paths import build_runner
 from blockq.worker.model.source.memo import Memo
 from blockq.worker.model.stock import quick_import
+from blockq.worker.model.stock.pretrained import _EmptyStaysEmpty
 from tests.support.tiny_encoders import tiny_encoder, write_modules
 from tests.support.tiny_models import tiny_model
 
@@ -33,7 +34,7 @@ with quick_imports():
     module = load.load_model(EngineSettings(model=sys.argv[1], device="cpu")).stored
     print(json.dumps(probe.plain_logits(module).tolist()))
 assert builtins.__import__ is plain and "_dynamo" not in vars(sys.modules["torch"])
-assert not {"accelerate", "torch._dynamo", "torch.distributed.tensor"} & set(sys.modules)
+assert not {"accelerate", "sympy", "torch._dynamo", "torch.distributed.tensor"} & set(sys.modules)
 """
 
 
@@ -152,3 +153,17 @@ def test_memo_with_nowhere_to_lie_is_no_error(state):
     state.parent.touch()
     (memo := Memo("checks", "subject", "stamp")).write("passed")
     assert memo.read() is None
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.bfloat16, torch.float32])
+def test_shortened_operations_give_the_shapes_and_types_of_torch(dtype):
+    def results():
+        with torch.device("meta"):
+            steps = torch.arange(0, 9, 2, dtype=dtype)
+            made = [steps, steps / 4, 10**steps, 1.0 / steps, steps / torch.ones(3, 1)]
+        made.append(torch.empty_like(steps, device="cpu"))
+        return [(each.shape, each.dtype, each.device) for each in made]
+
+    with _EmptyStaysEmpty():
+        shortened = results()
+    assert shortened == results()

@@ -8,9 +8,11 @@ from contextlib import contextmanager
 from typing import Any
 
 import msgspec
+import torch
 import transformers
 from tokenizers import Tokenizer
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from blockq.worker.model.source import checkpoint
 from blockq.worker.model.source.hub import ModelFiles, local_folder
@@ -21,6 +23,8 @@ from blockq.worker.model.stock.unused import is_harmless, is_of_other_senses
 
 _ELSEWHERE = "serve it with another engine and use --upstream"
 _OWN_CODE = "it needs the code that ships with it, which is never run"
+_FILLS = {"normal_", "uniform_", "kaiming_uniform_"}
+_SHORTENED = {*_FILLS, "empty_like", "div", "__rdiv__", "__rpow__"}  # rotary embeddings use these
 
 
 def read_config(place: str, subfolder: str = "") -> Any:
@@ -146,7 +150,7 @@ def load_whole(
     The files may hold tensors whose names `spare` finds, and lack those that `optional` finds.
     """
     stored = dict(options.get("state_dict") or {})
-    with no_reports():
+    with no_reports(), _EmptyStaysEmpty():
         module, report = kind.from_pretrained(
             place, output_loading_info=True, ignore_mismatched_sizes=True, **options
         )
@@ -166,6 +170,34 @@ def load_whole(
                 f"so its answers would be wrong; {_ELSEWHERE}"
             )
     return module.eval().requires_grad_(False)
+
+
+class _EmptyStaysEmpty(TorchFunctionMode):
+    """A model is first built of tensors with no values. To work on those, torch imports sympy.
+
+    This gives the same results for the few operations that most families need there.
+    """
+
+    def __torch_function__(
+        self, function: Any, _: Any, given: Any = (), named: dict[str, Any] | None = None
+    ) -> Any:
+        name, named = getattr(function, "__name__", ""), named or {}
+        if name == "arange" and str(named.get("device")) == "meta":
+            return _empty(function(*given, **named | {"device": "cpu"}), "meta")
+        tensor, *others = given or [named.get("tensor")]
+        if name in _SHORTENED and isinstance(tensor, Tensor) and tensor.is_meta:
+            if name in _FILLS:
+                return tensor
+            if name == "empty_like" and named.keys() == {"device"} and tensor.is_contiguous():
+                return _empty(tensor, "meta" if named["device"] is None else named["device"])
+            by_number = not named and [type(each) for each in others] in ([int], [float])
+            if by_number and tensor.is_floating_point() and tensor.is_contiguous():
+                return _empty(tensor, "meta")
+        return function(*given, **named)
+
+
+def _empty(like: Tensor, device: Any) -> Tensor:
+    return torch.empty(like.shape, dtype=like.dtype, device=device)
 
 
 def _apart_from(names: Iterable[str], pattern: str) -> list[str]:
