@@ -4,8 +4,10 @@ import asyncio
 import os
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from contextlib import suppress
 from functools import partial
 
+import msgspec
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -15,11 +17,13 @@ from blockq.producer.gateway.call_ticket import CallTicket
 from blockq.producer.gateway.streams import EventStream
 from blockq.producer.gateway.visit import Visit
 from blockq.producer.gateway.wire import Refusal, error_response
-from blockq.producer.openai.calls import Call, check_expansion
+from blockq.producer.openai.calls import Call, Json, check_expansion
 from blockq.producer.openai.tenants import within_tenant
 from blockq.producer.sdk.core import succeeded
 from blockq.producer.sdk.sender import Outgoing
+from blockq.protocol import codec
 from blockq.protocol.cost import result_bytes
+from blockq.protocol.errors import InvalidRequest
 from blockq.protocol.fields import Priority, over_defaults
 from blockq.protocol.result import Result
 
@@ -54,7 +58,7 @@ def requests_of(
     requests: list[Outgoing] = []
     for index, given in enumerate(call.requests):
         fields = over_defaults(given, defaults) | {"id": f"{base}-{index}" if several else base}
-        requests.append(outgoing := Outgoing.of(within_tenant(fields, tenant), caller))
+        requests.append(outgoing := _outgoing(within_tenant(fields, tenant), caller))
         if index == 0 and "model" in fields:
             backend.check_model(requests[0].request)
         if index == 0 and (several or call.echo):
@@ -62,6 +66,15 @@ def requests_of(
             visit.expect_copies(*check_expansion(call, outgoing.request, most_bytes))
         visit.expect(len(outgoing.packed) + result_bytes(outgoing.request, len(outgoing.packed)))
     return requests
+
+
+def _outgoing(fields: Json, caller: str) -> Outgoing:
+    """Small calls differ mostly in their texts, and the reader of inboxes checks the rest once."""
+    if Visit.current().is_tiny:
+        with suppress(InvalidRequest, OverflowError, UnicodeError, RecursionError):  # named below
+            request = codec.decode_entry([codec.PACKED_FIELD, msgspec.msgpack.encode(fields)])
+            return Outgoing(fields["id"], request, codec.encode_entry(request), caller)
+    return Outgoing.of(fields, caller)
 
 
 Whole = Callable[[Sequence[Result]], Awaitable[Response]]

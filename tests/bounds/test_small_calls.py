@@ -99,3 +99,15 @@ def test_event_loop_never_waits_for_redis(gateway, echo_pipeline, monkeypatch):
     call("POST", f"/v1/responses/{background}/cancel")
     for method in ("GET", "DELETE"):
         call(method, f"/v1/responses/{later}")
+
+
+def test_bad_call_is_refused_by_its_field_after_a_good_one_like_it(gateway, echo_pipeline):
+    def post(fields):
+        return gateway.http.post("/v1/completions", content=f"{{{fields}}}", headers=key("ann"))
+
+    assert post('"prompt": "a"').status_code == 200
+    for text in ('""', '"\\ud800"'):
+        assert post(f'"prompt": {text}').json()["error"]["param"] == "prompt"
+    bad = {"temperature": "NaN", "seed": 10**30, "id": '"\\n"', "metadata": "[" * 550 + "]" * 550}
+    for name, value in bad.items():
+        assert post(f'"prompt": "a", "{name}": {value}').json()["error"]["param"] == name
