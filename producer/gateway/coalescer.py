@@ -13,7 +13,9 @@ Item = TypeVar("Item")
 Outcome = TypeVar("Outcome")
 
 _MOST_ITEMS = 64  # in one trip, which is as long as a tenant waits for the others
-_PAUSE_SECONDS = 0.002  # between trips that have company, so that more share the next
+# After a trip with company, the next waits for about the time that serving those calls takes
+# anyway. Fuller trips cost the aggregator and the workers less too.
+_PAUSE_FOR_EACH, _LONGEST_PAUSE = 0.0005, 0.004
 
 
 class _Rider(NamedTuple):
@@ -43,9 +45,10 @@ class Coalescer(Generic[Item, Outcome]):
 
     async def _travel(self) -> None:
         while self._lines:
-            shared = await self._trip(self._take()) > 1
-            if (shared or self._lines) and sum(map(len, self._lines.values())) < _MOST_ITEMS:
-                await asyncio.sleep(_PAUSE_SECONDS)
+            carried = await self._trip(self._take())
+            waiting = sum(map(len, self._lines.values()))
+            if carried + waiting > 1 and waiting < _MOST_ITEMS:
+                await asyncio.sleep(min(_PAUSE_FOR_EACH * (carried + waiting), _LONGEST_PAUSE))
         self._trips = None
 
     def _take(self) -> list[_Rider]:
@@ -59,6 +62,7 @@ class Coalescer(Generic[Item, Outcome]):
         return taken
 
     async def _trip(self, riders: list[_Rider]) -> int:
+        """Returns their number."""
         items = [rider.item for rider in riders]
         running = self._threads.submit(riders[0].context.run, self._work, items)
         try:

@@ -10,6 +10,7 @@ from blockq.producer.gateway.coalescer import Coalescer
 from blockq.producer.gateway.turns import Turns
 from blockq.producer.gateway.visit import Visit
 from blockq.producer.sdk.sender import Sender
+from blockq.protocol.errors import Unavailable
 from blockq.store.link import Link
 from tests.bounds.conftest import key
 from tests.support.servers import eventually
@@ -111,3 +112,16 @@ def test_bad_call_is_refused_by_its_field_after_a_good_one_like_it(gateway, echo
     bad = {"temperature": "NaN", "seed": 10**30, "id": '"\\n"', "metadata": "[" * 550 + "]" * 550}
     for name, value in bad.items():
         assert post(f'"prompt": "a", "{name}": {value}').json()["error"]["param"] == name
+
+
+def test_calls_whose_trip_got_no_answer_are_refused_and_withdrawn(gateway, client, monkeypatch):
+    send = Sender.send
+
+    def unanswered(*given):
+        send(*given)
+        raise Unavailable("cannot reach Redis")
+
+    monkeypatch.setattr(Sender, "send", unanswered)
+    body = {"prompt": "a", "id": "r"}
+    assert gateway.http.post("/v1/completions", json=body, headers=key("ann")).status_code == 503
+    assert client.handle("ann/r").result(60).status == "cancelled"
