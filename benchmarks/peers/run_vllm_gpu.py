@@ -1,4 +1,4 @@
-"""vLLM on a GPU, for benchmarks.gpu.device. Prints the seconds of each run in work.json."""
+"""vLLM on a GPU, for benchmarks.gpu. Prints the seconds of each run in work.json."""
 
 import json
 import os

@@ -16,6 +16,7 @@ from blockq.protocol.errors import SetupError
 from blockq.settings.engine import EngineSettings
 from blockq.worker import gpus
 from blockq.worker.engine.factory import build_engine
+from blockq.worker.engine.pooling.pipeline import PoolingPipeline
 from blockq.worker.model.cuda import faults
 from blockq.worker.model.cuda.device import choose_device
 from blockq.worker.model.cuda.faults import BrokenGpu, blame, check_gpu, watch_gpu
@@ -69,7 +70,7 @@ def machine(monkeypatch, tmp_path):
 def test_gpu_that_is_meant_and_cannot_be_used_stops_the_worker(machine, given, device, cause):
     machine(**given)
     with pytest.raises(SetupError, match=f"{cause}.*--device cpu$"):
-        build_engine(EngineSettings(model="/never/read", device=device))
+        build_engine(EngineSettings(model="/never/read", device=device, engine="native"))
 
 
 @pytest.mark.parametrize(
@@ -172,6 +173,16 @@ def test_fault_in_a_step_fails_no_request_and_is_remembered(models, request, mon
     with pytest.raises(BrokenGpu):
         driving.step(engine, outcomes)
     assert start(gpu) == "kernels"
+
+
+def test_fault_in_an_embedder_fails_no_request_either(working):
+    pipeline = object.__new__(PoolingPipeline)
+    pipeline._runner = SimpleNamespace(run=raising("Triton Error [CUDA]: an illegal access"))
+    start(working)
+    working.fault = ILLEGAL
+    with pytest.raises(BrokenGpu):
+        pipeline.run([SimpleNamespace(text=None)], torch.get_num_threads())
+    assert start(working) == "torch"
 
 
 def test_fault_that_nothing_checked_is_found_as_the_process_ends(working):
