@@ -28,7 +28,7 @@ def test_kernels_stay_inside_their_memory(tmp_path):
         "LD_PRELOAD": " ".join(runtimes),
         "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0:quarantine_size_mb=16",
     }
-    names = ("matmul", "grouped", "attention", "forward", "encoder")
+    names = ("matmul", "grouped", "attention", "forward", "head", "pauses", "encoder")
     tests = ["-k", "not torch_path", *(HERE / f"test_{name}.py" for name in names)]
     command = [sys.executable, "-m", "pytest", "-qsx", "-p", "no:cacheprovider", *tests]
     run = subprocess.run(command, env=environment, capture_output=True, text=True)

@@ -25,8 +25,8 @@ BF16_LEVEL = "avx512_bf16"
 
 # Its KV is half as large, so it may be a little slower. A margin also keeps the choice steady.
 _MOST_BF16_SLOWNESS = 1.25
-# A widened panel takes twice the cache, which costs a model more than it costs the trial.
-_LEAST_WIDENING_GAIN = 1.02
+# A widened panel takes twice the cache, which costs a model about 4% more than the trial.
+_LEAST_WIDENING_GAIN = 1.05
 _TRIAL_ROWS, _TRIAL_INPUTS, _TRIAL_OUTPUTS, _TRIALS = 96, 512, 128, 40
 
 
@@ -59,7 +59,7 @@ class Kernels:
         self.operand = torch.bfloat16 if self.pair == 2 else torch.float32
         for name, signature in abi.SIGNATURES.items():
             getattr(self.library, name).argtypes = signature
-        self.keeps_widened = ctypes.c_int.in_dll(self.library, "keeps_widened")  # see c/matmul.h
+        self.keeps_widened = ctypes.c_int.in_dll(self.library, "keeps_widened")  # see division.h
         self._scratch = _ThreadArena()
 
     def run(self, name: str, *arguments: Any, threads: int = 0, arena: Arena | None = None) -> None:

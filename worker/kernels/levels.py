@@ -19,6 +19,7 @@ LEVELS: dict[str, tuple[str, ...]] = {
 def compiler_flags(level: str) -> list[str]:
     # Contraction is off so that all copies of an expression round alike, whatever was inlined.
     common = ["-std=gnu11", "-O3", "-fopenmp", "-ffp-contract=off", "-fno-math-errno"]
+    common.append("-Werror=implicit-function-declaration")  # or the library only fails to load
     features = [f"-m{feature.replace('_', '')}" for feature in LEVELS[level]]
     return [*common, *features, "-mprfchw"] if features else common
 

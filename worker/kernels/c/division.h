@@ -40,7 +40,7 @@ static size_t widened_bytes(int inputs) {
 }
 
 // How many tiles' activations stay in the cache while the panels go by.
-INLINE int fitting_tiles(int row_bytes) { return cache_bytes / 4 * 3 / (row_bytes * TILE_ROWS); }
+INLINE int fitting_tiles(int row_bytes) { return cache_bytes / 2 / (row_bytes * TILE_ROWS); }
 
 static struct division divide_grouped(const struct matrix *matrix, int rows, int threads) {
     struct division d = {
