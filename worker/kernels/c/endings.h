@@ -81,9 +81,10 @@ INLINE void scale_sums(const struct matrix *matrix, int column, vf sums[][TILE_V
 }
 
 // It changes `sums`.
-static void finish_tile(const struct matrix *matrix, int column, vf sums[][TILE_VECTORS],
-                        const struct activations *in, int row, int height,
-                        const struct destination *out) {
+__attribute__((noinline)) static void finish_tile(const struct matrix *matrix, int column,
+                                                  vf sums[][TILE_VECTORS],
+                                                  const struct activations *in, int row, int height,
+                                                  const struct destination *out) {
     if (is_quantized(matrix)) scale_sums(matrix, column, sums, in, row, height);
     if (out->adapting) {
         vf added[TILE_ROWS][TILE_VECTORS];
