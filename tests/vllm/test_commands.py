@@ -30,11 +30,13 @@ def test_run_needs_no_flag_on_a_gpu_and_resumes_without_a_server(command, vllm, 
 
 def test_embedder_runs_beside_a_generator_on_split_gpus(vllm, gpus, model):
     gpus(2)
-    models = [model(), model("embedder", modules=[{"path": ""}])]
+    models = [model(), model("embedder", modules=[{"path": ""}], config={"num_attention_heads": 3})]
     with blockq.local(models, tensor_parallel=2) as client:
         assert client.generate("a", max_tokens=1).text == "A"
         assert list(client.embed(["a"])[0]) == pytest.approx([0.6, 0.8])
     assert [start["CUDA_VISIBLE_DEVICES"] for start in vllm.starts] == ["0,1"] * 2
+    splits = {x["words"][1]: "--tensor-parallel-size" in x["words"] for x in vllm.starts}
+    assert [splits[name] for name in models] == [True, False]
 
 
 def test_nothing_is_left_after_the_worker_is_killed(start, vllm, model, link, redis_url, queue):

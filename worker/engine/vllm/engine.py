@@ -30,6 +30,9 @@ def start_vllm(
 ) -> "VllmEngine | str":
     """Or else why our own engine should run the model. Raises SetupError if that cannot either."""
     traits = read_traits(settings.model)
+    if traits.pooling_heads % settings.tensor_parallel:  # the flag is for a larger model beside it
+        logger.info("%s takes one GPU, as its heads cannot be split evenly", settings.model)
+        settings = replace(settings, tensor_parallel=1)
     optional = settings.engine == "auto" and settings.tensor_parallel == 1
     if reason := traits.obstacle or (traits.drawback if optional else ""):
         return unless_needed(settings, reason)

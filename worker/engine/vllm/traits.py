@@ -3,7 +3,7 @@
 import os
 import re
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from huggingface_hub import get_hf_file_metadata, hf_hub_url
@@ -40,6 +40,7 @@ class ModelTraits:
     context: int = 0
     tool_parser: str | None = None
     reasoning_parser: str | None = None
+    pooling_heads: int = 0  # of attention, if it embeds or reranks
     obstacle: str = ""  # why vLLM cannot give its answers
     drawback: str = ""  # what only our own engine can do with it
 
@@ -95,7 +96,9 @@ def _from_files(files: ModelFiles) -> ModelTraits:
     names = config.get("architectures") or ()
     classifies = any(name.endswith("ForSequenceClassification") for name in names)
     if classifies or _optional(files, "modules.json"):
-        return _of_pooling(files, classifies and len(config.get("id2label", "ab")) > 1)
+        labels = len(config["id2label"]) if "id2label" in config else 2  # transformers' default
+        traits = _of_pooling(files, has_classes=classifies and labels > 1)
+        return replace(traits, pooling_heads=int(config.get("num_attention_heads", 0)))
     context = config.get("text_config", config).get("max_position_embeddings") or 0
     only_text = any(name.endswith("ForCausalLM") for name in names)
     return ModelTraits(
