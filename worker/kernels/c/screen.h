@@ -41,7 +41,8 @@ static vf screen_scale(const struct matrix *head, int column) {
     return peak / 127;
 }
 
-static void write_screen_vector(const struct matrix *head, const struct screen *screen, int column) {
+static void write_screen_vector(const struct matrix *head, const struct screen *screen,
+                                int column) {
     const struct matrix *matrix = &screen->matrix;
     char *to = (char *)matrix->data + (size_t)(column / PANEL) * PANEL * head->inputs +
                column % PANEL / LANES * VECTOR;
