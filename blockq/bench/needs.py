@@ -49,9 +49,9 @@ def label_need(labels: Sequence[list[int]], best: list[int], size: int) -> list[
     return [0.0] * shared + [branches / size] + [1.0] * (len(best) - shared - 1)
 
 
-def schema_need(grammar: Grammar, answer: list[int], size: int) -> list[float]:
+def schema_need(start: Grammar, answer: list[int], size: int) -> list[float]:
     """A forced token needs no logits, and those that end the answer need nothing at all."""
-    shares = []
+    grammar, shares = start.copy(), []
     for token in answer:
         allowed = int(np.bitwise_count(grammar.allowed()).sum())
         shares.append(allowed / size if allowed > 1 else 0.0)

@@ -66,9 +66,9 @@ def test_a_schema_needs_logits_only_where_it_leaves_a_choice(models):
     compiler = GrammarCompiler(tokenizer, len(tokenizer), frozenset({tokenizer.eos_token_id}))
     grammar = compiler.compile(Request(json_schema={"enum": ["rain or snow", "rain or sun"]}))
     answer = compiler.tokenize('"rain or snow"')
-    need = schema_need(grammar, answer, len(tokenizer))
+    need, again = (schema_need(grammar, answer, len(tokenizer)) for _ in range(2))
     compiler.close()
-    assert need == [0] * len('"rain or s') + [2 / len(tokenizer)]
+    assert need == again == [0] * len('"rain or s') + [2 / len(tokenizer)]
 
 
 def test_a_limit_that_any_turn_has_beaten_is_withheld():
