@@ -37,6 +37,7 @@ QUICK = [
     "tests/several/test_names.py",
     "tests/steps/test_checks.py",
     "tests/upstream/test_dialects.py",
+    "tests/vllm/test_launch.py",
 ]
 
 # One process runs a whole file, so a long file that started late would keep the others idle.
