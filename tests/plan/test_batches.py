@@ -18,6 +18,7 @@ from blockq.producer.sdk.sender import Sender
 from blockq.store.batch_api.batches import Batches
 from blockq.store.batch_api.files import CHUNK_BYTES, File, Files
 from blockq.store.batch_api.record import Batch
+from blockq.worker import work_line
 from tests.http.services import CHAT, GatedEngine, jsonl, row
 from tests.http.test_samples import load
 from tests.plan.test_order import document
@@ -72,6 +73,7 @@ def text(line):
 @pytest.mark.parametrize("anew", [False, True])
 def test_batch_runs_by_document_and_is_written_in_input_order(core, link, roles, anew, monkeypatch):
     monkeypatch.setattr(job, "_READ_SECONDS", 60)  # one round plans it, however slow the machine
+    monkeypatch.setattr(work_line, "SLOW_SECONDS", 60)  # and no request is overtaken in the worker
     roles.aggregator()
     roles.worker(engine := GatedEngine())
     texts = [f"{document(n % 60) * 12} é{n}" for n in range(300)]  # some lie across two chunks
