@@ -26,7 +26,6 @@ from blockq.protocol.request import Request
 from blockq.settings.http import GatewaySettings
 from blockq.store.durability import server_info
 from blockq.store.gateways import report_work
-from blockq.store.queue import results
 from blockq.store.queue.models import read_catalog
 from blockq.store.queue.roster import (
     LoadingWorker,
@@ -129,7 +128,7 @@ class Backend:
 
     def _forget(self, calls: list[list[str]]) -> list[None]:
         with suppress(BlockqError, RedisError):
-            results.forget(self.link, [request_id for ids in calls for request_id in ids])
+            self.core.sender.forget([request_id for ids in calls for request_id in ids], seconds=0)
         return [None] * len(calls)
 
     def retry(self, action: Callable[[], T]) -> T:

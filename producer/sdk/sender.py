@@ -118,10 +118,11 @@ class Sender:
             )
         return gone
 
-    def forget(self, ids: list[str]) -> None:
+    def forget(self, ids: list[str], seconds: float = 30.0) -> None:
         """Delete the results of these ids. Unfinished requests are left alone."""
         for start in range(0, len(ids), BATCH_REQUESTS):
-            self.link.retry(partial(results.forget, self.link, ids[start : start + BATCH_REQUESTS]))
+            some = ids[start : start + BATCH_REQUESTS]
+            self.link.retry(partial(results.forget, self.link, some), seconds)
 
     def flush(self) -> None:
         def flush_all() -> None:

@@ -3,15 +3,20 @@
 import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 
+from blockq.producer.gateway.backend import Backend
 from blockq.producer.gateway.coalescer import Coalescer
 from blockq.producer.gateway.turns import Turns
 from blockq.producer.gateway.visit import Visit
-from blockq.producer.sdk.sender import Sender
+from blockq.producer.sdk.core import Core
+from blockq.producer.sdk.sender import BATCH_REQUESTS, Sender
 from blockq.protocol.errors import Unavailable
+from blockq.settings.http import GatewaySettings
 from blockq.store.link import Link
+from blockq.store.queue import results
 from tests.bounds.conftest import key
 from tests.support.servers import eventually
 
@@ -78,6 +83,24 @@ def test_calls_that_share_a_trip_get_their_own_answers(gateway, echo_pipeline, m
     assert trips == [1, 7]
 
 
+def test_results_of_large_calls_that_end_together_are_deleted_in_batches(redis_url, monkeypatch):
+    sizes = []
+
+    async def main(backend):
+        with Visit(backend.turns, "ann", asyncio.Future()):
+            for call in "abc":
+                backend.forget_soon([f"{call}{number}" for number in range(BATCH_REQUESTS)])
+        await asyncio.to_thread(eventually, lambda: sum(sizes) == 3 * BATCH_REQUESTS)
+
+    monkeypatch.setattr(results, "forget", lambda link, ids: sizes.append(len(ids)))
+    with (
+        closing(Core(redis_url, "default")) as core,
+        closing(Backend(core, GatewaySettings())) as backend,
+    ):
+        asyncio.run(main(backend))
+    assert max(sizes) == BATCH_REQUESTS
+
+
 def test_event_loop_never_waits_for_redis(gateway, echo_pipeline, monkeypatch):
     pipeline = Link.pipeline
 
@@ -110,7 +133,7 @@ def test_bad_call_is_refused_by_its_field_after_a_good_one_like_it(gateway, echo
     for text in ('""', '"\\ud800"'):
         assert post(f'"prompt": {text}').json()["error"]["param"] == "prompt"
     bad = {"temperature": "NaN", "seed": 10**30, "id": '"\\n"', "metadata": "[" * 550 + "]" * 550}
-    for name, value in bad.items():
+    for name, value in (bad | {"v": 1}).items():  # `v` is a field of inbox entries only
         assert post(f'"prompt": "a", "{name}": {value}').json()["error"]["param"] == name
 
 

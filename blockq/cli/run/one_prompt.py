@@ -27,7 +27,6 @@ def answer_prompt(fields: dict[str, Any], connect: Callable[[], Client]) -> int:
         or request.uses("prompt_logprobs")
         or (request.labels and request.scores)
     )
-    as_json = as_json or bool(request.labels and request.scores)
     live = live and not as_json
     client = connect()
     fields["stream"] = bool(live)
