@@ -9,11 +9,11 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
-import aiohttp
+import uvloop
 
 from benchmarks.common.figures import Figure
 from benchmarks.common.harness import answer_all, run_parts, seconds, take_turns
@@ -21,12 +21,14 @@ from blockq import Client
 from blockq.bench.timing import percentile
 from blockq.producer.sdk.sender import Outgoing, Sender
 from blockq.settings.engine import EngineSettings
+from blockq.settings.temporary import TemporaryFolder
 from blockq.supervisor.pipeline import Pipeline
 from blockq.supervisor.plan import Plan
-from blockq.worker.engine.upstream.connections import most_connections
+from blockq.worker.engine.upstream.connections import Connections, most_connections
+from blockq.worker.engine.upstream.errors import UpstreamError
 from blockq.worker.engine.vllm.choice import find_program
 from blockq.worker.engine.vllm.command import plan_launch
-from blockq.worker.engine.vllm.keeper import ServerKeeper
+from blockq.worker.engine.vllm.process import ServerProcess
 from blockq.worker.engine.vllm.traits import ModelTraits
 from tests.cli.shell import children
 from tests.support.vllm_stand_in import StandIn
@@ -65,18 +67,20 @@ def chat():
     return {"messages": messages, "max_tokens": 8, "temperature": 0, "stream": True}
 
 
-def session(place, limit=0):
-    """With a server at a URL, or on a socket."""
+@asynccontextmanager
+async def connected(place):
+    """To a server at a URL, or on a socket."""
+    most_connections()
     unix = isinstance(place, Path)
-    connector = (
-        aiohttp.UnixConnector(place, limit=limit) if unix else aiohttp.TCPConnector(limit=limit)
-    )
-    url, timeout = "http://localhost" if unix else place, aiohttp.ClientTimeout(total=None)
-    return aiohttp.ClientSession(url, connector=connector, timeout=timeout, raise_for_status=True)
+    http = Connections("http://localhost", None, place) if unix else Connections(place, None)
+    try:
+        yield http
+    finally:
+        await http.close()
 
 
 async def post(http, model, row):
-    async with http.post("/v1/completions", json={"model": model, **row}) as response:
+    async with http.call(f"{http.api}/completions", {"model": model, **row}, 3600) as (response, _):
         await response.read()
 
 
@@ -102,11 +106,16 @@ def until_done(pipeline, count):
 
 def throughput(bench, client, place):
     async def post_all(some):
-        async with session(place, bench.arguments.concurrency or 0) as http:
-            await asyncio.gather(*(post(http, bench.model, row) for row in some))
+        async def one_by_one(http):
+            while some:
+                await post(http, bench.model, some.pop())
+
+        async with connected(place) as http:
+            callers = bench.arguments.concurrency or len(some)
+            await asyncio.gather(*(one_by_one(http) for _ in range(callers)))
 
     def directly(count=bench.arguments.requests):
-        return seconds(asyncio.run, post_all(rows(bench, count)))
+        return seconds(uvloop.run, post_all(rows(bench, count)))
 
     def queued(count=bench.arguments.requests):
         return seconds(answer_all, client, [x | {"priority": "bulk"} for x in rows(bench, count)])
@@ -140,8 +149,9 @@ def vllm(bench):
         send_bulk(pipeline, backlog)
         time.sleep(CHAT_PERIOD)
         queued = percentile(chats_through_queue(client, count), 95)
+        print(f"chats through blockq, p95: {queued:.2f} s", file=sys.stderr)
     with usual_server(EngineSettings(model=bench.model, **engine)) as socket:
-        waits = asyncio.run(chats_directly(socket, bench.model, backlog, count))
+        waits = uvloop.run(chats_directly(socket, bench.model, backlog, count))
     what = f"a chat's first token behind {len(backlog):,} rows, p95: through blockq / directly"
     figure = Figure.ratio(what, queued, percentile(waits, 95))
     unanswered = sum(wait >= GIVE_UP_SECONDS for wait in waits)
@@ -163,24 +173,26 @@ def chats_through_queue(client, count):
 async def chats_directly(socket, model, backlog, count):
     async def first_text(http, delay):
         await asyncio.sleep(delay)
-        started = time.perf_counter()
+        started, body = time.perf_counter(), {"model": model, **chat()}
         try:
-            async with (
-                asyncio.timeout(GIVE_UP_SECONDS),
-                http.post("/v1/chat/completions", json={"model": model, **chat()}) as response,
+            async with http.call(f"{http.api}/chat/completions", body, GIVE_UP_SECONDS) as (
+                reply,
+                _,
             ):
-                await response.content.readline()  # it sends nothing before the first token
-        except TimeoutError:
+                await reply.content.readline()  # it sends nothing before the first token
+        except UpstreamError as error:
+            if not error.is_timeout:
+                raise
             return GIVE_UP_SECONDS
         return time.perf_counter() - started
 
     if most_connections() < len(backlog) + count:
         sys.exit("this needs a higher limit of open files")
-    async with session(socket) as http:
+    async with connected(socket) as http:
         bulk = []
         for row in backlog:
             bulk.append(asyncio.create_task(post(http, model, row)))
-            await asyncio.sleep(0.001)  # so that the socket's backlog does not overflow
+            await asyncio.sleep(0.001)
         waits = await asyncio.gather(*(first_text(http, CHAT_PERIOD * n) for n in range(count)))
         for task in bulk:
             if task.done():
@@ -198,10 +210,23 @@ def usual_server(settings):
         words += flag, launch.words[launch.words.index(flag) + 1]
     launch = replace(launch, words=words + shlex.split(settings.engine_args))
     most_connections()
-    keeper = ServerKeeper(launch, settings, ("generate",), 3600, lambda _: False)
-    with closing(keeper):
-        keeper.wait_until_ready()
-        yield keeper.own.socket
+    with TemporaryFolder(for_socket=True) as folder:
+        process = ServerProcess(launch, socket := folder / "vllm.sock")
+        try:
+            while not uvloop.run(is_up(socket)):
+                if process.status() is not None:
+                    sys.exit(f"vLLM did not start: {process.output.cause}")
+                time.sleep(1)
+            yield socket
+        finally:
+            process.end(1)
+
+
+async def is_up(socket):
+    with suppress(UpstreamError):
+        async with connected(socket) as http, http.call(f"{http.root}/health", None, 10):
+            return True
+    return False
 
 
 def feeding(bench):
