@@ -8,6 +8,7 @@ import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from blockq.worker.kernels import rounding, screen
+from blockq.worker.model import machine
 from blockq.worker.scheduling.chunk import Chunk
 from tests.kernels.test_forward import make_runner, no_trimming  # noqa: F401
 
@@ -110,6 +111,15 @@ def test_a_screen_that_rules_out_little_is_given_up(model, kernels, monkeypatch)
         assert runner._screen
         logits_of(runner, [(EVERY, True)] * ROWS)
     assert runner._screen is None
+
+
+def test_no_screen_is_made_in_memory_that_the_pages_may_need(model, kernels, monkeypatch):
+    kv = make_runner(model, kernels).kv
+    pages, size = kv.page_count * kv._page_bytes, model.lm_head.weight.numel()
+    monkeypatch.setattr(machine, "available_memory", lambda: pages + 4 * size)
+    assert bool(make_runner(model, kernels)._screen) == (kernels.level != "portable")
+    monkeypatch.setattr(machine, "available_memory", lambda: pages + 2 * size - 1)
+    assert make_runner(model, kernels)._screen is None
 
 
 def test_a_mask_that_is_too_short_is_refused(model, kernels):

@@ -15,6 +15,7 @@ from blockq.worker.kernels.panels import Int8Matrix
 _WORTH_MAKING = 64  # greedy rows, whose logits take about as long as that does
 _TRIAL_ROWS = 1024
 _MOST_EXACT_SHARE = 0.03  # of the panels. With more of them left over, the screen gains nothing
+_MOST_MEMORY_SHARE = 0.5  # of what the model and its KV leave
 
 
 class Screen:
@@ -27,10 +28,14 @@ class Screen:
         self._usable = True
 
     @staticmethod
-    def suits(model: abi.ModelStruct) -> bool:
-        """A quantized head is as fast already, and a cap can make unequal logits equal."""
-        plain = model.head.format < MatrixFormat.INT8 and not model.head.bias
-        return plain and model.logit_scale > 0 and not model.logit_cap
+    def suits(kernels: Kernels, model: abi.ModelStruct, spare_bytes: int) -> bool:
+        """Memory is asked about ahead: a container that lacks it kills, and does not refuse."""
+        head = model.head
+        faster = kernels.level != "portable" and head.format < MatrixFormat.INT8
+        # The bound knows of no bias, and a cap can make unequal logits equal.
+        bounded = not head.bias and model.logit_scale > 0 and not model.logit_cap
+        fits = head.outputs * head.inputs <= _MOST_MEMORY_SHARE * spare_bytes
+        return bool(faster and bounded and fits)
 
     @property
     def pays(self) -> bool:

@@ -14,6 +14,7 @@ from blockq.worker.kernels.cpu import Arena, StepArrays
 from blockq.worker.kernels.matrix import address
 from blockq.worker.kernels.memory import allocate
 from blockq.worker.kernels.screen import Screen
+from blockq.worker.model import machine
 from blockq.worker.model.cpu.kv import CpuKV
 from blockq.worker.model.cpu.weights import FusedWeights
 from blockq.worker.model.images.inputs import Embeddings, Grid, step_embeddings, step_grid
@@ -54,8 +55,11 @@ class FusedRunner(Runner):
         model.interrupt = pointer(self.interrupt)
         self.narrowed_width = model.head.outputs
         self._free: list[_StepMemory] = []
-        fast_bytes = kernels.level != "portable"
-        self._screen = Screen(kernels, model.head) if fast_bytes and Screen.suits(model) else None
+        # Pages and states take memory only once they are used.
+        promised = page_count * CpuKV.page_bytes(kernels, weights.shapes)
+        promised += state_count * model.state_floats * torch.float32.itemsize
+        suits = Screen.suits(kernels, model, machine.available_memory() - promised)
+        self._screen = Screen(kernels, model.head) if suits else None
         # A row holds all recurrent layers of one sequence, in an order that depends on the level.
         if model.state_floats and state_count:
             states = self.allocate_states(state_count, model.state_floats, f"{kernels.level}1")
