@@ -1,12 +1,13 @@
 """Text that a schema forces takes no step of its own, and changes no answer."""
 
+import itertools
 import json
 
 import pytest
 
 from blockq.worker.engine.local import variant
 from blockq.worker.scheduling.drafts import DraftCost
-from tests.engine.driving import build, build_tight, one, run
+from tests.engine.driving import build, build_tight, one, run, task
 from tests.support.families import recurrent_model
 
 PROPERTIES = {
@@ -75,3 +76,13 @@ def test_only_choices_take_a_row_of_logits(llama, monkeypatch):
     assert rows == [1]
     assert one(engine, prompt="Say:", json_schema={"const": "so"}).text == '"so"'
     assert rows == [1]
+
+
+def test_forced_text_holds_up_a_step_no_longer_than_one_slow_token(llama, monkeypatch):
+    clock, text = itertools.count(), "long and forced " * 3
+    monkeypatch.setattr(variant, "perf_counter", lambda: next(clock))
+    engine = build(llama, "cpu")
+    asked = {"prompt": "Say:", "json_schema": {"const": text}}
+    opening = engine.prepare(task(**asked)).variants[0].opening
+    assert 0 < opening < len(text) / 2
+    assert json.loads(one(engine, **asked).text) == text

@@ -13,7 +13,6 @@ from blockq.worker.engine.schemas.unique import check_unique_items
 from blockq.worker.engine.text.reply import Reply, ReplyRules
 
 _SLOW_SECONDS = 0.002  # for a token's mask and text. A step has only so much time for slower ones
-_MOST_FORCED = 64  # tokens at once, since all others wait for their masks
 
 
 class Variant(TaskSequence):
@@ -121,12 +120,15 @@ class Variant(TaskSequence):
         return choice
 
     def _take_forced(self) -> int:
-        """As long as its mask allows only one token, that needs no logits. Returns their number."""
+        """As long as its mask allows only one token, that needs no logits. Returns their number.
+
+        All other sequences wait meanwhile, so together these get the time of one slow token.
+        """
         width = self.task.forcing_width
         if not (self.guide and width) or self.logprobs is not None or self.host_seconds:
             return 0
-        count, self._mask_seconds = 0, 0.0
-        while not self.done and count < _MOST_FORCED and self._mask_seconds < _SLOW_SECONDS:
+        count, until = 0, perf_counter() + _SLOW_SECONDS
+        while not self.done and perf_counter() < until:
             if (token := only_token(self.allowed(width), width)) is None:
                 break
             self._advance(token)
