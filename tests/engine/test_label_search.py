@@ -112,6 +112,14 @@ def test_scores_equal_transformers_and_shared_starts_are_computed_once(llama):
         assert scores[label] == pytest.approx(expected, abs=1e-3)
 
 
+def test_remembered_labels_share_their_endings(llama):
+    texts = [f"{number}{end}" for number in range(9) for end in ("", ".5")]
+    labels = build(llama)._preparer._labels.encode(Request(labels=texts), 1)
+    assert len({id(label.endings) for label in labels}) == 1
+    (point,) = set(labels[1].own_endings()) - set(labels[0].own_endings())
+    assert point == labels[1].path[1]
+
+
 def test_label_that_is_beaten_at_its_first_token_is_not_computed(llama):
     engine = build(llama)
     ranked = one(engine, prompt="Say:", labels=list("abc")).end.scores

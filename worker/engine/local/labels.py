@@ -1,5 +1,6 @@
 """Turns a request's labels into the tokens whose log-probabilities make their scores."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
@@ -21,7 +22,13 @@ _REMEMBERED_CHARACTERS = 1 << 16  # of up to this size each
 class LabelTokens:
     text: str
     path: list[int]  # its tokens, and then `END` if it has endings
-    endings: NDArray[np.int64] | None = None  # if its score includes that one of these follows
+    endings: NDArray[np.int64] | None = None  # if its score includes that one of these follows,
+    going_on: Collection[int] = ()  # except for those with which longer labels go on
+
+    def own_endings(self) -> NDArray[np.int64]:
+        """Made at each use, since remembered labels would each keep thousands of tokens."""
+        assert self.endings is not None
+        return self.endings[np.isin(self.endings, list(self.going_on), invert=True)]
 
     @property
     def token_count(self) -> int:
@@ -51,20 +58,17 @@ class LabelEncoder:
         if not scores_to_the_end(Request(labels=list(texts), whole_labels=whole), encoded):
             return [LabelTokens(*each) for each in zip(texts, encoded, strict=True)]
         # The point after "3" is no end where "3.5" is a label too.
-        going_on: dict[tuple[int, ...], list[int]] = {}
+        going_on: dict[tuple[int, ...], set[int]] = {}
         open_starts: list[tuple[int, ...]] = []
         for tokens in sorted(map(tuple, encoded)):
             open_starts = [start for start in open_starts if tokens[: len(start)] == start]
             for start in open_starts:
-                going_on.setdefault(start, []).extend(tokens[len(start) : len(start) + 1])
+                going_on.setdefault(start, set()).update(tokens[len(start) : len(start) + 1])
             open_starts.append(tokens)
         return [
-            LabelTokens(text, [*tokens, END], self._endings_without(going_on.get(tuple(tokens))))
+            LabelTokens(text, [*tokens, END], self._endings, going_on.get(tuple(tokens), ()))
             for text, tokens in zip(texts, encoded, strict=True)
         ]
-
-    def _endings_without(self, tokens: list[int] | None) -> NDArray[np.int64]:
-        return np.setdiff1d(self._endings, tokens) if tokens else self._endings
 
     @cached_property
     def _endings(self) -> NDArray[np.int64]:

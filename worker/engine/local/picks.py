@@ -196,7 +196,7 @@ def _scores(logits: Tensor, branches: list[tuple[int, Branch]]) -> tuple[Tensor,
         counts.append(len(tokens))
         for token, label in tokens:
             if token == END:
-                endings[len(pairs)] = place, label.endings
+                endings[len(pairs)] = place, label.own_endings()
             pairs.append((place, token))
     if list(places) != list(range(len(logits))):
         logits = logits.index_select(0, to_device(list(places), logits))
