@@ -36,7 +36,7 @@ from tests.support.vllm_stand_in import StandIn
 # A token each. On prompts of random token ids, llama-server now and then answers 500.
 WORDS = ("the", "of", "in", "and", "old", "new", "day", "night", "house", "road", "sea", "saw")
 BACKLOG, CHATS, CHAT_WORDS, CHAT_PERIOD = 10_000, 20, 12, 1.5
-GIVE_UP_SECONDS = 60  # on a chat that waits in the server, which might take half an hour
+GIVE_UP = 20  # times the wait through blockq; a chat might wait in the server for half an hour
 FED_REQUESTS = 20_000
 _NEEDED_FLAGS = ("--dtype", "--kv-cache-memory-bytes")  # to start on a CPU at all
 
@@ -150,11 +150,12 @@ def vllm(bench):
         time.sleep(CHAT_PERIOD)
         queued = percentile(chats_through_queue(client, count), 95)
         print(f"chats through blockq, p95: {queued:.2f} s", file=sys.stderr)
+    patience = GIVE_UP * queued
     with usual_server(EngineSettings(model=bench.model, **engine)) as socket:
-        waits = uvloop.run(chats_directly(socket, bench.model, backlog, count))
+        waits = uvloop.run(chats_directly(socket, bench.model, backlog, count, patience))
     what = f"a chat's first token behind {len(backlog):,} rows, p95: through blockq / directly"
     figure = Figure.ratio(what, queued, percentile(waits, 95))
-    unanswered = sum(wait >= GIVE_UP_SECONDS for wait in waits)
+    unanswered = sum(wait >= patience for wait in waits)
     yield replace(figure, basis=f"{figure.basis}; {unanswered} of {count} were given up on")
 
 
@@ -170,12 +171,12 @@ def chats_through_queue(client, count):
     return [wait.result() for wait in waits]
 
 
-async def chats_directly(socket, model, backlog, count):
+async def chats_directly(socket, model, backlog, count, patience):
     async def first_text(http, delay):
         await asyncio.sleep(delay)
         started, body = time.perf_counter(), {"model": model, **chat()}
         try:
-            async with http.call(f"{http.api}/chat/completions", body, GIVE_UP_SECONDS) as (
+            async with http.call(f"{http.api}/chat/completions", body, patience) as (
                 reply,
                 _,
             ):
@@ -183,7 +184,7 @@ async def chats_directly(socket, model, backlog, count):
         except UpstreamError as error:
             if not error.is_timeout:
                 raise
-            return GIVE_UP_SECONDS
+            return patience
         return time.perf_counter() - started
 
     if most_connections() < len(backlog) + count:
