@@ -8,7 +8,6 @@ import shlex
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
-from importlib import metadata
 from typing import Any, Self
 
 from blockq.protocol.catalog import DEFAULT_PARTITION
@@ -24,7 +23,7 @@ from blockq.store.keys import extra_partition
 from blockq.supervisor.shares import memory_shares
 from blockq.worker.engine.vllm.arguments import EngineArguments
 from blockq.worker.engine.vllm.choice import cpu_build, find_program, obstacle
-from blockq.worker.gpus import visible_gpus
+from blockq.worker.gpus import gpus_for_vllm, has_gpu_torch, visible_gpus
 
 log = logging.getLogger(__name__)
 
@@ -132,7 +131,7 @@ class Plan:
             return []
         if not program:
             return _visible_gpus()
-        gpus = [] if cpu_build(program) else visible_gpus()
+        gpus = [] if cpu_build(program) else gpus_for_vllm()
         size = EngineArguments(self.engine).gpus_among(gpus)
         if unused := gpus[len(gpus) - len(gpus) % size :]:
             log.info("each worker takes %d GPUs, which leaves GPU %s idle", size, ",".join(unused))
@@ -157,7 +156,4 @@ def _cores() -> int:
 
 def _visible_gpus() -> list[str]:
     """Those that our own engine can use. Importing torch here would cost seconds."""
-    try:
-        return [] if metadata.version("torch").endswith("+cpu") else visible_gpus()
-    except metadata.PackageNotFoundError:
-        return []
+    return visible_gpus() if has_gpu_torch() else []

@@ -15,7 +15,7 @@ import blockq
 from blockq import Client
 from blockq.protocol.errors import SetupError
 from blockq.settings.engine import ECHO_MODEL
-from blockq.supervisor import plan, redis_server
+from blockq.supervisor import redis_server
 from blockq.supervisor.child import Child
 from blockq.supervisor.pipeline import Pipeline
 from blockq.supervisor.plan import Plan
@@ -199,7 +199,7 @@ def test_each_visible_gpu_gets_a_worker(monkeypatch, tmp_path, visible, settings
     program.write_text("#!/bin/sh\nprintf '0\\n1\\n2\\n'\n")
     program.chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setattr(plan.metadata, "version", lambda name: "2.13.0")
+    monkeypatch.setattr("importlib.metadata.version", lambda name: "2.13.0")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     if visible is not None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)

@@ -7,7 +7,7 @@
 | `hold...` | keep that call until the file `go` is in its folder |
 
 A model whose name ends in "embedder" only embeds. With the file `broken` in its folder it cannot
-start, and with `slow` it loads for as long as that is there.
+start, with `frail` any call is like `crash`, and with `slow` it loads for as long as that is there.
 """
 
 import argparse
@@ -97,7 +97,7 @@ class _Server:
         if self._notes_calls and prompt != "Hi":
             self.note("calls", body)
         self._hung |= prompt == "hang"
-        if prompt == "crash":
+        if prompt == "crash" or (self._folder / "frail").exists():
             self._dead = True
             asyncio.get_running_loop().call_later(0.05, os._exit, 1)
         held = prompt.startswith("hold")

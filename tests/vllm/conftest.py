@@ -24,9 +24,9 @@ def gpus(vllm, monkeypatch):
 
     def gpus(count, mib=24_000):
         driver = vllm.folder / "nvidia-smi"
-        indexes = " ".join(map(str, range(count)))
+        indexes = "\n".join(["WARNING: infoROM is corrupted at gpu 0", *map(str, range(count))])
         driver.write_text(
-            f'#!/bin/sh\ncase "$1" in *index) echo {indexes};; *) echo {mib};; esac\n'
+            f'#!/bin/sh\ncase "$1" in *index) echo "{indexes}";; *) echo {mib};; esac\n'
         )
         driver.chmod(0o755)
         monkeypatch.setenv("PATH", f"{vllm.folder}:{os.environ['PATH']}")

@@ -48,6 +48,15 @@ def test_auto_takes_vllm_on_a_gpu_or_says_why_not(gpus, count, given, reason):
     assert obstacle(EngineSettings(**given)) == reason
 
 
+def test_named_gpus_are_believed_with_no_driver_to_ask(vllm, monkeypatch):
+    monkeypatch.setenv("PATH", str(vllm.folder))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
+    workers = Plan.of(tensor_parallel=2).worker_environments()
+    assert [each["CUDA_VISIBLE_DEVICES"] for each in workers] == ["4,5", "6,7"]
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "-1")
+    assert obstacle(EngineSettings()) == "there is no GPU"
+
+
 def test_auto_passes_over_a_vllm_that_is_absent_or_built_for_cpus(gpus, vllm):
     gpus(1)
     (vllm.folder.parent / "lib/python3/site-packages/vllm-1.0+cpu.dist-info").mkdir(parents=True)
@@ -201,6 +210,7 @@ def test_each_worker_of_up_gets_gpus_of_its_own(gpus, model):
             ],
             "9 heads, 2 GPUs.",
         ),
+        (["ERROR 01-31 12:00:00 [a.py:1] No room", "Shutting down"], "No room"),
         (["\x1b[31mSegmentation fault\x1b[0m", ""], "Segmentation fault"),
     ],
 )

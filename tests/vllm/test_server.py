@@ -109,6 +109,7 @@ def test_server_that_cannot_start_gives_its_cause_and_auto_falls_back(
     monkeypatch.setattr(factory, "_native_engine", EchoEngine)
     (vllm.folder / "broken").touch()
     gpus(1)
+    monkeypatch.setattr("blockq.worker.engine.vllm.engine.has_gpu_torch", lambda: True)
     cause, folder = "vLLM cannot start: torch.OutOfMemoryError: CUDA out of memory.", model()
     for given in ({}, {"engine": "auto", "engine_args": "--typo"}):
         with pytest.raises(SetupError) as raised:
@@ -117,6 +118,26 @@ def test_server_that_cannot_start_gives_its_cause_and_auto_falls_back(
     assert isinstance(build(model=folder, engine="auto"), EchoEngine)
     assert f"with blockq's own engine, since {cause}" in caplog.text
     eventually(lambda: all(map(is_gone, vllm.starts)), seconds=10)
+
+
+def test_auto_takes_a_cpu_only_for_a_model_that_vllm_lacks(build, vllm, gpus, monkeypatch):
+    taken = []
+    monkeypatch.setattr(factory, "_native_engine", lambda x: taken.append(x) or EchoEngine(x))
+    gpus(1)
+    monkeypatch.setattr("importlib.metadata.version", lambda _: "2.13.0+cpu")
+    (vllm.folder / "broken").touch()
+    with pytest.raises(SetupError, match="out of memory"):
+        build(engine="auto")
+    build(engine="auto", model="/absent/model.gguf")
+    assert [each.device for each in taken] == ["cpu"]
+
+
+def test_server_that_dies_of_any_call_is_given_up(build, vllm, monkeypatch):
+    monkeypatch.setattr("blockq.worker.engine.vllm.keeper._FRUITLESS_STARTS", 2)
+    engine = build()
+    (vllm.folder / "frail").touch()
+    with pytest.raises(SetupError, match="answered no call in 2 starts: it exited with status 1"):
+        run(engine, *rows("a"))
 
 
 def test_worker_that_is_told_to_stop_does_not_wait_for_the_loading(vllm, model):

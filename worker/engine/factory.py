@@ -16,6 +16,7 @@ from blockq.settings.queue import WorkerSettings
 from blockq.worker.engine.contract import Engine
 from blockq.worker.engine.vllm.arguments import EngineArguments
 from blockq.worker.engine.vllm.choice import obstacle
+from blockq.worker.gpus import has_gpu_torch
 from blockq.worker.model.stock.quick_import import quick_imports
 
 logger = logging.getLogger(__name__)
@@ -88,6 +89,9 @@ def _choose_engine(
         if not isinstance(started := start_vllm(settings, worker.stall_seconds, stop), str):
             return started
         reason = started
+        if settings.device == "auto" and not has_gpu_torch():
+            logger.warning("torch has no CUDA here, so %s runs on the CPU", settings.model)
+            settings = replace(settings, device="cpu")
     if is_echo(settings.model):
         from blockq.worker.engine.echo import EchoEngine
 

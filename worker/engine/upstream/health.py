@@ -18,6 +18,7 @@ logger = logging.getLogger(__name__)
 
 Spawn = Callable[[Coroutine[Any, Any, Any]], "asyncio.Task[Any]"]
 
+_OWN_PAUSE = 0.25  # seconds between looks for a server that the worker starts again
 _SMALLEST_CALLS: list[tuple[Kind, Body]] = [
     ("generate", {"prompt": "Hi", "max_tokens": 1}),
     ("generate", {"messages": GREETING, "max_tokens": 1}),
@@ -84,6 +85,8 @@ class HealthMonitor:
                 self._lose(error)
                 failures += 1
                 pause = backoff(failures, getattr(error, "retry_after", 0))
+                if self._server.is_own:  # a look costs it nothing
+                    pause = min(pause, _OWN_PAUSE)
             else:
                 self._regain()
                 return failures > 0

@@ -11,7 +11,7 @@ from blockq.settings.engine import EngineSettings, is_echo
 from blockq.settings.extras import missing_extra
 from blockq.settings.variables import flag
 from blockq.worker.engine.vllm.arguments import EngineArguments
-from blockq.worker.gpus import visible_gpus
+from blockq.worker.gpus import gpus_for_vllm
 
 # Settings of our own engine that vLLM has no match for, with the values that need none.
 _UNMATCHED: dict[str, tuple[object, ...]] = {
@@ -70,7 +70,7 @@ def _against_auto(settings: EngineSettings) -> str:
     program = find_program(settings)
     if settings.device == "cpu":
         return "--device cpu is given"
-    if not visible_gpus():
+    if not gpus_for_vllm():
         return "there is no GPU"
     if not program:
         return "vLLM is not installed"

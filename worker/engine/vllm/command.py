@@ -14,7 +14,7 @@ from blockq.worker.engine.upstream.flow.slots import ONE_FREE_IN
 from blockq.worker.engine.vllm.arguments import EngineArguments
 from blockq.worker.engine.vllm.choice import cpu_build
 from blockq.worker.engine.vllm.traits import ModelTraits, adapter_rank
-from blockq.worker.gpus import DEVICE_FILES, gpu_memory, visible_gpus
+from blockq.worker.gpus import DEVICE_FILES, gpu_memory, gpus_for_vllm
 from blockq.worker.model.machine import allowed_threads, available_memory
 
 _GPU_SHARE = 0.92  # the most that vLLM can be given: CUDA needs the rest
@@ -71,7 +71,7 @@ def _own_gpus(settings: EngineSettings) -> list[str]:
         return []
     if not (named := re.fullmatch(r"auto|cuda(?::(\d+))?", settings.device)):
         raise SetupError(f"--device must be cpu, cuda or cuda:N, not {settings.device[:60]!r}")
-    gpus = visible_gpus()[int(named[1] or 0) :]
+    gpus = gpus_for_vllm()[int(named[1] or 0) :]
     if not gpus and settings.device != "auto" and (named[1] or not _has_other_device()):
         raise SetupError(f"--device {settings.device}: there is no such GPU")
     return gpus

@@ -1,6 +1,8 @@
 """The upstream engine, with a server of its own."""
 
+import gc
 import logging
+import re
 import shlex
 import threading
 import time
@@ -17,12 +19,14 @@ from blockq.worker.engine.vllm.choice import find_program, unless_needed
 from blockq.worker.engine.vllm.command import plan_launch
 from blockq.worker.engine.vllm.keeper import ServerKeeper
 from blockq.worker.engine.vllm.traits import ModelTraits, read_traits
+from blockq.worker.gpus import has_gpu_torch
 from blockq.worker.model.source.identity import read_model
 
 logger = logging.getLogger(__name__)
 
 # A call may wait long in a full server, and it is the keeper that notices a hung one.
 _CALL_SECONDS = 3600.0
+_LACKS_MODEL = re.compile(r"architecture.*(not |un)supported|unsupported.*architecture", re.I)
 
 
 def start_vllm(
@@ -38,11 +42,14 @@ def start_vllm(
         return unless_needed(settings, reason)
     why = "--engine vllm is given" if settings.engine == "vllm" else "there is a GPU"
     logger.info("running %s with vLLM, since %s", settings.model, why)
+    gc.enable()  # each look at the loading server leaves garbage, perhaps for hours
     try:
         return VllmEngine(settings, traits, stall_seconds, stop)
     except SetupError as error:
         if not optional or settings.engine_words:  # which may be the cause
             raise
+        if not (has_gpu_torch() or _LACKS_MODEL.search(str(error))):
+            raise  # a full GPU or an old driver is no reason to go on with a CPU
         return str(error)
 
 

@@ -4,6 +4,7 @@ import asyncio
 import fcntl
 import logging
 import math
+import signal
 import threading
 import time
 from collections.abc import AsyncIterator, Callable
@@ -27,7 +28,9 @@ from blockq.worker.engine.vllm.watch import is_healthy, until_hung
 logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.05
+_READY_SECONDS, _PROBE_SECONDS = 5.0, 30.0  # for an answer to /health, and to the first tiny calls
 _TRIES_TO_RESTART = 3
+_FRUITLESS_STARTS = 5  # in a row, after which no request can be to blame
 _SLOWER_RESTART = 5  # times the first start, after which a later one counts as hung
 _STOP_SECONDS, _RESTART_STOP_SECONDS = 5.0, 1.0
 
@@ -93,14 +96,24 @@ class ServerKeeper:
         process = await self._start(math.inf)  # a download may take hours
         longest = max(_SLOWER_RESTART * (time.monotonic() - began), self._patience)
         self.kinds, self.dtype = await self._served_kinds(), process.output.dtype or self.dtype
+        fruitless = 0
         while True:
             self.ready.set()
             symptom = await self._until_lost(process)
             self.ready.clear()
+            fruitless = fruitless + 1 if self._was_fruitless(process, began) else 0
+            if fruitless >= _FRUITLESS_STARTS:
+                raise SetupError(f"vLLM answered no call in {fruitless} starts: it {symptom}")
             logger.warning("vLLM %s; starting it again", symptom)
             process.end(_RESTART_STOP_SECONDS)
+            began = time.monotonic()
             process = await self._restart(longest)
             logger.info("vLLM is back")
+
+    def _was_fruitless(self, process: ServerProcess, began: float) -> bool:
+        """Whether it failed by itself, with not even the tiny call that follows a restart done."""
+        killed = process.status() in (-signal.SIGKILL, -signal.SIGTERM)
+        return not killed and self._waits_in_vain(time.monotonic() - began)
 
     async def _restart(self, seconds: float) -> ServerProcess:
         for tries in range(1, _TRIES_TO_RESTART):
@@ -115,7 +128,7 @@ class ServerKeeper:
         async with _turn_to_load(self._launch.shared_gpu):
             process = self._process = ServerProcess(self._launch, self.own.socket)
             deadline = time.monotonic() + seconds
-            while not await is_healthy(self._server, 1.0):
+            while not await is_healthy(self._server, _READY_SECONDS):
                 if (status := process.status()) is not None or time.monotonic() > deadline:
                     process.end(_RESTART_STOP_SECONDS)
                     raise SetupError(f"vLLM cannot start: {_why_not(status, process)}")
@@ -124,9 +137,11 @@ class ServerKeeper:
         return process
 
     async def _served_kinds(self) -> tuple[Kind, ...]:
+        if len(self.kinds) == 1:
+            return self.kinds
         served = []
         with suppress(TimeoutError):
-            async with asyncio.timeout(self._patience):
+            async with asyncio.timeout(_PROBE_SECONDS):
                 served = [kind for kind in self.kinds if await answers(self._server, kind)]
         if "embed" in served:  # it reranks with an embedder too, but that is a reranker's work
             served = [kind for kind in served if kind != "rerank"]

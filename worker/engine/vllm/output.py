@@ -13,6 +13,7 @@ _PREFIX = re.compile(
 _COLOUR = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
 _PROGRESS = re.compile(r"(down|\b)load(ing|ed)|compil(ing|e took)|capturing|warming|kv cache size")
 _ERROR = re.compile(r"(?:[\w.]*\.)?(?P<kind>\w*(?:Error|Exception)): .*|.*?\berror: (?P<usage>.*)")
+_COMPLAINT = re.compile(r"\[?(ERROR|CRITICAL|FATAL)\b")  # in the log, with no exception
 # What the outer processes say when an inner one has failed.
 _ECHO = re.compile(r"[Ss]ee (root cause|stack trace)|initialization failed|EngineDeadError")
 _PRECISION = re.compile(r"\bdtype=torch\.(\w+)")
@@ -27,13 +28,13 @@ class ServerOutput:
         self.loading = True  # afterwards, a line may quote a request
         self.dtype = ""
         self.error_kind = ""
-        self._error = self._last = ""
+        self._error = self._complaint = self._last = ""
         self._continues = False
         self._bar_at = 0.0
 
     @property
     def cause(self) -> str:
-        return " ".join((self._error or self._last).split())[:_LONGEST_CAUSE]
+        return " ".join((self._error or self._complaint or self._last).split())[:_LONGEST_CAUSE]
 
     def read(self, raw: str) -> None:
         line = _COLOUR.sub("", raw).rstrip()
@@ -44,6 +45,8 @@ class ServerOutput:
         self._last = text.strip()
         if prefix["level"] != "WARNING":
             self._look_for_error(text)
+        if _COMPLAINT.match(prefix["level"] or text) and not _ECHO.search(text):
+            self._complaint = text
         if not self.dtype and (found := _PRECISION.search(text)):
             self.dtype = found[1]
         if self.loading and prefix["level"] in (None, "INFO") and self._is_progress(text):
