@@ -1,5 +1,6 @@
 """The engine with its child process, for which a stand-in serves."""
 
+import asyncio
 import logging
 import os
 import signal
@@ -13,6 +14,7 @@ from blockq.protocol.errors import SetupError, Unavailable
 from blockq.settings.engine import EngineSettings
 from blockq.worker.engine import factory
 from blockq.worker.engine.echo import EchoEngine
+from blockq.worker.engine.vllm import watch
 from tests.cli.shell import alive
 from tests.engine.driving import add, finish, one, run, step
 from tests.support.servers import eventually
@@ -80,6 +82,16 @@ def test_server_that_computes_nothing_is_started_again(build, vllm, caplog):
     outcomes = add(engine, *rows("hang"))
     eventually(lambda: step(engine, outcomes) or len(vllm.starts) > 1)
     assert "computed nothing for 1 s" in caplog.text
+
+
+def test_server_that_neglects_its_health_check_is_kept_while_it_answers(monkeypatch):
+    async def unanswered(*_):
+        return False
+
+    monkeypatch.setattr(watch, "is_healthy", unanswered)
+    silences = [1e-9, 1e-9, 1e-9, 99.0, 0.0]
+    asyncio.run(watch._until_unhealthy(None, 0.001, 1, lambda: silences.pop(0)))
+    assert not silences
 
 
 def test_idle_server_is_started_again_until_it_cannot_start(build, vllm, monkeypatch):

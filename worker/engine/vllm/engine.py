@@ -81,7 +81,7 @@ class VllmEngine(UpstreamEngine):
         kinds = ModelTraits().kinds if traits.only_text and settings.engine_words else traits.kinds
         self._started = False
         most_connections()  # the server inherits the limit
-        self._keeper = keeper = ServerKeeper(launch, settings, kinds, patience, self._waits_in_vain)
+        self._keeper = keeper = ServerKeeper(launch, settings, kinds, patience, self._silence)
         try:
             keeper.wait_until_ready(stop)
             super().__init__(settings, keeper.own)
@@ -122,6 +122,6 @@ class VllmEngine(UpstreamEngine):
     def _path(self) -> str:
         return f"vLLM with {self._server.slots} slots"
 
-    def _waits_in_vain(self, seconds: float) -> bool:
-        waits = self._started and bool(self._subtasks)
-        return waits and time.monotonic() - self._server.heard_at > seconds
+    def _silence(self) -> float:
+        waits = self._started and self._subtasks
+        return time.monotonic() - self._server.heard_at if waits else 0.0

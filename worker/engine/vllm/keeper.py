@@ -7,8 +7,9 @@ import math
 import signal
 import threading
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Coroutine
 from contextlib import ExitStack, asynccontextmanager, suppress
+from typing import Any, TypeVar
 
 import uvloop
 
@@ -23,9 +24,11 @@ from blockq.worker.engine.upstream.health import answers
 from blockq.worker.engine.upstream.server import OwnServer, UpstreamServer
 from blockq.worker.engine.vllm.command import Launch
 from blockq.worker.engine.vllm.process import ServerProcess
-from blockq.worker.engine.vllm.watch import is_healthy, until_hung
+from blockq.worker.engine.vllm.watch import Silence, is_healthy, until_hung
 
 logger = logging.getLogger(__name__)
+
+Found = TypeVar("Found")
 
 _POLL_SECONDS = 0.05
 _READY_SECONDS, _PROBE_SECONDS = 5.0, 30.0  # for an answer to /health, and to the first tiny calls
@@ -44,9 +47,9 @@ class ServerKeeper:
         settings: EngineSettings,
         kinds: tuple[Kind, ...],
         patience: float,
-        waits_in_vain: Callable[[float], bool],
+        silence: Silence,
     ) -> None:
-        self._launch, self._patience, self._waits_in_vain = launch, patience, waits_in_vain
+        self._launch, self._patience, self._silence = launch, patience, silence
         self._folder = TemporaryFolder(for_socket=True)
         self.own = OwnServer(self._folder.path / "vllm.sock", launch.slots)
         self._server = UpstreamServer(settings, self.own)
@@ -95,7 +98,8 @@ class ServerKeeper:
         began = time.monotonic()
         process = await self._start(math.inf)  # a download may take hours
         longest = max(_SLOWER_RESTART * (time.monotonic() - began), self._patience)
-        self.kinds, self.dtype = await self._served_kinds(), process.output.dtype or self.dtype
+        self.kinds = await _while_alive(process, self._served_kinds()) or self.kinds
+        self.dtype = process.output.dtype or self.dtype
         fruitless = 0
         while True:
             self.ready.set()
@@ -113,7 +117,7 @@ class ServerKeeper:
     def _was_fruitless(self, process: ServerProcess, began: float) -> bool:
         """Whether it failed by itself, with not even the tiny call that follows a restart done."""
         killed = process.status() in (-signal.SIGKILL, -signal.SIGTERM)
-        return not killed and self._waits_in_vain(time.monotonic() - began)
+        return not killed and self._silence() > time.monotonic() - began
 
     async def _restart(self, seconds: float) -> ServerProcess:
         for tries in range(1, _TRIES_TO_RESTART):
@@ -145,19 +149,27 @@ class ServerKeeper:
                 served = [kind for kind in self.kinds if await answers(self._server, kind)]
         if "embed" in served:  # it reranks with an embedder too, but that is a reranker's work
             served = [kind for kind in served if kind != "rerank"]
-        return tuple(served) or self.kinds
+        return tuple(served)
 
     async def _until_lost(self, process: ServerProcess) -> str:
-        watch = until_hung(self._server, self.kinds[0], self._patience, self._waits_in_vain)
-        hung = asyncio.create_task(watch)
-        try:
-            while (status := process.status()) is None:
-                if (await asyncio.wait([hung], timeout=_POLL_SECONDS))[0]:
-                    return hung.result()
-        finally:
-            hung.cancel()
+        watch = until_hung(self._server, self.kinds[0], self._patience, self._silence)
+        symptom = await _while_alive(process, watch)
+        if (status := process.status()) is None:
+            return str(symptom)
         kind = process.output.error_kind  # an error's own words may quote a request
         return ending(status) + (f" after a {kind}" if kind else "")
+
+
+async def _while_alive(process: ServerProcess, work: Coroutine[Any, Any, Found]) -> Found | None:
+    """None if it ends first. A call would not notice that while a child holds the socket."""
+    task = asyncio.create_task(work)
+    try:
+        while not (await asyncio.wait([task], timeout=_POLL_SECONDS))[0]:
+            if process.status() is not None:
+                return None
+        return task.result()
+    finally:
+        task.cancel()
 
 
 def _why_not(status: int | None, process: ServerProcess) -> str:

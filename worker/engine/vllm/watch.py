@@ -1,6 +1,7 @@
 """Notices a server that runs, but is of no use."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -14,6 +15,8 @@ _LOOK_SECONDS = 2.0
 _HEALTH_SECONDS = 15.0
 _MISSES = 2  # in a row; one may only mean that this process has stood still
 
+Silence = Callable[[], float]  # seconds since any call had a reply; 0 if none waits
+
 
 async def is_healthy(server: UpstreamServer, seconds: float) -> bool:
     try:
@@ -23,14 +26,12 @@ async def is_healthy(server: UpstreamServer, seconds: float) -> bool:
     return True
 
 
-async def until_hung(
-    server: UpstreamServer, kind: Kind, patience: float, waits_in_vain: Callable[[float], bool]
-) -> str:
-    """Returns the symptom. `waits_in_vain` tells whether calls have had no reply for so long."""
+async def until_hung(server: UpstreamServer, kind: Kind, patience: float, silence: Silence) -> str:
+    """Returns the symptom."""
     pause = min(_LOOK_SECONDS, patience / 4)
     watches = [
-        asyncio.create_task(_until_unhealthy(server, pause, patience)),
-        asyncio.create_task(_until_stalled(server, kind, pause, patience, waits_in_vain)),
+        asyncio.create_task(_until_unhealthy(server, pause, patience, silence)),
+        asyncio.create_task(_until_stalled(server, kind, pause, patience, silence)),
     ]
     try:
         done, _ = await asyncio.wait(watches, return_when=asyncio.FIRST_COMPLETED)
@@ -40,20 +41,22 @@ async def until_hung(
             watch.cancel()
 
 
-async def _until_unhealthy(server: UpstreamServer, pause: float, patience: float) -> str:
-    misses = 0
+async def _until_unhealthy(
+    server: UpstreamServer, pause: float, patience: float, silence: Silence
+) -> str:
+    """A flooded server may neglect /health, so replies to other calls count as well."""
+    misses, seconds = 0, min(_HEALTH_SECONDS, patience)
     while misses < _MISSES:
         await asyncio.sleep(pause)
-        misses = 0 if await is_healthy(server, min(_HEALTH_SECONDS, patience)) else misses + 1
+        asked_at = time.monotonic()
+        works = await is_healthy(server, seconds)
+        works = works or 0 < silence() < time.monotonic() - asked_at + pause
+        misses = 0 if works else misses + 1
     return "fails its health check"
 
 
 async def _until_stalled(
-    server: UpstreamServer,
-    kind: Kind,
-    pause: float,
-    patience: float,
-    waits_in_vain: Callable[[float], bool],
+    server: UpstreamServer, kind: Kind, pause: float, patience: float, silence: Silence
 ) -> str:
     """A hung engine still answers /health, and a busy one may finish no call for minutes.
 
@@ -62,12 +65,12 @@ async def _until_stalled(
     progress = None
     while True:
         await asyncio.sleep(pause)
-        if not waits_in_vain(2 * pause):
+        if silence() <= 2 * pause:
             continue
         before, progress = progress, await _progress(server)
         if progress != before or await _computes(server, kind, patience):
             continue
-        if progress == await _progress(server) and waits_in_vain(patience):
+        if progress == await _progress(server) and silence() > patience:
             return f"has computed nothing for {patience:g} s"
 
 
