@@ -97,6 +97,8 @@ class HealthMonitor:
         After a `cause` for doubt it must compute: a server can list its models and be dead.
         """
         server = self._server
+        if server.is_restarting:
+            raise UpstreamError("it is restarting")
         names, wanted = await identify(server), server.settings.model
         # Many servers answer to names that they do not list, and llama.cpp to any.
         doubtful = names and wanted not in names and server.dialect.name != "llamacpp"

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -31,6 +32,7 @@ class OwnServer(NamedTuple):
 
     socket: Path
     slots: int
+    ready: threading.Event
 
 
 class UpstreamServer(Connections):
@@ -41,7 +43,7 @@ class UpstreamServer(Connections):
             super().__init__("http://localhost", None, own.socket)
         else:
             super().__init__(settings.upstream or "", settings.upstream_api_key)
-        self.settings, self.is_own = settings, own is not None
+        self.settings, self._own = settings, own
         self.heard_at = 0.0  # when it last gave something that its model had computed
         self._limit_name = "max_tokens"  # in a chat
         # What has been learned about the server. `identify` starts it anew, as after a restart.
@@ -51,6 +53,15 @@ class UpstreamServer(Connections):
         self.shows_load = False  # in its metrics
         self.tried_traits: set[str] = set()  # of its chat template; their values are in the dialect
         self.opens_thoughts: dict[str, bool] = {}  # its template, by the settings for thinking
+
+    @property
+    def is_own(self) -> bool:
+        return self._own is not None
+
+    @property
+    def is_restarting(self) -> bool:
+        """A request that killed it now would pass for a failure to start."""
+        return self._own is not None and not self._own.ready.is_set()
 
     async def pool(self, kind: Kind, body: Body) -> Any:
         """Embed or rerank. Returns the answer as it is."""

@@ -123,5 +123,5 @@ class VllmEngine(UpstreamEngine):
         return f"vLLM with {self._server.slots} slots"
 
     def _silence(self) -> float:
-        waits = self._started and self._subtasks
+        waits = self._started and (self._subtasks or self._health.in_doubt)
         return time.monotonic() - self._server.heard_at if waits else 0.0

@@ -51,11 +51,11 @@ class ServerKeeper:
     ) -> None:
         self._launch, self._patience, self._silence = launch, patience, silence
         self._folder = TemporaryFolder(for_socket=True)
-        self.own = OwnServer(self._folder.path / "vllm.sock", launch.slots)
+        self.ready = threading.Event()
+        self.own = OwnServer(self._folder.path / "vllm.sock", launch.slots, self.ready)
         self._server = UpstreamServer(settings, self.own)
         self._process: ServerProcess | None = None
         self.kinds, self.dtype = kinds, launch.dtype  # both are certain once it is ready
-        self.ready = threading.Event()
         self.failure: Exception | None = None  # once it has given up
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, name="vllm", daemon=True)
