@@ -131,6 +131,8 @@ def test_users_arguments_replace_ours(gpus, launch):
     planned = launch(traits, engine_args="--max-model-len 99 --max_num_seqs=7 -dp 2")
     assert value(planned, "--max-model-len") == "99" and "--max-num-seqs" not in planned.words
     assert planned.slots == 14
+    steps = [launch(engine_args=f"--max-num-batched-tokens {x}").slots for x in ("128", "8k")]
+    assert steps == [128, launch().slots]
 
 
 @pytest.mark.parametrize(

@@ -46,7 +46,8 @@ def plan_launch(program: Path, settings: EngineSettings, traits: ModelTraits) ->
     on_cpu = settings.device == "cpu" or not (gpus or _has_other_device())
     on_cpu = on_cpu or cpu_build(program) is not None
     gpus = [] if on_cpu else gpus[: given.gpus_among(gpus)]
-    batch = given.count("--max-num-seqs") or settings.max_sequences or _batch(settings, on_cpu)
+    batch = given.count("--max-num-seqs") or settings.max_sequences
+    batch = batch or _batch(settings, given, on_cpu)
     flags = _cpu_flags(settings, traits, given, batch) if on_cpu else {}
     flags |= _mapped(settings) | _adapter_flags(settings) | _model_flags(traits)
     flags |= {
@@ -82,14 +83,17 @@ def _has_other_device() -> bool:
     return any((DEVICE_FILES / name).exists() for name in ("kfd", "accel0"))
 
 
-def _batch(settings: EngineSettings, on_cpu: bool) -> int:
+def _batch(settings: EngineSettings, given: EngineArguments, on_cpu: bool) -> int:
     """The free slots come on top, so that bulk work has the whole of vLLM's usual batch."""
     batch = _CPU_BATCH if on_cpu else _GPU_BATCH
     if not on_cpu and gpu_memory() * settings.gpu_share >= _LARGE_GPU:
         batch = _LARGE_GPU_BATCH
     free = settings.free_slots
     batch += -(-batch // (ONE_FREE_IN - 1)) if free is None else free
-    return min(batch, settings.step_tokens or batch)  # vLLM refuses a step that is smaller
+    step = settings.step_tokens
+    with suppress(SetupError):  # as for "8k", which vLLM can read
+        step = given.count("--max-num-batched-tokens") or step
+    return min(batch, step or batch)  # vLLM refuses a step that is smaller
 
 
 def _mapped(settings: EngineSettings) -> Flags:
