@@ -67,6 +67,9 @@ class Scripted:
             return take(logits, takers, *rest)
 
         self.engine._take = steered
+        if batching == "continuous":
+            # The script acts as a bias, which needs more than the largest logit. Masks stay narrow.
+            self.engine._runner._screen = None
 
     def outcome(self, script, **fields):
         self._script = self.tokenizer.encode(script)
