@@ -148,7 +148,7 @@ def test_worker_offers_what_was_expected_without_torch(model, tmp_path):
 
 
 def test_model_that_is_saved_again_while_it_loads_is_refused(model, monkeypatch):
-    def load(settings):
+    def load(*_):
         retrain(model / "model.safetensors")
         return echo
 

@@ -61,15 +61,18 @@ class Connections:
 
     @asynccontextmanager
     async def call(
-        self, url: str, body: Body | None, seconds: float
+        self, url: str, body: Body | None, seconds: float, reuse: bool = True
     ) -> AsyncIterator[tuple[aiohttp.ClientResponse, asyncio.Timeout]]:
         """Raises UpstreamError. Only the caller can put the timeout off, so that no ping does."""
         session = self._session = self._session or self._open()
         method, data = ("GET", None) if body is None else ("POST", msgspec.json.encode(body))
+        headers = None if reuse else {"Connection": "close"}
         try:
             async with (
                 asyncio.timeout(seconds) as timeout,
-                session.request(method, url, data=data, allow_redirects=False) as response,
+                session.request(
+                    method, url, data=data, headers=headers, allow_redirects=False
+                ) as response,
             ):
                 if not 200 <= response.status < 300:
                     text = self.without_secrets(await text_of(response))

@@ -118,7 +118,9 @@ class UpstreamServer(Connections):
         elif stream:
             body |= {"stream": True, "stream_options": {"include_usage": True}}
         patience, whole = self.settings.upstream_timeout, False
-        async with self.call(url, body, patience) as (response, timeout):
+        # llama.cpp hangs up after a stream without saying so, and the next call would be lost.
+        reuse = not (stream and self.dialect.name == "llamacpp")
+        async with self.call(url, body, patience, reuse) as (response, timeout):
             kind = response.headers.get("content-type", "")
             if "event-stream" not in kind and "ndjson" not in kind:
                 take(parse_completion(await text_of(response), translate))
