@@ -53,7 +53,7 @@ def test_loop_ends_at_the_same_token_with_drafts_or_overlapped_steps(short, sett
     take = LocalEngine._take
 
     def steered(self, logits, *rest):  # with a `logit_bias`, no token would take the short way
-        logits[:, 70] += 100
+        logits[:, 70] = 100  # the head may have left it at -inf
         return take(self, logits, *rest)
 
     monkeypatch.setattr(LocalEngine, "_take", steered)
