@@ -12,6 +12,7 @@ from blockq.protocol.result import Result
 from blockq.store.queue.crowd import Crowd
 
 _SHARE = 0.6  # of a cache whose size is known
+_DEVIATIONS = 1.5  # by which one worker's open rows may exceed its even part
 _FIRST_GUESS = 16_384  # tokens, of one whose size is not
 _MOST_ROWS, _FEWEST_ROWS = 1024, 2
 _WORTH_KEEPING = 32  # tokens that a step shares with the one before it
@@ -24,6 +25,7 @@ class Window:
     def __init__(self) -> None:
         self.open_rows = 0
         self._kv_tokens = self._running = self._others = 0
+        self._workers = 1  # among whom those tokens are divided
         self._guess, self._too_much = float(_FIRST_GUESS), math.inf
         self._row_tokens = 0.0
         self._results = self._hits = self._misses = 0
@@ -46,11 +48,15 @@ class Window:
     @property
     def _fitting(self) -> int:
         budget = self._kv_tokens * _SHARE or self._guess
-        return min(int(budget / max(self._row_tokens * _TAIL, 1)), 2 * _MOST_ROWS)
+        rows = budget / max(self._row_tokens * _TAIL, 1)
+        # Rows fall to workers much as by chance, and the one who gets most must hold them too.
+        uneven = _DEVIATIONS * math.sqrt(rows * (self._workers - 1))
+        return min(int(max(rows - uneven, rows / 2)), 2 * _MOST_ROWS)
 
     def see(self, crowds: Sequence[Crowd], own: int) -> None:
         """Those of the recipe's models, in which the job has `own` requests."""
         self._kv_tokens = min((each.kv_tokens for each in crowds if each.kv_tokens), default=0)
+        self._workers = max((each.workers for each in crowds if each.kv_tokens), default=1)
         self._running = sum(each.running for each in crowds)
         self._others = max(sum(each.in_lane for each in crowds) - own, 0)
 
