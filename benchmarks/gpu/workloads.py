@@ -14,7 +14,8 @@ CONTEXT = 8192
 FIXED = {"210+32": (210, 32), "1000+256": (1000, 256)}
 BACKLOGS = (*FREE_TEXT_SHAPES, *FIXED)
 # A list too long to end, so that each request makes all its tokens, under a mask that changes.
-SCHEMA = {"type": "array", "items": {"type": "string", "maxLength": 24}, "minItems": 300}
+# It leaves a choice from its second token on, since forced tokens take no step.
+SCHEMA = {"type": "array", "items": {"type": ["string", "null"], "maxLength": 24}, "minItems": 300}
 WAYS = {
     "greedy": {"temperature": 0},
     "sampled": {"temperature": 0.8, "top_p": 0.95},

@@ -67,7 +67,7 @@ def test_calls_in_flight_grow_while_vllm_shows_that_none_waits(server, connect, 
     release = threading.Event()
     server.owner, server.script = "vllm", lambda call: not release.wait(60)
     engine = connect(server.url)
-    outcomes = add(engine, *[ALL[2]] * 70)
+    outcomes = add(engine, *[ALL[2]] * 130)  # some stay behind even if the guess doubles twice
     eventually(lambda: step(engine, outcomes) or len(server.bodies) >= 60)
     eventually(lambda: step(engine, outcomes) or engine._capacity.slots.most == 40)
     release.set()
